@@ -1,0 +1,166 @@
+//! Chooses a token from logits: bias, penalties, temperature, top-k, top-p, then min-p.
+
+use alloc::{collections::BTreeMap, vec::Vec};
+
+use super::Random;
+use crate::{Result, Token, ensure};
+
+/// `repeat_penalty` looks at this many of the latest tokens, prompt included.
+const REPEAT_WINDOW: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repeat_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub logit_bias: Vec<(Token, f32)>,
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.7,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.0,
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
+            seed: 0,
+        }
+    }
+}
+
+pub struct Sampler {
+    sampling: Sampling,
+    random: Random,
+    recent: Vec<Token>,
+    /// How often each token is in the reply.
+    counts: BTreeMap<Token, u32>,
+}
+
+impl Sampler {
+    pub fn new(sampling: Sampling, prompt: &[Token]) -> Self {
+        let recent = prompt[prompt.len().saturating_sub(REPEAT_WINDOW)..].to_vec();
+        Self { random: Random::new(sampling.seed), sampling, recent, counts: BTreeMap::new() }
+    }
+
+    /// Changes `logits`, which must be finite.
+    pub fn sample(&mut self, logits: &mut [f32]) -> Result<Token> {
+        self.penalise(logits);
+        let Sampling { temperature, top_k, .. } = self.sampling;
+        let count = match top_k {
+            _ if temperature == 0.0 => 1,
+            0 => logits.len(),
+            top_k => top_k,
+        };
+        let candidates = most_likely(logits, count);
+        ensure!(!candidates.is_empty(), InvalidArgument, "logitBias and ignoreEos leave no token to choose");
+        let token = if candidates.len() == 1 { candidates[0].0 } else { self.draw(candidates) };
+
+        if self.recent.len() == REPEAT_WINDOW {
+            self.recent.remove(0);
+        }
+        self.recent.push(token);
+        *self.counts.entry(token).or_default() += 1;
+        Ok(token)
+    }
+
+    fn penalise(&self, logits: &mut [f32]) {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        for &(token, bias) in &self.sampling.logit_bias {
+            logits[token as usize] += bias;
+        }
+        if repeat_penalty != 1.0 {
+            for (index, token) in self.recent.iter().enumerate() {
+                if !self.recent[..index].contains(token) {
+                    let logit = &mut logits[*token as usize];
+                    *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
+                }
+            }
+        }
+        if presence_penalty != 0.0 || frequency_penalty != 0.0 {
+            for (&token, &count) in &self.counts {
+                logits[token as usize] -= presence_penalty + frequency_penalty * count as f32;
+            }
+        }
+    }
+
+    /// Draws from candidates that are in order, best first.
+    fn draw(&mut self, mut candidates: Vec<(Token, f32)>) -> Token {
+        let Sampling { temperature, top_p, min_p, .. } = self.sampling;
+        let (best, highest) = candidates[0];
+        let mut total = 0.0;
+        for (_, score) in &mut candidates {
+            *score = libm::expf((*score - highest) / temperature);
+            total += f64::from(*score);
+        }
+        let (mut kept, mut mass) = (1, 1.0);
+        while kept < candidates.len() && mass < f64::from(top_p) * total && candidates[kept].1 >= min_p {
+            mass += f64::from(candidates[kept].1);
+            kept += 1;
+        }
+        let mut point = self.random.unit() * mass;
+        let chosen = candidates[..kept].iter().find(|(_, weight)| {
+            point -= f64::from(*weight);
+            point < 0.0
+        });
+        chosen.map_or(best, |&(token, _)| token)
+    }
+}
+
+/// The `count` highest logits above −∞, best first. Of equals, the lower token comes first.
+pub fn most_likely(logits: &[f32], count: usize) -> Vec<(Token, f32)> {
+    const STRIDE: usize = 32;
+    let keep_best = |found: &mut Vec<(Token, f32)>| {
+        found.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+        found.truncate(count);
+    };
+    let mut found = Vec::new();
+    let mut threshold = f32::NEG_INFINITY;
+    for (index, chunk) in logits.chunks(STRIDE).enumerate() {
+        // Almost every chunk fails this test, and it compiles to a few vector comparisons.
+        if chunk.iter().fold(false, |any, &logit| any | (logit > threshold)) {
+            let tokens = (index * STRIDE) as Token..;
+            found.extend(tokens.zip(chunk.iter().copied()).filter(|&(_, logit)| logit > threshold));
+            if found.len() / 2 >= count {
+                keep_best(&mut found);
+                threshold = found.last().map_or(f32::INFINITY, |&(_, logit)| logit);
+            }
+        }
+    }
+    keep_best(&mut found);
+    found
+}
+
+/// What to subtract from a logit to get its log-probability.
+pub fn log_normaliser(logits: &[f32]) -> f32 {
+    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let total: f64 = logits.iter().map(|logit| f64::from(libm::expf(logit - highest))).sum();
+    highest + libm::log(total) as f32
+}
+
+/// Log-probabilities as the model gave them, before any sampling option.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenLogprobs {
+    pub token: Token,
+    pub logprob: f32,
+    pub top: Vec<(Token, f32)>,
+}
+
+impl TokenLogprobs {
+    pub fn new(logits: &[f32], token: Token, alternatives: usize) -> Self {
+        let normaliser = log_normaliser(logits);
+        let mut top = most_likely(logits, alternatives);
+        top.iter_mut().for_each(|(_, logit)| *logit -= normaliser);
+        Self { token, logprob: logits[token as usize] - normaliser, top }
+    }
+}

@@ -1,0 +1,105 @@
+//! Byte-level byte-pair encoding, as GPT-2 introduced it.
+
+use alloc::{string::String, vec::Vec};
+use core::array;
+
+use hashbrown::HashMap;
+
+use super::{
+    merge::{Merger, Symbol},
+    pretokenize::PreTokenizer,
+    vocabulary::Vocabulary,
+};
+use crate::{
+    Result, Token, bail,
+    gguf::{Metadata, ValueType},
+};
+
+/// Vocabularies spell a printable byte as itself, and the other 68 as U+0100 onwards.
+const SPELLING: [char; 256] = {
+    let mut spelling = ['\0'; 256];
+    let (mut byte, mut substitute) = (0, 0x100);
+    while byte < 256 {
+        spelling[byte] = if matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) {
+            byte as u8 as char
+        } else {
+            substitute += 1;
+            char::from_u32(substitute - 1).expect("below the surrogates")
+        };
+        byte += 1;
+    }
+    spelling
+};
+
+const BYTES: [Option<u8>; 0x144] = {
+    let mut bytes = [None; 0x144];
+    let mut byte = 0;
+    while byte < 256 {
+        bytes[SPELLING[byte] as usize] = Some(byte as u8);
+        byte += 1;
+    }
+    bytes
+};
+
+pub fn decode(spelled: &[u8]) -> Vec<u8> {
+    let bytes = String::from_utf8_lossy(spelled).chars().map(|letter| *BYTES.get(letter as usize)?).collect();
+    Option::unwrap_or_else(bytes, || spelled.to_vec())
+}
+
+pub struct Bpe {
+    pub pre_tokenizer: &'static PreTokenizer,
+    byte_tokens: [Option<Token>; 256],
+    /// For a pair of tokens, its rank and the token that it makes.
+    merges: HashMap<(Token, Token), (u32, Token)>,
+}
+
+impl Bpe {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+        let Some(name) = metadata.string("tokenizer.ggml.pre")? else {
+            bail!(UnsupportedModel, "the file does not name its pre-tokenizer; convert the model again");
+        };
+        let pre_tokenizer = PreTokenizer::named(name)?;
+        let rules = metadata
+            .require("tokenizer.ggml.merges", |metadata, key| metadata.array(key, ValueType::String))?;
+        let mut merges = HashMap::with_capacity(rules.len());
+        let mut joined = Vec::new();
+        for (rank, rule) in (0..).zip(rules.items()) {
+            let Some(space) = rule.iter().skip(1).position(|&byte| byte == b' ') else { continue };
+            let (left, right) = (&rule[..=space], &rule[space + 2..]);
+            joined.clear();
+            joined.extend_from_slice(left);
+            joined.extend_from_slice(right);
+            if let [Some(left), Some(right), Some(token)] =
+                [left, right, &joined].map(|text| vocabulary.find_ordinary(text))
+            {
+                merges.entry((left, right)).or_insert((rank, token));
+            }
+        }
+        let byte_tokens = array::from_fn(|byte| {
+            vocabulary.find_ordinary(SPELLING[byte].encode_utf8(&mut [0; 4]).as_bytes())
+        });
+        Ok(Self { pre_tokenizer, byte_tokens, merges })
+    }
+
+    pub fn encode(&self, text: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
+        let mut spelled = String::new();
+        self.pre_tokenizer.split(text, &mut |word| {
+            if self.pre_tokenizer.prefers_whole_words {
+                spelled.clear();
+                spelled.extend(word.bytes().map(|byte| SPELLING[byte as usize]));
+                if let Some(token) = vocabulary.find_ordinary(spelled.as_bytes()) {
+                    return tokens.push(token);
+                }
+            }
+            let symbol = |(at, byte): (usize, u8)| Symbol {
+                bytes: at..at + 1,
+                token: self.byte_tokens[byte as usize],
+            };
+            let join = |left: &Symbol, right: &Symbol| self.merges.get(&(left.token?, right.token?)).copied();
+            // A byte with no token has no encoding: the model's own tokenizer drops it too.
+            tokens.extend(
+                merger.merge(word.bytes().enumerate().map(symbol), join).filter_map(|symbol| symbol.token),
+            );
+        });
+    }
+}

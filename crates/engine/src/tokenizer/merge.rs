@@ -1,0 +1,76 @@
+//! The loop that BPE and SentencePiece share: join the best adjacent pair until none can be joined.
+
+use alloc::{collections::BinaryHeap, vec::Vec};
+use core::{cmp::Reverse, ops::Range};
+
+use crate::Token;
+
+const NONE: usize = usize::MAX;
+
+/// A stretch of the input, and the token for it if there is one.
+#[derive(Clone)]
+pub struct Symbol {
+    pub bytes: Range<usize>,
+    pub token: Option<Token>,
+}
+
+struct Node {
+    symbol: Symbol,
+    previous: usize,
+    next: usize,
+}
+
+/// Ordered by rank and then by place, so the leftmost of equal pairs is joined first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate {
+    rank: u32,
+    left: usize,
+    /// Where the pair ended when it was queued. If that has changed, one side has been joined since.
+    end: usize,
+    token: Token,
+}
+
+/// Keeps its buffers between words. A heap makes a word of n symbols cost O(n log n).
+#[derive(Default)]
+pub struct Merger {
+    nodes: Vec<Node>,
+    queue: BinaryHeap<Reverse<Candidate>>,
+}
+
+impl Merger {
+    /// `join` gives a pair's rank, where lower is better, and the token it makes.
+    pub fn merge(
+        &mut self,
+        symbols: impl Iterator<Item = Symbol>,
+        join: impl Fn(&Symbol, &Symbol) -> Option<(u32, Token)>,
+    ) -> impl Iterator<Item = &Symbol> {
+        let Self { nodes, queue } = self;
+        nodes.clear();
+        nodes.extend(symbols.enumerate().map(|(at, symbol)| Node {
+            symbol,
+            previous: at.wrapping_sub(1),
+            next: at + 1,
+        }));
+        let candidate = |nodes: &[Node], left: usize| {
+            let first = nodes.get(left)?;
+            let second = &nodes.get(first.next)?.symbol;
+            join(&first.symbol, second)
+                .map(|(rank, token)| Reverse(Candidate { rank, left, end: second.bytes.end, token }))
+        };
+        queue.extend((0..nodes.len()).filter_map(|left| candidate(nodes, left)));
+        while let Some(Reverse(Candidate { left, end, token, .. })) = queue.pop() {
+            let right = nodes[left].next;
+            if nodes.get(right).is_none_or(|right| right.symbol.bytes.end != end) {
+                continue;
+            }
+            let after = core::mem::replace(&mut nodes[right].next, NONE);
+            nodes[left].symbol = Symbol { bytes: nodes[left].symbol.bytes.start..end, token: Some(token) };
+            nodes[left].next = after;
+            if let Some(after) = nodes.get_mut(after) {
+                after.previous = left;
+            }
+            queue.extend([nodes[left].previous, left].into_iter().filter_map(|left| candidate(nodes, left)));
+        }
+        nodes.iter().filter(|node| node.next != NONE).map(|node| &node.symbol)
+    }
+}

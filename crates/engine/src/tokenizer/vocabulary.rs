@@ -1,0 +1,99 @@
+use alloc::vec::Vec;
+use core::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use crate::{
+    Result, Token, bail, ensure,
+    gguf::{Array, Metadata, Value, ValueType},
+    weights::MAX_SIDE,
+};
+
+/// The discriminant is the number in `tokenizer.ggml.token_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenKind {
+    Normal = 1,
+    Unknown,
+    Control,
+    UserDefined,
+    Unused,
+    Byte,
+}
+
+impl TokenKind {
+    /// Whether only a template, never a user's text, may produce the token.
+    pub(super) fn is_control(self) -> bool {
+        matches!(self, Self::Control | Self::Unknown)
+    }
+
+    fn from_value(value: Value) -> Result<Self> {
+        Ok(match value {
+            Value::Int(0 | 1, _) => Self::Normal,
+            Value::Int(2, _) => Self::Unknown,
+            Value::Int(3, _) => Self::Control,
+            Value::Int(4, _) => Self::UserDefined,
+            Value::Int(5, _) => Self::Unused,
+            Value::Int(6, _) => Self::Byte,
+            _ => bail!(CorruptModel, "the vocabulary has a token of an unknown type"),
+        })
+    }
+}
+
+/// Tokens as the file spells them, with a look-up by spelling.
+pub struct Vocabulary {
+    texts: Array,
+    pub kinds: Vec<TokenKind>,
+    index: HashTable<Token>,
+    hasher: DefaultHashBuilder,
+}
+
+impl Vocabulary {
+    pub fn new(metadata: &Metadata) -> Result<Self> {
+        let texts = metadata
+            .require("tokenizer.ggml.tokens", |metadata, key| metadata.array(key, ValueType::String))?;
+        let count = texts.len();
+        ensure!((1..=MAX_SIDE).contains(&count), CorruptModel, "the vocabulary has {count} tokens");
+        let kinds = match metadata.array("tokenizer.ggml.token_type", ValueType::I32)? {
+            Some(kinds) => kinds.values().map(TokenKind::from_value).collect::<Result<_>>()?,
+            None => alloc::vec![TokenKind::Normal; count],
+        };
+        ensure!(
+            kinds.len() == count,
+            CorruptModel,
+            "the vocabulary has {count} tokens but {} types",
+            kinds.len()
+        );
+
+        let hasher = DefaultHashBuilder::default();
+        let mut index = HashTable::with_capacity(count);
+        let text_of = |token: &Token| texts.item(*token as usize);
+        for (token, text) in (0..).zip(texts.items()) {
+            // Of two tokens with one spelling, the later wins, as it does in llama.cpp.
+            index
+                .entry(
+                    hasher.hash_one(text),
+                    |other| text_of(other) == text,
+                    |other| hasher.hash_one(text_of(other)),
+                )
+                .insert(token);
+        }
+        Ok(Self { texts: texts.clone(), kinds, index, hasher })
+    }
+
+    pub fn len(&self) -> usize {
+        self.kinds.len()
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (Token, &[u8], TokenKind)> {
+        (0..).zip(self.texts.items()).map(|(token, text)| (token, text, self.kinds[token as usize]))
+    }
+
+    pub fn find(&self, text: &[u8]) -> Option<Token> {
+        self.index.find(self.hasher.hash_one(text), |&token| self.texts.item(token as usize) == text).copied()
+    }
+
+    /// Like `find`, but merging ordinary text never arrives at a control token.
+    pub fn find_ordinary(&self, text: &[u8]) -> Option<Token> {
+        self.find(text).filter(|&token| !self.kinds[token as usize].is_control())
+    }
+}
