@@ -1,10 +1,13 @@
 //! Architectures. Each is one file that fills in a [`ModelSpec`]; their names appear nowhere else.
 
+mod dimensions;
 mod llama;
+pub mod synthetic;
 mod tensors;
 
 use alloc::{format, string::String, vec::Vec};
 
+pub use dimensions::Dimensions;
 pub use tensors::Role;
 
 use crate::{
@@ -30,12 +33,21 @@ fn supported() -> String {
     ARCHITECTURES.iter().map(|architecture| architecture.name).collect::<Vec<_>>().join(", ")
 }
 
+pub fn named(name: &str) -> Result<&'static Architecture> {
+    match ARCHITECTURES.iter().find(|architecture| architecture.name == name) {
+        Some(architecture) => Ok(architecture),
+        None => bail!(
+            UnsupportedModel,
+            "the architecture \"{name}\" is not supported; Minnow runs: {}",
+            supported()
+        ),
+    }
+}
+
 /// Describes the model in a header, or says why it cannot run.
 pub fn describe(header: &Header) -> Result<ModelSpec> {
     let name = header.metadata.require("general.architecture", Metadata::string)?;
-    let Some(architecture) = ARCHITECTURES.iter().find(|architecture| architecture.name == name) else {
-        bail!(UnsupportedModel, "the architecture \"{name}\" is not supported; Minnow runs: {}", supported());
-    };
+    let architecture = named(name)?;
     ensure!(!header.tensors.is_empty(), UnsupportedModel, "the file has a vocabulary but no weights");
     (architecture.describe)(&Keys { metadata: &header.metadata, prefix: name }, Claims::new(&header.tensors)?)
 }

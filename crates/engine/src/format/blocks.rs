@@ -36,11 +36,16 @@ pub trait Quant: 'static {
     /// Weights that share a factor: 32 or 16.
     const GROUP: usize = PART;
     const HAS_MIN: bool = false;
+    /// Where the block keeps its `scale`. A `min_scale` comes next.
+    const SCALE_AT: usize = 0;
 
     /// The block's `scale` and `min_scale`.
     #[inline]
     fn scales(block: &[u8]) -> [f16; 2] {
-        [half_at(block, 0), f16::ZERO]
+        [
+            half_at(block, Self::SCALE_AT),
+            if Self::HAS_MIN { half_at(block, Self::SCALE_AT + 2) } else { f16::ZERO },
+        ]
     }
 
     fn part(block: &[u8], index: usize) -> Part;
@@ -130,11 +135,6 @@ impl Quant for Q4K {
     const HAS_MIN: bool = true;
 
     #[inline]
-    fn scales(block: &[u8]) -> [f16; 2] {
-        [half_at(block, 0), half_at(block, 2)]
-    }
-
-    #[inline]
     fn part(block: &[u8], index: usize) -> Part {
         let [first, second, third] = [4, 8, 12].map(|at| block[at + index % 4]);
         // The last four parts borrow their top two bits from the bytes of the first four.
@@ -159,11 +159,7 @@ impl Quant for Q6K {
     const PARTS: usize = 8;
     const BITS: usize = 6;
     const GROUP: usize = 16;
-
-    #[inline]
-    fn scales(block: &[u8]) -> [f16; 2] {
-        [half_at(block, 208), f16::ZERO]
-    }
+    const SCALE_AT: usize = 208;
 
     #[inline]
     fn part(block: &[u8], index: usize) -> Part {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod encode;
+mod random;
 
 use half::{bf16, f16};
 
@@ -11,6 +12,7 @@ use crate::{Result, bail};
 
 /// A format that stores one float for each weight.
 pub trait Float: 'static {
+    const KIND: FloatKind;
     const BYTES: usize;
     fn decode(bytes: &[u8]) -> f32;
 }
@@ -20,6 +22,7 @@ pub struct F16;
 pub struct BF16;
 
 impl Float for F32 {
+    const KIND: FloatKind = FloatKind::F32;
     const BYTES: usize = 4;
     #[inline]
     fn decode(bytes: &[u8]) -> f32 {
@@ -28,6 +31,7 @@ impl Float for F32 {
 }
 
 impl Float for F16 {
+    const KIND: FloatKind = FloatKind::F16;
     const BYTES: usize = 2;
     #[inline]
     fn decode(bytes: &[u8]) -> f32 {
@@ -36,6 +40,7 @@ impl Float for F16 {
 }
 
 impl Float for BF16 {
+    const KIND: FloatKind = FloatKind::BF16;
     const BYTES: usize = 2;
     #[inline]
     fn decode(bytes: &[u8]) -> f32 {
@@ -46,7 +51,7 @@ impl Float for BF16 {
 /// Runs generic code on the format behind a [`TensorType`], so that no other crate lists the formats.
 pub trait FormatVisitor {
     type Output;
-    fn float<F: Float>(self, kind: FloatKind) -> Self::Output;
+    fn float<F: Float>(self) -> Self::Output;
     fn quant<Q: Quant>(self) -> Self::Output;
 }
 
@@ -88,7 +93,7 @@ macro_rules! tensor_types {
             #[inline]
             pub fn visit<V: FormatVisitor>(self, visitor: V) -> V::Output {
                 match self {
-                    $(Self::$float => visitor.float::<$float>(FloatKind::$float),)+
+                    $(Self::$float => visitor.float::<$float>(),)+
                     $(Self::$quant => visitor.quant::<$quant>(),)+
                 }
             }
@@ -142,6 +147,11 @@ impl TensorType {
         bail!(UnsupportedModel, "tensor type {id} ({name}) is not supported; use a file made of {supported}")
     }
 
+    /// Finds a type by its name, in either case.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|known| known.name().eq_ignore_ascii_case(name))
+    }
+
     /// The size of `weights` values, which fill whole blocks.
     pub fn bytes(self, weights: usize) -> usize {
         let (per_block, bytes) = self.block();
@@ -153,7 +163,7 @@ impl TensorType {
         struct Decode<'a>(&'a [u8], &'a mut [f32]);
         impl FormatVisitor for Decode<'_> {
             type Output = ();
-            fn float<F: Float>(self, _: FloatKind) {
+            fn float<F: Float>(self) {
                 for (value, bytes) in self.1.iter_mut().zip(self.0.chunks_exact(F::BYTES)) {
                     *value = F::decode(bytes);
                 }

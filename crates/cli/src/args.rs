@@ -1,0 +1,170 @@
+//! The command line. Ranges that the npm package also checks are left to the runtime.
+
+use std::{num::NonZero, path::PathBuf};
+
+use clap::{Args, Parser, Subcommand};
+use minnow_engine::{Result, format::TensorType};
+use minnow_runtime::LoadOptions;
+use serde_json::json;
+
+/// Runs, converts and measures small language models. MODEL is a path, a URL or hf:owner/repo[:QUANT].
+#[derive(Parser)]
+#[command(name = "minnow", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Chat with a model, or continue a text
+    Run(Run),
+    /// Show a model's metadata, its tensor types and the memory it needs
+    Inspect { model: String },
+    /// Print the token ids of a text, with no BOS and no special tokens
+    Tokenize {
+        model: String,
+        #[arg(long)]
+        file: PathBuf,
+    },
+    /// Write a safetensors checkpoint (a folder, or hf:owner/repo) as GGUF
+    Convert {
+        checkpoint: String,
+        #[arg(short, long)]
+        output: PathBuf,
+        /// f16, q8_0, q4_0, bf16 or f32
+        #[arg(long = "type", value_name = "TYPE", default_value = "f16", value_parser = tensor_type)]
+        kind: TensorType,
+    },
+    /// Measure perplexity, and the KL divergence from a baseline
+    Eval(Eval),
+    /// Measure start-up, prefill, decode and memory
+    Bench(Bench),
+}
+
+#[derive(Args)]
+pub struct Device {
+    #[arg(long, default_value = "cpu", value_parser = ["cpu", "gpu"])]
+    backend: String,
+    /// Layers to run on the GPU
+    #[arg(long, value_name = "N")]
+    gpu_layers: Option<u32>,
+    /// [default: one for each core, up to 8]
+    #[arg(long, value_name = "N")]
+    threads: Option<u32>,
+    /// Keep the weights out of swap
+    #[arg(long)]
+    pub mlock: bool,
+}
+
+impl Device {
+    pub fn options(&self, context: Option<u32>, chat_template: Option<String>) -> Result<LoadOptions> {
+        LoadOptions::from_json(&json!({
+            "backend": if self.backend == "gpu" { "webgpu" } else { "cpu" },
+            "gpuLayers": self.gpu_layers,
+            "threads": self.threads,
+            "contextLength": context,
+            "chatTemplate": chat_template,
+        }))
+    }
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Run {
+    pub model: String,
+    /// Without it: a chat at a terminal, or else standard input
+    pub prompt: Option<String>,
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// The system message
+    #[arg(long, conflicts_with = "raw")]
+    pub system: Option<String>,
+    /// A Jinja file that replaces the model's chat template
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub chat_template: Option<PathBuf>,
+    /// 0 is greedy [default: 0.7]
+    #[arg(long, value_name = "T", value_parser = finite)]
+    pub temperature: Option<f64>,
+    /// [default: 40]
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<u32>,
+    /// [default: 0.95]
+    #[arg(long, value_name = "P", value_parser = finite)]
+    pub top_p: Option<f64>,
+    #[arg(long, value_name = "P", value_parser = finite)]
+    pub min_p: Option<f64>,
+    #[arg(long, value_name = "R", value_parser = finite)]
+    pub repeat_penalty: Option<f64>,
+    #[arg(long)]
+    pub seed: Option<i64>,
+    /// End the reply before this text. May be repeated
+    #[arg(long, value_name = "TEXT")]
+    pub stop: Vec<String>,
+    /// [default: the rest of the context]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<u32>,
+    /// With --json, report each token's log-probability and N alternatives
+    #[arg(long, value_name = "N")]
+    pub logprobs: Option<u32>,
+    /// Tokens of context [default: the model's, up to 4096]
+    #[arg(long, value_name = "N")]
+    pub context: Option<u32>,
+    #[command(flatten)]
+    pub device: Device,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    pub model: String,
+    #[arg(long, value_name = "FILE")]
+    pub text: PathBuf,
+    /// Tokens in a chunk
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    pub context: u32,
+    /// Score only the first N chunks
+    #[arg(long, value_name = "N")]
+    pub chunks: Option<NonZero<usize>>,
+    /// A model to compare with, usually the unquantised one
+    #[arg(long, value_name = "MODEL")]
+    pub baseline: Option<String>,
+    #[command(flatten)]
+    pub device: Device,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[arg(required_unless_present = "shape", conflicts_with_all = ["shape", "kind"])]
+    pub model: Option<String>,
+    /// Use random weights of a known model's size, such as smollm2-360m
+    #[arg(long, value_name = "NAME")]
+    pub shape: Option<String>,
+    /// The tensor type for --shape
+    #[arg(long = "type", value_name = "TYPE", default_value = "q4_0", value_parser = tensor_type)]
+    pub kind: TensorType,
+    /// Prompt lengths
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "512,2048,8192")]
+    pub prompt: Vec<NonZero<usize>>,
+    /// Tokens to decode after each prompt
+    #[arg(long, value_name = "N", default_value = "64")]
+    pub tokens: NonZero<usize>,
+    /// Runs of each length [default: up to 5, in about 15 seconds]
+    #[arg(long, value_name = "N")]
+    pub repeats: Option<NonZero<usize>>,
+    #[command(flatten)]
+    pub device: Device,
+}
+
+fn tensor_type(name: &str) -> std::result::Result<TensorType, String> {
+    let names = || TensorType::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
+    TensorType::named(name).ok_or_else(|| format!("the types are {}", names()))
+}
+
+/// JSON would turn anything else into null, which means the default.
+fn finite(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("it must be a finite number")
+}

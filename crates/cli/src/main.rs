@@ -1,0 +1,107 @@
+//! The `minnow` command. Results go to standard output, and progress to standard error.
+
+mod args;
+mod report;
+mod run;
+mod terminal;
+
+use std::{num::NonZero, process::ExitCode};
+
+use clap::Parser;
+use minnow_engine::{Result, tokenizer::Tokenizer};
+use minnow_toolkit::{
+    Progress,
+    bench::{Benchmark, synthetic_model},
+    convert::convert,
+    eval::evaluate,
+    files::{abandon_outputs_and_exit, read_text},
+    inspect::inspect,
+    open::ModelFiles,
+    system,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{Cli, Command},
+    terminal::{ProgressBars, print},
+};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // Without a handler the command still works; an interrupt only leaves a hidden partial file.
+    drop(ctrlc::set_handler(|| abandon_outputs_and_exit(130)));
+    match execute(cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("minnow: {error} [{}]", error.code.as_str());
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(Cli { command, json }: Cli) -> Result<()> {
+    let mut bars = ProgressBars::default();
+    let progress: Progress = &mut |label, done, total| bars.update(label, done, total);
+    let (result, describe): (Value, fn(&Value) -> String) = match command {
+        Command::Run(args) => {
+            let chat = run::Chat::open(args, progress)?;
+            drop(bars);
+            return chat.run(json);
+        }
+        Command::Inspect { model } => (inspect(&ModelFiles::find(&model, progress)?)?, report::inspection),
+        Command::Tokenize { model, file } => {
+            let text = read_text(&file)?;
+            let tokenizer = Tokenizer::new(&ModelFiles::find(&model, progress)?.header()?.metadata)?;
+            (json!({ "tokens": tokenizer.encode(&text, false) }), report::tokens)
+        }
+        Command::Convert { checkpoint, output, kind } => {
+            let header = convert(&checkpoint, &output, kind, progress)?;
+            let bytes = std::fs::metadata(&output).map_or(0, |file| file.len());
+            let result = json!({ "path": output.to_string_lossy(), "type": kind.name(), "parameters": header.parameters(), "bytes": bytes });
+            (result, report::conversion)
+        }
+        Command::Eval(args) => (eval(&args, progress)?, report::scores),
+        Command::Bench(args) => (bench(&args, progress)?, report::benchmark),
+    };
+    drop(bars);
+    print(&format!("{}\n", if json { result.to_string() } else { describe(&result) }))
+}
+
+fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {
+    let (options, text) = (args.device.options(Some(args.context), None)?, read_text(&args.text)?);
+    let mut load = |name: &String| ModelFiles::find(name, progress)?.load(&options);
+    let (mut model, mut baseline) = (load(&args.model)?, args.baseline.as_ref().map(load).transpose()?);
+    if args.device.mlock {
+        system::lock_memory()?;
+    }
+    let scores = evaluate(
+        &mut model,
+        baseline.as_mut(),
+        &text,
+        args.chunks.map_or(usize::MAX, NonZero::get),
+        progress,
+    )?;
+    let mut result = json!({ "perplexity": scores.perplexity, "chunks": scores.chunks, "scoredTokens": scores.scored_tokens });
+    if let Some(comparison) = scores.comparison {
+        result["baselinePerplexity"] = comparison.baseline_perplexity.into();
+        result["kld"] = comparison.kld.into();
+        result["sameTop"] = comparison.same_top.into();
+    }
+    Ok(result)
+}
+
+fn bench(args: &args::Bench, progress: Progress) -> Result<Value> {
+    let options = args.device.options(None, None)?;
+    let mut synthetic = args.shape.as_ref().map(|shape| synthetic_model(shape, args.kind)).transpose()?;
+    let name = match &mut synthetic {
+        Some(file) => file.flushed_path()?.to_string_lossy().into_owned(),
+        None => args.model.clone().unwrap_or_default(),
+    };
+    let benchmark = Benchmark {
+        prompts: args.prompt.iter().copied().map(NonZero::get).collect(),
+        tokens: args.tokens.get(),
+        repeats: args.repeats.map(NonZero::get),
+        lock_memory: args.device.mlock,
+    };
+    benchmark.run(&ModelFiles::find(&name, progress)?, &options, progress)
+}

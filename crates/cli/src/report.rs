@@ -1,0 +1,108 @@
+//! Each command's JSON result, as text for people.
+
+use serde_json::Value;
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or(f64::NAN)
+}
+
+fn megabytes(bytes: &Value) -> String {
+    format!("{:.1} MB", number(bytes) / 1e6)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn fields(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten()
+}
+
+pub fn tokens(result: &Value) -> String {
+    items(&result["tokens"]).map(Value::to_string).collect::<Vec<_>>().join(" ")
+}
+
+pub fn conversion(result: &Value) -> String {
+    format!("Wrote {} ({})", result["path"].as_str().unwrap_or_default(), megabytes(&result["bytes"]))
+}
+
+pub fn scores(result: &Value) -> String {
+    let mut text =
+        format!("Perplexity     {:.4} over {} tokens", number(&result["perplexity"]), result["scoredTokens"]);
+    if !result["kld"].is_null() {
+        text += &format!(
+            "\nBaseline       {:.4}\nKL divergence  {:.5}\nSame top token {:.2}%",
+            number(&result["baselinePerplexity"]),
+            number(&result["kld"]),
+            100.0 * number(&result["sameTop"])
+        );
+    }
+    text
+}
+
+pub fn inspection(result: &Value) -> String {
+    const SHOWN: usize = 70;
+    let mut lines = vec![
+        format!("Architecture  {}", result["architecture"].as_str().unwrap_or("none").escape_debug()),
+        format!("Parameters    {:.2} million", number(&result["parameters"]) / 1e6),
+        format!("Size          {} in {} file(s)", megabytes(&result["fileBytes"]), result["shards"]),
+        match result["unsupported"].as_str() {
+            Some(reason) => format!("Cannot run    {}", reason.replace(char::is_control, " ")),
+            None => format!(
+                "Memory        {} with a context of {} (the model allows {})",
+                megabytes(&result["memoryBytes"]),
+                result["contextLength"],
+                result["maxContextLength"]
+            ),
+        },
+        "\nTensors".into(),
+    ];
+    for (name, kind) in fields(&result["tensorTypes"]) {
+        lines.push(format!("  {name:<6}{:>5}{:>12}", number(&kind["tensors"]), megabytes(&kind["bytes"])));
+    }
+    lines.push("\nMetadata".into());
+    for (key, value) in fields(&result["metadata"]) {
+        let value = value.to_string();
+        let more = if value.chars().count() > SHOWN { "…" } else { "" };
+        lines.push(format!("  {} = {value:.SHOWN$}{more}", key.escape_debug()));
+    }
+    lines.join("\n")
+}
+
+pub fn benchmark(result: &Value) -> String {
+    const PLOT_WIDTH: f64 = 24.0;
+    let or_unknown = |value: &Value, show: &dyn Fn(&Value) -> String| {
+        if value.is_null() { "unknown".into() } else { show(value) }
+    };
+    let start = |key: &str| or_unknown(&result[key], &|ms| format!("{:.0} ms", number(ms)));
+    let mut lines = vec![
+        format!("{} on {} thread(s)", result["simd"].as_str().unwrap_or_default(), result["threads"]),
+        format!("Start to first token: {} cold, {} warm", start("coldStartMs"), start("warmStartMs")),
+        format!(
+            "Peak memory: {}, of which cache {}",
+            or_unknown(&result["peakMemoryBytes"], &megabytes),
+            megabytes(&result["cacheBytes"])
+        ),
+        "\nprompt  runs  first token ms   between ms   prefill  decode".into(),
+        "tokens           p50     p95    p50    p95  tokens/s  tokens/s".into(),
+    ];
+    let fastest =
+        items(&result["results"]).map(|row| number(&row["decodeTokensPerSecond"])).fold(0.0, f64::max);
+    for row in items(&result["results"]) {
+        let (first, between, decode) =
+            (&row["firstTokenMs"], &row["betweenTokensMs"], number(&row["decodeTokensPerSecond"]));
+        lines.push(format!(
+            "{:>6}{:>6}{:>8.0}{:>8.0}{:>7.1}{:>7.1}{:>10.1}{decode:>8.1}  {}{}",
+            number(&row["promptTokens"]),
+            number(&row["runs"]),
+            number(&first["p50"]),
+            number(&first["p95"]),
+            number(&between["p50"]),
+            number(&between["p95"]),
+            number(&row["prefillTokensPerSecond"]),
+            "█".repeat((PLOT_WIDTH * decode / fastest).round() as usize),
+            row["tokensPerJoule"].as_f64().map(|rate| format!("  {rate:.2} tokens/J")).unwrap_or_default(),
+        ));
+    }
+    lines.join("\n")
+}

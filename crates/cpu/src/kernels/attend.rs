@@ -1,0 +1,156 @@
+//! Attention over one span of the cache, and the merging of spans.
+//!
+//! Spans have fixed bounds, each is computed alone, and they are merged in order. So the result is the
+//! same whether one thread does them all or they are shared out.
+
+use std::marker::PhantomData;
+
+use minnow_engine::{format::F16, pages::PAGE_TOKENS};
+
+use super::{
+    PANEL,
+    float::{Panels, Product},
+    rowwise::{Exp2, load, reduce, store},
+};
+use crate::simd::{Kernel, Simd};
+
+pub const SPAN_PAGES: usize = 8;
+pub const SPAN: usize = SPAN_PAGES * PAGE_TOKENS;
+
+/// A partial result is a head's weighted values, padded, and then this many more floats: its highest
+/// score, and the sum of its weights.
+pub const PARTIAL_TAIL: usize = PANEL;
+
+/// Computes a partial result for each query, over the pages of one span.
+///
+/// `keys` and `values` point to one head's share of those pages, as the cache lays them out.
+pub struct Attend<'a> {
+    /// Rows of `head_size`, already scaled so that a score is a power of two.
+    pub queries: &'a [f32],
+    pub head_size: usize,
+    /// How many of the span's positions each query may see.
+    pub visible: &'a [usize],
+    pub keys: &'a [*const u8],
+    pub values: &'a [*const u8],
+    /// Room for a row of `SPAN` for each query.
+    pub scores: &'a mut [f32],
+    pub partials: &'a mut [f32],
+}
+
+impl Kernel for Attend<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        const { assert!(PAGE_TOKENS == PANEL, "a page of keys is one panel") };
+        let Self { queries, head_size, visible, keys, values, scores, partials } = self;
+        let (rows, pages, padded) = (visible.len(), keys.len(), head_size.next_multiple_of(PANEL));
+        let (scores, partials) =
+            (&mut scores[..rows * SPAN], &mut partials[..rows * (padded + PARTIAL_TAIL)]);
+
+        let keys = Panels {
+            starts: keys,
+            panel_step: 1,
+            piece_step: 0,
+            panel_bytes: 0,
+            count: pages,
+            pieces: 1,
+            depth: head_size,
+        };
+        // SAFETY: the caller vouches for the pages, and the slicing for the rows.
+        unsafe {
+            simd.enter(Product::<F16> {
+                panels: keys,
+                input: queries[..rows * head_size].as_ptr(),
+                input_stride: head_size,
+                rows,
+                out: scores.as_mut_ptr(),
+                out_stride: SPAN,
+                format: PhantomData,
+            });
+        }
+
+        let exp2 = Exp2::new(simd);
+        let tails = partials.chunks_exact_mut(padded + PARTIAL_TAIL).map(|partial| &mut partial[padded..]);
+        for ((scores, &visible), tail) in scores.chunks_exact_mut(SPAN).zip(visible).zip(tails) {
+            let scores = &mut scores[..pages * PAGE_TOKENS];
+            scores[visible..].fill(f32::MIN);
+            let mut highest = simd.splat_f32(f32::MIN);
+            for scores in scores.chunks_exact(S::LANES) {
+                highest = simd.max(highest, load(simd, scores));
+            }
+            let highest = reduce(simd, highest, |a, b| if a < b { b } else { a });
+            let (minus_highest, mut total) = (simd.splat_f32(-highest), simd.splat(0));
+            for scores in scores.chunks_exact_mut(S::LANES) {
+                let weights = exp2.of(simd.add(load(simd, scores), minus_highest));
+                total = simd.add(total, weights);
+                store(simd, scores, weights);
+            }
+            tail[..2].copy_from_slice(&[highest, reduce(simd, total, |a, b| a + b)]);
+        }
+
+        let panel_bytes = PAGE_TOKENS * PANEL * 2;
+        let values = Panels {
+            starts: values,
+            panel_step: 0,
+            piece_step: 1,
+            panel_bytes,
+            count: padded / PANEL,
+            pieces: pages,
+            depth: PAGE_TOKENS,
+        };
+        // SAFETY: as above. Slots that a query may not see hold finite values, and have a weight of zero.
+        unsafe {
+            simd.enter(Product::<F16> {
+                panels: values,
+                input: scores.as_ptr(),
+                input_stride: SPAN,
+                rows,
+                out: partials.as_mut_ptr(),
+                out_stride: padded + PARTIAL_TAIL,
+                format: PhantomData,
+            });
+        }
+    }
+}
+
+/// Adds the next span's partial result to that of the spans before it. Always safe to run.
+pub struct Merge<'a> {
+    pub earlier: &'a mut [f32],
+    pub next: &'a [f32],
+}
+
+impl Kernel for Merge<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        let padded = self.next.len() - PARTIAL_TAIL;
+        let ((values, tail), (next_values, next_tail)) =
+            (self.earlier.split_at_mut(padded), self.next.split_at(padded));
+        // The side with the lower highest score shrinks.
+        let (one, shrink) =
+            (simd.splat_f32(1.0), Exp2::new(simd).of(simd.splat_f32(-(tail[0] - next_tail[0]).abs())));
+        let (highest, weight, next_weight) =
+            if tail[0] < next_tail[0] { (next_tail[0], shrink, one) } else { (tail[0], one, shrink) };
+        for (values, next) in values.chunks_exact_mut(S::LANES).zip(next_values.chunks_exact(S::LANES)) {
+            store(
+                simd,
+                values,
+                simd.mul_add(load(simd, next), next_weight, simd.mul(load(simd, values), weight)),
+            );
+        }
+        let total = simd.mul_add(
+            simd.splat_f32(next_tail[1]),
+            next_weight,
+            simd.mul(simd.splat_f32(tail[1]), weight),
+        );
+        tail[..2].copy_from_slice(&[highest, f32::from_bits(simd.lanes(total)[0])]);
+    }
+}
+
+/// Turns the partial result of all spans into the head's output.
+pub fn finish(partial: &[f32], out: &mut [f32]) {
+    let scale = partial[partial.len() - PARTIAL_TAIL + 1].recip();
+    out.iter_mut().zip(partial).for_each(|(out, value)| *out = value * scale);
+}

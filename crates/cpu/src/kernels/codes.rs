@@ -1,0 +1,102 @@
+//! How the 32 codes of a part are packed into `BITS` words, so that they unpack in few instructions.
+//!
+//! A quad is four codes, one in each byte of a word. Each of the first quads is simply the low bits of
+//! one word. Each later quad is an exclusive or of shifted words: packing sets the spare high bits so
+//! that this comes out right, which saves a mask for every shift.
+
+use crate::simd::Simd;
+
+/// A word and how far to shift it right.
+type Source = (usize, u32);
+
+/// What each quad is made of.
+const fn sources(bits: usize) -> [&'static [Source]; 8] {
+    match bits {
+        4 => [&[(0, 0)], &[(0, 4)], &[(1, 0)], &[(1, 4)], &[(2, 0)], &[(2, 4)], &[(3, 0)], &[(3, 4)]],
+        5 => [
+            &[(0, 0)],
+            &[(1, 0)],
+            &[(0, 5), (1, 3)],
+            &[(2, 0)],
+            &[(3, 0)],
+            &[(2, 5), (3, 3)],
+            &[(4, 0)],
+            &[(4, 5), (1, 2), (3, 1)],
+        ],
+        6 => [
+            &[(0, 0)],
+            &[(1, 0)],
+            &[(2, 0)],
+            &[(0, 6), (1, 4), (2, 2)],
+            &[(3, 0)],
+            &[(4, 0)],
+            &[(5, 0)],
+            &[(3, 6), (4, 4), (5, 2)],
+        ],
+        8 => [&[(0, 0)], &[(1, 0)], &[(2, 0)], &[(3, 0)], &[(4, 0)], &[(5, 0)], &[(6, 0)], &[(7, 0)]],
+        _ => panic!("no packing for this width"),
+    }
+}
+
+/// A quad, which of its sources to adjust, and which bits of that word's bytes are free for it.
+type Adjustment = (usize, usize, u8);
+
+/// In an order where no adjustment disturbs an earlier one.
+const fn adjustments(bits: usize) -> &'static [Adjustment] {
+    match bits {
+        4 => &[(1, 0, 0xf0), (3, 0, 0xf0), (5, 0, 0xf0), (7, 0, 0xf0)],
+        5 => &[
+            (2, 1, 0xc0),
+            (5, 1, 0xc0),
+            (7, 1, 0x20),
+            (7, 2, 0x20),
+            (2, 0, 0xe0),
+            (5, 0, 0xe0),
+            (7, 0, 0xe0),
+        ],
+        6 => &[(3, 0, 0xc0), (3, 1, 0xc0), (3, 2, 0xc0), (7, 0, 0xc0), (7, 1, 0xc0), (7, 2, 0xc0)],
+        _ => &[],
+    }
+}
+
+const EACH_BYTE: u32 = 0x0101_0101;
+
+/// Packs quads of `bits`-bit codes into the first `bits` words.
+#[inline(always)]
+pub fn pack(bits: usize, quads: [u32; 8]) -> [u32; 8] {
+    let sources = sources(bits);
+    let mut words = [0; 8];
+    for quad in 0..8 {
+        if let &[(word, 0)] = sources[quad] {
+            words[word] = quads[quad];
+        }
+    }
+    for &(quad, source, free) in adjustments(bits) {
+        let mut wrong = quads[quad];
+        for &(word, shift) in sources[quad] {
+            wrong ^= words[word] >> shift;
+        }
+        let (word, shift) = sources[quad][source];
+        words[word] ^= (wrong << shift) & (u32::from(free) * EACH_BYTE);
+    }
+    words
+}
+
+/// Unpacks one quad for a vector of rows, whose words are `stride` bytes apart.
+///
+/// # Safety
+/// A vector is readable at each of the `bits` words.
+#[inline(always)]
+pub unsafe fn unpack<S: Simd>(simd: S, bits: usize, words: *const u8, stride: usize, quad: usize) -> S::V {
+    let sources = sources(bits)[quad];
+    let mut codes = simd.splat(0);
+    for index in 0..3 {
+        if let Some(&(word, shift)) = sources.get(index) {
+            // SAFETY: the caller's promise.
+            let word = unsafe { simd.load(words.add(word * stride)) };
+            let shifted = if shift == 0 { word } else { simd.shr(word, shift) };
+            codes = if index == 0 { shifted } else { simd.xor(codes, shifted) };
+        }
+    }
+    if bits == 8 { codes } else { simd.and(codes, simd.constant(((1 << bits) - 1) * EACH_BYTE)) }
+}

@@ -1,0 +1,101 @@
+//! Turns activations into int8, with a scale for every 32.
+
+use minnow_engine::format::PART;
+
+use super::{layout::Term, rowwise::ROUNDER};
+use crate::simd::{Kernel, Simd};
+
+#[repr(C)]
+pub struct Activations<Quad> {
+    pub quads: [Quad; 8],
+    pub scale: f32,
+    /// Minus the sum of the values, for formats with a minimum.
+    pub minus_total: f32,
+    /// Minus the sum of the codes, in the form that `dot` keeps: of each half, and of the whole.
+    minus_sums: [u32; 3],
+}
+
+impl<Quad> Activations<Quad> {
+    /// Sums that cancel a term's offset, so that codes can stay unsigned.
+    #[inline(always)]
+    pub fn start<S: Simd>(&self, simd: S, term: Term) -> S::V {
+        if term.offset == 0 {
+            return simd.splat(0);
+        }
+        let sum = self.minus_sums[if term.quads == 8 { 2 } else { term.first_quad / 4 }];
+        simd.start_sums(sum, term.offset.trailing_zeros())
+    }
+}
+
+/// The size of [`Activations`] on an instruction set. Always safe to run.
+pub struct ActivationsBytes;
+
+impl Kernel for ActivationsBytes {
+    type Output = usize;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, _: S) -> usize {
+        size_of::<Activations<S::Quad>>()
+    }
+}
+
+/// `out` is aligned, and has room for [`Activations`] for each part of `values`.
+pub struct Quantize<'a> {
+    pub values: &'a [f32],
+    pub out: *mut u8,
+}
+
+impl Kernel for Quantize<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        let (magnitude, rounder) = (simd.splat(0x7fff_ffff), simd.splat_f32(ROUNDER));
+        let minus_rounder = simd.splat(ROUNDER.to_bits().wrapping_neg());
+        for (index, values) in self.values.as_chunks::<PART>().0.iter().enumerate() {
+            // SAFETY: the caller made room, and every load is inside `values`.
+            unsafe {
+                let out = &mut *self.out.cast::<Activations<S::Quad>>().add(index);
+                // Compared as integers, NaN is the largest. It reaches the scale, and is never hidden.
+                let mut largest = simd.splat(0);
+                for vector in 0..PART / S::LANES {
+                    largest = simd.max_i32(
+                        largest,
+                        simd.and(simd.load(values.as_ptr().add(vector * S::LANES)), magnitude),
+                    );
+                }
+                let (lanes, mut largest) = (simd.lanes(largest), 0);
+                for lane in 0..S::LANES {
+                    largest = lanes[lane].max(largest);
+                }
+                let largest = f32::from_bits(largest);
+                // Below this the reciprocal would overflow.
+                let to_code = simd.splat_f32(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
+
+                // For each half, the sums of the first two and of the last two codes of its quads.
+                let mut sums = [[0u32; 2]; 2];
+                for half in 0..2 {
+                    let mut total = simd.splat(0);
+                    for vector in 0..PART / 2 / S::LANES {
+                        let first = half * PART / 2 + vector * S::LANES;
+                        let rounded = simd.mul_add(simd.load(values.as_ptr().add(first)), to_code, rounder);
+                        let codes = simd.add_i32(rounded, minus_rounder);
+                        simd.store_activations(out.quads.as_mut_ptr(), first, codes);
+                        total = simd.add_i32(total, codes);
+                    }
+                    let lanes = simd.lanes(total);
+                    for lane in 0..S::LANES {
+                        sums[half][lane / 2 % 2] = sums[half][lane / 2 % 2].wrapping_sub(lanes[lane]);
+                    }
+                }
+                let whole = [sums[0][0].wrapping_add(sums[1][0]), sums[0][1].wrapping_add(sums[1][1])];
+                let word = |[low, high]: [u32; 2]| {
+                    if S::NARROW_SUMS { low & 0xffff | high << 16 } else { low.wrapping_add(high) }
+                };
+                out.minus_sums = [word(sums[0]), word(sums[1]), word(whole)];
+                out.scale = largest / 127.0;
+                out.minus_total = out.scale * whole[0].wrapping_add(whole[1]) as i32 as f32;
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Kernels that work along one row. Rows are padded to whole vectors, so these are always safe to run.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use crate::simd::{Kernel, Simd};
+
+/// Adding this to a small float leaves it, rounded, in the low bits of the sum.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
+/// Two to a power, within 3e-7 of it. Holds the constants, so that a loop builds them once.
+#[derive(Clone, Copy)]
+pub struct Exp2<S: Simd> {
+    simd: S,
+    floor: S::V,
+    rounder: S::V,
+    minus_one: S::V,
+    series: [S::V; 7],
+}
+
+impl<S: Simd> Exp2<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        let mut series = [simd.splat(0); 7];
+        let mut coefficient = 1.0;
+        for power in 0..series.len() {
+            series[power] = simd.splat_f32(coefficient);
+            coefficient *= LN_2 / (power + 1) as f32;
+        }
+        // This rounder also adds the exponent's bias.
+        let [floor, rounder, minus_one] =
+            [simd.splat_f32(-127.0), simd.splat_f32(ROUNDER + 127.0), simd.splat_f32(-1.0)];
+        Self { simd, floor, rounder, minus_one, series }
+    }
+
+    /// `power` is at most 127. From −127 down the result is exactly zero.
+    #[inline(always)]
+    pub fn of(&self, power: S::V) -> S::V {
+        let simd = self.simd;
+        let power = simd.max(power, self.floor);
+        let biased = simd.add(power, self.rounder);
+        let fraction = simd.add(power, simd.mul_add(biased, self.minus_one, self.rounder));
+        let mut sum = self.series[6];
+        for term in (0..6).rev() {
+            sum = simd.mul_add(sum, fraction, self.series[term]);
+        }
+        simd.mul(sum, simd.shl(biased, 23))
+    }
+}
+
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, values: &[f32]) -> S::V {
+    // SAFETY: the slicing checks that a vector is there.
+    unsafe { simd.load(values[..S::LANES].as_ptr()) }
+}
+
+#[inline(always)]
+pub fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::V) {
+    // SAFETY: the slicing checks that a vector is there.
+    unsafe { simd.store(values[..S::LANES].as_mut_ptr(), vector) }
+}
+
+/// Combines a vector's lanes in pairs, in a fixed order.
+#[inline(always)]
+pub fn reduce<S: Simd>(simd: S, vector: S::V, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = simd.lanes(vector).map(f32::from_bits);
+    for level in (0..S::LANES.ilog2()).rev() {
+        for lane in 0..1 << level {
+            lanes[lane] = combine(lanes[lane], lanes[lane + (1 << level)]);
+        }
+    }
+    lanes[0]
+}
+
+pub struct Norm<'a> {
+    pub input: &'a [f32],
+    pub gains: &'a [f32],
+    /// The width without padding.
+    pub width: usize,
+    pub epsilon: f32,
+    pub out: &'a mut [f32],
+}
+
+impl Kernel for Norm<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        let inputs = self.input.chunks_exact(S::LANES);
+        let mut squares = simd.splat(0);
+        for input in inputs.clone() {
+            squares = simd.mul_add(load(simd, input), load(simd, input), squares);
+        }
+        let mean = reduce(simd, squares, |a, b| a + b) / self.width as f32;
+        let scale = simd.splat_f32((mean + self.epsilon).sqrt().recip());
+        for ((input, gains), out) in
+            inputs.zip(self.gains.chunks_exact(S::LANES)).zip(self.out.chunks_exact_mut(S::LANES))
+        {
+            store(simd, out, simd.mul(simd.mul(load(simd, input), scale), load(simd, gains)));
+        }
+    }
+}
+
+/// `gate = silu(gate) × up`.
+pub struct Gate<'a> {
+    pub gate: &'a mut [f32],
+    pub up: &'a [f32],
+}
+
+impl Kernel for Gate<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        let exp2 = Exp2::new(simd);
+        let (one, lowest, to_power) = (simd.splat_f32(1.0), simd.splat_f32(-80.0), simd.splat_f32(-LOG2_E));
+        for (gate, up) in self.gate.chunks_exact_mut(S::LANES).zip(self.up.chunks_exact(S::LANES)) {
+            let x = load(simd, gate);
+            let divisor = simd.add(one, exp2.of(simd.mul(simd.max(x, lowest), to_power)));
+            store(simd, gate, simd.mul(simd.div(x, divisor), load(simd, up)));
+        }
+    }
+}
+
+pub struct Add<'a> {
+    pub input: &'a [f32],
+    pub sum: &'a mut [f32],
+}
+
+impl Kernel for Add<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        for (sum, input) in self.sum.chunks_exact_mut(S::LANES).zip(self.input.chunks_exact(S::LANES)) {
+            store(simd, sum, simd.add(load(simd, sum), load(simd, input)));
+        }
+    }
+}
+
+/// Rounds `values` to the nearest f16, saturating, and gives each in the low half of a word of `out`.
+pub struct ToHalves<'a> {
+    pub values: &'a [f32],
+    pub out: &'a mut [u32],
+}
+
+impl Kernel for ToHalves<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, _: S) {
+        // It has no branches, so the compiler turns it into vectors.
+        for (value, out) in self.values.iter().zip(self.out) {
+            let magnitude = (value.to_bits() & 0x7fff_ffff).min(65_504f32.to_bits());
+            let normal = (magnitude + 0xfff + (magnitude >> 13 & 1)).wrapping_sub(112 << 23) >> 13;
+            // Beside 0.5, floats are as far apart as subnormal halves are.
+            let subnormal = (f32::from_bits(magnitude) + 0.5).to_bits() & 0x7ff;
+            *out = value.to_bits() >> 16 & 0x8000 | if magnitude < 113 << 23 { subnormal } else { normal };
+        }
+    }
+}

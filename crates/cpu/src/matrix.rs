@@ -1,0 +1,186 @@
+//! Weight matrices in their repacked form.
+
+use std::{
+    marker::PhantomData,
+    ops::Range,
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use minnow_engine::{
+    Result, ensure,
+    format::{Float, FloatKind, FormatVisitor, PART, Quant},
+    weights::Weight,
+};
+
+use crate::{
+    Isa, Pool,
+    kernels::{PANEL, layout::Layout, quant::DecodeRow},
+    memory::Allocation,
+};
+
+/// Matrices share allocations of about this size: large enough for huge pages, and far below the
+/// 2 GiB at which one allocation stops in wasm.
+const SLAB_BYTES: u64 = 256 << 20;
+
+pub struct Matrix {
+    pub weight: Weight,
+    pub panel_bytes: usize,
+    slab: Arc<Allocation>,
+    offset: usize,
+    /// Rows are loaded in order, and a matrix is used only when it has them all.
+    loaded_rows: usize,
+}
+
+fn panel_bytes(weight: &Weight) -> usize {
+    struct PanelBytes(usize);
+    impl FormatVisitor for PanelBytes {
+        type Output = usize;
+        fn float<F: Float>(self) -> usize {
+            self.0 * PANEL * F::BYTES
+        }
+        fn quant<Q: Quant>(self) -> usize {
+            self.0 / (Q::PARTS * PART) * Layout::<Q>::BLOCK_BYTES
+        }
+    }
+    weight.kind.visit(PanelBytes(weight.columns))
+}
+
+fn packed_bytes(weight: &Weight) -> u64 {
+    (panel_bytes(weight) as u64 * weight.rows.div_ceil(PANEL) as u64).next_multiple_of(64)
+}
+
+impl Matrix {
+    pub fn allocate_all(mut weights: &[Weight]) -> Result<Vec<Self>> {
+        let mut matrices = Vec::new();
+        while !weights.is_empty() {
+            let (mut count, mut bytes) = (0, 0);
+            while count < weights.len() && bytes < SLAB_BYTES {
+                bytes += packed_bytes(&weights[count]);
+                count += 1;
+            }
+            let (slab, mut offset) = (Arc::new(Allocation::uninitialised(bytes)?), 0);
+            for &weight in &weights[..count] {
+                let panel_bytes = panel_bytes(&weight);
+                matrices.push(Self { weight, panel_bytes, slab: Arc::clone(&slab), offset, loaded_rows: 0 });
+                offset += packed_bytes(&weight) as usize;
+            }
+            weights = &weights[count..];
+        }
+        Ok(matrices)
+    }
+
+    pub fn panels(&self) -> usize {
+        self.weight.rows.div_ceil(PANEL)
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.loaded_rows == self.weight.rows
+    }
+
+    /// The start of some panels, after checking that they exist.
+    pub fn at(&self, panels: Range<usize>) -> *mut u8 {
+        assert!(
+            panels.start <= panels.end && panels.end <= self.panels(),
+            "panels must be inside the matrix"
+        );
+        self.slab.start().wrapping_add(self.offset + panels.start * self.panel_bytes)
+    }
+
+    /// Repacks the next rows from the file.
+    pub fn load(&mut self, pool: &mut Pool, first_row: usize, bytes: &[u8]) -> Result<()> {
+        let row_bytes = self.weight.row_bytes();
+        let end = first_row + bytes.len() / row_bytes;
+        ensure!(
+            first_row == self.loaded_rows && first_row.is_multiple_of(PANEL) && end <= self.weight.rows,
+            Internal,
+            "weights arrived out of order"
+        );
+        let finite = AtomicBool::new(true);
+        pool.for_each((end - first_row).div_ceil(PANEL), 1, &|panels, _| {
+            for (rows, panel) in bytes.chunks(PANEL * row_bytes).skip(panels.start).zip(panels) {
+                let panel = first_row / PANEL + panel;
+                let start = self.at(panel..panel + 1);
+                // SAFETY: the panel is inside the slab, and only this thread has it. The zeros
+                // initialise it, and are the weights of rows past the end.
+                let panel = unsafe {
+                    start.write_bytes(0, self.panel_bytes);
+                    slice::from_raw_parts_mut(start, self.panel_bytes)
+                };
+                if !self.weight.kind.visit(Pack { rows, row_bytes, panel }) {
+                    finite.store(false, Relaxed);
+                }
+            }
+        });
+        ensure!(
+            finite.into_inner(),
+            CorruptModel,
+            "it holds values that are not finite; download the file again"
+        );
+        self.loaded_rows = end;
+        Ok(())
+    }
+
+    pub fn decode_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
+        struct Decode<'a>(Isa, &'a [u8], usize, &'a mut [f32]);
+        impl FormatVisitor for Decode<'_> {
+            type Output = ();
+            fn float<F: Float>(self) {
+                let Self(_, panel, row, out) = self;
+                for (out, step) in out.iter_mut().zip(panel.chunks_exact(PANEL * F::BYTES)) {
+                    *out = F::decode(&step[row * F::BYTES..]);
+                }
+            }
+            fn quant<Q: Quant>(self) {
+                let Self(isa, panel, row, out) = self;
+                // SAFETY: `out` is as long as the panel's rows.
+                unsafe { isa.run(DecodeRow::<Q> { panel: panel.as_ptr(), row, out, format: PhantomData }) }
+            }
+        }
+        assert!(self.is_loaded(), "weights must be loaded");
+        // SAFETY: a loaded panel is initialised, and nothing writes it again.
+        let panel = unsafe { slice::from_raw_parts(self.at(row / PANEL..row / PANEL + 1), self.panel_bytes) };
+        self.weight.kind.visit(Decode(isa, panel, row % PANEL, &mut out[..self.weight.columns]));
+    }
+}
+
+/// Interleaves up to `PANEL` rows. Gives whether their numbers are all finite.
+struct Pack<'a> {
+    rows: &'a [u8],
+    row_bytes: usize,
+    panel: &'a mut [u8],
+}
+
+impl FormatVisitor for Pack<'_> {
+    type Output = bool;
+
+    fn float<F: Float>(self) -> bool {
+        let exponent: u16 = if F::KIND == FloatKind::F16 { 0x7c00 } else { 0x7f80 };
+        let mut finite = true;
+        for (row, values) in self.rows.chunks_exact(self.row_bytes).enumerate().take(PANEL) {
+            for (value, step) in
+                values.chunks_exact(F::BYTES).zip(self.panel.chunks_exact_mut(PANEL * F::BYTES))
+            {
+                step[row * F::BYTES..][..F::BYTES].copy_from_slice(value);
+                finite &=
+                    u16::from_le_bytes([value[F::BYTES - 2], value[F::BYTES - 1]]) & exponent != exponent;
+            }
+        }
+        finite
+    }
+
+    fn quant<Q: Quant>(self) -> bool {
+        let mut finite = true;
+        for (row, sources) in self.rows.chunks_exact(self.row_bytes).enumerate() {
+            for (source, block) in
+                sources.chunks_exact(Q::BYTES).zip(self.panel.chunks_exact_mut(Layout::<Q>::BLOCK_BYTES))
+            {
+                finite &= Layout::<Q>::pack(source, block, row);
+            }
+        }
+        finite
+    }
+}

@@ -1,0 +1,257 @@
+//! One small trait that every instruction set implements, so that each kernel is written once.
+
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(not(target_arch = "wasm32"))]
+mod portable;
+#[cfg(target_arch = "wasm32")]
+mod wasm;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+/// The most 32-bit lanes in any vector.
+pub const MAX_LANES: usize = 16;
+
+/// How an instruction set multiplies 8-bit codes. Narrower codes mean the same to all of them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code, reason = "each target uses only some")]
+pub enum ByteCodes {
+    Unsigned,
+    Signed,
+    /// It cannot, so each half of a code is multiplied on its own.
+    Nibbles,
+}
+
+/// A block of outputs that is summed in registers: vectors across, and batch rows down.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    pub vectors: usize,
+    pub rows: usize,
+}
+
+/// Vectors of 32-bit lanes. A value of the type proves that the processor has the instructions.
+///
+/// Code that calls these must be `#[inline(always)]` all the way up to [`enter`](Self::enter), and
+/// not in a closure: otherwise it is compiled without the instructions, and each one becomes a call.
+pub trait Simd: Copy {
+    const LANES: usize;
+    const INT_TILE: Tile;
+    const FLOAT_TILE: Tile;
+    const BYTE_CODES: ByteCodes;
+    /// Whether `dot` keeps two 16-bit sums in a lane: of the first two bytes, and of the last two.
+    const NARROW_SUMS: bool = false;
+
+    type V: Copy;
+    /// Four activations, as they are stored.
+    type Quad: Copy;
+    /// Four bytes a lane, in the form that `dot` takes.
+    type Operand: Copy;
+
+    /// Runs a kernel in a function of its own that is compiled for this instruction set.
+    ///
+    /// # Safety
+    /// As the kernel states.
+    unsafe fn enter<K: Kernel>(self, kernel: K) -> K::Output;
+
+    fn splat(self, bits: u32) -> Self::V;
+    fn and(self, a: Self::V, b: Self::V) -> Self::V;
+    fn xor(self, a: Self::V, b: Self::V) -> Self::V;
+    fn shl(self, a: Self::V, bits: u32) -> Self::V;
+    fn shr(self, a: Self::V, bits: u32) -> Self::V;
+    fn add_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn max_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn to_f32(self, a: Self::V) -> Self::V;
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a × b + c`.
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+
+    fn codes(self, bytes: Self::V) -> Self::Operand;
+    fn splat_quad(self, quad: &Self::Quad) -> Self::Operand;
+    /// Adds to each lane the products of its four codes and four activations. Sums wrap.
+    fn dot(self, sums: Self::V, codes: Self::Operand, activations: Self::Operand) -> Self::V;
+
+    /// Sums to begin with: a word in the form that `dot` keeps, times 2 to the `shift`.
+    #[inline(always)]
+    fn start_sums(self, word: u32, shift: u32) -> Self::V {
+        self.shl(self.splat(word), shift)
+    }
+
+    /// What `dot` has summed, as one i32 a lane.
+    #[inline(always)]
+    fn finish_sums(self, sums: Self::V) -> Self::V {
+        sums
+    }
+
+    /// # Safety
+    /// `at` has `LANES` readable values, as for the other widening loads.
+    unsafe fn load_i8(self, at: *const u8) -> Self::V;
+
+    /// # Safety
+    /// See [`load_i8`](Self::load_i8).
+    unsafe fn load_i16(self, at: *const u8) -> Self::V;
+
+    /// Exact for finite values.
+    ///
+    /// # Safety
+    /// See [`load_i8`](Self::load_i8).
+    #[inline(always)]
+    unsafe fn load_f16(self, at: *const u8) -> Self::V {
+        // SAFETY: the caller's promise.
+        let halves = unsafe { self.load_i16(at) };
+        // With its fields moved into place, an f16 is an f32 that is 2^112 times too small.
+        let small = self.and(self.shl(halves, 13), self.constant(0x8fff_e000));
+        self.mul(small, self.constant((127 + 112) << 23))
+    }
+
+    /// Stores each lane, an i32 from −127 to 127, as activations `first..first + LANES`.
+    ///
+    /// # Safety
+    /// `quads` has room for them.
+    unsafe fn store_activations(self, quads: *mut Self::Quad, first: usize, values: Self::V);
+
+    /// A `splat` of one of the few values that inner loops need, which wasm keeps at hand.
+    #[inline(always)]
+    fn constant(self, bits: u32) -> Self::V {
+        self.splat(bits)
+    }
+
+    #[inline(always)]
+    fn splat_f32(self, value: f32) -> Self::V {
+        self.splat(value.to_bits())
+    }
+
+    /// # Safety
+    /// `at` has a vector's worth of readable bytes.
+    #[inline(always)]
+    unsafe fn load<T>(self, at: *const T) -> Self::V {
+        // SAFETY: the caller's promise.
+        unsafe { at.cast::<Self::V>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// `at` has a vector's worth of writable bytes.
+    #[inline(always)]
+    unsafe fn store<T>(self, at: *mut T, vector: Self::V) {
+        // SAFETY: the caller's promise.
+        unsafe { at.cast::<Self::V>().write_unaligned(vector) }
+    }
+
+    /// The lanes, and then zeros.
+    #[inline(always)]
+    fn lanes(self, vector: Self::V) -> [u32; MAX_LANES] {
+        let mut lanes = [0; MAX_LANES];
+        // SAFETY: no vector is larger than the array.
+        unsafe { self.store(lanes.as_mut_ptr(), vector) };
+        lanes
+    }
+}
+
+/// Work that is generic over the instruction set.
+pub trait Kernel {
+    type Output;
+
+    /// # Safety
+    /// Each kernel's type states what its pointers must cover.
+    unsafe fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// Implements safe methods of [`Simd`] from the intrinsics that they stand for.
+macro_rules! operations {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = $body:expr;)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $output {
+            #[allow(unused_unsafe, reason = "some intrinsics are safe on some targets")]
+            // SAFETY: `self` exists only where the processor has these instructions.
+            unsafe { $body }
+        }
+    )+};
+}
+use operations;
+
+/// Implements [`Simd::enter`] for the given target features.
+macro_rules! enter_with {
+    ($($features:literal)?) => {
+        #[inline(always)]
+        unsafe fn enter<K: Kernel>(self, kernel: K) -> K::Output {
+            #[inline(never)]
+            $(#[target_feature(enable = $features)])?
+            unsafe fn enter<S: Simd + Fresh, K: Kernel>(simd: S, kernel: K) -> K::Output {
+                // SAFETY: the caller's promise.
+                unsafe { kernel.run(simd.fresh()) }
+            }
+            // SAFETY: `self` proves the features, and the caller vouches for the kernel.
+            unsafe { enter(self, kernel) }
+        }
+    };
+}
+use enter_with;
+
+/// Lets an instruction set prepare its constants at the top of each kernel.
+trait Fresh: Sized {
+    #[inline(always)]
+    fn fresh(self) -> Self {
+        self
+    }
+}
+
+macro_rules! instruction_sets {
+    ($($(#[$condition:meta])? $variant:ident($simd:ty) = $name:literal,)+) => {
+        #[derive(Clone, Copy)]
+        enum Choice {
+            $($(#[$condition])? $variant($simd),)+
+        }
+
+        impl Isa {
+            /// Every instruction set that this build can use on this processor, fastest first.
+            pub fn available() -> Vec<Self> {
+                let mut found = Vec::new();
+                $($(#[$condition])? found.extend(<$simd>::detect().map(|simd| Self(Choice::$variant(simd))));)+
+                found
+            }
+
+            pub fn name(self) -> &'static str {
+                match self.0 {
+                    $($(#[$condition])? Choice::$variant(_) => $name,)+
+                }
+            }
+
+            /// # Safety
+            /// As the kernel states.
+            #[inline]
+            pub(crate) unsafe fn run<K: Kernel>(self, kernel: K) -> K::Output {
+                match self.0 {
+                    // SAFETY: the caller's promise.
+                    $($(#[$condition])? Choice::$variant(simd) => unsafe { simd.enter(kernel) },)+
+                }
+            }
+        }
+    };
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub struct Isa(Choice);
+
+instruction_sets! {
+    #[cfg(target_arch = "x86_64")] Avx512(x86::Avx512) = "avx512-vnni",
+    #[cfg(target_arch = "x86_64")] AvxVnni(x86::AvxVnni) = "avx-vnni",
+    #[cfg(target_arch = "x86_64")] Avx2(x86::Avx2) = "avx2",
+    #[cfg(target_arch = "aarch64")] NeonDot(neon::NeonDot) = "neon-dotprod",
+    #[cfg(target_arch = "aarch64")] Neon(neon::Neon) = "neon",
+    #[cfg(all(target_arch = "wasm32", feature = "relaxed"))] Unsigned(wasm::RelaxedUnsigned) = "relaxed-u8",
+    #[cfg(all(target_arch = "wasm32", feature = "relaxed"))] Signed(wasm::RelaxedSigned) = "relaxed-i8",
+    #[cfg(all(target_arch = "wasm32", feature = "relaxed"))] Narrow(wasm::RelaxedNarrow) = "relaxed-i16",
+    #[cfg(all(target_arch = "wasm32", not(feature = "relaxed")))] Simd128(wasm::Simd128) = "simd128",
+    #[cfg(not(target_arch = "wasm32"))] Portable(portable::Portable<4, true>) = "portable",
+    #[cfg(feature = "emulation")] Wide(portable::Portable<16, false>) = "emulated-512",
+}
+
+impl Isa {
+    pub fn best() -> Self {
+        // The last entry for each target needs nothing, so there is always one.
+        Self::available()[0]
+    }
+}

@@ -1,0 +1,210 @@
+//! WebAssembly: plain simd128, and relaxed SIMD in each of the ways that engines implement it.
+
+use std::arch::wasm32::*;
+
+use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
+
+/// What inner loops pass to [`Simd::constant`].
+const CONSTANT_BITS: [u32; 6] =
+    [0x0f0f_0f0f, 0x1f1f_1f1f, 0x3f3f_3f3f, 0x8080_8080, 0x8fff_e000, (127 + 112) << 23];
+
+/// The compiler moves a vector literal to each place that uses it, and browsers then build it there
+/// with several instructions. A value that was loaded stays in a register.
+#[derive(Clone, Copy)]
+struct Constants([v128; CONSTANT_BITS.len()]);
+
+impl Constants {
+    #[inline(always)]
+    fn load() -> Self {
+        static TABLE: [u32; CONSTANT_BITS.len()] = CONSTANT_BITS;
+        let table = std::hint::black_box(&TABLE);
+        Self(std::array::from_fn(|index| u32x4_splat(table[index])))
+    }
+
+    #[inline(always)]
+    fn get(self, bits: u32) -> v128 {
+        for index in 0..CONSTANT_BITS.len() {
+            if CONSTANT_BITS[index] == bits {
+                return self.0[index];
+            }
+        }
+        u32x4_splat(bits)
+    }
+}
+
+macro_rules! instruction_set {
+    ($(#[$doc:meta])* $simd:ident if $usable:expr, { $($particular:tt)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub struct $simd(Constants);
+
+        impl $simd {
+            pub fn detect() -> Option<Self> {
+                $usable.then(|| Self(Constants::load()))
+            }
+        }
+
+        impl Fresh for $simd {
+            #[inline(always)]
+            fn fresh(self) -> Self {
+                Self(Constants::load())
+            }
+        }
+
+        impl Simd for $simd {
+            const LANES: usize = 4;
+
+            type V = v128;
+
+            $($particular)+
+
+            operations! {
+                fn splat(bits: u32) -> v128 = u32x4_splat(bits);
+                fn and(a: v128, b: v128) -> v128 = v128_and(a, b);
+                fn xor(a: v128, b: v128) -> v128 = v128_xor(a, b);
+                fn shl(a: v128, bits: u32) -> v128 = u32x4_shl(a, bits);
+                fn shr(a: v128, bits: u32) -> v128 = u32x4_shr(a, bits);
+                fn add_i32(a: v128, b: v128) -> v128 = i32x4_add(a, b);
+                fn max_i32(a: v128, b: v128) -> v128 = i32x4_max(a, b);
+                fn to_f32(a: v128) -> v128 = f32x4_convert_i32x4(a);
+                fn add(a: v128, b: v128) -> v128 = f32x4_add(a, b);
+                fn mul(a: v128, b: v128) -> v128 = f32x4_mul(a, b);
+                fn div(a: v128, b: v128) -> v128 = f32x4_div(a, b);
+                fn max(a: v128, b: v128) -> v128 = f32x4_pmax(a, b);
+            }
+
+            #[inline(always)]
+            fn constant(self, bits: u32) -> v128 {
+                self.0.get(bits)
+            }
+
+            #[inline(always)]
+            unsafe fn load_i8(self, at: *const u8) -> v128 {
+                // SAFETY: the caller's promise.
+                i32x4_extend_low_i16x8(i16x8_extend_low_i8x16(unsafe { v128_load32_zero(at.cast()) }))
+            }
+
+            #[inline(always)]
+            unsafe fn load_i16(self, at: *const u8) -> v128 {
+                // SAFETY: the caller's promise.
+                unsafe { i32x4_load_extend_i16x4(at.cast()) }
+            }
+        }
+    };
+}
+
+#[cfg(not(feature = "relaxed"))]
+instruction_set! {
+    /// It has no product of bytes, so the even and the odd bytes of a lane are multiplied as 16-bit pairs.
+    Simd128 if true, {
+        const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
+        const FLOAT_TILE: Tile = Tile { vectors: 2, rows: 4 };
+        const BYTE_CODES: ByteCodes = ByteCodes::Unsigned;
+
+        type Quad = [u32; 2];
+        type Operand = [v128; 2];
+
+        enter_with!();
+
+        operations! {
+            fn mul_add(a: v128, b: v128, c: v128) -> v128 = f32x4_add(f32x4_mul(a, b), c);
+            fn codes(bytes: v128) -> [v128; 2] = [v128_and(bytes, u16x8_splat(0xff)), u16x8_shr(bytes, 8)];
+            fn splat_quad(quad: &[u32; 2]) -> [v128; 2] = [u32x4_splat(quad[0]), u32x4_splat(quad[1])];
+            fn dot(sums: v128, a: [v128; 2], b: [v128; 2]) -> v128 =
+                i32x4_add(i32x4_add(sums, i32x4_dot_i16x8(a[0], b[0])), i32x4_dot_i16x8(a[1], b[1]));
+        }
+
+        #[inline(always)]
+        unsafe fn store_activations(self, quads: *mut [u32; 2], first: usize, values: v128) {
+            let even_then_odd = i16x8_shuffle::<0, 4, 2, 6, 0, 4, 2, 6>(values, values);
+            // SAFETY: the caller's promise.
+            unsafe { v128_store64_lane::<0>(even_then_odd, quads.add(first / 4).cast()) }
+        }
+    }
+}
+
+#[cfg(feature = "relaxed")]
+macro_rules! relaxed {
+    ($(#[$doc:meta])* $simd:ident if $usable:expr, { $($particular:tt)+ }) => {
+        instruction_set! {
+            $(#[$doc])*
+            $simd if $usable, {
+                const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
+                const FLOAT_TILE: Tile = Tile { vectors: 2, rows: 4 };
+
+                type Quad = u32;
+                type Operand = v128;
+
+                enter_with!("relaxed-simd");
+
+                $($particular)+
+
+                operations! {
+                    fn mul_add(a: v128, b: v128, c: v128) -> v128 = f32x4_relaxed_madd(a, b, c);
+                    fn codes(bytes: v128) -> v128 = bytes;
+                    fn splat_quad(quad: &u32) -> v128 = u32x4_splat(*quad);
+                }
+
+                #[inline(always)]
+                unsafe fn store_activations(self, quads: *mut u32, first: usize, values: v128) {
+                    let words = i16x8_narrow_i32x4(values, values);
+                    // SAFETY: the caller's promise.
+                    unsafe { v128_store32_lane::<0>(i8x16_narrow_i16x8(words, words), quads.add(first / 4)) }
+                }
+            }
+        }
+    };
+}
+
+/// What this engine makes of four products of 127 and the byte 0xc0, which is 192 or −64.
+///
+/// The specification leaves open how a top bit is read and whether pairs saturate, but fixes the
+/// choice for an engine. The answer also shows which instruction is underneath, and so which is fastest.
+#[cfg(feature = "relaxed")]
+#[target_feature(enable = "relaxed-simd")]
+fn probe() -> i32 {
+    let [activations, codes] = std::hint::black_box([u8x16_splat(127), u8x16_splat(0xc0)]);
+    i32x4_extract_lane::<0>(i32x4_relaxed_dot_i8x16_i7x16_add(activations, codes, i32x4_splat(0)))
+}
+
+#[cfg(feature = "relaxed")]
+relaxed! {
+    /// x86 with VNNI.
+    RelaxedUnsigned if probe() == 4 * 127 * 192, {
+        const BYTE_CODES: ByteCodes = ByteCodes::Unsigned;
+
+        operations! {
+            fn dot(sums: v128, codes: v128, activations: v128) -> v128 =
+                i32x4_relaxed_dot_i8x16_i7x16_add(activations, codes, sums);
+        }
+    }
+}
+
+#[cfg(feature = "relaxed")]
+relaxed! {
+    /// ARM.
+    RelaxedSigned if probe() == 4 * 127 * -64, {
+        const BYTE_CODES: ByteCodes = ByteCodes::Signed;
+
+        operations! {
+            fn dot(sums: v128, codes: v128, activations: v128) -> v128 =
+                i32x4_relaxed_dot_i8x16_i7x16_add(activations, codes, sums);
+        }
+    }
+}
+
+#[cfg(feature = "relaxed")]
+relaxed! {
+    /// Exact everywhere, since no code has its top bit set. It is the fastest on x86 without VNNI.
+    RelaxedNarrow if true, {
+        const BYTE_CODES: ByteCodes = ByteCodes::Nibbles;
+        const NARROW_SUMS: bool = true;
+
+        operations! {
+            fn dot(sums: v128, codes: v128, activations: v128) -> v128 =
+                i16x8_add(sums, i16x8_relaxed_dot_i8x16_i7x16(activations, codes));
+            fn start_sums(word: u32, shift: u32) -> v128 = i16x8_shl(u32x4_splat(word), shift);
+            fn finish_sums(sums: v128) -> v128 = i32x4_extadd_pairwise_i16x8(sums);
+        }
+    }
+}

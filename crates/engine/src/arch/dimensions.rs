@@ -1,0 +1,44 @@
+use alloc::format;
+
+use super::Architecture;
+use crate::gguf::Metadata;
+
+/// The numbers that every architecture's metadata has, for tools that write models.
+#[derive(Clone, Copy, Debug)]
+pub struct Dimensions {
+    pub layers: u32,
+    pub width: u32,
+    pub hidden: u32,
+    pub heads: u32,
+    pub key_value_heads: u32,
+    pub head_size: u32,
+    pub vocabulary: u32,
+    pub context: u32,
+    pub rope_base: f32,
+    pub epsilon: f32,
+}
+
+impl Dimensions {
+    pub fn metadata(&self, architecture: &Architecture) -> Metadata {
+        let mut metadata = Metadata::default();
+        metadata.set("general.architecture", architecture.name);
+        let key = |key: &str| format!("{}.{key}", architecture.name);
+        for (name, size) in [
+            ("block_count", self.layers),
+            ("embedding_length", self.width),
+            ("feed_forward_length", self.hidden),
+            ("attention.head_count", self.heads),
+            ("attention.head_count_kv", self.key_value_heads),
+            ("attention.key_length", self.head_size),
+            ("attention.value_length", self.head_size),
+            ("rope.dimension_count", self.head_size),
+            ("vocab_size", self.vocabulary),
+            ("context_length", self.context),
+        ] {
+            metadata.set(&key(name), size);
+        }
+        metadata.set(&key("rope.freq_base"), self.rope_base);
+        metadata.set(&key("attention.layer_norm_rms_epsilon"), self.epsilon);
+        metadata
+    }
+}

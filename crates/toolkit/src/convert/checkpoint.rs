@@ -1,0 +1,126 @@
+//! The files of a checkpoint, in a folder or on the hub.
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
+use minnow_engine::{Result, bail, ensure, error, format::TensorType};
+use minnow_runtime::hub::{Choice, HubName, Listing};
+use safetensors::{Dtype, SafeTensors};
+use serde_json::Value;
+
+use crate::{Progress, download, files::read_text, system::MappedFile};
+
+enum Place {
+    Folder(PathBuf),
+    Hub(Listing),
+}
+
+pub struct Checkpoint {
+    pub name: String,
+    place: Place,
+}
+
+pub struct Tensor<'a> {
+    pub kind: TensorType,
+    /// In GGUF's order: the length of a row comes first.
+    pub shape: Vec<u64>,
+    pub bytes: &'a [u8],
+}
+
+impl Checkpoint {
+    pub fn open(source: &str) -> Result<Self> {
+        let last_part = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if let Some(name) = HubName::parse(source)? {
+            ensure!(
+                name.choice == Choice::Any,
+                InvalidArgument,
+                "name a whole repository: hf:{}",
+                name.repository
+            );
+            return Ok(Self {
+                name: last_part(Path::new(&name.repository)),
+                place: Place::Hub(download::listing(&name)?),
+            });
+        }
+        match Path::new(source).canonicalize() {
+            Ok(folder) if folder.is_dir() => {
+                Ok(Self { name: last_part(&folder), place: Place::Folder(folder) })
+            }
+            _ => bail!(
+                InvalidArgument,
+                "{source} is not a folder; give a checkpoint's folder, or hf:owner/repo"
+            ),
+        }
+    }
+
+    fn path(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
+        match &self.place {
+            Place::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Place::Hub(listing) if listing.files.iter().any(|name| name == file) => {
+                download::fetch(&listing.url(file), progress, |_| Ok(())).map(Some)
+            }
+            Place::Hub(_) => Ok(None),
+        }
+    }
+
+    fn missing(&self, file: &str) -> minnow_engine::Error {
+        error!(InvalidArgument, "the checkpoint {} has no {file}", self.name)
+    }
+
+    pub fn text(&self, file: &str, progress: Progress) -> Result<Option<String>> {
+        self.path(file, progress)?.map(|path| read_text(&path)).transpose()
+    }
+
+    /// Null if the file is not there.
+    pub fn json(&self, file: &str, progress: Progress) -> Result<Value> {
+        let parse = |text: String| {
+            serde_json::from_str(&text).map_err(|cause| error!(CorruptModel, "{file} is not JSON: {cause}"))
+        };
+        self.text(file, progress)?.map_or(Ok(Value::Null), parse)
+    }
+
+    pub fn required_json(&self, file: &str, progress: Progress) -> Result<Value> {
+        Some(self.json(file, progress)?).filter(|json| !json.is_null()).ok_or_else(|| self.missing(file))
+    }
+
+    pub fn weight_files(&self, progress: Progress) -> Result<Vec<MappedFile>> {
+        let index = self.json("model.safetensors.index.json", progress)?;
+        let names: BTreeSet<_> = match index["weight_map"].as_object() {
+            Some(map) => map.values().filter_map(Value::as_str).collect(),
+            None => ["model.safetensors"].into(),
+        };
+        let open = |name: &str| {
+            ensure!(
+                !name.contains(['/', '\\']),
+                CorruptModel,
+                "the index names a file outside the checkpoint, {name}"
+            );
+            MappedFile::open(&self.path(name, progress)?.ok_or_else(|| self.missing(name))?)
+        };
+        names.into_iter().map(open).collect()
+    }
+}
+
+pub fn tensors(files: &[MappedFile]) -> Result<Vec<(String, Tensor<'_>)>> {
+    let mut tensors = Vec::new();
+    for file in files {
+        let contents = SafeTensors::deserialize(file.bytes())
+            .map_err(|cause| error!(CorruptModel, "a safetensors file is truncated or damaged: {cause}"))?;
+        for (name, view) in contents.tensors() {
+            let kind = match view.dtype() {
+                Dtype::F32 => TensorType::F32,
+                Dtype::F16 => TensorType::F16,
+                Dtype::BF16 => TensorType::BF16,
+                other => bail!(
+                    UnsupportedModel,
+                    "tensor {name} is {other:?}; convert a checkpoint that is not quantised"
+                ),
+            };
+            let shape = view.shape().iter().rev().map(|&size| size as u64).collect();
+            tensors.push((name, Tensor { kind, shape, bytes: view.data() }));
+        }
+    }
+    Ok(tensors)
+}

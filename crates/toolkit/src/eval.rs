@@ -1,0 +1,120 @@
+//! Perplexity and KL divergence, by the method of `llama-perplexity`: the text is cut into chunks that
+//! share no context, and the second half of each is scored.
+
+use minnow_engine::{
+    Result, Token,
+    backend::Batch,
+    ensure,
+    generation::{log_normaliser, most_likely},
+    pages::{PAGE_TOKENS, PageId},
+};
+use minnow_runtime::Parts;
+
+use crate::Progress;
+
+/// Rows in a batch. It bounds the memory that logits take.
+const ROWS: usize = 64;
+
+/// Tokens that the baseline finds less likely than this are left out of the divergence, as llama.cpp does.
+const LEAST_LOGPROB: f32 = -16.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scores {
+    pub perplexity: f64,
+    pub chunks: usize,
+    pub scored_tokens: usize,
+    pub comparison: Option<Comparison>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Comparison {
+    pub baseline_perplexity: f64,
+    /// The mean divergence from the baseline, in nats.
+    pub kld: f64,
+    /// The share of positions, from 0 to 1, where both models rank the same token first.
+    pub same_top: f64,
+}
+
+/// A chunk is as long as the model's context. `max_chunks` limits how many are taken from the start.
+pub fn evaluate(
+    model: &mut Parts,
+    mut baseline: Option<&mut Parts>,
+    text: &str,
+    max_chunks: usize,
+    progress: Progress,
+) -> Result<Scores> {
+    let (context, tokenizer) = (model.context_length, &model.tokenizer);
+    let (bos, vocabulary) = (tokenizer.bos.filter(|_| tokenizer.adds_bos), tokenizer.len());
+    ensure!(context >= 4, InvalidArgument, "a context of {context} leaves nothing to score; use 4 or more");
+    if let Some(Parts { tokenizer: other, .. }) = baseline.as_deref() {
+        ensure!(
+            other.len() == vocabulary
+                && (0..vocabulary as Token).all(|token| other.piece(token) == tokenizer.piece(token)),
+            InvalidArgument,
+            "the baseline has a different vocabulary, so the two cannot be compared"
+        );
+    }
+    let tokens: Vec<Token> = bos.into_iter().chain(tokenizer.encode(text, false)).collect();
+    let chunks = (tokens.len() / context).min(max_chunks);
+    ensure!(
+        chunks > 0,
+        InvalidArgument,
+        "the text has {} tokens, fewer than one chunk of {context}; use more text or a smaller context",
+        tokens.len()
+    );
+
+    let pages: Vec<PageId> = (0..context.div_ceil(PAGE_TOKENS) as PageId).collect();
+    let (mut surprise, mut sums, mut scored_tokens) = (0.0, Comparison::default(), 0);
+    for (index, chunk) in tokens.chunks_exact(context).take(chunks).enumerate() {
+        let mut inputs = chunk[..context - 1].to_vec();
+        inputs[0] = bos.unwrap_or(inputs[0]);
+        for (first, rows) in (0..).step_by(ROWS).zip(inputs.chunks(ROWS)) {
+            progress("Scoring", (index * context + first) as u64, (chunks * context) as u64);
+            let scored = first.max(context / 2)..first + rows.len();
+            let mut batch = Batch::default();
+            batch.push(rows, first, &pages, scored.len());
+            if let Some(baseline) = &mut baseline {
+                baseline.backend.run(batch.clone())?;
+            }
+            model.backend.run(batch)?;
+            for (output, position) in scored.enumerate() {
+                let next = chunk[position + 1] as usize;
+                let logprobs = to_logprobs(&mut model.backend.logits(output)[..vocabulary]);
+                surprise -= f64::from(logprobs[next]);
+                scored_tokens += 1;
+                if let Some(baseline) = &mut baseline {
+                    sums.add(to_logprobs(&mut baseline.backend.logits(output)[..vocabulary]), logprobs, next);
+                }
+            }
+        }
+    }
+    let mean = |sum: f64| sum / scored_tokens as f64;
+    ensure!(
+        (surprise + sums.kld).is_finite(),
+        CorruptModel,
+        "the model's output is not finite, so its weights are damaged"
+    );
+    let comparison = baseline.map(|_| Comparison {
+        baseline_perplexity: mean(sums.baseline_perplexity).exp(),
+        kld: mean(sums.kld),
+        same_top: mean(sums.same_top),
+    });
+    Ok(Scores { perplexity: mean(surprise).exp(), chunks, scored_tokens, comparison })
+}
+
+fn to_logprobs(logits: &mut [f32]) -> &[f32] {
+    let normaliser = log_normaliser(logits);
+    logits.iter_mut().for_each(|logit| *logit -= normaliser);
+    logits
+}
+
+impl Comparison {
+    /// Adds one position to fields that hold sums.
+    fn add(&mut self, baseline: &[f32], model: &[f32], next: usize) {
+        let top = |logprobs| most_likely(logprobs, 1).first().map(|&(token, _)| token);
+        let likely = baseline.iter().zip(model).filter(|&(&base, _)| base > LEAST_LOGPROB);
+        self.kld += likely.map(|(base, other)| f64::from(base.exp() * (base - other))).sum::<f64>();
+        self.same_top += f64::from(top(baseline) == top(model));
+        self.baseline_perplexity -= f64::from(baseline[next]);
+    }
+}

@@ -1,0 +1,99 @@
+//! Reads users' text, and writes files that appear whole or not at all.
+
+use std::{
+    fs,
+    io::{self, BufWriter, Write},
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use minnow_engine::{Error, Result, ensure, error};
+use tempfile::NamedTempFile;
+
+pub fn io_error<'a>(verb: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
+    move |cause| match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
+            error!(Quota, "cannot {verb} {}: {cause}; free some space", path.display())
+        }
+        _ => error!(InvalidArgument, "cannot {verb} {}: {cause}", path.display()),
+    }
+}
+
+/// Reads UTF-8, or UTF-16 that has a byte-order mark. The mark is dropped; line ends are kept.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(io_error("read", path))?;
+    let not_text = |detail: &str| {
+        error!(InvalidArgument, "{} is not valid text: {detail}; save it as UTF-8", path.display())
+    };
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, odd) = rest.as_chunks();
+        let text = String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok();
+        text.filter(|_| odd.is_empty()).ok_or_else(|| not_text("it is broken UTF-16"))
+    };
+    match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ if bytes.iter().filter(|&&byte| byte == 0).count() > bytes.len() / 4 + 1 => {
+            Err(not_text("it is full of zero bytes, as UTF-16 is"))
+        }
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(str::to_owned).map_err(|cause| {
+            let line = 1 + rest[..cause.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
+            not_text(&format!("line {line} is not UTF-8"))
+        }),
+    }
+}
+
+fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+    static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    PATHS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For a signal handler: deletes every [`Output`] that is not finished, and ends the process.
+pub fn abandon_outputs_and_exit(status: i32) -> ! {
+    let paths = unfinished();
+    paths.iter().for_each(|path| drop(fs::remove_file(path)));
+    std::process::exit(status)
+}
+
+/// A file that takes its name only when it is finished. Dropping it earlier deletes it.
+pub struct Output {
+    file: BufWriter<NamedTempFile>,
+    target: PathBuf,
+}
+
+impl Output {
+    pub fn create(target: &Path) -> Result<Self> {
+        let is_replaceable = fs::metadata(target).map_or(true, |existing| existing.is_file());
+        ensure!(is_replaceable, InvalidArgument, "cannot write {}: it is not a file", target.display());
+        let folder =
+            target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(".minnow-").suffix(".part");
+        // As any new file gets, less the umask.
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let mut paths = unfinished();
+        let file =
+            builder.tempfile_in(folder).map_err(|cause| io_error("write", target)(cause.kind().into()))?;
+        paths.push(file.path().to_owned());
+        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), target: target.to_owned() })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(io_error("write", &self.target))
+    }
+
+    /// Where the bytes are until it is finished, with all of them there.
+    pub fn flushed_path(&mut self) -> Result<&Path> {
+        self.file.flush().map_err(io_error("write", &self.target))?;
+        Ok(self.file.get_ref().path())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let failed = io_error("write", &self.target);
+        let file = self.file.into_inner().map_err(|cause| failed(cause.into_error()))?;
+        file.as_file().sync_all().map_err(&failed)?;
+        unfinished().retain(|path| path != file.path());
+        file.persist(&self.target).map(drop).map_err(|cause| failed(cause.error))
+    }
+}

@@ -1,0 +1,78 @@
+//! Describes a model from its header.
+
+use std::collections::BTreeMap;
+
+use minnow_engine::{
+    Result, arch,
+    gguf::{self, Header, TensorInfo},
+    plan::Plan,
+    tokenizer::Tokenizer,
+};
+use minnow_runtime::{LoadOptions, MemoryPlan};
+use serde_json::{Map, Value, json};
+
+use crate::open::ModelFiles;
+
+/// Longer lists, such as the vocabulary, are given by their type and length.
+const SHOWN_ITEMS: usize = 16;
+
+/// A model that cannot run is still described, with the reason under `unsupported`.
+pub fn inspect(files: &ModelFiles) -> Result<Value> {
+    let header = files.header()?;
+    let mut types = BTreeMap::<_, (u64, u64)>::new();
+    for tensor in &header.tensors {
+        let (count, bytes) = types.entry(tensor.kind.name()).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + tensor.bytes);
+    }
+    let types: Map<_, _> = types
+        .into_iter()
+        .map(|(name, (tensors, bytes))| (name.into(), json!({ "tensors": tensors, "bytes": bytes })))
+        .collect();
+    let mut report = json!({
+        "architecture": header.metadata.string("general.architecture")?,
+        "parameters": header.parameters(),
+        "fileBytes": files.bytes(),
+        "shards": files.paths.len(),
+        "tensorTypes": types,
+    });
+    match memory(&header) {
+        Ok((memory, trained)) => {
+            report["maxContextLength"] = trained.into();
+            report["contextLength"] = memory.context_length.into();
+            report["cacheBytesPerToken"] = memory.cache_bytes_per_token.into();
+            report["memoryBytes"] = memory.bytes().into();
+        }
+        Err(error) => report["unsupported"] = error.message.into(),
+    }
+    report["metadata"] =
+        Value::Object(header.metadata.0.iter().map(|(key, value)| (key.clone(), to_json(value))).collect());
+    let describe = |TensorInfo { name, shape, kind, shard, offset, bytes }: &TensorInfo| json!({ "name": name, "type": kind.name(), "shape": shape, "shard": shard, "offset": offset, "bytes": bytes });
+    report["tensors"] = header.tensors.iter().map(describe).collect();
+    Ok(report)
+}
+
+fn memory(header: &Header) -> Result<(MemoryPlan, usize)> {
+    let spec = arch::describe(header)?;
+    Tokenizer::new(&header.metadata)?;
+    Ok((
+        MemoryPlan::new(&Plan::new(&spec), spec.context_length, &LoadOptions::default())?,
+        spec.context_length,
+    ))
+}
+
+fn to_json(value: &gguf::Value) -> Value {
+    match value {
+        gguf::Value::Int(int, _) => i64::try_from(*int).map_or_else(|_| json!(*int as u64), Value::from),
+        // By way of its shortest decimal, so that 1e-5 does not grow a tail of digits.
+        gguf::Value::Float(float, gguf::ValueType::F32) => {
+            json!((*float as f32).to_string().parse::<f64>().ok())
+        }
+        gguf::Value::Float(float, _) => json!(float),
+        gguf::Value::Bool(flag) => json!(flag),
+        gguf::Value::String(text) => json!(text),
+        gguf::Value::Array(array) if array.len() > SHOWN_ITEMS => {
+            json!({ "type": format!("{:?}", array.kind()).to_lowercase(), "length": array.len() })
+        }
+        gguf::Value::Array(array) => array.values().map(|item| to_json(&item)).collect(),
+    }
+}

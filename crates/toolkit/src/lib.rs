@@ -1,0 +1,13 @@
+//! Fetches, converts, evaluates and times models. Native only.
+
+pub mod bench;
+pub mod convert;
+pub mod download;
+pub mod eval;
+pub mod files;
+pub mod inspect;
+pub mod open;
+pub mod system;
+
+/// Hears what is being done, how much of it is finished, and of how much. A total of 0 is unknown.
+pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, u64);

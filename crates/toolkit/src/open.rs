@@ -1,0 +1,86 @@
+//! Finds a model's files by its path, URL or hub name, and loads them.
+
+use std::{fs, num::NonZero, path::PathBuf, thread};
+
+use minnow_cpu::{Cpu, Isa, Pool};
+use minnow_engine::{
+    Error, ErrorCode, Result,
+    gguf::{Header, merge_shards, read_header, shard_names},
+};
+use minnow_runtime::{LoadOptions, Loader, MakeBackend, Parts, Screen, hub::HubName, shard_urls};
+
+use crate::{Progress, download, system::MappedFile};
+
+/// Decoding is bound by memory, which this many cores saturate on most machines.
+const MAX_DEFAULT_THREADS: usize = 8;
+
+pub fn thread_count(options: &LoadOptions) -> usize {
+    options
+        .threads
+        .unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS))
+}
+
+pub struct ModelFiles {
+    name: String,
+    pub paths: Vec<PathBuf>,
+    is_download: bool,
+}
+
+impl ModelFiles {
+    /// Downloads the model if it is remote and not in the cache.
+    pub fn find(name: &str, progress: Progress) -> Result<Self> {
+        let urls = if let Some(hub_name) = HubName::parse(name)? {
+            let listing = download::listing(&hub_name)?;
+            listing.choose(&hub_name.choice)?.iter().map(|file| listing.url(file)).collect()
+        } else if name.starts_with("http://") || name.starts_with("https://") {
+            shard_urls(name)
+        } else {
+            let paths = shard_names(name).into_iter().map(PathBuf::from).collect();
+            return Ok(Self { name: name.into(), paths, is_download: false });
+        };
+        let fetch = |url: &String| {
+            let mut screen = Screen::default();
+            download::fetch(url, progress, |chunk| {
+                screen.feed(chunk).map(drop).map_err(|error| error.within(url))
+            })
+        };
+        Ok(Self {
+            name: name.into(),
+            paths: urls.iter().map(fetch).collect::<Result<_>>()?,
+            is_download: true,
+        })
+    }
+
+    fn map(&self) -> Result<Vec<MappedFile>> {
+        self.paths.iter().map(|path| MappedFile::open(path)).collect()
+    }
+
+    /// A damaged download is forgotten, so that the next try fetches it again.
+    fn blame(&self, error: Error) -> Error {
+        if self.is_download && matches!(error.code, ErrorCode::NotGguf | ErrorCode::CorruptModel) {
+            self.paths.iter().for_each(|path| drop(fs::remove_file(path)));
+        }
+        error.within(&self.name)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.paths.iter().filter_map(|path| fs::metadata(path).ok()).map(|file| file.len()).sum()
+    }
+
+    pub fn header(&self) -> Result<Header> {
+        let headers: Result<_> = self.map()?.iter().map(|file| read_header(file.bytes())).collect();
+        headers.and_then(merge_shards).map_err(|error| self.blame(error))
+    }
+
+    pub fn load(&self, options: &LoadOptions) -> Result<Parts> {
+        let files = self.map()?;
+        let shards: Vec<_> = files.iter().map(MappedFile::bytes).collect();
+        let threads = thread_count(options);
+        let make_backend: MakeBackend =
+            Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), Pool::spawn(threads))?)));
+        Loader::load_slices(&shards, options.clone(), make_backend, |read| {
+            files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
+        })
+        .map_err(|error| self.blame(error))
+    }
+}

@@ -1,0 +1,32 @@
+//! The bindings that the npm package's worker calls. Structured values cross as JSON.
+
+mod delivery;
+mod engine;
+mod threads;
+
+use minnow_engine::Error;
+use wasm_bindgen::prelude::*;
+
+/// Thrown as a JavaScript error with a `code`. Anything else that is thrown means the module is broken.
+pub struct Thrown(Error);
+
+impl From<Error> for Thrown {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Thrown> for JsValue {
+    fn from(Thrown(error): Thrown) -> Self {
+        let thrown = js_sys::Error::new(&error.message);
+        thrown.set_name("EngineError");
+        // Setting a property of a new error cannot fail.
+        drop(js_sys::Reflect::set(&thrown, &"code".into(), &error.code.as_str().into()));
+        thrown.into()
+    }
+}
+
+#[wasm_bindgen(start)]
+fn report_panics() {
+    std::panic::set_hook(Box::new(|panic| wasm_bindgen::throw_str(&panic.to_string())));
+}

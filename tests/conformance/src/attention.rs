@@ -1,0 +1,94 @@
+//! Attention over paged caches, alone and inside whole models.
+
+use minnow_engine::{
+    arch::{self, synthetic},
+    format::TensorType,
+    generation::Random,
+    gguf::read_header,
+    plan::{Op, Plan},
+    spec::Heads,
+};
+
+use crate::harness::{Case, Checked, Schedule, uniform};
+
+/// Three sequences of these lengths: together, one row at a time, and in ragged steps.
+fn ragged(lengths: [usize; 3]) -> Vec<Schedule> {
+    let in_steps = |rows: [usize; 3]| {
+        let share = move |step: usize, index: usize| {
+            lengths[index].saturating_sub(step * rows[index]).min(rows[index])
+        };
+        (0..)
+            .map(|step| (0..3).map(|index| share(step, index)).collect::<Vec<_>>())
+            .take_while(|step| step.iter().any(|&rows| rows > 0))
+            .collect()
+    };
+    vec![in_steps(lengths), in_steps([1, 1, 1]), in_steps([50, 1, 7]), in_steps([3, 2, 1])]
+}
+
+pub fn attention() -> Checked {
+    const TOKENS: usize = 101;
+    let (mut random, mut compared) = (Random::new(5), 0);
+    // The sharpness scales the scores, from an even mix to one position taking everything.
+    let shapes = [
+        (1, 1, 2, 1.0),
+        (8, 4, 8, 0.1),
+        (6, 2, 64, 3.0),
+        (2, 2, 80, 30.0),
+        (5, 1, 128, 3.0),
+        (50, 1, 16, 3.0),
+    ];
+    for (query, key_value, size, sharpness) in shapes {
+        let mut case = Case::default();
+        let mut input = |heads: usize, scale: f32| {
+            case.input(heads * size, &uniform(TOKENS * heads * size, scale, &mut random))
+        };
+        let (queries, key, value) = (input(query, sharpness), input(key_value, 2.0), input(key_value, 2.0));
+        let out = case.buffer(query * size);
+        case.plan.caches.push(Heads { query, key_value, size });
+        case.plan.ops.extend([
+            Op::CacheWrite { cache: 0, key, value },
+            Op::Attention { cache: 0, query: queries, out },
+        ]);
+        compared +=
+            case.check(&format!("attention {query}/{key_value}×{size}"), 1e-4, &ragged([290, 17, 129]))?;
+    }
+
+    // One position attends only to itself, which shows the f16 that the cache stored.
+    for values in [[1e9, -65_519.0, 65_504.0, 2049.0], [3e-8, -6.1e-5, 1.1e-7, 2.9e-8]] {
+        let mut case = Case::default();
+        let (value, zeros) = (case.input(4, &values), case.input(4, &[0.0; 4]));
+        let out = case.buffer(4);
+        case.plan.caches.push(Heads { query: 1, key_value: 1, size: 4 });
+        case.plan.ops.extend([
+            Op::CacheWrite { cache: 0, key: zeros, value },
+            Op::Attention { cache: 0, query: zeros, out },
+        ]);
+        compared += case.check(&format!("cache of {values:?}"), 1e-6, &[vec![vec![1]]])?;
+    }
+    Ok(compared)
+}
+
+/// Checks what the back end fuses and drops. Rounded activations make the quantised types differ more.
+pub fn whole_models() -> Checked {
+    let check = |&kind: &TensorType| {
+        let describe = |error: minnow_engine::Error| error.to_string();
+        let header =
+            synthetic::header(&synthetic::shape(2, 256, 256, [4, 2], 32, 270), kind).map_err(describe)?;
+        let file = synthetic::file(header, 6).map_err(describe)?;
+        let header = read_header(&file).map_err(describe)?;
+        let case = Case {
+            plan: Plan::new(&arch::describe(&header).map_err(describe)?),
+            weights: header
+                .tensors
+                .iter()
+                .map(|tensor| file[tensor.offset as usize..][..tensor.bytes as usize].to_vec())
+                .collect(),
+        };
+        case.check(
+            &format!("{} model", kind.name()),
+            if kind.block().0 > 1 { 0.1 } else { 3e-3 },
+            &ragged([21, 3, 9]),
+        )
+    };
+    TensorType::ALL.iter().map(check).sum()
+}

@@ -1,0 +1,138 @@
+use minnow_cpu::{Cpu, Isa, Pool};
+use minnow_engine::{
+    Token,
+    backend::{Backend, Batch, LOAD_ROWS},
+    format::TensorType,
+    generation::Random,
+    pages::{PAGE_TOKENS, PageId},
+    plan::{BufferId, Op, Plan},
+    reference::Reference,
+    weights::{Weight, WeightId},
+};
+
+pub type Checked = Result<usize, String>;
+
+/// A plan with its weights. Token `n` selects row `n` of each input.
+#[derive(Default)]
+pub struct Case {
+    pub plan: Plan,
+    pub weights: Vec<Vec<u8>>,
+}
+
+/// How the rows of a case are cut into batches: for each step, how many rows each sequence gives.
+pub type Schedule = Vec<Vec<usize>>;
+
+pub fn uniform(count: usize, size: f32, random: &mut Random) -> Vec<f32> {
+    (0..count).map(|_| (2.0 * random.unit() as f32 - 1.0) * size).collect()
+}
+
+pub fn float_bytes(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+impl Case {
+    pub fn weight(&mut self, kind: TensorType, columns: usize, is_matrix: bool, bytes: Vec<u8>) -> WeightId {
+        self.plan.weights.push(Weight { kind, columns, rows: bytes.len() / kind.bytes(columns), is_matrix });
+        self.weights.push(bytes);
+        self.weights.len() - 1
+    }
+
+    /// A new buffer. The last one made is the case's result, unless `plan.logits` is set afterwards.
+    pub fn buffer(&mut self, width: usize) -> BufferId {
+        self.plan.logits = self.plan.buffers.len();
+        self.plan.buffers.push(width);
+        self.plan.logits
+    }
+
+    pub fn embed(&mut self, kind: TensorType, width: usize, bytes: Vec<u8>) -> BufferId {
+        let (table, out) = (self.weight(kind, width, true, bytes), self.buffer(width));
+        self.plan.ops.push(Op::Embed { table, out });
+        out
+    }
+
+    pub fn input(&mut self, width: usize, values: &[f32]) -> BufferId {
+        self.embed(TensorType::F32, width, float_bytes(values))
+    }
+
+    /// Gives each sequence's outputs in turn. Every sequence has the tokens 0, 1, … shifted by its number.
+    fn outputs(&self, backend: &mut dyn Backend, schedule: &Schedule) -> minnow_engine::Result<Vec<f32>> {
+        for (id, (weight, bytes)) in self.plan.weights.iter().zip(&self.weights).enumerate() {
+            for (index, rows) in bytes.chunks(2 * LOAD_ROWS * weight.row_bytes()).enumerate() {
+                backend.load(id, index * 2 * LOAD_ROWS, rows)?;
+            }
+        }
+        let (sequences, tokens) = (schedule[0].len(), self.plan.weights[0].rows);
+        let pages_each = schedule.iter().flatten().sum::<usize>().div_ceil(PAGE_TOKENS);
+        // Backwards and interleaved, so that nothing can rely on their order.
+        let pages = |sequence| {
+            (0..pages_each).rev().map(|page| (page * sequences + sequence) as PageId).collect::<Vec<_>>()
+        };
+        let (mut positions, mut outputs) = (vec![0; sequences], vec![Vec::new(); sequences]);
+        for step in schedule {
+            let (mut batch, mut owners) = (Batch::default(), Vec::new());
+            for (sequence, &rows) in step.iter().enumerate().filter(|&(_, &rows)| rows > 0) {
+                let first = positions[sequence];
+                let ids: Vec<_> =
+                    (first..first + rows).map(|position| ((position + sequence) % tokens) as Token).collect();
+                batch.push(&ids, first, &pages(sequence), rows);
+                positions[sequence] += rows;
+                owners.extend(std::iter::repeat_n(sequence, rows));
+            }
+            backend.run(batch)?;
+            owners
+                .iter()
+                .enumerate()
+                .for_each(|(output, &owner)| outputs[owner].extend_from_slice(backend.logits(output)));
+        }
+        Ok(outputs.concat())
+    }
+
+    /// Every instruction set must be within `tolerance` of the reference, as a share of the root mean
+    /// square of its outputs. And every schedule, on any number of threads, must give the same bits.
+    pub fn check(&self, name: &str, tolerance: f32, schedules: &[Schedule]) -> Checked {
+        let describe = |error: minnow_engine::Error| format!("{name}: {error}");
+        let mut reference = Reference::new(self.plan.clone()).map_err(describe)?;
+        let expected = self.outputs(&mut reference, &schedules[0]).map_err(describe)?;
+        let size = (expected.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / expected.len() as f64)
+            .sqrt() as f32;
+        if !size.is_normal() {
+            return Err(format!(
+                "{name}: the reference's outputs have the size {size}, so they prove nothing"
+            ));
+        }
+        let mut compared = 0;
+        for isa in Isa::available() {
+            let mut first: Option<Vec<f32>> = None;
+            for (index, schedule) in schedules.iter().enumerate() {
+                // Where threads cannot start, as in wasm, the caller takes every share.
+                let mut cpu =
+                    Cpu::new(self.plan.clone(), isa, Pool::spawn(1 + index % 3)).map_err(describe)?;
+                let found = self.outputs(&mut cpu, schedule).map_err(describe)?;
+                let (wanted, allowed) =
+                    first.as_ref().map_or((&expected, tolerance * size), |first| (first, 0.0));
+                let is_close =
+                    |at: usize| found.len() == wanted.len() && (found[at] - wanted[at]).abs() <= allowed;
+                if let Some(at) = (0..wanted.len()).find(|&at| !is_close(at)) {
+                    let (isa, found, wanted) = (isa.name(), found.get(at), wanted[at]);
+                    return Err(format!(
+                        "{name}, {isa}, schedule {index}: output {at} is {found:?}, not {wanted} ± {allowed}"
+                    ));
+                }
+                compared += found.len();
+                first.get_or_insert(found);
+            }
+        }
+        Ok(compared)
+    }
+}
+
+/// One sequence of `rows`: all at once, one at a time, and in batches of 1, 2, 3, ….
+pub fn schedules(rows: usize) -> Vec<Schedule> {
+    let mut growing = Vec::new();
+    let mut left = rows;
+    while left > 0 {
+        growing.push(vec![left.min(growing.len() + 1)]);
+        left -= growing[growing.len() - 1][0];
+    }
+    vec![vec![vec![rows]], vec![vec![1]; rows], growing]
+}

@@ -1,0 +1,98 @@
+//! Every tensor type times awkward shapes.
+
+use minnow_engine::{
+    format::{Float, FormatVisitor, PART, Quant, TensorType},
+    generation::Random,
+    plan::Op,
+};
+
+use crate::harness::{Case, Checked, schedules, uniform};
+
+const ROWS: usize = 29;
+
+fn product(kind: TensorType, columns: usize, weights: Vec<u8>, inputs: &[f32]) -> Case {
+    let mut case = Case::default();
+    let input = case.input(columns, inputs);
+    let weight = case.weight(kind, columns, true, weights);
+    let out = case.buffer(case.plan.weights[weight].rows);
+    case.plan.ops.push(Op::MatMul { input, weight, out });
+    case
+}
+
+/// Columns and rows: a single block, ragged panels, and more depth than is unpacked at once.
+fn shapes(kind: TensorType) -> [(usize, usize); 4] {
+    match kind.block().0 {
+        1 => [(1, 1), (7, 17), (172, 53), (1301, 80)],
+        block => [(block, 1), (3 * block, 17), (2 * block, 53), (2816, 80)],
+    }
+}
+
+/// Activations that int8 holds exactly, so that only the order of float sums can differ.
+pub fn exact_activations() -> Checked {
+    let (mut random, mut compared) = (Random::new(1), 0);
+    for &kind in TensorType::ALL {
+        for (columns, rows) in shapes(kind) {
+            let mut inputs = vec![0.0; ROWS * columns];
+            for part in inputs.chunks_mut(PART) {
+                let scale = [0.0, 0.25, 1.0, 2.0][random.below(8).min(3)];
+                part.fill_with(|| (random.below(255) as f32 - 127.0) * scale);
+                part[random.below(part.len())] = [127.0, -127.0][random.below(2)] * scale;
+            }
+            // Small enough that the scales of some formats are subnormal.
+            let size = if rows == 53 { 2e-3 } else { 1.0 };
+            let case = product(kind, columns, kind.random(columns * rows, size, &mut random), &inputs);
+            compared += case.check(&format!("{} {columns}×{rows}", kind.name()), 2e-5, &schedules(ROWS))?;
+        }
+    }
+    Ok(compared)
+}
+
+/// The largest codes against the largest activations, where a 16-bit sum would overflow or saturate.
+pub fn extreme_codes() -> Checked {
+    struct Filled(u8);
+    impl FormatVisitor for Filled {
+        type Output = Option<Vec<u8>>;
+        fn float<F: Float>(self) -> Self::Output {
+            None
+        }
+        fn quant<Q: Quant>(self) -> Self::Output {
+            let mut block = vec![self.0; Q::BYTES];
+            // A scale of 1, and a minimum of a quarter.
+            let scales = &[0x00, 0x3c, 0x00, 0x34][..2 + 2 * usize::from(Q::HAS_MIN)];
+            block[Q::SCALE_AT..][..scales.len()].copy_from_slice(scales);
+            Some(block)
+        }
+    }
+    let signs: [fn(usize) -> bool; 5] = [|_| true, |_| false, |i| i % 2 == 0, |i| i % 4 < 2, |i| i % 32 < 16];
+    let mut compared = 0;
+    for &kind in TensorType::ALL {
+        let blocks: Option<Vec<_>> =
+            [0x00, 0xff, 0x7f, 0x80, 0x0f, 0xf0].map(|byte| kind.visit(Filled(byte))).into_iter().collect();
+        let (Some(blocks), columns) = (blocks, kind.block().0) else { continue };
+        let inputs: Vec<_> = signs
+            .iter()
+            .flat_map(|sign| (0..columns).map(move |i| if sign(i) { 127.0 } else { -127.0 }))
+            .collect();
+        compared += product(kind, columns, blocks.concat(), &inputs).check(
+            &format!("{} extremes", kind.name()),
+            1e-6,
+            &schedules(10),
+        )?;
+    }
+    Ok(compared)
+}
+
+/// Rounding to int8 leaves an error of 1/254 of the outputs' size on average; truncating would double it.
+pub fn rounded_activations() -> Checked {
+    let (mut random, mut compared) = (Random::new(2), 0);
+    for &kind in TensorType::ALL {
+        let case = product(
+            kind,
+            512,
+            kind.random(512 * 40, 1.0, &mut random),
+            &uniform(ROWS * 512, 3.0, &mut random),
+        );
+        compared += case.check(&format!("{} rounded", kind.name()), 4.5 / 254.0, &schedules(ROWS))?;
+    }
+    Ok(compared)
+}

@@ -1,0 +1,17 @@
+//! Tests of the engine, the runtime and the toolkit, through their public interfaces.
+
+#![cfg(test)]
+
+mod chat;
+mod convert;
+mod formats;
+mod gguf;
+mod hub;
+mod loading;
+mod outside;
+mod pool;
+mod requests;
+mod sampling;
+mod scheduling;
+mod support;
+mod tokenizers;

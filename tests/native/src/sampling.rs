@@ -1,0 +1,121 @@
+use minnow_engine::{
+    ErrorCode,
+    generation::{Random, Sampler, Sampling, TextStream, TokenLogprobs, most_likely},
+};
+
+use crate::support::{assert_close, assert_refused};
+
+const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
+
+fn plain() -> Sampling {
+    Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, ..Sampling::default() }
+}
+
+#[track_caller]
+fn assert_shares(sampling: Sampling, weights: [f64; 5]) {
+    const DRAWS: usize = 40_000;
+    let (mut sampler, mut counts) = (Sampler::new(sampling, &[]), [0; 5]);
+    for _ in 0..DRAWS {
+        counts[sampler.sample(&mut PROBABILITIES.map(f32::ln)).unwrap() as usize] += 1;
+    }
+    for (count, weight) in counts.into_iter().zip(weights) {
+        let tolerance = if weight == 0.0 { 0.0 } else { 0.01 };
+        assert_close(
+            f64::from(count) / DRAWS as f64,
+            weight / weights.iter().sum::<f64>(),
+            tolerance,
+            counts,
+        );
+    }
+}
+
+#[test]
+fn each_option_gives_the_distribution_it_should() {
+    assert_shares(plain(), [0.1, 0.4, 0.05, 0.3, 0.15]);
+    assert_shares(Sampling { temperature: 0.5, ..plain() }, [0.01, 0.16, 0.0025, 0.09, 0.0225]);
+    assert_shares(Sampling { temperature: 0.0, ..plain() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    assert_shares(Sampling { temperature: 1e-30, ..plain() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    assert_shares(Sampling { top_k: 2, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+    assert_shares(Sampling { top_p: 0.75, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+    assert_shares(Sampling { top_p: 0.0, ..plain() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    assert_shares(Sampling { min_p: 0.2, ..plain() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
+    let logit_bias = vec![(1, f32::NEG_INFINITY), (2, 4f32.ln())];
+    assert_shares(Sampling { logit_bias, ..plain() }, [0.1, 0.0, 0.2, 0.3, 0.15]);
+}
+
+#[test]
+fn penalties_follow_their_definitions() {
+    let greedy = |sampling: Sampling, prompt: &[u32], logits: [f32; 3]| {
+        let mut sampler = Sampler::new(Sampling { temperature: 0.0, ..sampling }, prompt);
+        [(); 5].map(|()| sampler.sample(&mut logits.clone()).unwrap())
+    };
+    assert_eq!(greedy(Sampling { presence_penalty: 1.5, ..plain() }, &[0], [3.0, 2.0, 0.0]), [0, 1, 0, 0, 0]);
+    assert_eq!(
+        greedy(Sampling { frequency_penalty: 0.7, ..plain() }, &[0], [3.0, 2.0, 0.0]),
+        [0, 0, 1, 0, 1]
+    );
+    assert_eq!(
+        greedy(Sampling { repeat_penalty: 2.0, ..plain() }, &[0, 0], [3.0, 2.0, 0.0]),
+        [1, 0, 0, 0, 0]
+    );
+    assert_eq!(greedy(Sampling { repeat_penalty: 2.0, ..plain() }, &[], [-2.0, -3.0, -9.0]), [0, 1, 0, 0, 0]);
+}
+
+#[test]
+fn banning_every_token_is_an_error() {
+    let mut sampler = Sampler::new(Sampling { logit_bias: vec![(0, f32::NEG_INFINITY)], ..plain() }, &[]);
+    assert_refused(sampler.sample(&mut [1.0]), ErrorCode::InvalidArgument, "no token");
+}
+
+#[test]
+fn the_most_likely_tokens_are_those_of_a_full_sort() {
+    let mut random = Random::new(3);
+    let logits: Vec<f32> = (0..5000).map(|_| random.below(900) as f32).collect();
+    let mut sorted: Vec<_> = (0..).zip(logits.iter().copied()).collect();
+    sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
+    for count in [0, 1, 2, 40, 999, 5000, usize::MAX] {
+        assert_eq!(most_likely(&logits, count), sorted[..count.min(5000)], "{count}");
+    }
+}
+
+#[test]
+fn logprobs_are_normalised() {
+    let found = TokenLogprobs::new(&PROBABILITIES.map(|share| share.ln() + 50.0), 4, 2);
+    assert_close(found.logprob.into(), 0.15f64.ln(), 1e-5, "chosen");
+    assert_eq!(found.top.iter().map(|top| top.0).collect::<Vec<_>>(), [1, 3]);
+}
+
+/// The pieces that come out, and whether a stop string ended them.
+fn stream(stops: &[&str], pieces: &[&[u8]]) -> (Vec<String>, bool) {
+    let (mut stream, mut out) =
+        (TextStream::new(stops.iter().map(|&stop| stop.into()).collect()), Vec::new());
+    for piece in pieces {
+        out.push(String::new());
+        if stream.push(piece, out.last_mut().unwrap()) {
+            return (out, true);
+        }
+    }
+    stream.finish(out.last_mut().unwrap());
+    (out, false)
+}
+
+#[test]
+fn streams_never_split_a_character() {
+    assert_eq!(stream(&[], &[b"a\xf0\x9f", b"\x99", b"\x82\xc3", b"\xa9"]).0, ["a", "", "🙂", "é"]);
+    assert_eq!(stream(&[], &[b"\xff", b"\xe2\x82", b"x", b"\xe2"]).0, ["\u{fffd}", "", "\u{fffd}x", ""]);
+}
+
+#[test]
+fn stop_strings_span_tokens_and_never_leak() {
+    assert_eq!(
+        stream(&["END"], &[b"the E", b"N", b"Ding"]),
+        (vec!["the ".into(), "".into(), "".into()], true)
+    );
+    assert_eq!(
+        stream(&["END"], &[b"E", b"Nd", b" EN"]),
+        (vec!["".into(), "ENd".into(), " EN".into()], false)
+    );
+    assert_eq!(stream(&["aab"], &[b"a", b"a", b"a", b"b"]).0.concat(), "a");
+    assert_eq!(stream(&["c", "bcd"], &[b"abcd"]).0, ["a"]);
+    assert_eq!(stream(&["é"], &[b"x\xc3", b"\xa9y"]), (vec!["x".into(), "".into()], true));
+}
