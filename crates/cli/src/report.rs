@@ -83,6 +83,7 @@ pub fn benchmark(result: &Value) -> String {
             or_unknown(&result["peakMemoryBytes"], &megabytes),
             megabytes(&result["cacheBytes"])
         ),
+        format!("Memory bandwidth: {:.1} GB/s", number(&result["bandwidthBytesPerSecond"]) / 1e9),
         "\nprompt  runs  first token ms   between ms   prefill  decode".into(),
         "tokens           p50     p95    p50    p95  tokens/s  tokens/s".into(),
     ];

@@ -10,8 +10,9 @@ use minnow_engine::{
 use crate::{
     Isa, Pool,
     kernels::{
-        PANEL, float, quant,
-        quantize::{ActivationsBytes, Quantize},
+        PANEL, float,
+        quant::{self, MatVec, STREAMS},
+        quantize::{ActivationsBytes, Quantize, TILE_ROWS},
     },
     matrix::Matrix,
     memory::{Allocation, Rows},
@@ -19,9 +20,6 @@ use crate::{
 
 /// Less work than this, in weights times rows, is not worth handing to another thread.
 const GRAIN: usize = 48 << 10;
-
-/// Threads take panels in pairs, which is the most that one integer tile covers.
-const UNIT: usize = 2;
 
 pub struct MatMul {
     isa: Isa,
@@ -52,33 +50,29 @@ impl MatMul {
                 "shapes must agree"
             );
         }
-        if products.iter().any(|(matrix, _)| matrix.weight.kind.block().0 > 1) {
+        let mut row_bytes = 0;
+        if products.iter().any(|(matrix, _)| is_quantised(matrix)) {
             // SAFETY: this kernel only gives a size.
-            let row_bytes = input.width / PART * unsafe { isa.run(ActivationsBytes) };
+            row_bytes = input.width / PART * unsafe { isa.run(ActivationsBytes) };
             self.quantised.reserve(rows as u64 * row_bytes as u64)?;
             let quantised = &self.quantised;
-            pool.for_each(rows, 2, &|rows, _| {
-                for row in rows {
-                    // SAFETY: each row has its own part of the room just reserved.
-                    unsafe {
-                        isa.run(Quantize {
-                            values: input.row(row),
-                            out: quantised.start().add(row * row_bytes),
-                        })
-                    };
+            // By tiles, whose rows share cache lines.
+            pool.for_each(rows.div_ceil(TILE_ROWS), 1, &|tiles, _| {
+                for row in TILE_ROWS * tiles.start..rows.min(TILE_ROWS * tiles.end) {
+                    // SAFETY: each row has its own parts of the room just reserved.
+                    unsafe { isa.run(Quantize { values: input.row(row), row, rows, out: quantised.start() }) };
                 }
             });
         }
 
-        let units = |matrix: &Matrix| matrix.panels().div_ceil(UNIT);
         let count = products.iter().map(|(matrix, _)| units(matrix)).sum();
-        let grain = (GRAIN / (UNIT * PANEL * input.width)).div_ceil(rows).max(1);
+        let grain = (GRAIN / (STREAMS * PANEL * input.width)).div_ceil(rows).max(1);
         let quantised = &self.quantised;
         pool.for_each(count, grain, &|mut share, _| {
             for &(matrix, out) in products {
-                let panels = UNIT * share.start..matrix.panels().min(UNIT * share.end);
-                if !panels.is_empty() {
-                    matrix.weight.kind.visit(Share { isa, matrix, panels, input, quantised, rows, out });
+                let mine = share.start..share.end.min(units(matrix));
+                if !mine.is_empty() {
+                    matrix.weight.kind.visit(Share { isa, matrix, units: mine, input, quantised, row_bytes, rows, out });
                 }
                 share = share.start.saturating_sub(units(matrix))..share.end.saturating_sub(units(matrix));
             }
@@ -87,20 +81,58 @@ impl MatMul {
     }
 }
 
-/// Some panels of one product, which no other thread has.
+fn is_quantised(matrix: &Matrix) -> bool {
+    matrix.weight.kind.block().0 > 1
+}
+
+/// Threads take [`STREAMS`] panels at a time.
+fn units(matrix: &Matrix) -> usize {
+    matrix.panels().div_ceil(STREAMS)
+}
+
+/// Some units of one product, which no other thread has.
 struct Share<'a> {
     isa: Isa,
     matrix: &'a Matrix,
-    panels: Range<usize>,
+    units: Range<usize>,
     input: &'a Rows,
     quantised: &'a Allocation,
+    /// The size of a quantised row.
+    row_bytes: usize,
     rows: usize,
     out: &'a Rows,
 }
 
 impl Share<'_> {
-    fn out(&self) -> *mut f32 {
-        self.out.at(0, self.rows).wrapping_add(self.panels.start * PANEL)
+    /// The units as adjacent panels.
+    fn panels(&self) -> Range<usize> {
+        STREAMS * self.units.start..self.matrix.panels().min(STREAMS * self.units.end)
+    }
+
+    fn out(&self, panel: usize) -> *mut f32 {
+        self.out.at(0, self.rows).wrapping_add(panel * PANEL)
+    }
+
+    /// Too few rows for a tile are bound by memory. A unit is then one panel from each quarter of the
+    /// matrix, so that each of the four runs of memory goes on into the next unit.
+    fn stream<Q: Quant>(&self) {
+        let (panels, panel_step) = (self.matrix.panels(), units(self.matrix));
+        for first in self.units.clone() {
+            for row in 0..self.rows {
+                // SAFETY: as in `quant`; and no two units have a panel in common.
+                unsafe {
+                    self.isa.run(MatVec::<Q> {
+                        first: self.matrix.at(first..panels),
+                        panels: (panels - first).div_ceil(panel_step),
+                        panel_step,
+                        blocks: self.input.width / (Q::PARTS * PART),
+                        input: self.quantised.start().add(row * self.row_bytes),
+                        out: self.out(first).add(row * self.out.stride),
+                        format: PhantomData,
+                    });
+                }
+            }
+        }
     }
 }
 
@@ -109,11 +141,11 @@ impl FormatVisitor for Share<'_> {
 
     fn float<F: Float>(self) {
         let panels = float::Panels {
-            starts: &[self.matrix.at(self.panels.clone())],
+            starts: &[self.matrix.at(self.panels())],
             panel_step: 0,
             piece_step: 0,
             panel_bytes: self.matrix.panel_bytes,
-            count: self.panels.len(),
+            count: self.panels().len(),
             pieces: 1,
             depth: self.input.width,
         };
@@ -124,7 +156,7 @@ impl FormatVisitor for Share<'_> {
                 input: self.input.at(0, self.rows),
                 input_stride: self.input.stride,
                 rows: self.rows,
-                out: self.out(),
+                out: self.out(self.panels().start),
                 out_stride: self.out.stride,
                 format: PhantomData,
             });
@@ -132,15 +164,18 @@ impl FormatVisitor for Share<'_> {
     }
 
     fn quant<Q: Quant>(self) {
+        if self.rows < TILE_ROWS {
+            return self.stream::<Q>();
+        }
         // SAFETY: as for floats; and `run` has quantised these rows on this instruction set.
         unsafe {
             self.isa.run(quant::Product::<Q> {
-                weights: self.matrix.at(self.panels.clone()),
-                panels: self.panels.len(),
+                weights: self.matrix.at(self.panels()),
+                panels: self.panels().len(),
                 blocks: self.input.width / (Q::PARTS * PART),
                 input: self.quantised.start(),
                 rows: self.rows,
-                out: self.out(),
+                out: self.out(self.panels().start),
                 out_stride: self.out.stride,
                 format: PhantomData,
             });

@@ -1,6 +1,6 @@
 //! Times a model: start-up, the first token after prompts of several lengths, and the tokens after it.
 
-use std::env;
+use std::{env, hint::black_box, thread};
 
 use minnow_cpu::Isa;
 use minnow_engine::{
@@ -9,6 +9,7 @@ use minnow_engine::{
     ensure, error,
     format::TensorType,
     generation::Settings,
+    try_filled,
 };
 use minnow_runtime::{Input, LoadOptions, Model, Request};
 use serde_json::{Value, json};
@@ -41,6 +42,27 @@ pub fn synthetic_model(shape: &str, kind: TensorType) -> Result<Output> {
     let mut output = Output::create(&env::temp_dir().join("minnow-shape.gguf"))?;
     synthetic::write(synthetic::header(dimensions, kind)?, 0, |bytes| output.write(bytes))?;
     Ok(output)
+}
+
+/// The best of several passes in which each thread reads four runs of memory, far larger than any cache.
+fn memory_bandwidth(threads: usize) -> Result<f64> {
+    const BYTES: usize = 384 << 20;
+    let lines = try_filled([1u64; 8], BYTES / 64)?;
+    let read = |share: &[[u64; 8]]| {
+        let (run, mut sums) = (share.len() / 4, [0u64; 8]);
+        for at in 0..run {
+            for line in [0, 1, 2, 3].map(|quarter| &share[quarter * run + at]) {
+                sums.iter_mut().zip(line).for_each(|(sum, word)| *sum ^= word);
+            }
+        }
+        black_box(sums);
+    };
+    let pass = |_| {
+        let began = now_ms();
+        thread::scope(|scope| lines.chunks(lines.len().div_ceil(threads)).for_each(|share| drop(scope.spawn(move || read(share)))));
+        BYTES as f64 * 1000.0 / (now_ms() - began)
+    };
+    Ok((0..8).map(pass).fold(0.0, f64::max))
 }
 
 /// By nearest rank.
@@ -108,6 +130,8 @@ impl Benchmark {
             "warmStartMs": warm_start_ms,
             "peakMemoryBytes": system::peak_memory_bytes(),
             "cacheBytes": model.parts.backend.cache_bytes(),
+            // After the peak is read, since this takes memory too.
+            "bandwidthBytesPerSecond": memory_bandwidth(thread_count(&options))?,
             "results": results,
         }))
     }

@@ -8,11 +8,14 @@ use std::{marker::PhantomData, mem::MaybeUninit};
 use minnow_engine::format::{PART, Quant};
 
 use super::{
-    MAX_TILE_ROWS, MAX_TILE_VECTORS, PANEL, SCRATCH_BYTES, Scratch,
+    PANEL, SCRATCH_BYTES, Scratch,
     layout::{Layout, PartView},
-    quantize::Activations,
+    quantize::{Activations, TILE_ROWS},
 };
 use crate::simd::{Kernel, Simd};
+
+/// The vectors of columns in a tile. With its rows, its sums take half of x86's registers.
+const TILE_VECTORS: usize = 2;
 
 /// `out[row][column] = weights[column] · input[row]`, for `panels × PANEL` columns.
 ///
@@ -35,22 +38,20 @@ impl<Q: Quant> Kernel for Product<Q> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         let Self { weights, panels, blocks, input, rows, out, out_stride, format } = self;
-        let panel_bytes = blocks * Layout::<Q>::BLOCK_BYTES;
-        let input_stride = blocks * Q::PARTS * size_of::<Activations<S::Quad>>();
-        let tile = S::INT_TILE;
-        let tiled_rows = rows - rows % tile.rows;
-        let panels_at_once = (tile.vectors * S::LANES).div_ceil(PANEL);
+        let (panel_bytes, parts) = (blocks * Layout::<Q>::BLOCK_BYTES, blocks * Q::PARTS);
+        let input = input.cast::<Activations<S::Quad>>();
+        let tiled_rows = rows - rows % TILE_ROWS;
+        let panels_at_once = (TILE_VECTORS * S::LANES).div_ceil(PANEL);
         let blocks_at_once = SCRATCH_BYTES / (Q::PARTS * Unpacked::<S, Q>::PART_BYTES);
         let mut scratch = MaybeUninit::<Scratch>::uninit();
         let unpacked = scratch.as_mut_ptr().cast::<u8>();
 
         for first_panel in (0..panels).step_by(panels_at_once) {
             let end_panel = panels.min(first_panel + panels_at_once);
-            let tiled_columns = if tiled_rows == 0 { 0..0 } else { first_panel * PANEL..end_panel * PANEL };
-            for first_column in tiled_columns.step_by(tile.vectors * S::LANES) {
+            for first_column in (first_panel * PANEL..end_panel * PANEL).step_by(TILE_VECTORS * S::LANES) {
                 // A tile that overhangs the last panel repeats the last vector.
-                let mut columns = [0; MAX_TILE_VECTORS];
-                for vector in 0..tile.vectors {
+                let mut columns = [0; TILE_VECTORS];
+                for vector in 0..TILE_VECTORS {
                     columns[vector] = (first_column + vector * S::LANES).min(end_panel * PANEL - S::LANES);
                 }
                 for first_block in (0..blocks).step_by(blocks_at_once) {
@@ -62,8 +63,8 @@ impl<Q: Quant> Kernel for Product<Q> {
                         simd.enter(Tiles {
                             unpacked,
                             parts: blocks * Q::PARTS,
-                            input: input.add(first_block * Q::PARTS * size_of::<Activations<S::Quad>>()),
-                            input_stride,
+                            input: input.add(first_block * Q::PARTS * TILE_ROWS).cast(),
+                            row_parts: parts,
                             rows: tiled_rows,
                             out,
                             out_stride,
@@ -74,18 +75,18 @@ impl<Q: Quant> Kernel for Product<Q> {
                     }
                 }
             }
-            for panel in first_panel..end_panel {
-                for row in tiled_rows..rows {
-                    // SAFETY: one panel and one row of the caller's.
-                    unsafe {
-                        simd.enter(MatVec {
-                            panel: weights.add(panel * panel_bytes),
-                            blocks,
-                            input: input.add(row * input_stride),
-                            out: out.add(row * out_stride + panel * PANEL),
-                            format,
-                        });
-                    }
+            for row in tiled_rows..rows {
+                // SAFETY: these panels and this row are the caller's.
+                unsafe {
+                    simd.enter(MatVec {
+                        first: weights.add(first_panel * panel_bytes),
+                        panels: end_panel - first_panel,
+                        panel_step: 1,
+                        blocks,
+                        input: input.add(row * parts).cast(),
+                        out: out.add(row * out_stride + first_panel * PANEL),
+                        format,
+                    });
                 }
             }
         }
@@ -105,13 +106,21 @@ fn add_term<S: Simd, Q: Quant>(
     if Q::HAS_MIN { simd.mul_add(min, simd.splat_f32(input.minus_total), total) } else { total }
 }
 
-/// One panel times one row.
-struct MatVec<Q> {
-    panel: *const u8,
-    blocks: usize,
-    input: *const u8,
-    out: *mut f32,
-    format: PhantomData<Q>,
+/// The most panels that one [`MatVec`] reads side by side. A core fetches several runs of memory a
+/// third faster than one, and wasm has no other way to prefetch.
+pub const STREAMS: usize = 4;
+
+/// One row times up to [`STREAMS`] panels that are `panel_step` panels apart, as their outputs are.
+///
+/// The pointers cover those panels and outputs, and a row that is in no tile, as for [`Product`].
+pub struct MatVec<Q> {
+    pub first: *const u8,
+    pub panels: usize,
+    pub panel_step: usize,
+    pub blocks: usize,
+    pub input: *const u8,
+    pub out: *mut f32,
+    pub format: PhantomData<Q>,
 }
 
 impl<Q: Quant> Kernel for MatVec<Q> {
@@ -119,31 +128,35 @@ impl<Q: Quant> Kernel for MatVec<Q> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let mut totals = [simd.splat(0); PANEL];
-        let (mut block, mut input) = (self.panel, self.input.cast::<Activations<S::Quad>>());
-        // SAFETY: the pointers walk one panel, one row and `PANEL` outputs.
+        let mut totals = [[0f32; PANEL]; STREAMS];
+        let totals = &mut totals[..self.panels];
+        let stream_bytes = self.panel_step * self.blocks * Layout::<Q>::BLOCK_BYTES;
+        // SAFETY: the pointers walk the caller's panels, row and outputs.
         unsafe {
-            for _ in 0..self.blocks {
-                for part in 0..Q::PARTS {
+            for part in 0..self.blocks * Q::PARTS {
+                let input = &*self.input.cast::<Activations<S::Quad>>().add(part);
+                let mut block = self.first.add(part / Q::PARTS * Layout::<Q>::BLOCK_BYTES);
+                for totals in &mut *totals {
                     unroll!(4, vector in PANEL / S::LANES => {
-                        let view = PartView::<Q>::new(block, part, vector * S::LANES);
+                        let view = PartView::<Q>::new(block, part % Q::PARTS, vector * S::LANES);
+                        let place = totals.as_mut_ptr().add(vector * S::LANES);
+                        let mut total = simd.load(place);
                         unroll!(2, index in Layout::<Q>::terms::<S>() => {
                             let term = Layout::<Q>::term::<S>(index);
-                            let mut sums = (*input).start(simd, term);
+                            let mut sums = input.start(simd, term);
                             unroll!(8, quad in Layout::<Q>::term::<S>(0).quads => {
-                                let activations = simd.splat_quad(&(*input).quads[term.first_quad + quad]);
+                                let activations = simd.splat_quad(&input.quads[term.first_quad + quad]);
                                 sums = simd.dot(sums, simd.codes(view.codes(simd, index, quad)), activations);
                             });
-                            let scales = [view.scale(simd, index), view.min(simd)];
-                            totals[vector] = add_term::<S, Q>(simd, totals[vector], sums, scales, &*input);
+                            total = add_term::<S, Q>(simd, total, sums, [view.scale(simd, index), view.min(simd)], input);
                         });
+                        simd.store(place, total);
                     });
-                    input = input.add(1);
+                    block = block.wrapping_add(stream_bytes);
                 }
-                block = block.add(Layout::<Q>::BLOCK_BYTES);
             }
-            for vector in 0..PANEL / S::LANES {
-                simd.store(self.out.add(vector * S::LANES), totals[vector]);
+            for (stream, totals) in totals.iter().enumerate() {
+                self.out.add(stream * self.panel_step * PANEL).cast::<[f32; PANEL]>().write(*totals);
             }
         }
     }
@@ -155,16 +168,16 @@ struct Unpacked<S, Q>(PhantomData<(S, Q)>);
 
 impl<S: Simd, Q: Quant> Unpacked<S, Q> {
     const CODES_BYTES: usize =
-        Layout::<Q>::term::<S>(0).quads * S::INT_TILE.vectors * size_of::<S::Operand>();
+        Layout::<Q>::term::<S>(0).quads * TILE_VECTORS * size_of::<S::Operand>();
     const TERM_BYTES: usize =
-        Self::CODES_BYTES + (1 + Q::HAS_MIN as usize) * S::INT_TILE.vectors * size_of::<S::V>();
+        Self::CODES_BYTES + (1 + Q::HAS_MIN as usize) * TILE_VECTORS * size_of::<S::V>();
     const PART_BYTES: usize = Layout::<Q>::terms::<S>() * Self::TERM_BYTES;
 
     #[inline(always)]
     unsafe fn codes(part: *mut u8, term: usize, quad: usize, vector: usize) -> *mut S::Operand {
         // SAFETY: the caller has a whole part at `part`.
         unsafe {
-            part.add(term * Self::TERM_BYTES).cast::<S::Operand>().add(quad * S::INT_TILE.vectors + vector)
+            part.add(term * Self::TERM_BYTES).cast::<S::Operand>().add(quad * TILE_VECTORS + vector)
         }
     }
 
@@ -175,7 +188,7 @@ impl<S: Simd, Q: Quant> Unpacked<S, Q> {
         unsafe {
             part.add(term * Self::TERM_BYTES + Self::CODES_BYTES)
                 .cast::<S::V>()
-                .add(which * S::INT_TILE.vectors + vector)
+                .add(which * TILE_VECTORS + vector)
         }
     }
 }
@@ -184,7 +197,7 @@ impl<S: Simd, Q: Quant> Unpacked<S, Q> {
 struct Unpack<Q> {
     weights: *const u8,
     panel_bytes: usize,
-    columns: [usize; MAX_TILE_VECTORS],
+    columns: [usize; TILE_VECTORS],
     blocks: usize,
     unpacked: *mut u8,
     format: PhantomData<Q>,
@@ -196,7 +209,7 @@ impl<Q: Quant> Kernel for Unpack<Q> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         for part in 0..self.blocks * Q::PARTS {
-            for vector in 0..S::INT_TILE.vectors {
+            for vector in 0..TILE_VECTORS {
                 let column = self.columns[vector];
                 // SAFETY: `Product` gives columns inside its panels, and room for these parts.
                 unsafe {
@@ -225,11 +238,12 @@ struct Tiles<Q> {
     unpacked: *mut u8,
     parts: usize,
     input: *const u8,
-    input_stride: usize,
+    /// The parts in a whole row.
+    row_parts: usize,
     rows: usize,
     out: *mut f32,
     out_stride: usize,
-    columns: [usize; MAX_TILE_VECTORS],
+    columns: [usize; TILE_VECTORS],
     /// Whether `out` holds the totals of earlier parts.
     continues: bool,
     format: PhantomData<Q>,
@@ -240,48 +254,48 @@ impl<Q: Quant> Kernel for Tiles<Q> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let tile = S::INT_TILE;
-        let zeros = [[simd.splat(0); MAX_TILE_VECTORS]; MAX_TILE_ROWS];
-        for first_row in (0..self.rows).step_by(tile.rows) {
+        let zeros = [[simd.splat(0); TILE_VECTORS]; TILE_ROWS];
+        for tile in 0..self.rows / TILE_ROWS {
             // SAFETY: `Product` has unpacked these parts, and gives rows and columns inside its ranges.
             unsafe {
-                let out = self.out.add(first_row * self.out_stride);
+                let out = self.out.add(tile * TILE_ROWS * self.out_stride);
                 let mut totals = zeros;
                 if self.continues {
-                    unroll!(4, row in S::INT_TILE.rows => unroll!(4, vector in S::INT_TILE.vectors => {
+                    unroll!(4, row in TILE_ROWS => unroll!(2, vector in TILE_VECTORS => {
                         totals[row][vector] = simd.load(out.add(row * self.out_stride + self.columns[vector]));
                     }));
                 }
-                let (mut part, mut input) = (self.unpacked, self.input.add(first_row * self.input_stride));
+                let mut part = self.unpacked;
+                let mut input = self.input.cast::<[Activations<S::Quad>; TILE_ROWS]>().add(tile * self.row_parts);
                 for _ in 0..self.parts {
-                    let activations =
-                        |row: usize| &*input.add(row * self.input_stride).cast::<Activations<S::Quad>>();
+                    let rows = &*input;
                     unroll!(2, index in Layout::<Q>::terms::<S>() => {
                         let term = Layout::<Q>::term::<S>(index);
                         let mut sums = zeros;
-                        unroll!(4, row in S::INT_TILE.rows => sums[row] = [activations(row).start(simd, term); MAX_TILE_VECTORS]);
+                        unroll!(4, row in TILE_ROWS => sums[row] = [rows[row].start(simd, term); TILE_VECTORS]);
+                        // Unrolled for wasm, this is reordered sum by sum, and then spills.
                         for quad in 0..term.quads {
-                            unroll!(4, row in S::INT_TILE.rows => {
-                                let quads = simd.splat_quad(&activations(row).quads[term.first_quad + quad]);
-                                unroll!(4, vector in S::INT_TILE.vectors => {
+                            unroll!(4, row in TILE_ROWS => {
+                                let quads = simd.splat_quad(&rows[row].quads[term.first_quad + quad]);
+                                unroll!(2, vector in TILE_VECTORS => {
                                     let codes = Unpacked::<S, Q>::codes(part, index, quad, vector).read();
                                     sums[row][vector] = simd.dot(sums[row][vector], codes, quads);
                                 });
                             });
                         }
-                        unroll!(4, vector in S::INT_TILE.vectors => {
+                        unroll!(2, vector in TILE_VECTORS => {
                             let scale = Unpacked::<S, Q>::scale(part, index, 0, vector).read();
                             let min = Unpacked::<S, Q>::scale(part, index, Q::HAS_MIN as usize, vector).read();
-                            unroll!(4, row in S::INT_TILE.rows => {
+                            unroll!(4, row in TILE_ROWS => {
                                 let total = &mut totals[row][vector];
-                                *total = add_term::<S, Q>(simd, *total, sums[row][vector], [scale, min], activations(row));
+                                *total = add_term::<S, Q>(simd, *total, sums[row][vector], [scale, min], &rows[row]);
                             });
                         });
                     });
                     part = part.add(Unpacked::<S, Q>::PART_BYTES);
-                    input = input.add(size_of::<Activations<S::Quad>>());
+                    input = input.add(1);
                 }
-                unroll!(4, row in S::INT_TILE.rows => unroll!(4, vector in S::INT_TILE.vectors => {
+                unroll!(4, row in TILE_ROWS => unroll!(2, vector in TILE_VECTORS => {
                     simd.store(out.add(row * self.out_stride + self.columns[vector]), totals[row][vector]);
                 }));
             }

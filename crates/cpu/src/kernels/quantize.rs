@@ -5,6 +5,10 @@ use minnow_engine::format::PART;
 use super::{layout::Term, rowwise::ROUNDER};
 use crate::simd::{Kernel, Simd};
 
+/// Rows are multiplied this many at a time, and such a tile's parts are interleaved so that one pointer
+/// reaches them all. Rows that are left over follow the tiles, each in one piece.
+pub const TILE_ROWS: usize = 4;
+
 #[repr(C)]
 pub struct Activations<Quad> {
     pub quads: [Quad; 8],
@@ -39,9 +43,11 @@ impl Kernel for ActivationsBytes {
     }
 }
 
-/// `out` is aligned, and has room for [`Activations`] for each part of `values`.
+/// Quantises one row of a batch. `out` is aligned, and has room for [`Activations`] for each part of each row.
 pub struct Quantize<'a> {
     pub values: &'a [f32],
+    pub row: usize,
+    pub rows: usize,
     pub out: *mut u8,
 }
 
@@ -52,10 +58,12 @@ impl Kernel for Quantize<'_> {
     unsafe fn run<S: Simd>(self, simd: S) {
         let (magnitude, rounder) = (simd.splat(0x7fff_ffff), simd.splat_f32(ROUNDER));
         let minus_rounder = simd.splat(ROUNDER.to_bits().wrapping_neg());
+        let step = if self.row < self.rows - self.rows % TILE_ROWS { TILE_ROWS } else { 1 };
+        let first = (self.row - self.row % step) * (self.values.len() / PART) + self.row % step;
         for (index, values) in self.values.as_chunks::<PART>().0.iter().enumerate() {
             // SAFETY: the caller made room, and every load is inside `values`.
             unsafe {
-                let out = &mut *self.out.cast::<Activations<S::Quad>>().add(index);
+                let out = &mut *self.out.cast::<Activations<S::Quad>>().add(first + index * step);
                 // Compared as integers, NaN is the largest. It reaches the scale, and is never hidden.
                 let mut largest = simd.splat(0);
                 for vector in 0..PART / S::LANES {

@@ -35,7 +35,6 @@ pub struct Tile {
 /// not in a closure: otherwise it is compiled without the instructions, and each one becomes a call.
 pub trait Simd: Copy {
     const LANES: usize;
-    const INT_TILE: Tile;
     const FLOAT_TILE: Tile;
     const BYTE_CODES: ByteCodes;
     /// Whether `dot` keeps two 16-bit sums in a lane: of the first two bytes, and of the last two.

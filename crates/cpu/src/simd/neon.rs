@@ -33,7 +33,6 @@ macro_rules! float {
 macro_rules! vectors {
     () => {
         const LANES: usize = 4;
-        const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
         const FLOAT_TILE: Tile = Tile { vectors: 4, rows: 6 };
         const BYTE_CODES: ByteCodes = ByteCodes::Signed;
 

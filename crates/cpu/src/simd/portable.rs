@@ -35,7 +35,6 @@ fn dot(codes: u32, activations: u32, signed: bool) -> i32 {
 
 impl<const N: usize, const SIGNED: bool> Simd for Portable<N, SIGNED> {
     const LANES: usize = N;
-    const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
     const FLOAT_TILE: Tile =
         if N == 16 { Tile { vectors: 4, rows: 6 } } else { Tile { vectors: 2, rows: 4 } };
     const BYTE_CODES: ByteCodes = if SIGNED { ByteCodes::Signed } else { ByteCodes::Unsigned };

@@ -97,7 +97,6 @@ macro_rules! instruction_set {
 instruction_set! {
     /// It has no product of bytes, so the even and the odd bytes of a lane are multiplied as 16-bit pairs.
     Simd128 if true, {
-        const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
         const FLOAT_TILE: Tile = Tile { vectors: 2, rows: 4 };
         const BYTE_CODES: ByteCodes = ByteCodes::Unsigned;
 
@@ -129,7 +128,6 @@ macro_rules! relaxed {
         instruction_set! {
             $(#[$doc])*
             $simd if $usable, {
-                const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
                 const FLOAT_TILE: Tile = Tile { vectors: 2, rows: 4 };
 
                 type Quad = u32;

@@ -32,7 +32,6 @@ macro_rules! float {
 macro_rules! vectors_256 {
     () => {
         const LANES: usize = 8;
-        const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
         const FLOAT_TILE: Tile = Tile { vectors: 2, rows: 6 };
 
         type V = __m256i;
@@ -117,7 +116,6 @@ impl Simd for AvxVnni {
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
-    const INT_TILE: Tile = Tile { vectors: 2, rows: 4 };
     const FLOAT_TILE: Tile = Tile { vectors: 4, rows: 6 };
     const BYTE_CODES: ByteCodes = ByteCodes::Unsigned;
 
