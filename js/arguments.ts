@@ -1,0 +1,80 @@
+// Checks what cannot travel as JSON, and turns the rest into it.
+
+import { MinnowError, messageOf } from "./errors.js";
+import type { Files } from "./protocol.js";
+
+export function invalid(message: string): MinnowError {
+  return new MinnowError("invalid-argument", message);
+}
+
+const LONE_SURROGATE = /\p{Surrogate}/gu;
+
+/** Keeps JSON from hiding a mistake: it would drop a function, and turn NaN into null. */
+function faithful(_key: string, value: unknown): unknown {
+  if (typeof value === "string") return value.replace(LONE_SURROGATE, "\ufffd");
+  if (typeof value === "number") return Number.isFinite(value) ? value : String(value);
+  if (typeof value === "bigint") return Number(value);
+  if (typeof value === "function" || typeof value === "symbol") return { [typeof value]: true };
+  if (value instanceof Map) return Object.fromEntries(value);
+  return ArrayBuffer.isView(value) ? Array.from(value as unknown as ArrayLike<number>) : value;
+}
+
+export function toJson(value: unknown): string {
+  try {
+    return JSON.stringify(value ?? null, faithful);
+  } catch (cause) {
+    throw invalid(`an argument is not plain data: ${messageOf(cause)}`);
+  }
+}
+
+/** Separates the signal from the other options. */
+export function splitOptions<T extends { signal?: AbortSignal }>(
+  options: T | undefined,
+): [AbortSignal | undefined, Partial<Omit<T, "signal">>] {
+  if (options === undefined || options === null) return [undefined, {}];
+  if (typeof options !== "object" || Array.isArray(options)) throw invalid("the options must be an object");
+  const { signal, ...rest } = options;
+  // By its shape, since a signal may come from another frame.
+  if (signal != null && typeof signal.addEventListener !== "function")
+    throw invalid("signal must be an AbortSignal");
+  return [signal ?? undefined, rest];
+}
+
+export function toHeaders(headers: HeadersInit | undefined): [string, string][] {
+  try {
+    return [...new Headers(headers ?? {})];
+  } catch (cause) {
+    throw invalid(`headers are not valid: ${messageOf(cause)}`);
+  }
+}
+
+function isBlob(value: unknown): value is Blob {
+  return /^\[object (Blob|File)]$/.test(Object.prototype.toString.call(value));
+}
+
+/** Resolved here, because the worker has another base. */
+function toUrl(source: unknown): string {
+  if (!(source instanceof URL || (typeof source === "string" && source.trim() !== ""))) {
+    throw invalid("the source must be a URL, an hf: name, a Blob, or a list of URLs or of Blobs");
+  }
+  let url: URL;
+  try {
+    url = new URL(source, globalThis.document?.baseURI ?? globalThis.location?.href);
+  } catch {
+    throw invalid(`"${source}" is not a valid URL`);
+  }
+  if (url.protocol === "hf:") throw invalid("an hf: name stands for all of a model's shards; pass it alone");
+  url.hash = "";
+  return url.href;
+}
+
+export function toFiles(source: unknown): Files {
+  if (typeof source === "string" && source.startsWith("hf:")) return { kind: "hub", name: source };
+  if (isBlob(source)) return { kind: "blobs", blobs: [source] };
+  const isList = Array.isArray(source) || (typeof FileList !== "undefined" && source instanceof FileList);
+  if (!isList) return { kind: "url", url: toUrl(source) };
+  const shards: unknown[] = Array.from(source);
+  if (shards.length === 0) throw invalid("the list of shards is empty");
+  if (shards.length === 1) return toFiles(shards[0]);
+  return shards.every(isBlob) ? { kind: "blobs", blobs: shards } : { kind: "urls", urls: shards.map(toUrl) };
+}

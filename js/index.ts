@@ -1,0 +1,3 @@
+export { type ErrorCode, MinnowError } from "./errors.js";
+export { load } from "./load.js";
+export type * from "./types.js";

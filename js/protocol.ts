@@ -1,0 +1,54 @@
+// The messages between the page and its workers. Options travel as JSON, which the engine checks.
+
+import type { ErrorCode } from "./errors.js";
+import type { ModelInfo, Progress, Reply, Stats } from "./types.js";
+
+export type Files =
+  | { kind: "hub"; name: string }
+  | { kind: "url"; url: string }
+  | { kind: "urls"; urls: string[] }
+  | { kind: "blobs"; blobs: Blob[] };
+
+export interface LoadRequest {
+  files: Files;
+  options: string;
+  headers: [string, string][];
+  cache: boolean;
+  simd: ModelInfo["simd"];
+  /** Whether to use a build with shared memory. */
+  shared: boolean;
+  defaultThreads: number;
+}
+
+/** Each method's argument and result. */
+export interface Methods {
+  load: [LoadRequest, ModelInfo];
+  generate: [{ input: string; options: string; streams: boolean }, Reply];
+  tokenize: [{ text: string; options: string }, number[]];
+  detokenize: [string, string];
+  countTokens: [string, number];
+  stats: [null, Stats];
+  dispose: [null, null];
+}
+
+export type Call = { [M in keyof Methods]: { type: M; id: number; argument: Methods[M][0] } }[keyof Methods];
+
+export interface SharedModule {
+  module: WebAssembly.Module;
+  memory: WebAssembly.Memory;
+}
+
+export type ToWorker =
+  | Call
+  | { type: "cancel"; id: number }
+  | { type: "helpers-started"; count: number }
+  | { type: "help"; shared: SharedModule };
+
+export type FromWorker =
+  | { type: "result"; id: number; value: unknown }
+  | { type: "error"; id: number; code: ErrorCode; message: string }
+  | { type: "text"; id: number; text: string }
+  | { type: "progress"; id: number; progress: Progress }
+  | { type: "start-helpers"; count: number; shared: SharedModule }
+  | { type: "helping" }
+  | { type: "crashed"; message: string };

@@ -1,0 +1,39 @@
+import type { Reply, ReplyStream } from "./types.js";
+
+/** `run` starts a request that gives its text to `onText`, and that ends when `controller` aborts. */
+export function createStream(
+  run: (onText: (text: string) => void, controller: AbortController) => Promise<Reply>,
+): ReplyStream {
+  const abort = new AbortController();
+  let isCancelled = false;
+  let queue: ReadableStreamDefaultController<string>;
+  const stream = new ReadableStream<string>({
+    start(controller) {
+      queue = controller;
+    },
+    cancel(reason) {
+      isCancelled = true;
+      abort.abort(reason);
+    },
+  });
+  const reply = run((text) => queue.enqueue(text), abort);
+  // This also marks `reply` as handled, for callers who read only the stream.
+  reply.then(
+    () => isCancelled || queue.close(),
+    (error: unknown) => queue.error(error),
+  );
+  // Safari's streams are not iterable.
+  const iterable = Symbol.asyncIterator in stream ? {} : { [Symbol.asyncIterator]: () => iterate(stream) };
+  return Object.assign(stream, iterable, { reply }) as ReplyStream;
+}
+
+async function* iterate(stream: ReadableStream<string>): AsyncGenerator<string> {
+  const reader = stream.getReader();
+  try {
+    for (let next = await reader.read(); !next.done; next = await reader.read()) yield next.value;
+  } finally {
+    // It rejects only if the stream has failed, which `read` has reported.
+    await reader.cancel().catch(() => undefined);
+    reader.releaseLock();
+  }
+}

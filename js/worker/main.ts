@@ -1,0 +1,81 @@
+// The entry point of both kinds of worker: the one that runs a model, and its helper threads.
+
+import { MinnowError, messageOf } from "../errors.js";
+import type { Call, FromWorker, ToWorker } from "../protocol.js";
+import { Driver } from "./driver.js";
+import { toMinnowError } from "./failure.js";
+import { loadModel } from "./loading.js";
+import { joinModule } from "./module.js";
+
+declare const self: DedicatedWorkerGlobalScope;
+
+function post(message: FromWorker): void {
+  self.postMessage(message);
+}
+
+function crash(error: unknown): void {
+  post({ type: "crashed", message: messageOf(error) });
+}
+
+let driver: Driver | undefined;
+let onHelpersStarted: ((count: number) => void) | undefined;
+
+/** Gives the call's result, or `undefined` if the driver will post it. */
+async function answer(call: Call): Promise<unknown> {
+  if (call.type === "load") {
+    const { engine, memory, info } = await loadModel(call.argument, {
+      report: (progress) => post({ type: "progress", id: call.id, progress }),
+      startHelpers: (count, shared) =>
+        new Promise((resolve) => {
+          onHelpersStarted = resolve;
+          post({ type: "start-helpers", count, shared });
+        }),
+    });
+    driver = new Driver(engine, memory, post, crash);
+    return info;
+  }
+  if (!driver) throw new MinnowError("disposed", "no model is loaded");
+  const { engine, memory } = driver;
+  switch (call.type) {
+    case "generate":
+      return driver.start(call.id, call.argument);
+    case "tokenize":
+      return Array.from(engine.tokenize(call.argument.text, call.argument.options));
+    case "detokenize":
+      return engine.detokenize(call.argument);
+    case "countTokens":
+      return engine.countTokens(call.argument);
+    case "stats":
+      return { memoryBytes: memory.buffer.byteLength, cacheBytes: engine.cacheBytes() };
+    case "dispose":
+      driver.dispose();
+      driver = undefined;
+      return null;
+  }
+}
+
+async function receive(message: ToWorker): Promise<void> {
+  switch (message.type) {
+    case "help": {
+      const bindings = await joinModule(message.shared);
+      post({ type: "helping" });
+      return bindings.help();
+    }
+    case "helpers-started":
+      return onHelpersStarted?.(message.count);
+    case "cancel":
+      return driver?.cancel(message.id);
+    default:
+      try {
+        const value = await answer(message);
+        if (value !== undefined) post({ type: "result", id: message.id, value });
+      } catch (thrown) {
+        const error = toMinnowError(thrown);
+        if (!error) throw thrown;
+        post({ type: "error", id: message.id, code: error.code, message: error.message });
+      }
+  }
+}
+
+self.onmessage = ({ data }: MessageEvent<ToWorker>) => receive(data).catch(crash);
+self.onmessageerror = () => crash("a message to the worker was lost");

@@ -1,0 +1,66 @@
+// `npm run bench -- [FILE.gguf …] [--only NAME,…] [--rounds N] [--threads N] [--prompt N] [--tokens N]`
+
+import { cpus } from "node:os";
+import { resolve } from "node:path";
+import { parseArgs } from "node:util";
+import { chromiumContestants } from "./bench/chromium.js";
+import { BASELINE, contest } from "./bench/contest.js";
+import { llamaCpp, minnowNative } from "./bench/native.js";
+import { buildCommand, buildPackage, prepare } from "./lib/build.js";
+import { convertSmolLM2, quantiseWithLlamaCpp } from "./lib/models.js";
+import { fail } from "./lib/shell.js";
+
+const NAMES = [BASELINE, "native", "chromium", "simd128", "one-thread", "wllama"];
+
+const { values, positionals } = parseArgs({
+  allowPositionals: true,
+  options: {
+    only: { type: "string", default: NAMES.join() },
+    rounds: { type: "string", default: "3" },
+    threads: { type: "string", default: "2" },
+    prompt: { type: "string", default: "512" },
+    tokens: { type: "string", default: "64" },
+  },
+});
+
+/** @param {"rounds" | "threads" | "prompt" | "tokens"} name */
+function count(name) {
+  return /^[1-9]\d*$/.test(values[name])
+    ? Number(values[name])
+    : fail(`--${name} must be a whole number, 1 or more`);
+}
+
+const [rounds, sizes] = [
+  count("rounds"),
+  { threads: count("threads"), prompt: count("prompt"), tokens: count("tokens") },
+];
+const names = values.only.split(",");
+if (!names.every((name) => NAMES.includes(name))) fail(`--only takes some of ${NAMES.join()}`);
+
+prepare();
+buildPackage();
+const command = buildCommand();
+/** @param {string} size */
+const q4km = (size) =>
+  quantiseWithLlamaCpp(convertSmolLM2(command, size, "F16"), "Q4_K_M") ??
+  fail("install micromamba, which gets llama-quantize, or name some files");
+const files =
+  positionals.length > 0
+    ? positionals.map((file) => resolve(process.env.INIT_CWD ?? ".", file))
+    : [convertSmolLM2(command, "360M", "Q4_0"), q4km("360M"), q4km("1.7B")];
+
+const inChromium = await chromiumContestants(files);
+try {
+  const contestants = new Map(
+    names.map((name) => [
+      name,
+      inChromium.contestants[name] ?? (name === BASELINE ? llamaCpp() : minnowNative(command)),
+    ]),
+  );
+  console.log(
+    `${cpus()[0]?.model}, ${cpus().length} cores. Tokens a second: medians of ${rounds} round(s), with ratios to ${BASELINE}.\n`,
+  );
+  for (const file of files) console.log(await contest({ file, ...sizes }, contestants, rounds));
+} finally {
+  inChromium.close();
+}

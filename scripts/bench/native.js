@@ -1,0 +1,51 @@
+// The two native contestants.
+
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { attempt, cacheFolder, fail, root, run, say } from "../lib/shell.js";
+
+const LLAMA_CPP_PYTHON = "0.3.38";
+
+/** @import { Contestant } from "./contest.js" */
+
+/**
+ * @param {string} command
+ * @param {(string | number)[]} args
+ */
+function runForJson(command, args) {
+  return JSON.parse(attempt(command, args.map(String)) ?? fail(`\`${command} ${args.join(" ")}\` failed`));
+}
+
+/**
+ * @param {string} command The `minnow` command.
+ * @returns {Contestant}
+ */
+export function minnowNative(command) {
+  return async ({ file, threads, prompt, tokens }) => {
+    const sizes = ["--threads", threads, "--prompt", prompt, "--tokens", tokens, "--repeats", 1];
+    const { results, bandwidthBytesPerSecond } = runForJson(command, ["bench", file, ...sizes, "--json"]);
+    return {
+      prefill: results[0].prefillTokensPerSecond,
+      decode: results[0].decodeTokensPerSecond,
+      bandwidth: bandwidthBytesPerSecond,
+    };
+  };
+}
+
+/**
+ * pip compiles llama.cpp for this processor. Packaged builds target older ones, and are several times slower.
+ * @returns {Contestant}
+ */
+export function llamaCpp() {
+  const python =
+    process.env.MINNOW_BENCH_PYTHON ??
+    join(cacheFolder, `llama-cpp-python-${LLAMA_CPP_PYTHON}`, "bin", "python");
+  if (!existsSync(python)) run("python3", ["-m", "venv", join(python, "..", "..")]);
+  if (attempt(python, ["-c", "import llama_cpp"]) === undefined) {
+    say("compiling llama.cpp, which takes several minutes");
+    run(python, ["-m", "pip", "install", "--quiet", `llama-cpp-python==${LLAMA_CPP_PYTHON}`]);
+  }
+  const script = join(root, "scripts", "bench", "llama_cpp_speed.py");
+  return async ({ file, threads, prompt, tokens }) =>
+    runForJson(python, [script, file, threads, prompt, tokens]);
+}

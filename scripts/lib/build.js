@@ -1,0 +1,131 @@
+// Builds the four wasm modules, the package, the playground and the command.
+
+import { createHash } from "node:crypto";
+import { copyFileSync, existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { fail, installPackages, root, run, runPackage, say } from "./shell.js";
+import { useToolchain, WASM_TARGET } from "./toolchain.js";
+
+export const targetFolder = join(root, "target");
+
+const SHARED_MEMORY = [
+  "--shared-memory",
+  "--import-memory",
+  "--max-memory=4294967296",
+  ...["__wasm_init_tls", "__tls_size", "__tls_align", "__tls_base"].map((name) => `--export=${name}`),
+];
+
+export function prepare() {
+  installPackages();
+  useToolchain();
+}
+
+/**
+ * Compiles a crate to wasm, and gives the module's path. The next build of that kind overwrites it.
+ * @param {string} crate
+ * @param {{ relaxed: boolean, threads: boolean }} kind
+ */
+export function compileWasm(crate, { relaxed, threads }) {
+  // Flags differ, and each change of flags would rebuild everything in a shared folder.
+  const folder = join(targetFolder, threads ? "threads" : "plain");
+  const flags = threads
+    ? [
+        "-Ctarget-feature=+simd128,+atomics,+bulk-memory",
+        ...SHARED_MEMORY.map((flag) => `-Clink-arg=${flag}`),
+      ]
+    : ["-Ctarget-feature=+simd128"];
+  const args = [
+    "rustc",
+    "--locked",
+    "--package",
+    crate,
+    "--lib",
+    "--crate-type",
+    "cdylib",
+    "--profile",
+    "wasm",
+    "--target",
+    WASM_TARGET,
+    "--target-dir",
+    folder,
+  ];
+  if (relaxed) args.push("--features", "relaxed");
+  if (threads) args.push("-Zbuild-std=std,panic_abort");
+  // This pass keeps constant offsets out of loads, which costs the kernels a few percent.
+  args.push("--", "-Cllvm-args=-disable-lsr");
+  run("cargo", args, {
+    env: { CARGO_ENCODED_RUSTFLAGS: flags.join("\x1f"), ...(threads && { RUSTC_BOOTSTRAP: "1" }) },
+  });
+  return join(folder, WASM_TARGET, "wasm", `${crate.replaceAll("-", "_")}.wasm`);
+}
+
+/**
+ * Binds and optimises one build, unless its input is unchanged. Gives the folder with the results.
+ * @param {string} name
+ * @param {{ relaxed: boolean, threads: boolean }} kind
+ */
+function buildModule(name, kind) {
+  const compiled = compileWasm("minnow-wasm", kind);
+  const folder = join(targetFolder, "modules", name);
+  const stamp = join(folder, "stamp");
+  const digest = createHash("sha256")
+    .update(readFileSync(compiled))
+    .update(readFileSync(new URL(import.meta.url)))
+    .digest("hex");
+  if (existsSync(stamp) && readFileSync(stamp, "utf8") === digest) return folder;
+  run("cargo", [
+    "run",
+    "--quiet",
+    "--locked",
+    "--target-dir",
+    targetFolder,
+    "--package",
+    "xtask",
+    "--",
+    compiled,
+    folder,
+    "module",
+  ]);
+  runPackage("binaryen/bin/wasm-opt", [
+    ...WASM_OPT,
+    join(folder, "module_bg.wasm"),
+    "-o",
+    join(folder, "module.wasm"),
+  ]);
+  writeFileSync(stamp, digest);
+  return folder;
+}
+
+const WASM_OPT = ["-O1", "--strip-debug", "--strip-producers"];
+
+export function buildPackage() {
+  const [types, output] = [join(root, "js", "wasm"), join(root, "dist", "wasm")];
+  /** @type {[string, string][]} */
+  const copies = [];
+  for (const threads of [false, true]) {
+    const glue = threads ? "threads" : "plain";
+    const scripts = ["simd128", "relaxed"].map((simd) => {
+      const name = threads ? `${simd}-threads` : simd;
+      say(`building ${name}.wasm`);
+      const folder = buildModule(name, { relaxed: simd === "relaxed", threads });
+      copies.push([join(folder, "module.wasm"), join(output, `${name}.wasm`)]);
+      copies.push(
+        [join(folder, "module.js"), join(output, `${glue}.js`)],
+        [join(folder, "module.d.ts"), join(types, `${glue}.d.ts`)],
+      );
+      return readFileSync(join(folder, "module.js"), "utf8");
+    });
+    if (scripts[0] !== scripts[1])
+      fail(`the two ${glue} builds have different bindings, so they cannot share one`);
+  }
+  rmSync(join(root, "dist"), { recursive: true, force: true });
+  for (const folder of [types, output]) mkdirSync(folder, { recursive: true });
+  for (const [from, to] of copies) copyFileSync(from, to);
+  for (const project of ["js/worker", "js", "www"]) runPackage("typescript/bin/tsc", ["--project", project]);
+}
+
+/** Gives the path of the `minnow` command. */
+export function buildCommand() {
+  run("cargo", ["build", "--locked", "--release", "--target-dir", targetFolder, "--package", "minnow-cli"]);
+  return join(targetFolder, "release", process.platform === "win32" ? "minnow.exe" : "minnow");
+}

@@ -1,0 +1,53 @@
+// Makes the models that the playground and the tests use.
+
+import { existsSync, mkdirSync, renameSync } from "node:fs";
+import { join } from "node:path";
+import { attempt, cacheFolder, fail, run } from "./shell.js";
+import { condaInstall } from "./toolchain.js";
+
+const LLAMA_CPP_BUILD = "9222";
+
+export const llamaFolder = join(cacheFolder, `llama.cpp-${LLAMA_CPP_BUILD}`);
+export const modelFolder = join(cacheFolder, "models");
+
+/**
+ * Downloads and converts a SmolLM2 checkpoint, unless that was done. Gives the file's path.
+ * @param {string} command The `minnow` command.
+ * @param {string} size
+ * @param {string} type
+ * @param {string} [folder]
+ */
+export function convertSmolLM2(command, size, type, folder = modelFolder) {
+  const file = join(folder, `SmolLM2-${size}-Instruct-${type}.gguf`);
+  mkdirSync(folder, { recursive: true });
+  if (!existsSync(file))
+    run(command, ["convert", `hf:HuggingFaceTB/SmolLM2-${size}-Instruct`, "--type", type, "--output", file]);
+  return file;
+}
+
+/**
+ * Runs one of llama.cpp's tools, after installing them. Returns false if they cannot be installed.
+ * @param {string} tool
+ * @param {string[]} args
+ */
+export function runLlamaTool(tool, args) {
+  if (!existsSync(llamaFolder) && !condaInstall(llamaFolder, [`llama.cpp=${LLAMA_CPP_BUILD}=cpu*`]))
+    return false;
+  return (
+    attempt(join(llamaFolder, "bin", tool), args) !== undefined ||
+    fail(`\`${tool} ${args.join(" ")}\` failed`)
+  );
+}
+
+/**
+ * Gives the path of a quantised copy of an F16 file, or `undefined` without llama.cpp.
+ * @param {string} source
+ * @param {string} type
+ */
+export function quantiseWithLlamaCpp(source, type) {
+  const file = source.replace(/F16\.gguf$/, `${type}.gguf`);
+  if (existsSync(file)) return file;
+  if (!runLlamaTool("llama-quantize", [source, `${file}.part`, type])) return undefined;
+  renameSync(`${file}.part`, file);
+  return file;
+}

@@ -1,0 +1,87 @@
+// Runs the tools that the scripts need, and reports their failures in one line.
+
+import { spawnSync } from "node:child_process";
+import { existsSync, statSync } from "node:fs";
+import { homedir } from "node:os";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+
+export const root = fileURLToPath(new URL("../..", import.meta.url));
+
+/** Toolchains and models are kept here, outside the checkout. The `minnow` command uses it too. */
+export const cacheFolder =
+  process.env.MINNOW_CACHE ||
+  join(process.env.XDG_CACHE_HOME || process.env.LOCALAPPDATA || join(homedir(), ".cache"), "minnow");
+
+/** @typedef {{ env?: NodeJS.ProcessEnv, cwd?: string }} RunOptions */
+
+/**
+ * @param {string} message
+ * @returns {never}
+ */
+export function fail(message) {
+  console.error(`minnow: ${message}`);
+  process.exit(1);
+}
+
+/** @param {string} message */
+export function say(message) {
+  console.error(`minnow: ${message}`);
+}
+
+/**
+ * Runs a command with its output shown, and ends the script if it fails.
+ * @param {string} command
+ * @param {string[]} args
+ * @param {RunOptions} [options]
+ */
+export function run(command, args, { env, cwd = root } = {}) {
+  // To standard error, which leaves standard output to a script's own result.
+  const result = spawnSync(command, args, { cwd, env: { ...process.env, ...env }, stdio: ["inherit", 2, 2] });
+  if (result.status !== 0)
+    fail(`\`${[command, ...args].join(" ")}\` failed${result.error ? `: ${result.error.message}` : ""}`);
+}
+
+/**
+ * Gives a command's output, or `undefined` if it is missing or fails.
+ * @param {string} command
+ * @param {string[]} args
+ * @param {RunOptions} [options]
+ */
+export function attempt(command, args, { env, cwd = root } = {}) {
+  const result = spawnSync(command, args, {
+    cwd,
+    env: { ...process.env, ...env },
+    encoding: "utf8",
+    maxBuffer: 1 << 28,
+  });
+  return result.status === 0 ? result.stdout.trim() : undefined;
+}
+
+/**
+ * Runs a script of an installed package.
+ * @param {string} script Its path under node_modules.
+ * @param {string[]} args
+ */
+export function runPackage(script, args) {
+  run(process.execPath, [join(root, "node_modules", script), ...args]);
+}
+
+/** @param {string[]} args */
+export function npm(args) {
+  // On Windows `npm` is a batch file, which cannot be started directly.
+  const script = process.env.npm_execpath;
+  if (script?.endsWith("npm-cli.js")) run(process.execPath, [script, ...args]);
+  else run("npm", args);
+}
+
+export function installPackages() {
+  const installed = join(root, "node_modules", ".package-lock.json");
+  const isCurrent =
+    existsSync(installed) && statSync(installed).mtimeMs >= statSync(join(root, "package-lock.json")).mtimeMs;
+  // Within `npm install` they have just been put in place.
+  const isInstalling =
+    process.env.npm_lifecycle_event === "prepare" && existsSync(join(root, "node_modules", "typescript"));
+  if (!isCurrent && !isInstalling)
+    npm(["ci", "--include=dev", "--ignore-scripts", "--no-audit", "--no-fund"]);
+}

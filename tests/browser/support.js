@@ -1,0 +1,70 @@
+import assert from "node:assert/strict";
+import { join } from "node:path";
+import { launchChromium } from "../../scripts/lib/browser.js";
+import { serve } from "../../scripts/lib/server.js";
+import { closing, dataFolder, modelName, scratchFolder, testFiles } from "../support.js";
+
+export const browser = closing(await launchChromium(scratchFolder()));
+export const modelUrl = (type) => `/models/${modelName(type)}`;
+
+const folders = {
+  "/models/": testFiles.models,
+  "/kernels/": testFiles.kernels,
+  "/data/": join(dataFolder, "gguf"),
+  ...(process.env.MINNOW_TEST_MODELS && { "/more/": process.env.MINNOW_TEST_MODELS }),
+};
+
+/** Runs in the page. */
+async function addHelpers() {
+  Object.assign(globalThis, await import("/dist/index.js"));
+  globalThis.QUESTION = "What is the capital of France?";
+  globalThis.GREEDY = { temperature: 0, maxTokens: 12 };
+  globalThis.failure = (promise) =>
+    promise.then(
+      () => "it worked",
+      (error) => `${error instanceof globalThis.MinnowError ? error.code : error.name}: ${error.message}`,
+    );
+  globalThis.ask = async (source, options) => {
+    const model = await globalThis.load(source, options);
+    const reply = await model.generate(globalThis.QUESTION, globalThis.GREEDY);
+    await model.dispose();
+    return reply.text;
+  };
+  globalThis.storedModels = async () => {
+    const minnow = await (await navigator.storage.getDirectory()).getDirectoryHandle("minnow");
+    return Array.fromAsync((await minnow.getDirectoryHandle("v1")).values());
+  };
+}
+
+/**
+ * Opens an empty page on an origin of its own, and so with empty storage. The test fails if the page
+ * has an uncaught error. `requests` lists what the server was asked for.
+ */
+export async function openPage(t, { isolated = true, intercept, path = "/empty", setUp } = {}) {
+  const requests = [];
+  const server = await serve({
+    folders,
+    isolated,
+    intercept(request, response) {
+      requests.push(`${request.method} ${request.url}`);
+      if (request.url !== "/empty") return intercept?.(request, response) ?? false;
+      response.writeHead(200, { "Content-Type": "text/html" }).end("<!doctype html><title>Test</title>");
+      return true;
+    },
+  });
+  const [page, errors] = [await browser.newPage(), []];
+  page.on("pageerror", (error) => errors.push(error));
+  t.after(async () => {
+    await page.close();
+    server.close();
+    assert.deepEqual(errors, []);
+  });
+  if (setUp) await page.addInitScript(setUp);
+  const open = async (tab = page) => {
+    await tab.goto(server.origin + path);
+    await tab.evaluate(addHelpers);
+    return tab;
+  };
+  await open();
+  return { page, open, requests, origin: server.origin };
+}

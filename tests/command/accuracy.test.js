@@ -1,0 +1,85 @@
+// A real model against llama.cpp: its recorded results, and the program itself.
+
+import assert from "node:assert/strict";
+import { createHash } from "node:crypto";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { dataFolder, modelPath, needsData, needsLlama, recorded, testFiles } from "../support.js";
+import { minnowJson, start } from "./support.js";
+
+const expected = recorded("llama.json")["smollm2-135m"];
+const text = join(dataFolder, "text", "wiki.test.raw");
+const llama = (tool, ...args) => start(join(testFiles.llama, "bin", tool), args);
+
+function assertWithin(found, wanted, share) {
+  assert.ok(Math.abs(found / wanted - 1) <= share, `${found} is not within ${100 * share}% of ${wanted}`);
+}
+
+for (const type of ["F16", "Q8_0", "Q4_0"]) {
+  test(`convert writes the same ${type} tensors as gguf-py and llama-quantize`, async () => {
+    const { tensors } = await minnowJson("inspect", modelPath(type));
+    const [file, hash] = [readFileSync(modelPath(type)), createHash("sha256")];
+    for (const { offset, bytes } of tensors.toSorted((a, b) => (a.name < b.name ? -1 : 1)))
+      hash.update(file.subarray(offset, offset + bytes));
+    assert.equal(hash.digest("hex"), expected[type].tensorsSha256);
+  });
+}
+
+test("Q4_0 and F16 have llama-perplexity's perplexity and divergence", needsData, async () => {
+  const found = await minnowJson(
+    "eval",
+    modelPath("Q4_0"),
+    "--text",
+    text,
+    "--chunks",
+    8,
+    "--baseline",
+    modelPath("F16"),
+  );
+  assertWithin(found.perplexity, expected.Q4_0.perplexity, 0.01);
+  assertWithin(found.baselinePerplexity, expected.F16.perplexity, 0.01);
+  assertWithin(found.kld, expected.Q4_0.kld, 0.03);
+  assertWithin(100 * found.sameTop, expected.Q4_0.sameTopPercent, 0.02);
+});
+
+for (const [type, needs] of [
+  ["Q8_0", {}],
+  ["Q4_K_M", needsLlama],
+]) {
+  test(`${type} has llama-perplexity's perplexity`, { skip: needsData.skip || needs.skip }, async () => {
+    const found = await minnowJson("eval", modelPath(type), "--text", text, "--chunks", 8);
+    assertWithin(found.perplexity, expected[type].perplexity, 0.01);
+  });
+}
+
+test("llama.cpp runs a converted file, with its chat template", needsLlama, async () => {
+  const question = ["-p", "What is the capital of France?", "-n", 12, "--temp", 0];
+  const { stdout, stderr } = await llama(
+    "llama-completion",
+    "-m",
+    modelPath("Q8_0"),
+    "--jinja",
+    "--single-turn",
+    "--no-warmup",
+    ...question,
+  );
+  assert.match(stdout, /assistant\s+The capital of France is Paris/, stderr);
+});
+
+test("a long text gets llama.cpp's tokens", { skip: needsData.skip || needsLlama.skip }, async () => {
+  const { stdout } = await llama(
+    "llama-tokenize",
+    "-m",
+    modelPath("Q4_0"),
+    "-f",
+    text,
+    "--ids",
+    "--no-escape",
+    "--no-parse-special",
+    "--log-disable",
+  );
+  const { tokens } = await minnowJson("tokenize", modelPath("Q4_0"), "--file", text);
+  assert.ok(tokens.length > 100_000);
+  assert.equal(tokens.join(), JSON.parse(stdout).join());
+});

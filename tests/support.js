@@ -1,0 +1,38 @@
+// What the command's and the browser's tests share. `npm test` builds and makes everything first.
+
+import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { after } from "node:test";
+import { root } from "../scripts/lib/shell.js";
+import { testFiles } from "../scripts/lib/test-files.js";
+
+export { testFiles };
+
+export const dataFolder = process.env.MINNOW_TEST_DATA ?? join(root, "..", "shared", "data");
+export const needsData = {
+  skip: !existsSync(dataFolder) && "it needs the public test data in MINNOW_TEST_DATA",
+};
+export const needsLlama = {
+  skip: !existsSync(testFiles.llama) && "it needs llama.cpp, which micromamba installs",
+};
+
+export const modelName = (type) => `SmolLM2-135M-Instruct-${type}.gguf`;
+export const modelPath = (type) => join(testFiles.models, modelName(type));
+
+export function recorded(name) {
+  return JSON.parse(readFileSync(join(root, "tests", "recorded", name), "utf8"));
+}
+
+const scratch = mkdtempSync(join(tmpdir(), "minnow-test-"));
+process.on("exit", () => rmSync(scratch, { recursive: true, force: true, maxRetries: 5 }));
+
+export function scratchFolder() {
+  return mkdtempSync(join(scratch, "folder-"));
+}
+
+/** Closes `resource` when the file's tests end. */
+export function closing(resource) {
+  after(() => resource.close());
+  return resource;
+}
