@@ -107,22 +107,17 @@ test("any shard's URL finds the same stored model", needsLlama, async (t) => {
 });
 
 test("an hf: name is pinned to a commit, and needs no network the second time", async (t) => {
-  const { page, origin } = await openPage(t);
+  // After a redirect from another origin, even the page's own server must allow the request.
+  const intercept = (_, response) => !response.setHeader("Access-Control-Allow-Origin", "*");
+  const { page, origin } = await openPage(t, { intercept });
   const asked = [];
-  await page.route("https://huggingface.co/**", async (route) => {
+  await page.route("https://huggingface.co/**", (route) => {
     asked.push(new URL(route.request().url()).pathname);
     const headers = { "Access-Control-Allow-Origin": "*" };
-    if (asked.length > 1)
-      return route.fulfill({
-        headers,
-        body: file.subarray(0, 0),
-        status: 302,
-        ...{ headers: { ...headers, Location: origin + url } },
-      });
-    return route.fulfill({
-      headers,
-      json: { sha: "abc", siblings: [{ rfilename: "m-Q8_0.gguf" }, { rfilename: "m-Q4_0.gguf" }] },
-    });
+    const listing = { sha: "abc", siblings: [{ rfilename: "m-Q8_0.gguf" }, { rfilename: "m-Q4_0.gguf" }] };
+    return route.fulfill(
+      asked.length === 1 ? { headers, json: listing } : { status: 302, headers: { ...headers, Location: origin + url } },
+    );
   });
   for (let load = 0; load < 2; load++) assert.match(await ask(page, "hf:owner/repo:Q4_0"), /Paris/);
   assert.deepEqual(asked, ["/api/models/owner/repo/revision/main", "/owner/repo/resolve/abc/m-Q4_0.gguf"]);

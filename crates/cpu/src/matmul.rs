@@ -60,7 +60,9 @@ impl MatMul {
             pool.for_each(rows.div_ceil(TILE_ROWS), 1, &|tiles, _| {
                 for row in TILE_ROWS * tiles.start..rows.min(TILE_ROWS * tiles.end) {
                     // SAFETY: each row has its own parts of the room just reserved.
-                    unsafe { isa.run(Quantize { values: input.row(row), row, rows, out: quantised.start() }) };
+                    unsafe {
+                        isa.run(Quantize { values: input.row(row), row, rows, out: quantised.start() })
+                    };
                 }
             });
         }
@@ -72,7 +74,16 @@ impl MatMul {
             for &(matrix, out) in products {
                 let mine = share.start..share.end.min(units(matrix));
                 if !mine.is_empty() {
-                    matrix.weight.kind.visit(Share { isa, matrix, units: mine, input, quantised, row_bytes, rows, out });
+                    matrix.weight.kind.visit(Share {
+                        isa,
+                        matrix,
+                        units: mine,
+                        input,
+                        quantised,
+                        row_bytes,
+                        rows,
+                        out,
+                    });
                 }
                 share = share.start.saturating_sub(units(matrix))..share.end.saturating_sub(units(matrix));
             }

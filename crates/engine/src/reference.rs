@@ -8,6 +8,7 @@ use half::f16;
 use crate::{
     Result,
     backend::{Backend, Batch, Row},
+    format::PART,
     pages::PAGE_TOKENS,
     plan::{BufferId, Op, Plan},
     rope, try_filled,
@@ -17,6 +18,8 @@ use crate::{
 type Matrix = Vec<Vec<f32>>;
 
 pub struct Reference {
+    /// Rounds the inputs of quantised products to int8, as the CPU does. Layers amplify that rounding.
+    pub rounds_activations: bool,
     plan: Plan,
     weights: Vec<Vec<u8>>,
     buffers: Vec<Matrix>,
@@ -30,6 +33,7 @@ impl Reference {
         let storage =
             plan.weights.iter().map(|weight| try_filled(0, weight.row_bytes().saturating_mul(weight.rows)));
         Ok(Self {
+            rounds_activations: false,
             weights: storage.collect::<Result<_>>()?,
             buffers: vec![Vec::new(); plan.buffers.len()],
             caches: vec![Vec::new(); plan.caches.len()],
@@ -60,10 +64,14 @@ impl Reference {
                 self.buffers[out] = self.buffers[input].iter().map(normalise).collect();
             }
             Op::MatMul { input, weight, out } => {
+                let mut inputs = self.buffers[input].clone();
+                if self.rounds_activations && self.plan.weights[weight].kind.block().0 > 1 {
+                    inputs.iter_mut().flat_map(|x| x.chunks_mut(PART)).for_each(round_to_int8);
+                }
                 let mut products = vec![Vec::new(); self.batch.rows.len()];
                 for row in 0..self.plan.weights[weight].rows {
                     let weights = self.weight_row(weight, row);
-                    products.iter_mut().zip(&self.buffers[input]).for_each(|(y, x)| y.push(dot(&weights, x)));
+                    products.iter_mut().zip(&inputs).for_each(|(y, x)| y.push(dot(&weights, x)));
                 }
                 self.buffers[out] = products;
             }
@@ -129,6 +137,11 @@ impl Reference {
 
 fn dot(left: &[f32], right: &[f32]) -> f32 {
     left.iter().zip(right).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum::<f64>() as f32
+}
+
+fn round_to_int8(part: &mut [f32]) {
+    let step = part.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs())) / 127.0;
+    part.iter_mut().for_each(|x| *x = libm::rintf(*x / step) * step);
 }
 
 /// The cache saturates, since one infinity would spoil every later row.

@@ -34,6 +34,8 @@ impl ChatTemplate {
         environment.add_function("raise_exception", |message: String| -> std::result::Result<(), _> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
+        // Templates ask this of `tools`, and Python's `None` is not iterable.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_template_owned(NAME, without_generation_tags(source)).map_err(template_error)?;
         Ok(Self(environment))
     }

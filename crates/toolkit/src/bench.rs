@@ -59,7 +59,11 @@ fn memory_bandwidth(threads: usize) -> Result<f64> {
     };
     let pass = |_| {
         let began = now_ms();
-        thread::scope(|scope| lines.chunks(lines.len().div_ceil(threads)).for_each(|share| drop(scope.spawn(move || read(share)))));
+        thread::scope(|scope| {
+            lines
+                .chunks(lines.len().div_ceil(threads))
+                .for_each(|share| drop(scope.spawn(move || read(share))))
+        });
         BYTES as f64 * 1000.0 / (now_ms() - began)
     };
     Ok((0..8).map(pass).fold(0.0, f64::max))

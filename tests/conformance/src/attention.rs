@@ -68,7 +68,7 @@ pub fn attention() -> Checked {
     Ok(compared)
 }
 
-/// Checks what the back end fuses and drops. Rounded activations make the quantised types differ more.
+/// Checks what the back end fuses and drops. Quantised types differ more: an activation may round the other way.
 pub fn whole_models() -> Checked {
     let check = |&kind: &TensorType| {
         let describe = |error: minnow_engine::Error| error.to_string();
@@ -83,6 +83,7 @@ pub fn whole_models() -> Checked {
                 .iter()
                 .map(|tensor| file[tensor.offset as usize..][..tensor.bytes as usize].to_vec())
                 .collect(),
+            rounds_activations: true,
         };
         case.check(
             &format!("{} model", kind.name()),

@@ -17,6 +17,8 @@ pub type Checked = Result<usize, String>;
 pub struct Case {
     pub plan: Plan,
     pub weights: Vec<Vec<u8>>,
+    /// See [`Reference::rounds_activations`].
+    pub rounds_activations: bool,
 }
 
 /// How the rows of a case are cut into batches: for each step, how many rows each sequence gives.
@@ -92,6 +94,7 @@ impl Case {
     pub fn check(&self, name: &str, tolerance: f32, schedules: &[Schedule]) -> Checked {
         let describe = |error: minnow_engine::Error| format!("{name}: {error}");
         let mut reference = Reference::new(self.plan.clone()).map_err(describe)?;
+        reference.rounds_activations = self.rounds_activations;
         let expected = self.outputs(&mut reference, &schedules[0]).map_err(describe)?;
         let size = (expected.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / expected.len() as f64)
             .sqrt() as f32;

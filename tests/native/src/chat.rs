@@ -34,6 +34,11 @@ fn published_templates_render_as_in_jinja2() {
             let text = ChatTemplate::new(&fs::read_to_string(folder.join(name)).unwrap()).and_then(
                 |mut template| template.render(&messages, ["<s>", "</s>"], chat["thinking"].as_bool(), NOW),
             );
+            // This one loops over absent tools. Jinja2 raises an error there, and we loop over nothing.
+            if name == "NousResearch-Hermes-3-Llama-3.1-8B-tool_use.jinja" {
+                assert!(digests[index].is_null() && text.unwrap().contains("<tools>  </tools>"));
+                continue;
+            }
             // Where Jinja2 raised an error, nothing was recorded.
             if text.as_ref().ok().map(|text| sha256(text)[..16].to_owned()).as_deref()
                 != digests[index].as_str()

@@ -167,8 +167,7 @@ impl<Q: Quant> Kernel for MatVec<Q> {
 struct Unpacked<S, Q>(PhantomData<(S, Q)>);
 
 impl<S: Simd, Q: Quant> Unpacked<S, Q> {
-    const CODES_BYTES: usize =
-        Layout::<Q>::term::<S>(0).quads * TILE_VECTORS * size_of::<S::Operand>();
+    const CODES_BYTES: usize = Layout::<Q>::term::<S>(0).quads * TILE_VECTORS * size_of::<S::Operand>();
     const TERM_BYTES: usize =
         Self::CODES_BYTES + (1 + Q::HAS_MIN as usize) * TILE_VECTORS * size_of::<S::V>();
     const PART_BYTES: usize = Layout::<Q>::terms::<S>() * Self::TERM_BYTES;
@@ -176,9 +175,7 @@ impl<S: Simd, Q: Quant> Unpacked<S, Q> {
     #[inline(always)]
     unsafe fn codes(part: *mut u8, term: usize, quad: usize, vector: usize) -> *mut S::Operand {
         // SAFETY: the caller has a whole part at `part`.
-        unsafe {
-            part.add(term * Self::TERM_BYTES).cast::<S::Operand>().add(quad * TILE_VECTORS + vector)
-        }
+        unsafe { part.add(term * Self::TERM_BYTES).cast::<S::Operand>().add(quad * TILE_VECTORS + vector) }
     }
 
     /// Scale 0 is the scale, and 1 the minimum.
@@ -266,7 +263,8 @@ impl<Q: Quant> Kernel for Tiles<Q> {
                     }));
                 }
                 let mut part = self.unpacked;
-                let mut input = self.input.cast::<[Activations<S::Quad>; TILE_ROWS]>().add(tile * self.row_parts);
+                let mut input =
+                    self.input.cast::<[Activations<S::Quad>; TILE_ROWS]>().add(tile * self.row_parts);
                 for _ in 0..self.parts {
                     let rows = &*input;
                     unroll!(2, index in Layout::<Q>::terms::<S>() => {

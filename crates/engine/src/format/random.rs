@@ -48,8 +48,12 @@ impl FormatVisitor for Fill<'_> {
         let mut sample = [0.0; PART];
         let sampled = bytes.chunks_exact_mut(Q::BYTES).take(16).map(|block| {
             set_scale(block, 1.0);
-            Q::decode_part(block, 0, &mut sample);
-            sample.iter().map(|value| value * value).sum::<f32>() / PART as f32
+            // Every part, since each has a factor of its own.
+            let squares = (0..Q::PARTS).map(|part| {
+                Q::decode_part(block, part, &mut sample);
+                sample.iter().map(|value| value * value).sum::<f32>()
+            });
+            squares.sum::<f32>() / (Q::PARTS * PART) as f32
         });
         let (total, blocks) =
             sampled.fold((1.0, 0.0), |(total, blocks), square| (total + square, blocks + 1.0));
