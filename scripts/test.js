@@ -45,6 +45,8 @@ function makeModels() {
 }
 
 prepare();
+// The tests of the command need the binary, which `cargo test` does not build.
+run("cargo", ["build", ...CARGO, "--workspace", "--all-targets"]);
 run("cargo", ["test", ...CARGO, "--workspace"]);
 testNeon();
 

@@ -14,22 +14,37 @@ import { cacheFolder, npm } from "../lib/shell.js";
 const WLLAMA = "3.13.0";
 const wllamaFolder = join(cacheFolder, `wllama-${WLLAMA}`);
 
+/** @param {Page} page */
+async function processes(page) {
+  const session = await page.context().browser()?.newBrowserCDPSession();
+  return (await session?.send("SystemInfo.getProcessInfo"))?.processInfo ?? [];
+}
+
+/**
+ * A new browser works on its own interface for a while, which would count against the contestant.
+ * @param {Page} page
+ */
+async function waitUntilQuiet(page) {
+  let before = 0;
+  for (let tries = 0; tries < 40; tries++) {
+    await page.waitForTimeout(500);
+    const seconds = (await processes(page)).reduce((sum, { cpuTime }) => sum + cpuTime, 0);
+    if (Math.abs(seconds - before) < 0.03) return;
+    before = seconds;
+  }
+}
+
 /**
  * Sums a line of /proc/PID/status over the browser's renderers, which hold the page and its workers.
  * @param {Page} page
  * @param {string} line
  */
 async function rendererBytes(page, line) {
-  const session = await page.context().browser()?.newBrowserCDPSession();
-  if (!session || process.platform !== "linux") return Number.NaN;
-  const { processInfo } = await session.send("SystemInfo.getProcessInfo");
-  const statuses = processInfo
+  if (process.platform !== "linux") return Number.NaN;
+  return (await processes(page))
     .filter(({ type }) => type === "renderer")
-    .map(({ id }) => readFileSync(`/proc/${id}/status`, "utf8"));
-  return statuses.reduce(
-    (sum, status) => sum + 1024 * Number(new RegExp(`${line}:\\s*(\\d+)`).exec(status)?.[1]),
-    0,
-  );
+    .map(({ id }) => readFileSync(`/proc/${id}/status`, "utf8"))
+    .reduce((sum, status) => sum + 1024 * Number(new RegExp(`${line}:\\s*(\\d+)`).exec(status)?.[1]), 0);
 }
 
 /** @param {string[]} files */
@@ -64,6 +79,7 @@ export async function chromiumContestants(files) {
       const page = browser.pages()[0] ?? (await browser.newPage());
       if (setUp) await page.addInitScript(setUp);
       await page.goto(server.origin);
+      await waitUntilQuiet(page);
       const idle = await rendererBytes(page, "VmRSS");
       figures = await page.evaluate(inPage, { ...trial, url, fillOnly });
       figures.peakBytes = (await rendererBytes(page, "VmHWM")) - idle;
