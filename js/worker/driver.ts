@@ -1,7 +1,10 @@
-// Steps the engine while it has work, and returns to the event loop between steps so that messages get in.
+// Steps the engine while it has work, and returns to the event loop now and then so that messages get in.
 
 import type { FromWorker, Methods } from "../protocol.js";
 import type { Engine } from "../wasm/plain.js";
+
+/** A message waits about this long. Each return to the event loop leaves the helpers idle for a moment. */
+const TURN_MS = 40;
 
 export class Driver {
   readonly engine: Engine;
@@ -23,7 +26,7 @@ export class Driver {
     this.#post = post;
     this.#wakeUp.port1.onmessage = () => {
       try {
-        this.#step();
+        this.#takeTurn();
       } catch (error) {
         crash(error);
       }
@@ -52,13 +55,19 @@ export class Driver {
     this.#wakeUp.port2.postMessage(null);
   }
 
-  #step(): void {
+  #takeTurn(): void {
     this.#isScheduled = false;
+    const end = performance.now() + TURN_MS;
+    do this.#step();
+    while (!this.engine.isIdle() && performance.now() < end);
+    this.#schedule();
+  }
+
+  #step(): void {
     for (const message of JSON.parse(this.engine.step()) as Extract<FromWorker, { id: number }>[]) {
       if (message.type !== "text") this.#streaming.delete(message.id);
       else if (message.text === "" || !this.#streaming.has(message.id)) continue;
       this.#post(message);
     }
-    this.#schedule();
   }
 }

@@ -67,8 +67,11 @@ impl MatMul {
             });
         }
 
+        // Several threads fetch enough runs of memory between them, and gain more from small units.
+        let streams = if pool.threads() == 1 { STREAMS } else { STREAMS / 2 };
+        let units = |matrix: &Matrix| matrix.panels().div_ceil(streams);
         let count = products.iter().map(|(matrix, _)| units(matrix)).sum();
-        let grain = (GRAIN / (STREAMS * PANEL * input.width)).div_ceil(rows).max(1);
+        let grain = (GRAIN / (streams * PANEL * input.width)).div_ceil(rows).max(1);
         let quantised = &self.quantised;
         pool.for_each(count, grain, &|mut share, _| {
             for &(matrix, out) in products {
@@ -78,6 +81,7 @@ impl MatMul {
                         isa,
                         matrix,
                         units: mine,
+                        streams,
                         input,
                         quantised,
                         row_bytes,
@@ -96,16 +100,13 @@ fn is_quantised(matrix: &Matrix) -> bool {
     matrix.weight.kind.block().0 > 1
 }
 
-/// Threads take [`STREAMS`] panels at a time.
-fn units(matrix: &Matrix) -> usize {
-    matrix.panels().div_ceil(STREAMS)
-}
-
 /// Some units of one product, which no other thread has.
 struct Share<'a> {
     isa: Isa,
     matrix: &'a Matrix,
     units: Range<usize>,
+    /// The panels in a unit.
+    streams: usize,
     input: &'a Rows,
     quantised: &'a Allocation,
     /// The size of a quantised row.
@@ -117,17 +118,18 @@ struct Share<'a> {
 impl Share<'_> {
     /// The units as adjacent panels.
     fn panels(&self) -> Range<usize> {
-        STREAMS * self.units.start..self.matrix.panels().min(STREAMS * self.units.end)
+        self.streams * self.units.start..self.matrix.panels().min(self.streams * self.units.end)
     }
 
     fn out(&self, panel: usize) -> *mut f32 {
         self.out.at(0, self.rows).wrapping_add(panel * PANEL)
     }
 
-    /// Too few rows for a tile are bound by memory. A unit is then one panel from each quarter of the
-    /// matrix, so that each of the four runs of memory goes on into the next unit.
+    /// Too few rows for a tile are bound by memory. A unit is then one panel from each half or quarter of
+    /// the matrix, so that each run of memory goes on into the next unit.
     fn stream<Q: Quant>(&self) {
-        let (panels, panel_step) = (self.matrix.panels(), units(self.matrix));
+        let panels = self.matrix.panels();
+        let panel_step = panels.div_ceil(self.streams);
         for first in self.units.clone() {
             for row in 0..self.rows {
                 // SAFETY: as in `quant`; and no two units have a panel in common.

@@ -10,7 +10,7 @@ use minnow_engine::{Result, error};
 
 use crate::simd::MAX_LANES;
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
 pub struct Allocation {

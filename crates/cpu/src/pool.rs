@@ -10,7 +10,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Condvar, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicUsize, Ordering::*},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*},
     },
     thread,
 };
@@ -21,12 +21,6 @@ pub const MAX_THREADS: usize = 256;
 const SPINS: u32 = if cfg!(target_arch = "wasm32") { 2_000_000 } else { 50_000 };
 
 type Body<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
-
-#[derive(Clone, Copy)]
-struct Job {
-    body: *const Body<'static>,
-    count: usize,
-}
 
 /// Keeps a counter in a cache line of its own.
 #[derive(Default)]
@@ -63,18 +57,56 @@ impl Signal {
     }
 }
 
-/// What a thread reads to take a share of the work.
+/// The items of a loop that are one thread's to begin with, and that nobody has claimed.
+#[derive(Default)]
+struct Portion(AtomicU64);
+
+impl Portion {
+    fn set(&self, items: Range<usize>) {
+        self.0.store(Self::pack(items), Release);
+    }
+
+    fn pack(items: Range<usize>) -> u64 {
+        (items.start as u64) << 32 | items.end as u64
+    }
+
+    /// The owner works from the front, so that it reads one run of memory. Others help from the back.
+    /// Claims shrink, so that threads end together.
+    fn claim(&self, is_owner: bool, grain: usize) -> Option<Range<usize>> {
+        let mut word = self.0.load(Acquire);
+        loop {
+            let (start, end) = ((word >> 32) as usize, word as u32 as usize);
+            if start == end {
+                return None;
+            }
+            let size = ((end - start) / 3).max(grain).min(end - start);
+            let (claimed, rest) = if is_owner {
+                (start..start + size, start + size..end)
+            } else {
+                (end - size..end, start..end - size)
+            };
+            match self.0.compare_exchange(word, Self::pack(rest), AcqRel, Acquire) {
+                Ok(_) => return Some(claimed),
+                Err(now) => word = now,
+            }
+        }
+    }
+}
+
+/// What a helper watches.
 #[derive(Default)]
 struct Offer {
-    unclaimed: AtomicUsize,
+    /// Counts the loops.
+    serial: AtomicUsize,
     grain: AtomicUsize,
-    job: UnsafeCell<Option<Job>>,
+    body: UnsafeCell<Option<*const Body<'static>>>,
     closed: AtomicBool,
 }
 
 #[derive(Default)]
 struct Shared {
-    threads: usize,
+    /// One for each thread.
+    portions: Vec<Line<Portion>>,
     offer: Line<Offer>,
     unfinished: Line<AtomicUsize>,
     work: Line<Signal>,
@@ -82,35 +114,33 @@ struct Shared {
     panicked: AtomicBool,
 }
 
-// SAFETY: `job` is written only while no item is unfinished, and read only by a thread that holds one.
-// The body behind its pointer is `Sync`.
+// SAFETY: `body` is written only while no item is unfinished, and read only by a thread that holds one.
+// What it points to is `Sync`.
 unsafe impl Sync for Shared {}
 // SAFETY: as above.
 unsafe impl Send for Shared {}
 
 impl Shared {
+    /// Does a thread's own portion, and then what is left of the others'.
     fn drain(&self, thread: usize) {
         let offer = &self.offer.0;
-        let mut left = offer.unclaimed.load(Acquire);
-        while left > 0 {
-            // Long runs first, which prefetch well; short ones last, so that threads end together.
-            let share = (left / (2 * self.threads)).max(offer.grain.load(Relaxed)).min(left);
-            if let Err(now) = offer.unclaimed.compare_exchange(left, left - share, AcqRel, Acquire) {
-                left = now;
-                continue;
-            }
-            // SAFETY: these items are unfinished, so `for_each` has not returned and the job is alive.
-            // If `left` was read during an earlier job, the exchange has still claimed items of this one.
-            if let Some((body, count)) = unsafe { (*offer.job.get()).map(|job| (&*job.body, job.count)) } {
-                let first = count - left;
-                if catch_unwind(AssertUnwindSafe(|| body(first..first + share, thread))).is_err() {
+        for owner in (thread..self.portions.len()).chain(0..thread) {
+            let mut finished = 0;
+            while let Some(items) =
+                self.portions[owner].0.claim(owner == thread, offer.grain.load(Relaxed).max(1))
+            {
+                finished += items.len();
+                // SAFETY: these items are unfinished, so `for_each` has not returned and the body is alive.
+                // A thread that woke for an earlier loop has still claimed items of this one.
+                if let Some(body) = unsafe { (*offer.body.get()).map(|body| &*body) }
+                    && catch_unwind(AssertUnwindSafe(|| body(items, thread))).is_err()
+                {
                     self.panicked.store(true, Relaxed);
                 }
             }
-            if self.unfinished.0.fetch_sub(share, SeqCst) == share {
+            if finished > 0 && self.unfinished.0.fetch_sub(finished, SeqCst) == finished {
                 self.done.0.notify();
             }
-            left = offer.unclaimed.load(Acquire);
         }
     }
 }
@@ -126,9 +156,10 @@ pub struct Helper {
 impl Helper {
     /// Works until the pool is dropped.
     pub fn run(self) {
-        let offer = &self.shared.offer.0;
+        let (offer, mut seen) = (&self.shared.offer.0, 0);
         while !offer.closed.load(SeqCst) {
-            self.shared.work.0.wait(|| offer.unclaimed.load(SeqCst) > 0 || offer.closed.load(SeqCst));
+            self.shared.work.0.wait(|| offer.serial.load(SeqCst) != seen || offer.closed.load(SeqCst));
+            seen = offer.serial.load(SeqCst);
             self.shared.drain(self.thread);
         }
     }
@@ -137,9 +168,10 @@ impl Helper {
 impl Pool {
     /// `threads` includes the one that calls the pool.
     pub fn new(threads: usize) -> (Self, Vec<Helper>) {
-        let shared = Arc::new(Shared { threads: threads.clamp(1, MAX_THREADS), ..Shared::default() });
-        let helpers =
-            (1..shared.threads).map(|thread| Helper { shared: Arc::clone(&shared), thread }).collect();
+        let threads = threads.clamp(1, MAX_THREADS);
+        let portions = (0..threads).map(|_| Line::default()).collect();
+        let shared = Arc::new(Shared { portions, ..Shared::default() });
+        let helpers = (1..threads).map(|thread| Helper { shared: Arc::clone(&shared), thread }).collect();
         (Self(shared), helpers)
     }
 
@@ -153,25 +185,30 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.0.threads
+        self.0.portions.len()
     }
 
     /// Calls `body(items, thread)` on ranges that cover `0..count` once, of `grain` items or more
     /// where there are that many. No two calls at once have the same `thread`.
     pub fn for_each(&mut self, count: usize, grain: usize, body: &Body) {
-        let shared = &*self.0;
-        if count <= grain || shared.threads == 1 {
+        let (shared, threads) = (&*self.0, self.threads());
+        if count <= grain.max(1) || threads == 1 {
             return body(0..count, 0);
         }
-        // SAFETY: no item is unfinished, so no thread reads the job; and this waits for every item,
+        assert!(u32::try_from(count).is_ok(), "a portion must fit a word");
+        // SAFETY: no item is unfinished, so no thread reads the body; and this waits for every item,
         // so the body outlives its use.
         unsafe {
             let body = std::mem::transmute::<*const Body, *const Body<'static>>(body);
-            *shared.offer.0.job.get() = Some(Job { body, count });
+            *shared.offer.0.body.get() = Some(body);
         }
-        shared.offer.0.grain.store(grain.max(1), Relaxed);
+        shared.offer.0.grain.store(grain, Relaxed);
         shared.unfinished.0.store(count, Relaxed);
-        shared.offer.0.unclaimed.store(count, SeqCst);
+        let size = count.div_ceil(threads).max(grain);
+        for (thread, portion) in shared.portions.iter().enumerate() {
+            portion.0.set((thread * size).min(count)..((thread + 1) * size).min(count));
+        }
+        shared.offer.0.serial.fetch_add(1, SeqCst);
         shared.work.0.notify();
         shared.drain(0);
         shared.done.0.wait(|| shared.unfinished.0.load(SeqCst) == 0);

@@ -12,7 +12,10 @@ use super::{
     float::{Panels, Product},
     rowwise::{Exp2, load, reduce, store},
 };
-use crate::simd::{Kernel, Simd};
+use crate::{
+    memory::CACHE_LINE,
+    simd::{Kernel, Simd},
+};
 
 pub const SPAN_PAGES: usize = 8;
 pub const SPAN: usize = SPAN_PAGES * PAGE_TOKENS;
@@ -47,6 +50,9 @@ impl Kernel for Attend<'_> {
         let (rows, pages, padded) = (visible.len(), keys.len(), head_size.next_multiple_of(PANEL));
         let (scores, partials) =
             (&mut scores[..rows * SPAN], &mut partials[..rows * (padded + PARTIAL_TAIL)]);
+
+        // SAFETY: the caller vouches for the pages.
+        unsafe { fetch(keys, values, PAGE_TOKENS * padded * 2) };
 
         let keys = Panels {
             starts: keys,
@@ -112,6 +118,26 @@ impl Kernel for Attend<'_> {
             });
         }
     }
+}
+
+/// Reads a byte of each cache line, so that the misses overlap. The products do too much work on a line
+/// for the processor to look that far ahead, and wasm has no prefetch instruction.
+///
+/// # Safety
+/// Each page has `bytes` readable bytes.
+#[inline(always)]
+unsafe fn fetch(keys: &[*const u8], values: &[*const u8], bytes: usize) {
+    let mut seen = 0;
+    for (keys, values) in keys.iter().zip(values) {
+        for at in (0..bytes).step_by(4 * CACHE_LINE) {
+            unroll!(4, line in 4 => {
+                let at = at + line * CACHE_LINE;
+                // SAFETY: the caller's promise; a page is a whole number of these groups of lines.
+                seen ^= unsafe { *keys.add(at) ^ *values.add(at) };
+            });
+        }
+    }
+    std::hint::black_box(seen);
 }
 
 /// Adds the next span's partial result to that of the spans before it. Always safe to run.

@@ -12,7 +12,10 @@ use super::{
     layout::{Layout, PartView},
     quantize::{Activations, TILE_ROWS},
 };
-use crate::simd::{Kernel, Simd};
+use crate::{
+    memory::CACHE_LINE,
+    simd::{Kernel, Simd},
+};
 
 /// The vectors of columns in a tile. With its rows, its sums take half of x86's registers.
 const TILE_VECTORS: usize = 2;
@@ -110,6 +113,9 @@ fn add_term<S: Simd, Q: Quant>(
 /// third faster than one, and wasm has no other way to prefetch.
 pub const STREAMS: usize = 4;
 
+/// How far ahead of its reads a [`MatVec`] prefetches.
+const PREFETCH_BYTES: usize = 2048;
+
 /// One row times up to [`STREAMS`] panels that are `panel_step` panels apart, as their outputs are.
 ///
 /// The pointers cover those panels and outputs, and a row that is in no tile, as for [`Product`].
@@ -137,6 +143,12 @@ impl<Q: Quant> Kernel for MatVec<Q> {
                 let input = &*self.input.cast::<Activations<S::Quad>>().add(part);
                 let mut block = self.first.add(part / Q::PARTS * Layout::<Q>::BLOCK_BYTES);
                 for totals in &mut *totals {
+                    let share = Layout::<Q>::BLOCK_BYTES / Q::PARTS;
+                    for line in 0..share.div_ceil(CACHE_LINE) {
+                        simd.prefetch(
+                            block.wrapping_add(PREFETCH_BYTES + part % Q::PARTS * share + line * CACHE_LINE),
+                        );
+                    }
                     unroll!(4, vector in PANEL / S::LANES => {
                         let view = PartView::<Q>::new(block, part % Q::PARTS, vector * S::LANES);
                         let place = totals.as_mut_ptr().add(vector * S::LANES);

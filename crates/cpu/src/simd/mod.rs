@@ -111,6 +111,10 @@ pub trait Simd: Copy {
     /// `quads` has room for them.
     unsafe fn store_activations(self, quads: *mut Self::Quad, first: usize, values: Self::V);
 
+    /// Asks for a cache line that will be read soon, if the instruction set can. Any address will do.
+    #[inline(always)]
+    fn prefetch(self, _at: *const u8) {}
+
     /// A `splat` of one of the few values that inner loops need, which wasm keeps at hand.
     #[inline(always)]
     fn constant(self, bits: u32) -> Self::V {
