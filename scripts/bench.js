@@ -3,19 +3,20 @@
 import { cpus } from "node:os";
 import { resolve } from "node:path";
 import { parseArgs } from "node:util";
-import { chromiumContestants } from "./bench/chromium.js";
+import { browserContestants } from "./bench/browsers.js";
 import { BASELINE, contest } from "./bench/contest.js";
 import { llamaCpp, minnowNative } from "./bench/native.js";
 import { buildCommand, buildPackage, prepare } from "./lib/build.js";
 import { convertSmolLM2, quantiseWithLlamaCpp } from "./lib/models.js";
 import { fail } from "./lib/shell.js";
 
-const NAMES = [BASELINE, "native", "chromium", "simd128", "one-thread", "wllama"];
+const USUAL = [BASELINE, "native", "chromium", "simd128", "one-thread", "wllama"];
+const NAMES = [...USUAL, "firefox"];
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    only: { type: "string", default: NAMES.join() },
+    only: { type: "string", default: USUAL.join() },
     rounds: { type: "string", default: "3" },
     threads: { type: "string", default: "2" },
     prompt: { type: "string", default: "512" },
@@ -49,12 +50,12 @@ const files =
     ? positionals.map((file) => resolve(process.env.INIT_CWD ?? ".", file))
     : [convertSmolLM2(command, "360M", "Q4_0"), q4km("360M"), q4km("1.7B")];
 
-const inChromium = await chromiumContestants(files);
+const inBrowsers = await browserContestants(files);
 try {
   const contestants = new Map(
     names.map((name) => [
       name,
-      inChromium.contestants[name] ?? (name === BASELINE ? llamaCpp() : minnowNative(command)),
+      inBrowsers.contestants[name] ?? (name === BASELINE ? llamaCpp() : minnowNative(command)),
     ]),
   );
   console.log(
@@ -62,5 +63,5 @@ try {
   );
   for (const file of files) console.log(await contest({ file, ...sizes }, contestants, rounds));
 } finally {
-  inChromium.close();
+  inBrowsers.close();
 }

@@ -50,11 +50,12 @@ export function compileWasm(crate, { relaxed, threads }) {
     folder,
   ];
   if (relaxed) args.push("--features", "relaxed");
-  if (threads) args.push("-Zbuild-std=std,panic_abort");
+  // Threads need a standard library with atomics, and one built for size keeps each module under a megabyte.
+  args.push("-Zbuild-std=std,panic_abort");
   // This pass keeps constant offsets out of loads, which costs the kernels a few percent.
   args.push("--", "-Cllvm-args=-disable-lsr");
   run("cargo", args, {
-    env: { CARGO_ENCODED_RUSTFLAGS: flags.join("\x1f"), ...(threads && { RUSTC_BOOTSTRAP: "1" }) },
+    env: { CARGO_ENCODED_RUSTFLAGS: flags.join("\x1f"), RUSTC_BOOTSTRAP: "1" },
   });
   return join(folder, WASM_TARGET, "wasm", `${crate.replaceAll("-", "_")}.wasm`);
 }

@@ -11,7 +11,7 @@ function isUsable() {
   const least = /rust-version = "1\.(\d+)/.exec(readFileSync(join(root, "Cargo.toml"), "utf8"))?.[1];
   const minor = /^rustc 1\.(\d+)/.exec(attempt("rustc", ["--version"]) ?? "")?.[1];
   const library = join(attempt("rustc", ["--print", "sysroot"]) ?? root, "lib", "rustlib");
-  // The builds with threads compile the standard library from its source.
+  // The wasm builds compile the standard library from its source.
   return (
     Number(minor) >= Number(least) &&
     existsSync(join(library, WASM_TARGET)) &&

@@ -116,7 +116,9 @@ test("an hf: name is pinned to a commit, and needs no network the second time", 
     const headers = { "Access-Control-Allow-Origin": "*" };
     const listing = { sha: "abc", siblings: [{ rfilename: "m-Q8_0.gguf" }, { rfilename: "m-Q4_0.gguf" }] };
     return route.fulfill(
-      asked.length === 1 ? { headers, json: listing } : { status: 302, headers: { ...headers, Location: origin + url } },
+      asked.length === 1
+        ? { headers, json: listing }
+        : { status: 302, headers: { ...headers, Location: origin + url } },
     );
   });
   for (let load = 0; load < 2; load++) assert.match(await ask(page, "hf:owner/repo:Q4_0"), /Paris/);

@@ -1,6 +1,14 @@
 import assert from "node:assert/strict";
+import { readdirSync, statSync } from "node:fs";
 import { test } from "node:test";
 import { openPage } from "./support.js";
+
+test("each of the four builds is under a megabyte", () => {
+  const folder = new URL("../../dist/wasm/", import.meta.url);
+  const modules = readdirSync(folder).filter((name) => name.endsWith(".wasm"));
+  assert.equal(modules.length, 4);
+  for (const name of modules) assert.ok(statSync(new URL(name, folder)).size < 1e6, name);
+});
 
 for (const build of ["simd128", "relaxed"]) {
   test(`every ${build} kernel agrees with the reference in Chromium`, async (t) => {
