@@ -2,9 +2,14 @@
 
 import type { FromWorker, Methods } from "../protocol.js";
 import type { Engine } from "../wasm/plain.js";
+import type { Loaded } from "./loading.js";
 
 /** A message waits about this long. Each return to the event loop leaves the helpers idle for a moment. */
 const TURN_MS = 40;
+
+/** A step this long is worth a pause, in which the page can have a core. */
+const LONG_STEP_MS = 5;
+const PAUSE_MS = 0.02;
 
 export class Driver {
   readonly engine: Engine;
@@ -13,17 +18,20 @@ export class Driver {
   /** Unlike a timer, a message to oneself is never delayed or throttled. */
   readonly #wakeUp = new MessageChannel();
   readonly #streaming = new Set<number>();
+  /** Something to sleep on, if the threads fill every core. */
+  readonly #sleepCell: Int32Array | undefined;
   #isScheduled = false;
 
   constructor(
-    engine: Engine,
-    memory: WebAssembly.Memory,
+    { engine, memory, info }: Loaded,
     post: (message: FromWorker) => void,
     crash: (error: unknown) => void,
   ) {
     this.engine = engine;
     this.memory = memory;
     this.#post = post;
+    if (info.threads > 1 && info.threads >= navigator.hardwareConcurrency)
+      this.#sleepCell = new Int32Array(new SharedArrayBuffer(4));
     this.#wakeUp.port1.onmessage = () => {
       try {
         this.#takeTurn();
@@ -64,10 +72,16 @@ export class Driver {
   }
 
   #step(): void {
+    const began = performance.now();
+    let hasPosted = false;
     for (const message of JSON.parse(this.engine.step()) as Extract<FromWorker, { id: number }>[]) {
       if (message.type !== "text") this.#streaming.delete(message.id);
       else if (message.text === "" || !this.#streaming.has(message.id)) continue;
       this.#post(message);
+      hasPosted = true;
     }
+    // Otherwise the page waits for the system's next time slice, and text arrives unevenly.
+    if (this.#sleepCell && hasPosted && performance.now() - began > LONG_STEP_MS)
+      Atomics.wait(this.#sleepCell, 0, 0, PAUSE_MS);
   }
 }

@@ -18,6 +18,12 @@ export interface Host {
   startHelpers(count: number, shared: SharedModule): Promise<number>;
 }
 
+export interface Loaded {
+  engine: Engine;
+  memory: WebAssembly.Memory;
+  info: ModelInfo;
+}
+
 type Report = (loaded: number, total: number) => void;
 
 /** Passes on a phase's first and last figures, and a few in between. */
@@ -93,10 +99,7 @@ async function feed(
   return engine;
 }
 
-export async function loadModel(
-  request: LoadRequest,
-  host: Host,
-): Promise<{ engine: Engine; memory: WebAssembly.Memory; info: ModelInfo }> {
+export async function loadModel(request: LoadRequest, host: Host): Promise<Loaded> {
   const { bindings, module, memory } = await startModule(request);
   const options = new bindings.Options(request.options);
   const wantedThreads = options.threads ?? request.defaultThreads;

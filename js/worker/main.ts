@@ -23,7 +23,7 @@ let onHelpersStarted: ((count: number) => void) | undefined;
 /** Gives the call's result, or `undefined` if the driver will post it. */
 async function answer(call: Call): Promise<unknown> {
   if (call.type === "load") {
-    const { engine, memory, info } = await loadModel(call.argument, {
+    const loaded = await loadModel(call.argument, {
       report: (progress) => post({ type: "progress", id: call.id, progress }),
       startHelpers: (count, shared) =>
         new Promise((resolve) => {
@@ -31,8 +31,8 @@ async function answer(call: Call): Promise<unknown> {
           post({ type: "start-helpers", count, shared });
         }),
     });
-    driver = new Driver(engine, memory, post, crash);
-    return info;
+    driver = new Driver(loaded, post, crash);
+    return loaded.info;
   }
   if (!driver) throw new MinnowError("disposed", "no model is loaded");
   const { engine, memory } = driver;

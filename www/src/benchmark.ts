@@ -72,6 +72,8 @@ export async function timePrompt(
   promptTokens: number,
   { tokens, repeats, signal }: Omit<Plan, "prompts">,
 ): Promise<Result> {
+  // A token that is part of a character gives no piece, and would pass for a gap twice as long.
+  const logitBias = new Map((await model.tokenize("a")).map((token) => [token, 100]));
   const timings = [];
   const gaps: number[] = [];
   const began = performance.now();
@@ -81,6 +83,7 @@ export async function timePrompt(
       ignoreEos: true,
       cachePrompt: false,
       seed: 0,
+      logitBias,
       signal,
     });
     let last: number | undefined;

@@ -7,6 +7,7 @@ use minnow_engine::{
     backend::Batch,
     ensure, error,
     generation::{FinishReason, Generation},
+    pages::PAGE_TOKENS,
     scheduler::{Scheduler, SequenceId, Share},
 };
 
@@ -26,8 +27,8 @@ const PROMPT_ROWS: usize = 128;
 const SHARED_STEP_MS: f64 = 100.0;
 const MIN_PROMPT_ROWS: usize = 8;
 
-/// Enough rows to reach both the tiled kernels and those for a single row.
-const WARM_UP_ROWS: usize = 13;
+/// The warm-up decodes a token this many pages deep, to reach the kernels that merge spans of the cache.
+const WARM_UP_PAGES: usize = 32;
 
 #[derive(Debug)]
 pub enum Event {
@@ -59,13 +60,15 @@ pub struct Model {
 }
 
 impl Model {
-    /// Runs one small batch, so that a browser has optimised the kernels before the first request.
+    /// Runs a short prompt and a token, so that a browser has optimised the kernels before the first request.
     pub fn new(mut parts: Parts, options: &LoadOptions, clock: Clock) -> Result<Self> {
-        let mut batch = Batch::default();
-        let tokens: Vec<_> =
-            (0..WARM_UP_ROWS).map(|index| (index % parts.tokenizer.len()) as Token).collect();
-        batch.push(&tokens, 0, &[0], 1);
-        parts.backend.run(batch)?;
+        let tokens: Vec<_> = (0..PAGE_TOKENS).map(|index| (index % parts.tokenizer.len()) as Token).collect();
+        for (tokens, position) in [(&tokens[..], 0), (&tokens[..1], WARM_UP_PAGES * PAGE_TOKENS - 1)] {
+            let mut batch = Batch::default();
+            // Every page is the same one, so the depth takes no memory.
+            batch.push(tokens, position, &[0; WARM_UP_PAGES], 1);
+            parts.backend.run(batch)?;
+        }
         let scheduler =
             Scheduler::new(parts.context_length, options.max_concurrent.unwrap_or(DEFAULT_CONCURRENT));
         Ok(Self {
