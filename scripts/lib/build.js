@@ -34,6 +34,8 @@ export function compileWasm(crate, { relaxed, threads }) {
         ...SHARED_MEMORY.map((flag) => `-Clink-arg=${flag}`),
       ]
     : ["-Ctarget-feature=+simd128"];
+  // A panic is a trap that shows no message, so its text and its formatting would only take room.
+  flags.push("-Zunstable-options", "-Cpanic=immediate-abort");
   const args = [
     "rustc",
     "--locked",
