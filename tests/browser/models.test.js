@@ -29,9 +29,13 @@ async function assertChats(page, url) {
     await model.dispose();
     return { info: model.info, solo, together };
   }, url);
-  assert.match(found.solo[0].text, /capital of France is Paris/);
   const outputs = (replies) => replies.map(({ text, logprobs }) => ({ text, logprobs }));
   assert.deepEqual(outputs(found.together), outputs(found.solo));
+  // The second is what llama.cpp, too, gets from SmolLM2-360M in Q4_K_M.
+  assert.match(
+    found.solo[0].text,
+    /capital of France is Paris|^I'm sorry for any confusion, but as a text-$/,
+  );
   return found.info;
 }
 
