@@ -5,12 +5,31 @@ import type { Bindings } from "./module.js";
 import type { Shard, Sink } from "./shard.js";
 
 const PATIENCE_MS = 30_000;
+const CHUNK_BYTES = 2 << 20;
 
 type Headers = [string, string][];
+type Chunk = Uint8Array<ArrayBuffer>;
 
 /** A query may hold a secret, and errors get logged. */
 function shown(url: string): string {
   return url.replace(/\?.*/s, "").slice(0, 300);
+}
+
+/** Reuses one buffer where the browser can. New ones pile up faster than they are collected. */
+function chunkReader(body: ReadableStream<Chunk>): () => Promise<ReadableStreamReadResult<Chunk>> {
+  let reader: ReadableStreamBYOBReader;
+  try {
+    reader = body.getReader({ mode: "byob" });
+  } catch {
+    const plain = body.getReader();
+    return () => plain.read();
+  }
+  let buffer = new ArrayBuffer(CHUNK_BYTES);
+  return async () => {
+    const next = await reader.read(new Uint8Array(buffer));
+    buffer = next.value?.buffer ?? buffer;
+    return next;
+  };
 }
 
 class Transfer {
@@ -54,11 +73,12 @@ class Transfer {
     );
   }
 
-  async *chunks(response: Response): AsyncGenerator<Uint8Array<ArrayBuffer>> {
-    const reader = response.body?.getReader();
+  /** A chunk is valid only until the next one is asked for. */
+  async *chunks({ body }: Response): AsyncGenerator<Chunk> {
+    const read = body && chunkReader(body);
     try {
-      while (reader) {
-        const next = await this.#patiently(reader.read());
+      while (read) {
+        const next = await this.#patiently(read());
         if (next.done) return;
         yield next.value;
       }
@@ -75,7 +95,7 @@ function sizeOf(response: Response): number {
 export async function fetchText(url: string, headers: Headers): Promise<string> {
   const transfer = new Transfer(url);
   const chunks = [];
-  for await (const chunk of transfer.chunks(await transfer.open(headers))) chunks.push(chunk);
+  for await (const chunk of transfer.chunks(await transfer.open(headers))) chunks.push(chunk.slice());
   return new Blob(chunks).text();
 }
 

@@ -10,6 +10,7 @@ export interface Shard {
 
 /** Where a download goes. */
 export interface Sink {
+  /** The chunk's buffer is used again afterwards. */
   write(chunk: Uint8Array<ArrayBuffer>): void;
   finish(): Shard;
 }
@@ -45,7 +46,7 @@ export function blobSink(): Sink {
   let gathered = 0;
   return {
     write(chunk) {
-      chunks.push(chunk);
+      chunks.push(chunk.slice());
       gathered += chunk.length;
       if (gathered < BLOB_BYTES) return;
       blobs.push(new Blob(chunks));
