@@ -11,16 +11,30 @@ use minnow_cpu::Isa;
 
 pub use harness::Checked;
 
-/// Each gives how many outputs it compared.
-pub const CHECKS: [fn() -> Checked; 7] = [
+/// One list makes both the report's checks and the native tests, so neither can miss one.
+macro_rules! checks {
+    ($($module:ident::$check:ident),+) => {
+        /// Each gives how many outputs it compared.
+        const CHECKS: &[fn() -> Checked] = &[$($module::$check),+];
+
+        $(
+            #[test]
+            fn $check() {
+                assert!($module::$check().unwrap() > 0);
+            }
+        )+
+    };
+}
+
+checks!(
     products::exact_activations,
     products::extreme_codes,
     products::rounded_activations,
     rows::embeddings,
     rows::row_operations,
     attention::attention,
-    attention::whole_models,
-];
+    attention::whole_models
+);
 
 /// Runs every check, and gives a line that starts with "ok" or "failed".
 pub fn report() -> String {
@@ -37,26 +51,4 @@ pub fn report() -> String {
 #[unsafe(no_mangle)]
 pub extern "C" fn run_checks() -> *const u8 {
     (report() + "\0").leak().as_ptr()
-}
-
-#[cfg(test)]
-mod tests {
-    macro_rules! tests {
-        ($($module:ident::$check:ident),+) => {$(
-            #[test]
-            fn $check() {
-                assert!(crate::$module::$check().unwrap() > 0);
-            }
-        )+};
-    }
-
-    tests!(
-        products::exact_activations,
-        products::extreme_codes,
-        products::rounded_activations,
-        rows::embeddings,
-        rows::row_operations,
-        attention::attention,
-        attention::whole_models
-    );
 }
