@@ -31,11 +31,10 @@ async function assertChats(page, url) {
   }, url);
   const outputs = (replies) => replies.map(({ text, logprobs }) => ({ text, logprobs }));
   assert.deepEqual(outputs(found.together), outputs(found.solo));
-  // The second is what llama.cpp, too, gets from SmolLM2-360M in Q4_K_M.
-  assert.match(
-    found.solo[0].text,
-    /capital of France is Paris|^I'm sorry for any confusion, but as a text-$/,
-  );
+  // llama.cpp, too, gets this from SmolLM2-360M in Q4_K_M.
+  const declines =
+    url.startsWith("/more/360M") && found.solo[0].text === "I'm sorry for any confusion, but as a text-";
+  if (!declines) assert.match(found.solo[0].text, /capital of France is Paris/);
   return found.info;
 }
 
