@@ -2,7 +2,7 @@
 
 import { MinnowError, messageOf } from "./errors.js";
 import type { Call, FromWorker, Methods, SharedModule, ToWorker } from "./protocol.js";
-import type { Progress } from "./types.js";
+import type { ModelInfo, Progress } from "./types.js";
 
 /** A helper that has not started by then is done without. */
 const HELPER_START_MS = 15_000;
@@ -32,6 +32,8 @@ function cannotStart(detail: string): MinnowError {
 }
 
 export class Connection {
+  /** Hears when the model has been loaded again, after a lost device. */
+  onInfo: ((info: ModelInfo) => void) | undefined;
   readonly #engine: Worker;
   readonly #helpers = new Set<Worker>();
   readonly #pending = new Map<number, Pending>();
@@ -122,6 +124,9 @@ export class Connection {
         break;
       case "progress":
         this.#pending.get(message.id)?.onProgress?.(message.progress);
+        break;
+      case "info":
+        this.onInfo?.(message.info);
         break;
       case "start-helpers":
         void this.#startHelpers(message.count, message.shared);

@@ -4,7 +4,11 @@ import { createStream } from "./stream.js";
 import type { GenerateOptions, Input, Model, ModelInfo, Reply } from "./types.js";
 
 /** Its methods do not use `this`, so they work through a framework's proxy, or on their own. */
-export function createModel(connection: Connection, info: ModelInfo): Model {
+export function createModel(connection: Connection, firstInfo: ModelInfo): Model {
+  let info = Object.freeze(firstInfo);
+  connection.onInfo = (next) => {
+    info = Object.freeze(next);
+  };
   let disposed: Promise<void> | undefined;
   const dispose = () => {
     disposed ??= connection.dispose();
@@ -33,7 +37,9 @@ export function createModel(connection: Connection, info: ModelInfo): Model {
   }
 
   return {
-    info: Object.freeze(info),
+    get info() {
+      return info;
+    },
     generate: (input, options) => generate(input, options),
     stream: (input, options) =>
       createStream((onText, controller) => generate(input, options, { onText, controller })),

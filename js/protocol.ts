@@ -50,5 +50,6 @@ export type FromWorker =
   | { type: "text"; id: number; text: string }
   | { type: "progress"; id: number; progress: Progress }
   | { type: "start-helpers"; count: number; shared: SharedModule }
+  | { type: "info"; info: ModelInfo }
   | { type: "helping" }
   | { type: "crashed"; message: string };

@@ -15,8 +15,9 @@ export interface Progress {
 }
 
 export interface LoadOptions {
-  /** A named back end never falls back. Default: `"auto"`. */
+  /** The default, `"auto"`, takes a real GPU if one works, and otherwise the CPU. A named one never does that. */
   backend?: "auto" | "cpu" | "webgpu";
+  /** Runs only the last so many layers on the GPU. Default: all that fit. */
   gpuLayers?: number;
   /** Default: the device's cores, up to 8. Without cross-origin isolation there is one thread. */
   threads?: number;
@@ -24,7 +25,7 @@ export interface LoadOptions {
   contextLength?: number;
   /** Requests that run at once; others wait. Default: 4. */
   maxConcurrent?: number;
-  /** Bytes. It shortens the default context, and refuses a model that cannot fit. */
+  /** Bytes, for each of the CPU and the GPU. It shortens the default context, and then splits the layers. */
   memoryLimit?: number;
   kvCache?: "f16";
   /** Jinja text that replaces the file's template. */
@@ -111,12 +112,13 @@ export interface TokenizeOptions {
 }
 
 export interface Stats {
-  /** The size of the engine's memory, which never shrinks. It includes the cache. */
+  /** The size of the engine's wasm memory, which never shrinks. What is on the GPU is not in it. */
   memoryBytes: number;
   cacheBytes: number;
 }
 
 export interface Model extends AsyncDisposable {
+  /** It can change if the GPU device is lost. */
   readonly info: Readonly<ModelInfo>;
   generate(input: Input, options?: GenerateOptions): Promise<Reply>;
   stream(input: Input, options?: GenerateOptions): ReplyStream;

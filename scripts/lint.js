@@ -12,6 +12,8 @@ const WASM = [
   "--package",
   "minnow-wasm",
   "--package",
+  "minnow-wasm-gpu",
+  "--package",
   "minnow-conformance",
 ];
 

@@ -2,6 +2,7 @@
 
 import type { FromWorker, Methods } from "../protocol.js";
 import type { Engine } from "../wasm/plain.js";
+import { toMinnowError } from "./failure.js";
 import type { Loaded } from "./loading.js";
 
 /** A message waits about this long. Each return to the event loop leaves the helpers idle for a moment. */
@@ -11,48 +12,53 @@ const TURN_MS = 40;
 const LONG_STEP_MS = 5;
 const PAUSE_MS = 0.02;
 
+/** A device that is lost this often without giving a token is not asked for again. */
+const MAX_LOSSES = 3;
+
+type Message = Extract<FromWorker, { id: number }> | { type: "lost" };
+
 export class Driver {
   readonly engine: Engine;
   readonly memory: WebAssembly.Memory;
+  readonly #loaded: Loaded;
   readonly #post: (message: FromWorker) => void;
   /** Unlike a timer, a message to oneself is never delayed or throttled. */
   readonly #wakeUp = new MessageChannel();
   readonly #streaming = new Set<number>();
   /** Something to sleep on, if the threads fill every core. */
   readonly #sleepCell: Int32Array | undefined;
+  /** Whether a turn is due, or under way. */
   #isScheduled = false;
+  #losses = 0;
+  #isDisposed = false;
 
-  constructor(
-    { engine, memory, info }: Loaded,
-    post: (message: FromWorker) => void,
-    crash: (error: unknown) => void,
-  ) {
-    this.engine = engine;
-    this.memory = memory;
+  constructor(loaded: Loaded, post: (message: FromWorker) => void, crash: (error: unknown) => void) {
+    this.engine = loaded.engine;
+    this.memory = loaded.memory;
+    this.#loaded = loaded;
     this.#post = post;
-    if (info.threads > 1 && info.threads >= navigator.hardwareConcurrency)
+    const { threads } = loaded.info();
+    if (threads > 1 && threads >= navigator.hardwareConcurrency)
       this.#sleepCell = new Int32Array(new SharedArrayBuffer(4));
-    this.#wakeUp.port1.onmessage = () => {
-      try {
-        this.#takeTurn();
-      } catch (error) {
-        crash(error);
-      }
-    };
+    this.#wakeUp.port1.onmessage = () => this.#takeTurn().catch((error) => this.#isDisposed || crash(error));
   }
 
   start(id: number, { input, options, streams }: Methods["generate"][0]): void {
     this.engine.start(id, input, options);
     if (streams) this.#streaming.add(id);
+    this.#loaded.bell.ring();
     this.#schedule();
   }
 
   cancel(id: number): void {
     this.engine.cancel(id);
     this.#streaming.delete(id);
+    // The work that the turn is waiting for may have been dropped.
+    this.#loaded.bell.ring();
   }
 
   dispose(): void {
+    this.#isDisposed = true;
     this.#wakeUp.port1.onmessage = null;
     this.engine.dispose();
   }
@@ -63,25 +69,45 @@ export class Driver {
     this.#wakeUp.port2.postMessage(null);
   }
 
-  #takeTurn(): void {
-    this.#isScheduled = false;
+  async #takeTurn(): Promise<void> {
     const end = performance.now() + TURN_MS;
-    do this.#step();
-    while (!this.engine.isIdle() && performance.now() < end);
-    this.#schedule();
+    while (!this.#isDisposed && !this.engine.isIdle() && performance.now() < end) {
+      const began = performance.now();
+      const messages = JSON.parse(this.engine.step()) as Message[];
+      // Otherwise the page waits for the system's next time slice, and text arrives unevenly.
+      if (this.#deliver(messages) && this.#sleepCell && performance.now() - began > LONG_STEP_MS)
+        Atomics.wait(this.#sleepCell, 0, 0, PAUSE_MS);
+      if (messages.some((message) => message.type === "lost")) await this.#recover();
+      else if (this.engine.isWaiting()) await this.#loaded.bell.next();
+    }
+    this.#isScheduled = false;
+    if (!this.#isDisposed) this.#schedule();
   }
 
-  #step(): void {
-    const began = performance.now();
+  /** Returns whether the page got any. */
+  #deliver(messages: Message[]): boolean {
     let hasPosted = false;
-    for (const message of JSON.parse(this.engine.step()) as Extract<FromWorker, { id: number }>[]) {
+    for (const message of messages) {
+      if (message.type === "lost") continue;
+      this.#losses = 0;
       if (message.type !== "text") this.#streaming.delete(message.id);
       else if (message.text === "" || !this.#streaming.has(message.id)) continue;
       this.#post(message);
       hasPosted = true;
     }
-    // Otherwise the page waits for the system's next time slice, and text arrives unevenly.
-    if (this.#sleepCell && hasPosted && performance.now() - began > LONG_STEP_MS)
-      Atomics.wait(this.#sleepCell, 0, 0, PAUSE_MS);
+    return hasPosted;
+  }
+
+  async #recover(): Promise<void> {
+    try {
+      await this.#loaded.rebuild(
+        ++this.#losses < MAX_LOSSES ? undefined : "the GPU device is lost again and again",
+      );
+      this.#post({ type: "info", info: this.#loaded.info() });
+    } catch (thrown) {
+      const error = toMinnowError(thrown);
+      if (!error) throw thrown;
+      this.#deliver(JSON.parse(this.engine.abandon(error.message)) as Message[]);
+    }
   }
 }

@@ -3,9 +3,11 @@
 import { MinnowError } from "../errors.js";
 import type { LoadRequest, SharedModule } from "../protocol.js";
 import type { ModelInfo, Progress } from "../types.js";
+import type { Device } from "../wasm/gpu.js";
 import type { Engine, Loader } from "../wasm/plain.js";
 import { toMinnowError } from "./failure.js";
 import { withShards } from "./files.js";
+import { Bell, openGpu } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
 import type { Shard } from "./shard.js";
 
@@ -21,7 +23,10 @@ export interface Host {
 export interface Loaded {
   engine: Engine;
   memory: WebAssembly.Memory;
-  info: ModelInfo;
+  bell: Bell;
+  info(): ModelInfo;
+  /** Loads the model into the engine again, after a lost device. With a `refusal`, it asks for no new one. */
+  rebuild(refusal?: string): Promise<void>;
 }
 
 type Report = (loaded: number, total: number) => void;
@@ -77,15 +82,17 @@ async function verify(
 async function feed(
   loader: Loader,
   shards: Shard[],
-  memory: WebAssembly.Memory,
+  { memory, bell }: Pick<Loaded, "memory" | "bell">,
   report: Report,
-): Promise<Engine> {
+): Promise<void> {
   const total = totalSize(shards);
-  let loaded = 0;
   try {
-    for (let wanted = loader.wanted(); wanted.length > 0; wanted = loader.wanted()) {
+    for (let loaded = 0; ; ) {
+      while (!loader.poll()) await bell.next();
+      const [shard = 0, offset = 0, bytes, address = 0] = loader.wanted();
+      if (bytes === undefined) return report(total, total);
+      // If the GPU fails, the weights are read a second time.
       report(Math.min(loaded, total - 1), total);
-      const [shard = 0, offset = 0, bytes = 0, address = 0] = wanted;
       loader.feed((await shards[shard]?.read(new Uint8Array(memory.buffer, address, bytes), offset)) ?? 0);
       loaded += bytes;
     }
@@ -94,46 +101,67 @@ async function feed(
     if (toMinnowError(error)) loader.free();
     throw error;
   }
-  const engine = loader.finish();
-  report(total, total);
-  return engine;
 }
 
-export async function loadModel(request: LoadRequest, host: Host): Promise<Loaded> {
-  const { bindings, module, memory } = await startModule(request);
-  const options = new bindings.Options(request.options);
-  const wantedThreads = options.threads ?? request.defaultThreads;
-  // They start while the files are fetched.
-  const helpers = request.shared ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
-
-  const engine = await withShards(request, bindings, reporter(host, "download"), async (shards) => {
-    if (options.sha256.length > 0) await verify(shards, options.sha256, bindings, reporter(host, "verify"));
-    const loader = new bindings.Loader(
-      Float64Array.from(shards, (shard) => shard.size),
-      options,
-      1 + (await helpers),
-    );
-    return feed(loader, shards, memory, reporter(host, "load"));
-  });
-
-  const threads = 1 + (await helpers);
-  const reasons = [];
-  if (options.automaticBackend)
-    reasons.push("This version has no WebGPU back end, so the model runs on the CPU.");
-  if (threads < wantedThreads) {
+function describe(engine: Engine, request: LoadRequest, threads: number, wantedThreads: number): ModelInfo {
+  const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<ModelInfo, "threads" | "simd">;
+  const reasons = fallbackReason ? [fallbackReason] : [];
+  if (threads < wantedThreads && placement.backend !== "webgpu") {
     reasons.push(
       request.shared
         ? `Only ${threads} of ${wantedThreads} threads started.`
         : "The page is not cross-origin isolated, so there is one thread.",
     );
   }
-  const info: ModelInfo = {
-    ...(JSON.parse(engine.info()) as Pick<ModelInfo, "architecture" | "parameters" | "contextLength">),
-    backend: "cpu",
-    gpuLayers: 0,
+  return {
+    ...placement,
     threads,
     simd: request.simd,
     ...(reasons.length > 0 && { fallbackReason: reasons.join(" ") }),
   };
-  return { engine, memory, info };
+}
+
+export async function loadModel(request: LoadRequest, host: Host): Promise<Loaded> {
+  const { bindings, module, memory } = await startModule(request);
+  const [options, bell] = [new bindings.Options(request.options), new Bell()];
+  const wantedThreads = options.threads ?? request.defaultThreads;
+  // They start while the files are fetched.
+  const helpers = request.shared ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
+
+  /** Runs `finish` on a loader that has the whole model. */
+  async function fill<T>(
+    opening: Promise<Device | string> | string,
+    finish: (loader: Loader) => T,
+  ): Promise<T> {
+    // Only a back end that was named holds up the download.
+    const early = options.needsGpu && (await opening);
+    if (typeof early === "string")
+      throw new MinnowError("backend-unavailable", `${early}; use the back end "auto" or "cpu"`);
+    try {
+      return await withShards(request, bindings, reporter(host, "download"), async (shards) => {
+        if (options.sha256.length > 0)
+          await verify(shards, options.sha256, bindings, reporter(host, "verify"));
+        const [sizes, gpu] = [Float64Array.from(shards, (shard) => shard.size), await opening];
+        const [device, whyNot] = typeof gpu === "string" ? [undefined, gpu] : [gpu, ""];
+        const loader = new bindings.Loader(sizes, options, 1 + (await helpers), device, whyNot);
+        await feed(loader, shards, { memory, bell }, reporter(host, "load"));
+        return finish(loader);
+      });
+    } finally {
+      // A back end that uses the device holds it too. One that is left unused is destroyed now.
+      void Promise.resolve(opening).then((gpu) => typeof gpu !== "string" && gpu.free());
+    }
+  }
+
+  const openDevice = () => (options.wantsGpu ? openGpu(options.needsGpu, bell) : "");
+  const engine = await fill(openDevice(), (loader) => loader.finish());
+  const threads = 1 + (await helpers);
+  options.keepContext(engine);
+  return {
+    engine,
+    memory,
+    bell,
+    info: () => describe(engine, request, threads, wantedThreads),
+    rebuild: (refusal) => fill(refusal ?? openDevice(), (loader) => loader.restore(engine)),
+  };
 }

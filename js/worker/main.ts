@@ -32,7 +32,7 @@ async function answer(call: Call): Promise<unknown> {
         }),
     });
     driver = new Driver(loaded, post, crash);
-    return loaded.info;
+    return loaded.info();
   }
   if (!driver) throw new MinnowError("disposed", "no model is loaded");
   const { engine, memory } = driver;

@@ -26,7 +26,7 @@ function buildUrl({ simd, shared }: LoadRequest): URL {
     : new URL("../wasm/simd128.wasm", import.meta.url);
 }
 
-async function compile(url: URL): Promise<WebAssembly.Module> {
+export async function compile(url: URL): Promise<WebAssembly.Module> {
   try {
     const response = await fetch(url);
     if (!response.ok) throw new Error(`the server answered ${response.status}`);

@@ -14,7 +14,11 @@ export async function minnow({ url, threads, prompt, tokens, fillOnly }) {
   /** @type {typeof import("../../www/build/benchmark.js")} */
   const { timePrompt, timeStart } = await import(`${location.origin}/build/benchmark.js`);
   const needed = prompt + tokens + 1;
-  const [model, startMs] = await timeStart(url, { threads, ...(needed > 4096 && { contextLength: needed }) });
+  const [model, startMs] = await timeStart(url, {
+    backend: "cpu",
+    threads,
+    ...(needed > 4096 && { contextLength: needed }),
+  });
   if (fillOnly) return { longestTaskMs };
   const result = await timePrompt(model, prompt, {
     tokens,

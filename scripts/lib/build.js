@@ -1,9 +1,17 @@
-// Builds the four wasm modules, the package, the playground and the command.
+// Builds the wasm modules, the package, the playground and the command.
 
 import { createHash } from "node:crypto";
-import { copyFileSync, existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import {
+  copyFileSync,
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
 import { join } from "node:path";
-import { fail, installPackages, root, run, runPackage, say } from "./shell.js";
+import { attempt, fail, installPackages, root, run, runPackage, say } from "./shell.js";
 import { useToolchain, WASM_TARGET } from "./toolchain.js";
 
 export const targetFolder = join(root, "target");
@@ -62,20 +70,39 @@ export function compileWasm(crate, { relaxed, threads }) {
   return join(folder, WASM_TARGET, "wasm", `${crate.replaceAll("-", "_")}.wasm`);
 }
 
+/** Of all that a module is made from. Cargo would compile each build again, since they share one output. */
+function sourceDigest() {
+  const files = ["crates", "shaders"]
+    .flatMap((folder) =>
+      readdirSync(join(root, folder), { recursive: true, encoding: "utf8" }).map((name) =>
+        join(folder, name),
+      ),
+    )
+    .filter((name) => /\.(rs|toml|wgsl)$/.test(name));
+  const hash = createHash("sha256").update(attempt("rustc", ["--version"]) ?? "");
+  for (const name of [
+    ...files.sort(),
+    "Cargo.toml",
+    "Cargo.lock",
+    "package-lock.json",
+    "scripts/lib/build.js",
+  ])
+    hash.update(name).update(readFileSync(join(root, name)));
+  return hash.digest("hex");
+}
+
 /**
- * Binds and optimises one build, unless its input is unchanged. Gives the folder with the results.
+ * Compiles, binds and optimises one module, unless its source is unchanged. Gives the folder with the results.
  * @param {string} name
+ * @param {string} crate
  * @param {{ relaxed: boolean, threads: boolean }} kind
  */
-function buildModule(name, kind) {
-  const compiled = compileWasm("minnow-wasm", kind);
-  const folder = join(targetFolder, "modules", name);
+function buildModule(name, crate, kind) {
+  const [folder, digest] = [join(targetFolder, "modules", name), sourceDigest()];
   const stamp = join(folder, "stamp");
-  const digest = createHash("sha256")
-    .update(readFileSync(compiled))
-    .update(readFileSync(new URL(import.meta.url)))
-    .digest("hex");
   if (existsSync(stamp) && readFileSync(stamp, "utf8") === digest) return folder;
+  say(`building ${name}.wasm`);
+  const compiled = compileWasm(crate, kind);
   run("cargo", [
     "run",
     "--quiet",
@@ -105,18 +132,21 @@ export function buildPackage() {
   const [types, output] = [join(root, "js", "wasm"), join(root, "dist", "wasm")];
   /** @type {[string, string][]} */
   const copies = [];
+  /** @type {(name: string, glue: string, folder: string) => string} */
+  const add = (name, glue, folder) => {
+    copies.push(
+      [join(folder, "module.wasm"), join(output, `${name}.wasm`)],
+      [join(folder, "module.js"), join(output, `${glue}.js`)],
+      [join(folder, "module.d.ts"), join(types, `${glue}.d.ts`)],
+    );
+    return readFileSync(join(folder, "module.js"), "utf8");
+  };
+  add("gpu", "gpu", buildModule("gpu", "minnow-wasm-gpu", { relaxed: false, threads: false }));
   for (const threads of [false, true]) {
     const glue = threads ? "threads" : "plain";
     const scripts = ["simd128", "relaxed"].map((simd) => {
       const name = threads ? `${simd}-threads` : simd;
-      say(`building ${name}.wasm`);
-      const folder = buildModule(name, { relaxed: simd === "relaxed", threads });
-      copies.push([join(folder, "module.wasm"), join(output, `${name}.wasm`)]);
-      copies.push(
-        [join(folder, "module.js"), join(output, `${glue}.js`)],
-        [join(folder, "module.d.ts"), join(types, `${glue}.d.ts`)],
-      );
-      return readFileSync(join(folder, "module.js"), "utf8");
+      return add(name, glue, buildModule(name, "minnow-wasm", { relaxed: simd === "relaxed", threads }));
     });
     if (scripts[0] !== scripts[1])
       fail(`the two ${glue} builds have different bindings, so they cannot share one`);

@@ -6,7 +6,7 @@ import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { modelPath, needsLlama, testFiles } from "../support.js";
-import { browser, modelUrl, openPage } from "./support.js";
+import { modelUrl, openPage } from "./support.js";
 
 const url = modelUrl("Q4_0");
 const file = readFileSync(modelPath("Q4_0"));
@@ -74,7 +74,7 @@ test("a store in the first format opens", async (t) => {
 
 test("two tabs that load at once share one download", async (t) => {
   const { page, open, requests } = await openPage(t);
-  const other = await open(await browser.newPage());
+  const other = await open(await page.context().newPage());
   for (const text of await Promise.all([ask(page, url), ask(other, url)])) assert.match(text, /Paris/);
   await other.close();
   assert.equal(downloads(requests), 1);
@@ -215,7 +215,7 @@ test("a damaged stored copy is replaced without an error", async (t) => {
 
 test("a full disk is a quota error, and cache: false still works", async (t) => {
   const { page, origin } = await openPage(t);
-  await (await browser.newCDPSession(page)).send("Storage.overrideQuotaForOrigin", {
+  await (await page.context().newCDPSession(page)).send("Storage.overrideQuotaForOrigin", {
     origin,
     quotaSize: 2e7,
   });

@@ -3,10 +3,10 @@ import { readdirSync, statSync } from "node:fs";
 import { test } from "node:test";
 import { openPage } from "./support.js";
 
-test("each of the four builds is under a megabyte", () => {
+test("each of the four builds, and the GPU's module, is under a megabyte", () => {
   const folder = new URL("../../dist/wasm/", import.meta.url);
   const modules = readdirSync(folder).filter((name) => name.endsWith(".wasm"));
-  assert.equal(modules.length, 4);
+  assert.equal(modules.length, 5);
   for (const name of modules) assert.ok(statSync(new URL(name, folder)).size < 1e6, name);
 });
 

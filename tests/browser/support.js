@@ -1,10 +1,26 @@
 import assert from "node:assert/strict";
 import { join } from "node:path";
+import { after } from "node:test";
 import { launchChromium } from "../../scripts/lib/browser.js";
 import { serve } from "../../scripts/lib/server.js";
-import { closing, dataFolder, modelName, scratchFolder, testFiles } from "../support.js";
+import { dataFolder, modelName, scratchFolder, testFiles } from "../support.js";
 
-export const browser = closing(await launchChromium(scratchFolder()));
+const GPU_FLAGS = [
+  "--enable-unsafe-webgpu",
+  // The software adapter takes seconds to compile this for each shader. Chromium then clears the memory itself.
+  "--disable-dawn-features=use_vulkan_zero_initialize_workgroup_memory_extension",
+];
+
+const browsers = new Map();
+after(() => Promise.all([...browsers.values()].map(async (browser) => (await browser).close())));
+
+/** With a GPU, it has a software adapter if the machine has no other. Without, `auto` is the CPU everywhere. */
+function browser(withGpu = false) {
+  const flags = withGpu ? GPU_FLAGS : ["--disable-features=WebGPUService"];
+  if (!browsers.has(withGpu)) browsers.set(withGpu, launchChromium(scratchFolder(), flags));
+  return browsers.get(withGpu);
+}
+
 export const modelUrl = (type) => `/models/${modelName(type)}`;
 
 const folders = {
@@ -40,7 +56,7 @@ async function addHelpers() {
  * Opens an empty page on an origin of its own, and so with empty storage. The test fails if the page
  * has an uncaught error. `requests` lists what the server was asked for.
  */
-export async function openPage(t, { isolated = true, intercept, path = "/empty", setUp } = {}) {
+export async function openPage(t, { isolated = true, intercept, path = "/empty", setUp, withGpu } = {}) {
   const requests = [];
   const server = await serve({
     folders,
@@ -52,7 +68,7 @@ export async function openPage(t, { isolated = true, intercept, path = "/empty",
       return true;
     },
   });
-  const [page, errors] = [await browser.newPage(), []];
+  const [page, errors] = [await (await browser(withGpu)).newPage(), []];
   page.on("pageerror", (error) => errors.push(error));
   t.after(async () => {
     await page.close();

@@ -81,7 +81,10 @@ test("failures name their cause", async () => {
   await assertFails(["run", model, "hi", "--temperature", "-1"], /temperature.*invalid-argument/);
   await assertFails(["run", model, "hi", "--temperature", "NaN"], /finite/);
   await assertFails(["run", model, "hi", "--context", 8], /context-overflow/);
-  await assertFails(["run", model, "hi", "--backend", "gpu"], /backend-unavailable/);
+  await assertFails(
+    ["run", model, "hi", "--backend", "cpu", "--gpu-layers", 2],
+    /gpuLayers.*invalid-argument/,
+  );
   await assertFails(["eval", model, "--text", fileOf("short")], /fewer than one chunk/);
   await assertFails(["bench", "--shape", "huge"], /smollm2-135m/);
   const folder = scratchFolder();

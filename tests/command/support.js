@@ -5,8 +5,8 @@ import { scratchFolder, testFiles } from "../support.js";
 const cache = scratchFolder();
 
 /** Starts a program. The promise has the child process, and gives its status and output. */
-export function start(program, args, input = "") {
-  const child = spawn(program, args.map(String), { env: { ...process.env, MINNOW_CACHE: cache } });
+export function start(program, args, input = "", env = {}) {
+  const child = spawn(program, args.map(String), { env: { ...process.env, MINNOW_CACHE: cache, ...env } });
   const result = { stdout: "", stderr: "" };
   for (const name of ["stdout", "stderr"]) {
     child[name].setEncoding("utf8").on("data", (text) => {

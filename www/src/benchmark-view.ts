@@ -1,5 +1,5 @@
 import type { Source } from "minnow-llm";
-import { benchmark, type Report, type Result } from "./benchmark.js";
+import { type Backend, benchmark, type Report, type Result } from "./benchmark.js";
 import { create, describe, element, figure, megabytes } from "./page.js";
 
 const DECODED_TOKENS = 64;
@@ -34,8 +34,9 @@ function plot(title: string, results: Result[], measure: (result: Result) => num
 function show(report: Report, note: string): void {
   const { results } = report;
   element("benchmark-status", HTMLElement).textContent =
+    `Back end: ${report.info.backend}. ` +
     `Start to first token: ${figure(report.coldStartMs)} ms cold, ${figure(report.warmStartMs)} ms warm. ` +
-    `Peak memory: ${megabytes(report.peakMemoryBytes)}, of which cache ${megabytes(report.cacheBytes)}. ${note}`;
+    `Peak memory: ${megabytes(report.peakMemoryBytes)} of wasm, with a cache of ${megabytes(report.cacheBytes)}. ${note}`;
   element("results", HTMLTableElement).hidden = results.length === 0;
   element("rows", HTMLElement).replaceChildren(...results.map(row));
   const plots = [
@@ -51,19 +52,28 @@ function save(report: Report): void {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** `withSource` lends the page's model source, with nothing else loaded. */
-export function setUpBenchmark(withSource: (run: (source: Source) => Promise<void>) => Promise<void>): void {
+/** `withSource` lends the page's model source and back end, with nothing else loaded. */
+export function setUpBenchmark(
+  withSource: (run: (source: Source, backend: Backend) => Promise<void>) => Promise<void>,
+): void {
   const form = element("benchmark-form", HTMLFormElement);
   const status = element("benchmark-status", HTMLElement);
   const start = element("run", HTMLButtonElement);
   const cancel = element("cancel", HTMLButtonElement);
   const exporter = element("export", HTMLButtonElement);
 
-  async function run(source: Source, prompts: number[], signal: AbortSignal): Promise<void> {
+  async function run(
+    source: Source,
+    backend: Backend,
+    prompts: number[],
+    signal: AbortSignal,
+  ): Promise<void> {
     status.textContent = "Timing start-up…";
     try {
-      const report = await benchmark(source, { prompts, tokens: DECODED_TOKENS, signal }, (partial, next) =>
-        show(partial, `Timing a prompt of ${figure(next)}…`),
+      const report = await benchmark(
+        source,
+        { backend, prompts, tokens: DECODED_TOKENS, signal },
+        (partial, next) => show(partial, `Timing a prompt of ${figure(next)}…`),
       );
       show(report, "Done.");
       exporter.onclick = () => save(report);
@@ -84,7 +94,7 @@ export function setUpBenchmark(withSource: (run: (source: Source) => Promise<voi
     const controller = new AbortController();
     cancel.onclick = () => controller.abort();
     [start.hidden, cancel.hidden, exporter.disabled] = [true, false, true];
-    await withSource((source) => run(source, prompts, controller.signal));
+    await withSource((source, backend) => run(source, backend, prompts, controller.signal));
     [start.hidden, cancel.hidden] = [false, true];
   };
 }

@@ -33,7 +33,10 @@ export interface Report {
   results: Result[];
 }
 
+export type Backend = NonNullable<LoadOptions["backend"]>;
+
 export interface Plan {
+  backend?: Backend;
   prompts: number[];
   /** Tokens decoded after the first. */
   tokens: number;
@@ -111,7 +114,7 @@ async function startWithin(
   source: Source,
   wanted: number,
   usual: number,
-  signal: AbortSignal,
+  options: LoadOptions,
 ): Promise<[Model, number]> {
   for (
     let contextLength = wanted;
@@ -119,12 +122,12 @@ async function startWithin(
     contextLength = 2 ** Math.ceil(Math.log2(contextLength) - 1)
   ) {
     try {
-      return await timeStart(source, { contextLength, signal });
+      return await timeStart(source, { contextLength, ...options });
     } catch (error) {
       if (!(error instanceof MinnowError && error.code === "invalid-argument")) throw error;
     }
   }
-  return timeStart(source, { signal });
+  return timeStart(source, options);
 }
 
 /** `show` gets the report so far, and the prompt length that comes next. */
@@ -133,16 +136,17 @@ export async function benchmark(
   plan: Plan,
   show: (report: Report, next: number) => void,
 ): Promise<Report> {
-  const { prompts, tokens, signal } = plan;
-  const [cold, coldStartMs] = await timeStart(source, { cache: false, signal });
+  const { prompts, tokens, signal, backend = "auto" } = plan;
+  const options = { backend, signal };
+  const [cold, coldStartMs] = await timeStart(source, { cache: false, ...options });
   await cold.dispose();
   // This one fills the storage, if it is empty.
-  await (await load(source, { signal })).dispose();
+  await (await load(source, options)).dispose();
   const [model, warmStartMs] = await startWithin(
     source,
     Math.max(...prompts) + tokens + 1,
     cold.info.contextLength,
-    signal,
+    options,
   );
   try {
     const { info } = model;

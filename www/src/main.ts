@@ -1,6 +1,7 @@
 // Loads the chosen model, and switches between the views.
 
 import { load, type Model, type Progress, type Source } from "minnow-llm";
+import type { Backend } from "./benchmark.js";
 import { setUpBenchmark } from "./benchmark-view.js";
 import { Chat } from "./chat.js";
 import { describe, element, figure, megabytes } from "./page.js";
@@ -11,6 +12,7 @@ const PHASES = { download: "Downloading", verify: "Verifying", load: "Loading" }
 
 const address = element("source", HTMLInputElement);
 const picker = element("file", HTMLInputElement);
+const backends = element("backend", HTMLSelectElement);
 const bar = element("progress", HTMLProgressElement);
 const status = element("status", HTMLElement);
 const chat = new Chat();
@@ -50,11 +52,13 @@ async function open(next: Source): Promise<void> {
   showStatus("Starting…");
   try {
     await unloaded;
-    model = await load(next, { backend: "cpu", signal, onProgress: showProgress });
-    const { architecture, parameters, threads, simd, contextLength, fallbackReason } = model.info;
+    model = await load(next, { backend: backends.value as Backend, signal, onProgress: showProgress });
+    const { architecture, parameters, backend, gpuLayers, threads, simd, contextLength, fallbackReason } =
+      model.info;
     const facts = [
       `${architecture}, ${figure(parameters / 1e6)}M parameters`,
-      `${threads} thread(s), ${simd}`,
+      ...(backend === "cpu" ? [] : [`${gpuLayers} layers on WebGPU`]),
+      ...(backend === "webgpu" ? [] : [`${threads} thread(s), ${simd}`]),
       `context of ${figure(contextLength)}`,
     ];
     showStatus(["Ready", ...facts, ...(fallbackReason ? [fallbackReason] : [])].join(" · "));
@@ -77,6 +81,7 @@ element("source-form", HTMLFormElement).onsubmit = (event) => {
   event.preventDefault();
   void open(address.value.trim());
 };
+backends.onchange = () => void open(source);
 element("pick", HTMLButtonElement).onclick = () => picker.click();
 picker.onchange = () => {
   const files = [...(picker.files ?? [])];
@@ -91,7 +96,7 @@ picker.onchange = () => {
 setUpBenchmark(async (run) => {
   const timed = source;
   await unload();
-  await run(timed);
+  await run(timed, backends.value as Backend);
   if (source === timed) await open(timed);
 });
 

@@ -5,6 +5,7 @@ use std::{num::NonZero, path::PathBuf};
 use clap::{Args, Parser, Subcommand};
 use minnow_engine::{Result, format::TensorType};
 use minnow_runtime::LoadOptions;
+use minnow_toolkit::parity::MAX_TOKENS;
 use serde_json::json;
 
 /// Runs, converts and measures small language models. MODEL is a path, a URL or hf:owner/repo[:QUANT].
@@ -43,13 +44,16 @@ pub enum Command {
     Eval(Eval),
     /// Measure start-up, prefill, decode and memory
     Bench(Bench),
+    /// Compare every back end on this machine with the reference
+    Parity(Parity),
 }
 
 #[derive(Args)]
 pub struct Device {
-    #[arg(long, default_value = "cpu", value_parser = ["cpu", "gpu"])]
-    backend: String,
-    /// Layers to run on the GPU
+    /// auto takes a real GPU if there is one [default: cpu, or gpu with --gpu-layers]
+    #[arg(long, value_parser = ["cpu", "gpu", "auto"])]
+    backend: Option<String>,
+    /// Run only the last N layers on the GPU
     #[arg(long, value_name = "N")]
     gpu_layers: Option<u32>,
     /// [default: one for each core, up to 8]
@@ -63,7 +67,10 @@ pub struct Device {
 impl Device {
     pub fn options(&self, context: Option<u32>, chat_template: Option<String>) -> Result<LoadOptions> {
         LoadOptions::from_json(&json!({
-            "backend": if self.backend == "gpu" { "webgpu" } else { "cpu" },
+            "backend": match (self.backend.as_deref(), self.gpu_layers) {
+                (Some("gpu"), _) | (None, Some(1..)) => "webgpu",
+                (name, _) => name.unwrap_or("cpu"),
+            },
             "gpuLayers": self.gpu_layers,
             "threads": self.threads,
             "contextLength": context,
@@ -137,7 +144,7 @@ pub struct Eval {
 }
 
 #[derive(Args)]
-pub struct Bench {
+pub struct ModelOrShape {
     #[arg(required_unless_present = "shape", conflicts_with_all = ["shape", "kind"])]
     pub model: Option<String>,
     /// Use random weights of a known model's size, such as smollm2-360m
@@ -146,6 +153,21 @@ pub struct Bench {
     /// The tensor type for --shape
     #[arg(long = "type", value_name = "TYPE", default_value = "q4_0", value_parser = tensor_type)]
     pub kind: TensorType,
+}
+
+#[derive(Args)]
+pub struct Parity {
+    #[command(flatten)]
+    pub subject: ModelOrShape,
+    /// Tokens to compare on
+    #[arg(long, value_name = "N", default_value_t = 24, value_parser = clap::value_parser!(u16).range(1..=MAX_TOKENS as i64))]
+    pub tokens: u16,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub subject: ModelOrShape,
     /// Prompt lengths
     #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "512,2048,8192")]
     pub prompt: Vec<NonZero<usize>>,

@@ -8,15 +8,18 @@ mod terminal;
 use std::{num::NonZero, process::ExitCode};
 
 use clap::Parser;
-use minnow_engine::{Result, tokenizer::Tokenizer};
+use minnow_engine::{Result, ensure, tokenizer::Tokenizer};
+use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
     Progress,
     bench::{Benchmark, synthetic_model},
     convert::convert,
-    eval::evaluate,
-    files::{abandon_outputs_and_exit, read_text},
+    devices::{open_gpu, thread_count},
+    eval::{self, evaluate},
+    files::{Output, abandon_outputs_and_exit, read_text},
     inspect::inspect,
     open::ModelFiles,
+    parity::parity,
     system,
 };
 use serde_json::{Value, json};
@@ -62,13 +65,21 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
         }
         Command::Eval(args) => (eval(&args, progress)?, report::scores),
         Command::Bench(args) => (bench(&args, progress)?, report::benchmark),
+        Command::Parity(args) => {
+            let (files, _temporary) = find_or_make(&args.subject, progress)?;
+            let threads = thread_count(&LoadOptions::default());
+            (parity(&files, open_gpu(true), args.tokens.into(), threads, progress)?, report::parity)
+        }
     };
     drop(bars);
-    print(&format!("{}\n", if json { result.to_string() } else { describe(&result) }))
+    print(&format!("{}\n", if json { result.to_string() } else { describe(&result) }))?;
+    ensure!(result["passed"] != false, Internal, "a back end does not match the reference");
+    Ok(())
 }
 
 fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {
     let (options, text) = (args.device.options(Some(args.context), None)?, read_text(&args.text)?);
+    let options = LoadOptions { max_concurrent: Some(eval::ROWS), ..options };
     let mut load = |name: &String| ModelFiles::find(name, progress)?.load(&options);
     let (mut model, mut baseline) = (load(&args.model)?, args.baseline.as_ref().map(load).transpose()?);
     if args.device.mlock {
@@ -90,18 +101,24 @@ fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {
     Ok(result)
 }
 
-fn bench(args: &args::Bench, progress: Progress) -> Result<Value> {
-    let options = args.device.options(None, None)?;
+/// A file of random weights lasts as long as the second value.
+fn find_or_make(args: &args::ModelOrShape, progress: Progress) -> Result<(ModelFiles, Option<Output>)> {
     let mut synthetic = args.shape.as_ref().map(|shape| synthetic_model(shape, args.kind)).transpose()?;
     let name = match &mut synthetic {
         Some(file) => file.flushed_path()?.to_string_lossy().into_owned(),
         None => args.model.clone().unwrap_or_default(),
     };
+    Ok((ModelFiles::find(&name, progress)?, synthetic))
+}
+
+fn bench(args: &args::Bench, progress: Progress) -> Result<Value> {
+    let options = args.device.options(None, None)?;
+    let (files, _temporary) = find_or_make(&args.subject, progress)?;
     let benchmark = Benchmark {
         prompts: args.prompt.iter().copied().map(NonZero::get).collect(),
         tokens: args.tokens.get(),
         repeats: args.repeats.map(NonZero::get),
         lock_memory: args.device.mlock,
     };
-    benchmark.run(&ModelFiles::find(&name, progress)?, &options, progress)
+    benchmark.run(&files, &options, progress)
 }

@@ -6,6 +6,10 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or(f64::NAN)
 }
 
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
 fn megabytes(bytes: &Value) -> String {
     format!("{:.1} MB", number(bytes) / 1e6)
 }
@@ -23,7 +27,7 @@ pub fn tokens(result: &Value) -> String {
 }
 
 pub fn conversion(result: &Value) -> String {
-    format!("Wrote {} ({})", result["path"].as_str().unwrap_or_default(), megabytes(&result["bytes"]))
+    format!("Wrote {} ({})", text(&result["path"]), megabytes(&result["bytes"]))
 }
 
 pub fn scores(result: &Value) -> String {
@@ -76,7 +80,17 @@ pub fn benchmark(result: &Value) -> String {
     };
     let start = |key: &str| or_unknown(&result[key], &|ms| format!("{:.0} ms", number(ms)));
     let mut lines = vec![
-        format!("{} on {} thread(s)", result["simd"].as_str().unwrap_or_default(), result["threads"]),
+        match result["backend"].as_str() {
+            Some("webgpu") => {
+                format!("{} ({})", text(&result["gpu"]["adapter"]), text(&result["gpu"]["features"]))
+            }
+            _ => format!(
+                "{} on {} thread(s), and {} layer(s) on the GPU",
+                text(&result["simd"]),
+                result["threads"],
+                result["gpuLayers"]
+            ),
+        },
         format!("Start to first token: {} cold, {} warm", start("coldStartMs"), start("warmStartMs")),
         format!(
             "Peak memory: {}, of which cache {}",
@@ -104,6 +118,60 @@ pub fn benchmark(result: &Value) -> String {
             "█".repeat((PLOT_WIDTH * decode / fastest).round() as usize),
             row["tokensPerJoule"].as_f64().map(|rate| format!("  {rate:.2} tokens/J")).unwrap_or_default(),
         ));
+    }
+    if !result["gpu"].is_null() {
+        lines.extend(kernels(&result["gpu"]));
+    }
+    lines.join("\n")
+}
+
+fn kernels(gpu: &Value) -> Vec<String> {
+    let reads = |rate: &Value, share: &Value| {
+        format!("{:.1} GB/s, {:.0}%", number(rate) / 1e9, 100.0 * number(share))
+    };
+    let mut lines = vec![
+        format!("\nGPU copy, read plus write: {:.1} GB/s", number(&gpu["copyBytesPerSecond"]) / 1e9),
+        format!("Decode reads {} of that", reads(&gpu["decodeBytesPerSecond"], &gpu["decodeShareOfCopy"])),
+    ];
+    for step in [&gpu["decode"], &gpu["prefill"]] {
+        lines.push(format!(
+            "\n      ms  dispatches  {:<18}  kernel, in a step of {} row(s)",
+            "weights read", step["rows"]
+        ));
+        for kernel in items(&step["kernels"]) {
+            let rate = &kernel["bytesPerSecond"];
+            let read = if rate.is_null() { String::new() } else { reads(rate, &kernel["shareOfCopy"]) };
+            let (ms, dispatches) = (number(&kernel["ms"]), number(&kernel["dispatches"]));
+            lines.push(format!("{ms:>8.3}{dispatches:>12}  {read:<18}  {}", text(&kernel["name"])));
+        }
+    }
+    if gpu["isSoftware"] == true {
+        lines.push("\nThis adapter is software, so these figures say nothing about a GPU.".into());
+    }
+    lines
+}
+
+pub fn parity(result: &Value) -> String {
+    let mut lines = vec![
+        match result["adapter"].as_str() {
+            Some(adapter) => format!("Adapter: {adapter}"),
+            None => format!("SKIPPED the GPU: {}", text(&result["gpuSkipped"])),
+        },
+        format!(
+            "Over {} tokens. An operation's worst relative error may be {}, and the mean KL divergence {}.",
+            result["tokens"], result["limits"]["operation"], result["limits"]["kld"]
+        ),
+    ];
+    for backend in items(&result["backends"]) {
+        lines.push(format!(
+            "\n{}: {}",
+            text(&backend["name"]),
+            if backend["passed"] == true { "ok" } else { "MISMATCH" }
+        ));
+        lines.extend(
+            fields(&backend["operations"]).map(|(name, error)| format!("  {name:<26}{:.1e}", number(error))),
+        );
+        lines.push(format!("  {:<26}{:.1e}", "whole model (KL)", number(&backend["kld"])));
     }
     lines.join("\n")
 }

@@ -44,7 +44,8 @@ impl Chat {
         if let (false, Err(cause)) = (args.raw, &parts.template) {
             return Err(error!(Template, "{cause} (here, --raw and --chat-template do that)"));
         }
-        let model = Model::new(parts, &load_options, system::now_ms)?;
+        parts.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
+        let model = Model::new(parts, &load_options, system::now_ms);
         if args.device.mlock {
             system::lock_memory()?;
         }

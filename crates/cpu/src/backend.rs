@@ -1,11 +1,10 @@
 //! Walks the plan, one operation at a time.
 
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
 use minnow_engine::{
     Result,
     backend::{Backend, Batch},
-    ensure,
     plan::{BufferId, Op, Plan},
     rope::{self, Rope},
     try_filled,
@@ -129,7 +128,7 @@ impl Cpu {
     fn advance(&mut self) -> Result<u64> {
         let op = self.plan.ops[self.next_op];
         let rows = self.batch.rows.len();
-        if let Op::Embed { out, .. } | Op::Norm { out, .. } | Op::Attention { out, .. } = op {
+        if let Some(out) = op.writes() {
             self.buffers[out].reserve(rows)?;
         }
         let Self { isa, pool, weights, buffers, cache, batch, .. } = self;
@@ -138,6 +137,9 @@ impl Cpu {
         match op {
             Op::Embed { table, out } => Self::for_own_rows(pool, rows, &buffers[out], |row, out| {
                 weights.matrix(table).decode_row(isa, batch.rows[row].token as usize, out);
+            }),
+            Op::Receive { index, out } => Self::for_own_rows(pool, rows, &buffers[out], |row, out| {
+                out.copy_from_slice(&batch.inputs[index][row * out.len()..][..out.len()]);
             }),
             Op::Norm { input, norm, out } => {
                 let (gains, width, epsilon) =
@@ -265,13 +267,7 @@ impl Backend for Cpu {
     fn load(&mut self, id: WeightId, first_row: usize, bytes: &[u8]) -> Result<()> {
         match &mut self.weights.0[id] {
             Stored::Matrix(matrix) => matrix.load(&mut self.pool, first_row, bytes),
-            Stored::Vector(values) => {
-                let weight = self.plan.weights[id];
-                weight.kind.decode(bytes, &mut values[..weight.columns]);
-                let finite = values.iter().all(|value| value.is_finite());
-                ensure!(finite, CorruptModel, "it holds values that are not finite; download the file again");
-                Ok(())
-            }
+            Stored::Vector(values) => self.plan.weights[id].decode_vector(bytes, values),
         }
     }
 
@@ -284,10 +280,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn poll(&mut self) -> Poll<Result<()>> {
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
         let mut work = 0;
         while self.next_op < self.plan.ops.len() && !self.batch.rows.is_empty() {
             if work >= SLICE {
+                waker.wake_by_ref();
                 return Poll::Pending;
             }
             work += self.advance()?;

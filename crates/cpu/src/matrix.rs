@@ -13,7 +13,7 @@ use std::{
 use minnow_engine::{
     Result, ensure,
     format::{Float, FloatKind, FormatVisitor, PART, Quant},
-    weights::Weight,
+    weights::{Weight, ensure_finite},
 };
 
 use crate::{
@@ -115,11 +115,7 @@ impl Matrix {
                 }
             }
         });
-        ensure!(
-            finite.into_inner(),
-            CorruptModel,
-            "it holds values that are not finite; download the file again"
-        );
+        ensure_finite(finite.into_inner())?;
         self.loaded_rows = end;
         Ok(())
     }

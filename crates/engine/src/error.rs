@@ -4,6 +4,7 @@ pub type Result<T> = core::result::Result<T, Error>;
 
 /// The stable part of an error: programs branch on it, people read the message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum ErrorCode {
     Network,
     Http,
@@ -14,6 +15,7 @@ pub enum ErrorCode {
     Quota,
     OutOfMemory,
     BackendUnavailable,
+    DeviceLost,
     ContextOverflow,
     Template,
     InvalidArgument,
@@ -33,6 +35,7 @@ impl ErrorCode {
             Self::Quota => "quota",
             Self::OutOfMemory => "out-of-memory",
             Self::BackendUnavailable => "backend-unavailable",
+            Self::DeviceLost => "device-lost",
             Self::ContextOverflow => "context-overflow",
             Self::Template => "template",
             Self::InvalidArgument => "invalid-argument",
@@ -44,6 +47,7 @@ impl ErrorCode {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Error {
     pub code: ErrorCode,
     pub message: String,

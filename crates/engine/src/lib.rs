@@ -14,6 +14,7 @@ mod error;
 pub mod format;
 pub mod generation;
 pub mod gguf;
+mod miniature;
 pub mod pages;
 pub mod plan;
 pub mod reference;

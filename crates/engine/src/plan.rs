@@ -1,6 +1,7 @@
 //! The one forward pass, as a flat list of operations. Only the number of rows varies between steps.
 
-use alloc::vec::Vec;
+use alloc::{vec, vec::Vec};
+use core::ops::Range;
 
 use crate::{
     rope::Rope,
@@ -13,9 +14,15 @@ pub type BufferId = usize;
 
 /// The reference back end defines what each of these computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Op {
     Embed {
         table: WeightId,
+        out: BufferId,
+    },
+    /// Takes one of the batch's inputs, such as the residual stream from another back end.
+    Receive {
+        index: usize,
         out: BufferId,
     },
     Norm {
@@ -59,11 +66,57 @@ pub enum Op {
     },
 }
 
+impl Op {
+    /// The buffers whose contents it needs.
+    pub fn reads(self) -> Vec<BufferId> {
+        match self {
+            Self::Embed { .. } | Self::Receive { .. } => Vec::new(),
+            Self::Norm { input, .. } | Self::MatMul { input, .. } => vec![input],
+            Self::Rope { buffer, .. } | Self::Attention { query: buffer, .. } => vec![buffer],
+            Self::CacheWrite { key, value, .. } => vec![key, value],
+            Self::KeepOutputRows { buffers } => buffers.to_vec(),
+            Self::GatedActivation { gate, up } => vec![gate, up],
+            Self::Add { input, sum } => vec![input, sum],
+        }
+    }
+
+    /// The buffer that it fills with new values.
+    pub fn writes(self) -> Option<BufferId> {
+        match self {
+            Self::Embed { out, .. }
+            | Self::Receive { out, .. }
+            | Self::Norm { out, .. }
+            | Self::MatMul { out, .. }
+            | Self::Attention { out, .. }
+            | Self::Rope { buffer: out, .. }
+            | Self::GatedActivation { gate: out, .. }
+            | Self::Add { sum: out, .. } => Some(out),
+            Self::CacheWrite { .. } | Self::KeepOutputRows { .. } => None,
+        }
+    }
+
+    pub fn weight(self) -> Option<WeightId> {
+        match self {
+            Self::Embed { table: weight, .. } | Self::MatMul { weight, .. } => Some(weight),
+            Self::Norm { norm, .. } => Some(norm.weight),
+            Self::Rope { rope, .. } => rope.divisors,
+            Self::Receive { .. }
+            | Self::CacheWrite { .. }
+            | Self::KeepOutputRows { .. }
+            | Self::Attention { .. }
+            | Self::GatedActivation { .. }
+            | Self::Add { .. } => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Plan {
     pub ops: Vec<Op>,
     /// The width of each buffer.
     pub buffers: Vec<usize>,
+    /// One that no operation uses has no rows, and is not loaded.
     pub weights: Vec<Weight>,
     /// The shape of each attention layer's cache.
     pub caches: Vec<Heads>,
@@ -72,16 +125,37 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(spec: &ModelSpec) -> Self {
+        Self::of_layers(spec, 0..spec.layers.len())
+    }
+
+    /// A cut of the forward pass. One that starts late receives the residual stream, and one that ends early
+    /// gives it as its logits.
+    pub fn of_layers(spec: &ModelSpec, layers: Range<usize>) -> Self {
         let mut builder =
             Builder { plan: Self { weights: spec.weights.clone(), ..Self::default() }, slots: Vec::new() };
         let residual = builder.buffer(Slot::Residual, spec.width);
-        builder.plan.ops.push(Op::Embed { table: spec.embedding, out: residual });
-        for (index, layer) in spec.layers.iter().enumerate() {
-            builder.layer(layer, residual, index + 1 == spec.layers.len());
+        builder.plan.ops.push(match layers.start {
+            0 => Op::Embed { table: spec.embedding, out: residual },
+            _ => Op::Receive { index: 0, out: residual },
+        });
+        for index in layers.clone() {
+            builder.layer(&spec.layers[index], residual, index + 1 == spec.layers.len());
         }
-        let normed = builder.norm(residual, spec.output_norm);
-        builder.plan.logits = builder.matmul(normed, spec.output, Slot::Logits);
-        builder.plan
+        builder.plan.logits = if layers.end == spec.layers.len() {
+            let normed = builder.norm(residual, spec.output_norm);
+            builder.matmul(normed, spec.output, Slot::Logits)
+        } else {
+            residual
+        };
+        builder.plan.without_unused_weights()
+    }
+
+    #[must_use]
+    pub fn without_unused_weights(mut self) -> Self {
+        let mut rows = vec![0; self.weights.len()];
+        self.ops.iter().filter_map(|op| op.weight()).for_each(|id| rows[id] = self.weights[id].rows);
+        self.weights.iter_mut().zip(rows).for_each(|(weight, rows)| weight.rows = rows);
+        self
     }
 
     pub fn vocabulary(&self) -> usize {

@@ -1,7 +1,7 @@
 //! The scalar back end. It defines each operation, and every other back end is tested against it.
 
 use alloc::{vec, vec::Vec};
-use core::task::Poll;
+use core::task::{Poll, Waker};
 
 use half::f16;
 
@@ -49,11 +49,21 @@ impl Reference {
         values
     }
 
-    fn execute(&mut self, op: Op) {
+    /// A buffer's rows, one after another.
+    pub fn buffer(&self, id: BufferId) -> Vec<f32> {
+        self.buffers[id].concat()
+    }
+
+    /// Runs one operation on the batch that was submitted.
+    pub fn execute(&mut self, op: Op) {
         match op {
             Op::Embed { table, out } => {
                 self.buffers[out] =
                     self.batch.rows.iter().map(|row| self.weight_row(table, row.token as usize)).collect();
+            }
+            Op::Receive { index, out } => {
+                let rows = self.batch.inputs[index].chunks(self.plan.buffers[out]);
+                self.buffers[out] = rows.map(<[f32]>::to_vec).collect();
             }
             Op::Norm { input, norm, out } => {
                 let gains = self.weight_row(norm.weight, 0);
@@ -109,7 +119,7 @@ impl Reference {
     }
 
     fn combine(&mut self, target: BufferId, other: BufferId, function: fn(f32, f32) -> f32) {
-        let other = self.buffers[other].concat();
+        let other = self.buffer(other);
         self.buffers[target].iter_mut().flatten().zip(other).for_each(|(x, y)| *x = function(*x, y));
     }
 
@@ -163,9 +173,9 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn poll(&mut self) -> Poll<Result<()>> {
-        for index in 0..self.plan.ops.len() {
-            self.execute(self.plan.ops[index]);
+    fn poll(&mut self, _: &Waker) -> Poll<Result<()>> {
+        if !self.batch.rows.is_empty() {
+            (0..self.plan.ops.len()).for_each(|index| self.execute(self.plan.ops[index]));
         }
         Poll::Ready(Ok(()))
     }

@@ -6,6 +6,7 @@ use crate::weights::WeightId;
 
 /// Rotates adjacent pairs of the first `dimensions` values of each head.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Rope {
     pub dimensions: usize,
     pub base: f32,

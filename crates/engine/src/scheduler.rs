@@ -16,6 +16,8 @@ struct Sequence {
     tokens: Vec<Token>,
     /// How many of `tokens` are in the cache.
     computed: usize,
+    /// Rows under way past `tokens`, whose tokens the back end is still choosing.
+    ahead: usize,
     /// How many were found there when the sequence first started.
     reused: Option<usize>,
     shares_pages: bool,
@@ -30,7 +32,7 @@ impl Sequence {
     }
 
     fn pages_missing(&self) -> usize {
-        self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len()
+        (self.tokens.len() + self.ahead).div_ceil(PAGE_TOKENS) - self.pages.len()
     }
 
     fn reuse_prefix(&mut self, pool: &mut PagePool) {
@@ -56,6 +58,7 @@ impl Sequence {
     fn release(&mut self, pool: &mut PagePool) {
         pool.release(&mem::take(&mut self.pages));
         self.computed = 0;
+        self.ahead = 0;
         self.prefix = Prefix::default();
     }
 }
@@ -91,6 +94,7 @@ impl Scheduler {
             id,
             tokens,
             computed: 0,
+            ahead: 0,
             reused: None,
             shares_pages,
             pages: Vec::new(),
@@ -109,6 +113,7 @@ impl Scheduler {
     pub fn append(&mut self, id: SequenceId, token: Token) {
         if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
             sequence.tokens.push(token);
+            sequence.ahead = sequence.ahead.saturating_sub(1);
         }
     }
 
@@ -157,6 +162,41 @@ impl Scheduler {
             }
         }
         (batch, shares)
+    }
+
+    /// Makes a chained batch, with the next row of every running sequence. `source` gives the output of the
+    /// last batch that a sequence continues from. There is none if a sequence could start or must give way.
+    pub fn schedule_ahead(
+        &mut self,
+        source: impl Fn(SequenceId) -> Option<usize>,
+    ) -> Option<(Batch, Vec<Share>)> {
+        let sources: Vec<_> =
+            self.running.iter().map(|sequence| source(sequence.id)).collect::<Option<_>>()?;
+        let could_admit = !self.waiting.is_empty() && self.running.len() < self.max_running;
+        let is_at_page_end = |sequence: &&Sequence| {
+            sequence.tokens.len() + sequence.ahead == sequence.pages.len() * PAGE_TOKENS
+        };
+        if could_admit || self.running.iter().filter(is_at_page_end).count() > self.pool.available() {
+            return None;
+        }
+        let (mut batch, mut shares) = (Batch { is_chained: true, ..Batch::default() }, Vec::new());
+        for (sequence, source) in self.running.iter_mut().zip(sources) {
+            let position = sequence.tokens.len() + sequence.ahead;
+            sequence.ahead += 1;
+            sequence.reserve(&mut self.pool);
+            batch.push(&[source as Token], position, &sequence.pages, 1);
+            shares.push(Share { id: sequence.id, rows: 1, gives_logits: true });
+        }
+        Some((batch, shares))
+    }
+
+    /// For when the bytes of the cache are gone. Every sequence is computed again.
+    pub fn forget_cache(&mut self) {
+        while let Some(mut sequence) = self.running.pop() {
+            sequence.release(&mut self.pool);
+            self.waiting.push_front(sequence);
+        }
+        self.pool = PagePool::new(self.pool.capacity());
     }
 
     /// Records that a share has been computed. A sequence that was removed meanwhile is ignored.

@@ -30,6 +30,7 @@ pub struct Layer {
 
 /// Root-mean-square normalisation.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Norm {
     pub weight: WeightId,
     pub epsilon: f32,
@@ -47,6 +48,7 @@ pub struct Attention {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Heads {
     pub query: usize,
     pub key_value: usize,

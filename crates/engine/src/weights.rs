@@ -8,6 +8,7 @@ use crate::{Result, bail, ensure, error, format::TensorType, gguf::TensorInfo};
 pub type WeightId = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Weight {
     pub kind: TensorType,
     pub columns: usize,
@@ -24,6 +25,18 @@ impl Weight {
     pub fn bytes(&self) -> u64 {
         self.row_bytes() as u64 * self.rows as u64
     }
+
+    /// Widens a vector to f32.
+    pub fn decode_vector(&self, bytes: &[u8], out: &mut [f32]) -> Result<()> {
+        self.kind.decode(bytes, &mut out[..self.columns]);
+        ensure_finite(out.iter().all(|value| value.is_finite()))
+    }
+}
+
+/// The error for a tensor that a back end found not to be finite.
+pub fn ensure_finite(is_finite: bool) -> Result<()> {
+    ensure!(is_finite, CorruptModel, "it holds values that are not finite; download the file again");
+    Ok(())
 }
 
 /// Far above any real model's width or vocabulary, and low enough that a row's size fits 32 bits.

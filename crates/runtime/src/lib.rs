@@ -2,22 +2,27 @@
 //!
 //! Options arrive as JSON, so that the npm package and the command share one set of checks.
 
+mod active;
 mod chat;
 mod fields;
 pub mod hub;
+mod hybrid;
 mod loader;
 mod memory;
 mod model;
 mod options;
+mod pace;
+mod placement;
 mod reply;
 mod screen;
 
 pub use chat::{ChatTemplate, Message};
 pub use fields::parse_json;
 pub use hub::shard_urls;
-pub use loader::{Loader, MakeBackend, Parts, Read};
+pub use loader::{Loader, Parts, Read};
 pub use memory::MemoryPlan;
 pub use model::{Clock, Event, Model, RequestId};
-pub use options::{Input, LoadOptions, Request, TokenizeOptions};
+pub use options::{BackendChoice, Input, LoadOptions, Request, TokenizeOptions};
+pub use placement::{Devices, MakeCpu, MakeGpu, Placement};
 pub use reply::Reply;
 pub use screen::Screen;

@@ -1,21 +1,28 @@
-//! Loads a model through a small window. The host reads what is [`wanted`](Loader::wanted) and feeds it.
+//! Loads a model through a small window. The host [polls](Loader::poll), reads what is
+//! [`wanted`](Loader::wanted) and feeds it, until nothing is.
 
-use std::mem;
+use std::{
+    mem,
+    task::{Poll, Waker, ready},
+};
 
 use minnow_engine::{
-    Result, arch,
-    backend::{Backend, LOAD_ROWS},
+    Result, Token, arch,
+    backend::{Backend, Batch, LOAD_ROWS, block_on},
     bail, ensure,
     gguf::{Header, HeaderReader, TensorInfo, merge_shards},
-    plan::Plan,
+    pages::PAGE_TOKENS,
     tokenizer::Tokenizer,
     weights::{Weight, WeightId},
 };
 
-use crate::{ChatTemplate, LoadOptions, MemoryPlan};
+use crate::{ChatTemplate, Devices, LoadOptions, Placement, placement::Placer};
 
 /// Small enough to stay in the processor's cache between the read and the repacking.
 const WINDOW_BYTES: usize = 1 << 20;
+
+/// The warm-up decodes a token this many pages deep, to reach the kernels that merge spans of the cache.
+const WARM_UP_PAGES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Read {
@@ -23,8 +30,6 @@ pub struct Read {
     pub offset: u64,
     pub bytes: usize,
 }
-
-pub type MakeBackend = Box<dyn FnOnce(Plan) -> Result<Box<dyn Backend>>>;
 
 /// A loaded model, before anything is scheduled on it.
 pub struct Parts {
@@ -35,12 +40,47 @@ pub struct Parts {
     pub architecture: &'static str,
     pub parameters: u64,
     pub weight_bytes: u64,
-    pub context_length: usize,
+    pub placement: Placement,
+}
+
+/// Stands in for a back end that is gone.
+pub struct Vacant;
+
+impl Backend for Vacant {
+    fn load(&mut self, _: WeightId, _: usize, _: &[u8]) -> Result<()> {
+        self.submit(Batch::default())
+    }
+
+    fn submit(&mut self, _: Batch) -> Result<()> {
+        bail!(DeviceLost, "the GPU device was lost")
+    }
+
+    fn poll(&mut self, _: &Waker) -> Poll<Result<()>> {
+        Poll::Ready(self.submit(Batch::default()))
+    }
+
+    fn logits(&mut self, _: usize) -> &mut [f32] {
+        &mut []
+    }
+
+    fn cache_bytes(&self) -> u64 {
+        0
+    }
+}
+
+struct Filling {
+    parts: Parts,
+    placer: Placer,
+    tensors: Vec<(TensorInfo, Weight)>,
+    next: WeightId,
+    row: usize,
+    /// What is left to run once the weights are in, last first.
+    warm_up: Vec<Batch>,
 }
 
 enum Stage {
-    Headers { done: Vec<Header>, reader: HeaderReader, make_backend: MakeBackend },
-    Weights { parts: Box<Parts>, tensors: Vec<(TensorInfo, Weight)>, next: WeightId, row: usize },
+    Headers { done: Vec<Header>, reader: HeaderReader, devices: Devices },
+    Weights(Box<Filling>),
     Failed,
 }
 
@@ -52,10 +92,22 @@ pub struct Loader {
 
 impl Loader {
     /// `sizes` are those of the shards, in any order.
-    pub fn new(sizes: Vec<u64>, options: LoadOptions, make_backend: MakeBackend) -> Result<Self> {
+    pub fn new(sizes: Vec<u64>, options: LoadOptions, devices: Devices) -> Result<Self> {
         let Some(&first) = sizes.first() else { bail!(InvalidArgument, "no model file was given") };
-        let stage = Stage::Headers { done: Vec::new(), reader: HeaderReader::new(first), make_backend };
+        let stage = Stage::Headers { done: Vec::new(), reader: HeaderReader::new(first), devices };
         Ok(Self { sizes, options, stage })
+    }
+
+    /// Ready when the back end can take more, or has warmed up. If the GPU fails, the weights start again elsewhere.
+    pub fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        let Stage::Weights(filling) = &mut self.stage else { return Poll::Ready(Ok(())) };
+        while let Err(cause) = ready!(filling.settle(waker)) {
+            if let Err(error) = filling.start_again(cause) {
+                self.stage = Stage::Failed;
+                return Poll::Ready(Err(error));
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// The bytes to feed next, until the model is whole.
@@ -69,14 +121,7 @@ impl Loader {
                     bytes: (range.end - range.start) as usize,
                 })
             }
-            Stage::Weights { tensors, next, row, .. } => tensors.get(*next).map(|(tensor, weight)| {
-                let fitting = (WINDOW_BYTES / weight.row_bytes() / LOAD_ROWS).max(1) * LOAD_ROWS;
-                Read {
-                    shard: tensor.shard,
-                    offset: tensor.offset + *row as u64 * weight.row_bytes() as u64,
-                    bytes: fitting.min(weight.rows - row) * weight.row_bytes(),
-                }
-            }),
+            Stage::Weights(filling) => filling.wanted(),
             Stage::Failed => None,
         }
     }
@@ -85,7 +130,7 @@ impl Loader {
         let is_whole = self.wanted().is_some_and(|read| read.bytes == bytes.len());
         ensure!(is_whole, CorruptModel, "the file changed while it was being read; load it again");
         self.stage = match mem::replace(&mut self.stage, Stage::Failed) {
-            Stage::Headers { mut done, mut reader, make_backend } => {
+            Stage::Headers { mut done, mut reader, devices } => {
                 let (shard, shards) = (done.len(), self.sizes.len());
                 let fed = reader.feed(bytes);
                 if let Some(header) = fed.map_err(|error| {
@@ -95,20 +140,14 @@ impl Loader {
                     reader = HeaderReader::new(self.sizes.get(done.len()).copied().unwrap_or(0));
                 }
                 if done.len() < shards {
-                    Stage::Headers { done, reader, make_backend }
+                    Stage::Headers { done, reader, devices }
                 } else {
-                    prepare(merge_shards(done)?, &self.options, make_backend)?
+                    prepare(merge_shards(done)?, &self.options, devices)?
                 }
             }
-            Stage::Weights { mut parts, tensors, next, row } => {
-                let (tensor, weight) = &tensors[next];
-                parts
-                    .backend
-                    .load(next, row, bytes)
-                    .map_err(|error| error.within(&format!("tensor {}", tensor.name)))?;
-                let row = row + bytes.len() / weight.row_bytes();
-                let (next, row) = if row == weight.rows { (next + 1, 0) } else { (next, row) };
-                Stage::Weights { parts, tensors, next, row }
+            Stage::Weights(mut filling) => {
+                filling.feed(bytes)?;
+                Stage::Weights(filling)
             }
             Stage::Failed => Stage::Failed,
         };
@@ -119,27 +158,28 @@ impl Loader {
     pub fn load_slices(
         shards: &[&[u8]],
         options: LoadOptions,
-        make_backend: MakeBackend,
+        devices: Devices,
         mut consumed: impl FnMut(Read),
     ) -> Result<Parts> {
         let mut loader =
-            Self::new(shards.iter().map(|shard| shard.len() as u64).collect(), options, make_backend)?;
+            Self::new(shards.iter().map(|shard| shard.len() as u64).collect(), options, devices)?;
         while let Some(read) = loader.wanted() {
             loader.feed(&shards[read.shard][read.offset as usize..][..read.bytes])?;
             consumed(read);
+            block_on(|waker| loader.poll(waker))?;
         }
         loader.finish()
     }
 
     pub fn finish(self) -> Result<Parts> {
         match self.stage {
-            Stage::Weights { parts, tensors, next, .. } if next == tensors.len() => Ok(*parts),
+            Stage::Weights(filling) if filling.wanted().is_none() => Ok(filling.parts),
             _ => bail!(Internal, "the model has not finished loading"),
         }
     }
 }
 
-fn prepare(header: Header, options: &LoadOptions, make_backend: MakeBackend) -> Result<Stage> {
+fn prepare(header: Header, options: &LoadOptions, devices: Devices) -> Result<Stage> {
     let spec = arch::describe(&header)?;
     let tokenizer = Tokenizer::new(&header.metadata)?;
     ensure!(
@@ -157,19 +197,72 @@ fn prepare(header: Header, options: &LoadOptions, make_backend: MakeBackend) -> 
             "the model has no chat template; give it a plain {{ prompt }}, or load it with a chatTemplate"
         )),
     };
-    let plan = Plan::new(&spec);
-    let parts = Parts {
-        context_length: MemoryPlan::new(&plan, spec.context_length, options)?.context_length,
-        architecture: spec.architecture,
-        parameters: header.parameters(),
-        weight_bytes: plan.weight_bytes(),
-        tokenizer,
-        template,
-        backend: {
-            drop(header.metadata);
-            make_backend(plan)?
-        },
+    let (parameters, architecture, weights) = (header.parameters(), spec.architecture, spec.weights.clone());
+    drop(header.metadata);
+    let mut placer = Placer::new(devices, options.clone(), spec)?;
+    let (placement, backend) = placer.place()?;
+    let (warm_up, weight_bytes) = (warm_up(&placement), weights.iter().map(Weight::bytes).sum());
+    let parts = Parts { backend, tokenizer, template, architecture, parameters, weight_bytes, placement };
+    let tensors = header.tensors.into_iter().zip(weights).collect();
+    Ok(Stage::Weights(Box::new(Filling { parts, placer, tensors, next: 0, row: 0, warm_up })))
+}
+
+/// A token, so that a GPU has had all of the weights and run its shaders before it is trusted. In a browser the
+/// CPU gets a short prompt too, so that its kernels are optimised before the first request.
+fn warm_up(placement: &Placement) -> Vec<Batch> {
+    let batch = |tokens: &[Token], end: usize| {
+        let mut batch = Batch::default();
+        // Every page is the same one, so the depth takes no memory.
+        batch.push(tokens, end - tokens.len(), &[0; WARM_UP_PAGES], 1);
+        batch
     };
-    let tensors = header.tensors.into_iter().zip(spec.weights).collect();
-    Ok(Stage::Weights { parts: Box::new(parts), tensors, next: 0, row: 0 })
+    match placement.gpu_layers {
+        1.. => vec![batch(&[0], 1)],
+        0 if cfg!(target_arch = "wasm32") => {
+            vec![batch(&[0], WARM_UP_PAGES * PAGE_TOKENS), batch(&[0; PAGE_TOKENS], PAGE_TOKENS)]
+        }
+        0 => Vec::new(),
+    }
+}
+
+impl Filling {
+    fn wanted(&self) -> Option<Read> {
+        let (tensor, weight) = self.tensors.get(self.next)?;
+        let fitting = (WINDOW_BYTES / weight.row_bytes() / LOAD_ROWS).max(1) * LOAD_ROWS;
+        Some(Read {
+            shard: tensor.shard,
+            offset: tensor.offset + self.row as u64 * weight.row_bytes() as u64,
+            bytes: fitting.min(weight.rows - self.row) * weight.row_bytes(),
+        })
+    }
+
+    fn feed(&mut self, bytes: &[u8]) -> Result<()> {
+        let (tensor, weight) = &self.tensors[self.next];
+        let loaded = self.parts.backend.load(self.next, self.row, bytes);
+        if let Err(cause) = loaded {
+            return self.start_again(cause.within(&format!("tensor {}", tensor.name)));
+        }
+        self.row += bytes.len() / weight.row_bytes();
+        if self.row == weight.rows {
+            (self.next, self.row) = (self.next + 1, 0);
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        loop {
+            ready!(self.parts.backend.poll(waker))?;
+            let is_whole = self.next == self.tensors.len();
+            let Some(batch) = self.warm_up.pop_if(|_| is_whole) else { return Poll::Ready(Ok(())) };
+            self.parts.backend.submit(batch)?;
+        }
+    }
+
+    fn start_again(&mut self, cause: minnow_engine::Error) -> Result<()> {
+        self.parts.backend = Box::new(Vacant);
+        self.placer.retreat(self.parts.placement.gpu_layers, cause)?;
+        (self.parts.placement, self.parts.backend) = self.placer.place()?;
+        (self.next, self.row, self.warm_up) = (0, 0, warm_up(&self.parts.placement));
+        Ok(())
+    }
 }

@@ -1,84 +1,75 @@
 //! Drives requests through the scheduler and a back end, a short step at a time.
 
-use std::task::Poll;
+use std::{
+    collections::VecDeque,
+    task::{Poll, Waker},
+};
 
 use minnow_engine::{
-    Error, Result, Token,
-    backend::Batch,
+    Error, ErrorCode, Result, Token,
+    backend::{Batch, Selection},
     ensure, error,
-    generation::{FinishReason, Generation},
-    pages::PAGE_TOKENS,
+    generation::{Choice, Generation},
     scheduler::{Scheduler, SequenceId, Share},
 };
 
-use crate::{Input, LoadOptions, Parts, Reply, Request, TokenizeOptions};
+use crate::{
+    Input, LoadOptions, Parts, Reply, Request, TokenizeOptions, active::Active, loader::Vacant, pace::Pace,
+};
 
 pub type RequestId = SequenceId;
 
 /// Milliseconds since 1970, never going back.
 pub type Clock = fn() -> f64;
 
-const DEFAULT_CONCURRENT: usize = 4;
 const MAX_WAITING: usize = 1024;
-
-/// Prompt rows in a step. More would share each unpacking further, but no longer fit the second cache.
-const PROMPT_ROWS: usize = 128;
-/// While a stream is running, prompts get about this long of each step, and at least this many rows.
-const SHARED_STEP_MS: f64 = 100.0;
-const MIN_PROMPT_ROWS: usize = 8;
-
-/// The warm-up decodes a token this many pages deep, to reach the kernels that merge spans of the cache.
-const WARM_UP_PAGES: usize = 32;
 
 #[derive(Debug)]
 pub enum Event {
     /// A token was chosen. Its text is empty while a character or a possible stop string is unfinished.
     Token(RequestId, String),
     Done(RequestId, Result<Reply>),
+    /// The GPU is gone. Requests wait until the host calls [`Model::resume`] or [`Model::abandon`].
+    DeviceLost(Error),
 }
 
-struct Active {
-    id: RequestId,
-    generation: Generation,
-    prompt_tokens: usize,
-    /// How much of the text has gone out in events.
-    sent_bytes: usize,
-    samples: usize,
-    requested_at: f64,
-    scheduled_at: Option<f64>,
-    first_token_at: f64,
+/// A batch that the back end is working on.
+struct Flight {
+    /// Those whose requests still run, each with the number of its output if it has one.
+    shares: Vec<(Share, Option<usize>)>,
+    rows: usize,
+    has_choices: bool,
+    is_chained: bool,
 }
 
 pub struct Model {
     pub parts: Parts,
+    /// Woken when another [`step`](Self::step) is worthwhile. Only a browser's GPU makes a caller wait for it.
+    pub waker: Waker,
     clock: Clock,
     scheduler: Scheduler,
     requests: Vec<Active>,
-    /// The shares of the batch that the back end is working on, and when it started.
-    in_flight: Option<(Vec<Share>, f64)>,
-    ms_per_prompt_row: f64,
+    /// Oldest first. All but the first are chained.
+    flights: VecDeque<Flight>,
+    /// When the back end could start on the first of them.
+    started_at: f64,
+    pace: Pace,
+    is_lost: bool,
 }
 
 impl Model {
-    /// Runs a short prompt and a token, so that a browser has optimised the kernels before the first request.
-    pub fn new(mut parts: Parts, options: &LoadOptions, clock: Clock) -> Result<Self> {
-        let tokens: Vec<_> = (0..PAGE_TOKENS).map(|index| (index % parts.tokenizer.len()) as Token).collect();
-        for (tokens, position) in [(&tokens[..], 0), (&tokens[..1], WARM_UP_PAGES * PAGE_TOKENS - 1)] {
-            let mut batch = Batch::default();
-            // Every page is the same one, so the depth takes no memory.
-            batch.push(tokens, position, &[0; WARM_UP_PAGES], 1);
-            parts.backend.run(batch)?;
-        }
-        let scheduler =
-            Scheduler::new(parts.context_length, options.max_concurrent.unwrap_or(DEFAULT_CONCURRENT));
-        Ok(Self {
-            parts,
+    pub fn new(parts: Parts, options: &LoadOptions, clock: Clock) -> Self {
+        Self {
+            waker: Waker::noop().clone(),
             clock,
-            scheduler,
+            scheduler: Scheduler::new(parts.placement.context_length, options.concurrency()),
             requests: Vec::new(),
-            in_flight: None,
-            ms_per_prompt_row: SHARED_STEP_MS,
-        })
+            flights: VecDeque::new(),
+            started_at: 0.0,
+            pace: Pace::new(parts.placement.gpu_layers > 0),
+            is_lost: false,
+            parts,
+        }
     }
 
     pub fn tokenize(&self, text: &str, options: TokenizeOptions) -> Vec<Token> {
@@ -108,7 +99,7 @@ impl Model {
         Ok(tokens)
     }
 
-    /// Queues a request. Its `id` must not be that of one that is running, or was cancelled in this step.
+    /// Queues a request. Its `id` must not be that of one that is running.
     pub fn start(&mut self, id: RequestId, request: Request) -> Result<()> {
         let requested_at = (self.clock)();
         ensure!(
@@ -117,10 +108,10 @@ impl Model {
             "{MAX_WAITING} requests are already waiting; let some finish first"
         );
         let prompt = self.prompt(&request.input, request.thinking)?;
-        let Parts { tokenizer, context_length, .. } = &self.parts;
+        let (tokenizer, context_length) = (&self.parts.tokenizer, self.parts.placement.context_length);
         ensure!(!prompt.is_empty(), InvalidArgument, "the prompt is empty");
         ensure!(
-            prompt.len() < *context_length,
+            prompt.len() < context_length,
             ContextOverflow,
             "the prompt has {} tokens, which leaves no room in a context of {context_length}; shorten it, or load \
              the model with a larger contextLength",
@@ -129,22 +120,9 @@ impl Model {
         let biased = request.settings.sampling.logit_bias.iter().map(|&(token, _)| token);
         tokenizer.check(biased).map_err(|error| error.within("logitBias"))?;
         let continues = !matches!(request.input, Input::Messages(_));
-        self.requests.push(Active {
-            id,
-            generation: Generation::new(
-                request.settings,
-                tokenizer,
-                &prompt,
-                context_length - prompt.len(),
-                continues,
-            ),
-            prompt_tokens: prompt.len(),
-            sent_bytes: 0,
-            samples: 0,
-            requested_at,
-            scheduled_at: None,
-            first_token_at: requested_at,
-        });
+        let generation =
+            Generation::new(request.settings, tokenizer, &prompt, context_length - prompt.len(), continues);
+        self.requests.push(Active::new(id, generation, prompt.len(), requested_at));
         self.scheduler.add(id, prompt, request.cache_prompt);
         Ok(())
     }
@@ -153,8 +131,10 @@ impl Model {
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.remove(id);
         self.requests.retain(|request| request.id != id);
-        let is_wanted = |share: &Share| self.requests.iter().any(|request| request.id == share.id);
-        self.in_flight.take_if(|(shares, _)| !shares.iter().any(is_wanted));
+        self.flights.iter_mut().for_each(|flight| flight.shares.retain(|(share, _)| share.id != id));
+        if self.flights.iter().all(|flight| flight.shares.is_empty()) {
+            self.flights.clear();
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -163,33 +143,47 @@ impl Model {
 
     /// Does a short piece of work. Call it until the model is idle.
     pub fn step(&mut self) -> Vec<Event> {
-        let (shares, started_at) = match self.in_flight.take() {
-            Some(in_flight) => in_flight,
-            None if self.is_idle() => return Vec::new(),
-            None => {
-                let (batch, shares) = self.scheduler.schedule(self.prompt_rows());
-                let now = (self.clock)();
-                for request in self
-                    .requests
-                    .iter_mut()
-                    .filter(|request| shares.iter().any(|share| share.id == request.id))
-                {
-                    request.scheduled_at.get_or_insert(now);
-                }
-                if let Err(error) = self.parts.backend.submit(batch) {
-                    return self.fail(&shares, &error);
-                }
-                (shares, now)
-            }
-        };
-        match self.parts.backend.poll() {
-            Poll::Pending => {
-                self.in_flight = Some((shares, started_at));
-                Vec::new()
-            }
-            Poll::Ready(Err(error)) => self.fail(&shares, &error),
-            Poll::Ready(Ok(())) => self.complete(&shares, started_at),
+        if self.is_idle() || self.is_lost {
+            return Vec::new();
         }
+        let outcome = match self.launch() {
+            Ok(()) => self.parts.backend.poll(&self.waker),
+            Err(error) => Poll::Ready(Err(error)),
+        };
+        let Poll::Ready(result) = outcome else { return Vec::new() };
+        self.waker.wake_by_ref();
+        match result {
+            Ok(()) => self.flights.pop_front().map_or(Vec::new(), |flight| self.complete(&flight)),
+            Err(error) if error.code == ErrorCode::DeviceLost => {
+                self.flights.clear();
+                self.scheduler.forget_cache();
+                // Its memory is needed for the next one.
+                self.parts.backend = Box::new(Vacant);
+                self.is_lost = true;
+                vec![Event::DeviceLost(error)]
+            }
+            Err(error) => {
+                let first = self.flights.front().into_iter().flat_map(|flight| &flight.shares);
+                self.fail(first.map(|(share, _)| share.id).collect(), &error)
+            }
+        }
+    }
+
+    /// Carries on after a lost device, with the same model loaded again at the same context length.
+    pub fn resume(&mut self, parts: Parts) -> Result<()> {
+        let identity = |parts: &Parts| {
+            (parts.parameters, parts.weight_bytes, parts.tokenizer.len(), parts.placement.context_length)
+        };
+        ensure!(identity(&parts) == identity(&self.parts), DeviceLost, "the model's file has changed");
+        self.pace = Pace::new(parts.placement.gpu_layers > 0);
+        (self.parts, self.is_lost) = (parts, false);
+        Ok(())
+    }
+
+    /// Fails every request. After a lost device, the next one gives [`Event::DeviceLost`] again.
+    pub fn abandon(&mut self, error: &Error) -> Vec<Event> {
+        self.is_lost = false;
+        self.fail(self.requests.iter().map(|request| request.id).collect(), error)
     }
 
     /// Runs one request to its end, for callers that may block and have no other request.
@@ -205,52 +199,89 @@ impl Model {
                 match event {
                     Event::Token(_, text) => on_token(&text).inspect_err(|_| self.cancel(id))?,
                     Event::Done(_, result) => return result,
+                    Event::DeviceLost(error) => {
+                        self.abandon(&error);
+                        return Err(error);
+                    }
                 }
             }
         }
         Err(error!(Internal, "the request was lost"))
     }
 
-    fn prompt_rows(&self) -> usize {
-        if self.scheduler.is_decoding() {
-            ((SHARED_STEP_MS / self.ms_per_prompt_row) as usize).clamp(MIN_PROMPT_ROWS, PROMPT_ROWS)
-        } else {
-            PROMPT_ROWS
-        }
+    /// How the back end is to choose a request's token, after those of the batches under way.
+    fn choice(&self, id: RequestId) -> Option<Choice> {
+        let request = self.requests.iter().find(|request| request.id == id)?;
+        request.generation.choice(&self.parts.tokenizer, self.flights.len())
     }
 
-    fn fail(&mut self, shares: &[Share], error: &Error) -> Vec<Event> {
-        let mut events = Vec::new();
-        for share in shares {
-            if self.requests.iter().any(|request| request.id == share.id) {
-                self.cancel(share.id);
-                events.push(Event::Done(share.id, Err(error.clone())));
+    /// Gives the back end a batch if it has none, and then chains more to it while sampling allows.
+    fn launch(&mut self) -> Result<()> {
+        if self.flights.is_empty() {
+            let (batch, shares) =
+                self.scheduler.schedule(self.pace.prompt_rows(self.scheduler.is_decoding()));
+            self.started_at = (self.clock)();
+            for request in &mut self.requests {
+                if shares.iter().any(|share| share.id == request.id) {
+                    request.scheduled_at.get_or_insert(self.started_at);
+                }
             }
+            self.submit(batch, shares)?;
         }
-        events
+        while self.parts.backend.selection() == Selection::Chains
+            && self.flights.len() < self.pace.chain_length()
+            && let Some(last) = self.flights.back().filter(|last| last.has_choices)
+            && last.shares.iter().all(|(share, _)| self.choice(share.id).is_some())
+            && let Some((batch, shares)) =
+                self.scheduler.schedule_ahead(|id| last.shares.iter().find(|(share, _)| share.id == id)?.1)
+        {
+            self.submit(batch, shares)?;
+        }
+        Ok(())
     }
 
-    fn complete(&mut self, shares: &[Share], started_at: f64) -> Vec<Event> {
-        let rows: usize = shares.iter().map(|share| share.rows).sum();
-        if rows >= MIN_PROMPT_ROWS {
-            self.ms_per_prompt_row = ((self.clock)() - started_at) / rows as f64;
+    fn submit(&mut self, mut batch: Batch, shares: Vec<Share>) -> Result<()> {
+        if self.parts.backend.selection() >= Selection::Tokens {
+            // If one output needs its logits, all of them come back.
+            let choices = shares.iter().filter(|share| share.gives_logits).map(|share| self.choice(share.id));
+            batch.choices = choices.collect::<Option<_>>().unwrap_or_default();
         }
-        shares.iter().for_each(|&share| self.scheduler.complete(share));
+        let mut outputs = 0..;
+        self.flights.push_back(Flight {
+            shares: shares
+                .into_iter()
+                .map(|share| (share, share.gives_logits.then(|| outputs.next()).flatten()))
+                .collect(),
+            rows: batch.rows.len(),
+            has_choices: !batch.choices.is_empty(),
+            is_chained: batch.is_chained,
+        });
+        self.parts.backend.submit(batch)
+    }
+
+    fn fail(&mut self, ids: Vec<RequestId>, error: &Error) -> Vec<Event> {
+        ids.iter().for_each(|&id| self.cancel(id));
+        self.flights.clear();
+        ids.into_iter().map(|id| Event::Done(id, Err(error.clone()))).collect()
+    }
+
+    fn complete(&mut self, flight: &Flight) -> Vec<Event> {
+        let now = (self.clock)();
+        self.pace.record(flight.rows, flight.is_chained, now - self.started_at);
+        self.started_at = now;
         let mut events = Vec::new();
-        for (output, share) in shares.iter().filter(|share| share.gives_logits).enumerate() {
-            let Some(index) = self.requests.iter().position(|request| request.id == share.id) else {
-                continue;
+        for &(share, output) in &flight.shares {
+            self.scheduler.complete(share);
+            let index = self.requests.iter().position(|request| request.id == share.id);
+            let (Some(output), Some(index)) = (output, index) else { continue };
+            let (request, Parts { backend, tokenizer, .. }) = (&mut self.requests[index], &mut self.parts);
+            let finish = match flight.has_choices {
+                true => request.generation.accept(backend.chosen()[output], tokenizer),
+                false => request.generation.advance(backend.logits(output), tokenizer),
             };
-            let request = &mut self.requests[index];
-            let finish = request.generation.advance(self.parts.backend.logits(output), &self.parts.tokenizer);
             let now = (self.clock)();
-            if request.samples == 0 {
-                request.first_token_at = now;
-            }
-            request.samples += 1;
             if finish.is_ok() {
-                events.push(Event::Token(share.id, request.generation.text[request.sent_bytes..].to_owned()));
-                request.sent_bytes = request.generation.text.len();
+                events.push(Event::Token(share.id, request.take_text(now)));
             }
             match (finish.transpose(), request.generation.tokens.last()) {
                 (None, Some(&token)) => self.scheduler.append(share.id, token),
@@ -258,7 +289,7 @@ impl Model {
                 (Some(finish), _) => {
                     let (request, cached_tokens) =
                         (self.requests.remove(index), self.scheduler.reused_tokens(share.id));
-                    self.scheduler.remove(share.id);
+                    self.cancel(share.id);
                     events.push(Event::Done(
                         share.id,
                         finish.map(|reason| request.into_reply(reason, cached_tokens, now)),
@@ -267,24 +298,5 @@ impl Model {
             }
         }
         events
-    }
-}
-
-impl Active {
-    fn into_reply(self, finish_reason: FinishReason, cached_tokens: usize, now: f64) -> Reply {
-        // Browsers coarsen their clocks, so a tiny model can take no time at all.
-        let rate = |tokens: usize, ms: f64| tokens as f64 * 1000.0 / ms.max(0.005);
-        let prefill_ms = self.first_token_at - self.scheduled_at.unwrap_or(self.requested_at);
-        Reply {
-            text: self.generation.text,
-            tokens: self.generation.tokens,
-            finish_reason,
-            logprobs: self.generation.logprobs,
-            prompt_tokens: self.prompt_tokens,
-            cached_tokens,
-            first_token_ms: self.first_token_at - self.requested_at,
-            prefill_tokens_per_second: rate(self.prompt_tokens - cached_tokens, prefill_ms),
-            decode_tokens_per_second: rate(self.samples - 1, now - self.first_token_at),
-        }
     }
 }

@@ -16,10 +16,21 @@ const ROLES: &[&str] = &["system", "developer", "user", "assistant", "tool"];
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 
+const DEFAULT_CONCURRENT: usize = 4;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BackendChoice {
+    /// The GPU if it is a real one and works, and otherwise the CPU.
+    Auto,
+    #[default]
+    Cpu,
+    Gpu,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
-    /// Whether the caller left the choice of back end open.
-    pub automatic_backend: bool,
+    pub backend: BackendChoice,
+    pub gpu_layers: Option<usize>,
     pub threads: Option<usize>,
     pub context_length: Option<usize>,
     pub max_concurrent: Option<usize>,
@@ -30,11 +41,23 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
+    pub fn wants_gpu(&self) -> bool {
+        self.backend != BackendChoice::Cpu && self.gpu_layers != Some(0)
+    }
+
+    pub fn concurrency(&self) -> usize {
+        self.max_concurrent.unwrap_or(DEFAULT_CONCURRENT)
+    }
+
     pub fn from_json(options: &Value) -> Result<Self> {
         let mut fields = Fields::new(options, "the options", "option")?;
         fields.reserve(&["draft", "adapters"])?;
-        let backend = fields.choice("backend", &["auto", "cpu", "webgpu"])?;
-        let gpu_layers = fields.count("gpuLayers", 0..=ANY)?.unwrap_or(0);
+        let backend = match fields.choice("backend", &["auto", "cpu", "webgpu"])? {
+            Some("cpu") => BackendChoice::Cpu,
+            Some("webgpu") => BackendChoice::Gpu,
+            _ => BackendChoice::Auto,
+        };
+        let gpu_layers = fields.count("gpuLayers", 0..=ANY)?;
         let cache = fields.choice("kvCache", &["f16", "q8_0", "q4_0"])?.unwrap_or("f16");
         let digests = |value: &Value| {
             let is_digest =
@@ -43,7 +66,8 @@ impl LoadOptions {
                 .filter(|digests| !digests.is_empty())
         };
         let options = Self {
-            automatic_backend: backend.is_none_or(|name| name == "auto"),
+            backend,
+            gpu_layers,
             threads: fields.count("threads", 1..=256)?,
             context_length: fields.count("contextLength", 2..=ANY)?,
             max_concurrent: fields.count("maxConcurrent", 1..=256)?,
@@ -58,12 +82,12 @@ impl LoadOptions {
             "kvCache \"{cache}\" is not supported in this version; use \"f16\""
         );
         ensure!(
-            backend != Some("webgpu"),
-            BackendUnavailable,
-            "this version has no WebGPU back end; use \"cpu\" or \"auto\""
+            backend != BackendChoice::Gpu || gpu_layers != Some(0),
+            InvalidArgument,
+            "gpuLayers must be 1 or more when the back end is \"webgpu\""
         );
         ensure!(
-            options.automatic_backend || gpu_layers == 0,
+            backend != BackendChoice::Cpu || gpu_layers.unwrap_or(0) == 0,
             InvalidArgument,
             "gpuLayers must be 0 when the back end is \"cpu\""
         );

@@ -1,23 +1,27 @@
 //! Times a model: start-up, the first token after prompts of several lengths, and the tokens after it.
 
-use std::{env, hint::black_box, thread};
+use std::{any::Any, env, hint::black_box, thread};
 
 use minnow_cpu::Isa;
 use minnow_engine::{
     Result, Token,
     arch::{self, synthetic},
+    backend::{Backend, Batch},
     ensure, error,
     format::TensorType,
-    generation::Settings,
+    generation::{Sampler, Sampling, Settings},
+    pages::{PAGE_TOKENS, PageId},
     try_filled,
 };
+use minnow_gpu::{Gpu, KernelTime};
 use minnow_runtime::{Input, LoadOptions, Model, Request};
 use serde_json::{Value, json};
 
 use crate::{
     Progress,
+    devices::thread_count,
     files::Output,
-    open::{ModelFiles, thread_count},
+    open::ModelFiles,
     system::{self, now_ms},
 };
 
@@ -91,6 +95,43 @@ fn request(model: &Model, prompt: usize, tokens: usize) -> Request {
     }
 }
 
+/// For a model that is wholly on the GPU: its kernels' times, and its reads as a share of a plain copy's.
+fn profile_gpu(model: &mut Model, results: &[Value]) -> Result<Value> {
+    const PROMPT_ROWS: usize = 128;
+    let (weight_bytes, context) = (model.parts.weight_bytes, model.parts.placement.context_length);
+    let vocabulary = model.parts.tokenizer.len();
+    let Some(gpu) = (&mut *model.parts.backend as &mut dyn Any).downcast_mut::<Gpu>() else {
+        return Ok(Value::Null);
+    };
+    let copy = gpu.device().copy_bandwidth()?;
+    // At the depth of the first prompt.
+    let end = results[0]["promptTokens"].as_u64().map_or(context, |tokens| tokens as usize);
+    let pages: Vec<_> = (0..end.div_ceil(PAGE_TOKENS) as PageId).collect();
+    let mut kernels = |rows: usize| -> Result<Value> {
+        let mut batch = Batch::default();
+        batch.push(&vec![0; rows], end - rows, &pages, 1);
+        batch.choices.extend(Sampler::new(Sampling::default(), &[]).choice(vocabulary, 0));
+        gpu.run(batch)?;
+        let describe = |KernelTime { name, dispatches, bytes, seconds }| {
+            let rate = (bytes > 0).then_some(bytes as f64 / seconds);
+            json!({ "name": name, "dispatches": dispatches, "ms": seconds * 1e3, "bytesPerSecond": rate, "shareOfCopy": rate.map(|rate| rate / copy) })
+        };
+        Ok(json!({ "rows": rows, "kernels": gpu.profile()?.into_iter().map(describe).collect::<Value>() }))
+    };
+    let (decode, prefill) = (kernels(1)?, kernels(PROMPT_ROWS.min(end))?);
+    let rate = results[0]["decodeTokensPerSecond"].as_f64().unwrap_or(0.0) * weight_bytes as f64;
+    Ok(json!({
+        "adapter": gpu.device().name(),
+        "isSoftware": gpu.device().is_software(),
+        "features": gpu.device().features.describe(),
+        "copyBytesPerSecond": copy,
+        "decodeBytesPerSecond": rate,
+        "decodeShareOfCopy": rate / copy,
+        "decode": decode,
+        "prefill": prefill,
+    }))
+}
+
 impl Benchmark {
     pub fn run(&self, files: &ModelFiles, options: &LoadOptions, progress: Progress) -> Result<Value> {
         let trained = arch::describe(&files.header()?)?.context_length;
@@ -108,7 +149,7 @@ impl Benchmark {
         let options = LoadOptions { context_length, ..options.clone() };
         let start = || -> Result<(Model, f64)> {
             let began = now_ms();
-            let mut model = Model::new(files.load(&options)?, &options, now_ms)?;
+            let mut model = Model::new(files.load(&options)?, &options, now_ms);
             model.generate(0, request(&model, 1, 1), |_| Ok(()))?;
             Ok((model, now_ms() - began))
         };
@@ -126,7 +167,8 @@ impl Benchmark {
         }
         Ok(json!({
             "version": 1,
-            "backend": "cpu",
+            "backend": model.parts.placement.name(),
+            "gpuLayers": model.parts.placement.gpu_layers,
             "simd": Isa::best().name(),
             "threads": thread_count(&options),
             "fileBytes": files.bytes(),
@@ -136,6 +178,7 @@ impl Benchmark {
             "cacheBytes": model.parts.backend.cache_bytes(),
             // After the peak is read, since this takes memory too.
             "bandwidthBytesPerSecond": memory_bandwidth(thread_count(&options))?,
+            "gpu": profile_gpu(&mut model, &results)?,
             "results": results,
         }))
     }

@@ -12,8 +12,8 @@ use minnow_runtime::Parts;
 
 use crate::Progress;
 
-/// Rows in a batch. It bounds the memory that logits take.
-const ROWS: usize = 64;
+/// Rows in a batch. It bounds the memory that logits take. Load the models with this as `max_concurrent`.
+pub const ROWS: usize = 64;
 
 /// Tokens that the baseline finds less likely than this are left out of the divergence, as llama.cpp does.
 const LEAST_LOGPROB: f32 = -16.0;
@@ -43,7 +43,7 @@ pub fn evaluate(
     max_chunks: usize,
     progress: Progress,
 ) -> Result<Scores> {
-    let (context, tokenizer) = (model.context_length, &model.tokenizer);
+    let (context, tokenizer) = (model.placement.context_length, &model.tokenizer);
     let (bos, vocabulary) = (tokenizer.bos.filter(|_| tokenizer.adds_bos), tokenizer.len());
     ensure!(context >= 4, InvalidArgument, "a context of {context} leaves nothing to score; use 4 or more");
     if let Some(Parts { tokenizer: other, .. }) = baseline.as_deref() {

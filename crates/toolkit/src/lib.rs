@@ -2,11 +2,13 @@
 
 pub mod bench;
 pub mod convert;
+pub mod devices;
 pub mod download;
 pub mod eval;
 pub mod files;
 pub mod inspect;
 pub mod open;
+pub mod parity;
 pub mod system;
 
 /// Hears what is being done, how much of it is finished, and of how much. A total of 0 is unknown.

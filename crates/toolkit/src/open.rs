@@ -1,24 +1,14 @@
 //! Finds a model's files by its path, URL or hub name, and loads them.
 
-use std::{fs, num::NonZero, path::PathBuf, thread};
+use std::{fs, path::PathBuf};
 
-use minnow_cpu::{Cpu, Isa, Pool};
 use minnow_engine::{
     Error, ErrorCode, Result,
     gguf::{Header, merge_shards, read_header, shard_names},
 };
-use minnow_runtime::{LoadOptions, Loader, MakeBackend, Parts, Screen, hub::HubName, shard_urls};
+use minnow_runtime::{LoadOptions, Loader, Parts, Screen, hub::HubName, shard_urls};
 
-use crate::{Progress, download, system::MappedFile};
-
-/// Decoding is bound by memory, which this many cores saturate on most machines.
-const MAX_DEFAULT_THREADS: usize = 8;
-
-pub fn thread_count(options: &LoadOptions) -> usize {
-    options
-        .threads
-        .unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS))
-}
+use crate::{Progress, devices::devices, download, system::MappedFile};
 
 pub struct ModelFiles {
     name: String,
@@ -51,7 +41,7 @@ impl ModelFiles {
         })
     }
 
-    fn map(&self) -> Result<Vec<MappedFile>> {
+    pub(crate) fn map(&self) -> Result<Vec<MappedFile>> {
         self.paths.iter().map(|path| MappedFile::open(path)).collect()
     }
 
@@ -75,10 +65,7 @@ impl ModelFiles {
     pub fn load(&self, options: &LoadOptions) -> Result<Parts> {
         let files = self.map()?;
         let shards: Vec<_> = files.iter().map(MappedFile::bytes).collect();
-        let threads = thread_count(options);
-        let make_backend: MakeBackend =
-            Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), Pool::spawn(threads))?)));
-        Loader::load_slices(&shards, options.clone(), make_backend, |read| {
+        Loader::load_slices(&shards, options.clone(), devices(options), |read| {
             files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
         })
         .map_err(|error| self.blame(error))

@@ -1,14 +1,22 @@
 //! Loading and running one model.
 
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Poll, Wake},
+};
+
 use minnow_cpu::{Cpu, Isa};
-use minnow_engine::{Token, try_filled};
+use minnow_engine::{Token, error, try_filled};
 use minnow_runtime::{
-    Event, Input, LoadOptions, MakeBackend, Model, Request, RequestId, TokenizeOptions, parse_json,
+    BackendChoice, Devices, Event, Input, LoadOptions, Model, Request, RequestId, TokenizeOptions, parse_json,
 };
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 
-use crate::{Thrown, threads};
+use crate::{Thrown, gpu, threads};
 
 #[wasm_bindgen]
 extern "C" {
@@ -20,6 +28,16 @@ extern "C" {
 
 fn clock() -> f64 {
     TIME_ORIGIN.with(|origin| origin + now())
+}
+
+/// Set when there is more to do at once. Otherwise the worker waits for the GPU.
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
 }
 
 #[wasm_bindgen]
@@ -42,9 +60,20 @@ impl Options {
         self.0.sha256.clone()
     }
 
-    #[wasm_bindgen(getter, js_name = automaticBackend)]
-    pub fn automatic_backend(&self) -> bool {
-        self.0.automatic_backend
+    #[wasm_bindgen(getter, js_name = wantsGpu)]
+    pub fn wants_gpu(&self) -> bool {
+        self.0.wants_gpu()
+    }
+
+    #[wasm_bindgen(getter, js_name = needsGpu)]
+    pub fn needs_gpu(&self) -> bool {
+        self.0.backend == BackendChoice::Gpu
+    }
+
+    /// For loading the engine's model again.
+    #[wasm_bindgen(js_name = keepContext)]
+    pub fn keep_context(&mut self, engine: &Engine) {
+        self.0.context_length = Some(engine.model.parts.placement.context_length);
     }
 }
 
@@ -58,13 +87,33 @@ pub struct Loader {
 
 #[wasm_bindgen]
 impl Loader {
+    /// Without a `device`, `no_device` says why.
     #[wasm_bindgen(constructor)]
-    pub fn new(sizes: &[f64], options: &Options, threads: usize) -> Result<Self, Thrown> {
-        let make_backend: MakeBackend =
-            Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?)));
+    pub fn new(
+        sizes: &[f64],
+        options: &Options,
+        threads: usize,
+        device: Option<gpu::Device>,
+        no_device: &str,
+    ) -> Result<Self, Thrown> {
+        let devices = Devices {
+            cpu: Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?))),
+            gpu: device.map(gpu::on_gpu).ok_or_else(|| error!(BackendUnavailable, "{no_device}")),
+        };
         let sizes = sizes.iter().map(|&size| size as u64).collect();
-        let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), make_backend)?;
+        let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices)?;
         Ok(Self { loader, options: options.0.clone(), window: Vec::new() })
+    }
+
+    /// Whether it is ready for `wanted`. If not, it is waiting for the GPU.
+    pub fn poll(&mut self) -> Result<bool, Thrown> {
+        let woken = Arc::<Woken>::default();
+        loop {
+            match self.loader.poll(&Arc::clone(&woken).into())? {
+                Poll::Pending if woken.0.swap(false, Relaxed) => {}
+                outcome => return Ok(outcome.is_ready()),
+            }
+        }
     }
 
     /// The shard, the offset in it, the length, and the window's address. Empty once the model is whole.
@@ -87,41 +136,60 @@ impl Loader {
 
     pub fn finish(self) -> Result<Engine, Thrown> {
         drop(self.window);
-        Ok(Engine(Model::new(self.loader.finish()?, &self.options, clock)?))
+        let (mut model, woken) =
+            (Model::new(self.loader.finish()?, &self.options, clock), Arc::<Woken>::default());
+        model.waker = Arc::clone(&woken).into();
+        Ok(Engine { model, woken })
+    }
+
+    /// Gives the model to an engine whose device was lost.
+    pub fn restore(self, engine: &mut Engine) -> Result<(), Thrown> {
+        Ok(engine.model.resume(self.loader.finish()?)?)
     }
 }
 
 #[wasm_bindgen]
-pub struct Engine(Model);
+pub struct Engine {
+    model: Model,
+    woken: Arc<Woken>,
+}
 
 #[wasm_bindgen]
 impl Engine {
     pub fn info(&self) -> String {
-        let parts = &self.0.parts;
-        json!({ "architecture": parts.architecture, "parameters": parts.parameters, "contextLength": parts.context_length }).to_string()
+        let (parts, placement) = (&self.model.parts, &self.model.parts.placement);
+        let info = json!({
+            "architecture": parts.architecture,
+            "parameters": parts.parameters,
+            "contextLength": placement.context_length,
+            "backend": placement.name(),
+            "gpuLayers": placement.gpu_layers,
+            "fallbackReason": placement.fallback_reason,
+        });
+        info.to_string()
     }
 
     #[wasm_bindgen(js_name = cacheBytes)]
     pub fn cache_bytes(&self) -> f64 {
-        self.0.parts.backend.cache_bytes() as f64
+        self.model.parts.backend.cache_bytes() as f64
     }
 
     pub fn tokenize(&self, text: &str, options: &str) -> Result<Vec<Token>, Thrown> {
-        Ok(self.0.tokenize(text, TokenizeOptions::from_json(&parse_json(options)?)?))
+        Ok(self.model.tokenize(text, TokenizeOptions::from_json(&parse_json(options)?)?))
     }
 
     pub fn detokenize(&self, tokens: &str) -> Result<String, Thrown> {
-        Ok(self.0.parts.tokenizer.decode(&Input::token_ids(&parse_json(tokens)?)?)?)
+        Ok(self.model.parts.tokenizer.decode(&Input::token_ids(&parse_json(tokens)?)?)?)
     }
 
     #[wasm_bindgen(js_name = countTokens)]
     pub fn count_tokens(&mut self, input: &str) -> Result<usize, Thrown> {
-        Ok(self.0.prompt(&Input::from_json(&parse_json(input)?)?, None)?.len())
+        Ok(self.model.prompt(&Input::from_json(&parse_json(input)?)?, None)?.len())
     }
 
     pub fn start(&mut self, id: RequestId, input: &str, options: &str) -> Result<(), Thrown> {
         let seed = (js_sys::Math::random() * (1u64 << 53) as f64) as u64;
-        Ok(self.0.start(id, Request::from_json(&parse_json(input)?, &parse_json(options)?, seed)?)?)
+        Ok(self.model.start(id, Request::from_json(&parse_json(input)?, &parse_json(options)?, seed)?)?)
     }
 
     /// Frees the model, and lets the helpers return.
@@ -130,23 +198,42 @@ impl Engine {
     }
 
     pub fn cancel(&mut self, id: RequestId) {
-        self.0.cancel(id);
+        self.model.cancel(id);
     }
 
     #[wasm_bindgen(js_name = isIdle)]
     pub fn is_idle(&self) -> bool {
-        self.0.is_idle()
+        self.model.is_idle()
     }
 
-    /// A list of messages for the page.
-    pub fn step(&mut self) -> String {
-        let message = |event| match event {
-            Event::Token(id, text) => json!({ "type": "text", "id": id, "text": text }),
-            Event::Done(id, Ok(reply)) => json!({ "type": "result", "id": id, "value": reply.to_json() }),
-            Event::Done(id, Err(error)) => {
-                json!({ "type": "error", "id": id, "code": error.code.as_str(), "message": error.message })
-            }
-        };
-        self.0.step().into_iter().map(message).collect::<Value>().to_string()
+    /// Whether the last step ended in a wait for the GPU.
+    #[wasm_bindgen(js_name = isWaiting)]
+    pub fn is_waiting(&self) -> bool {
+        !self.woken.0.load(Relaxed)
     }
+
+    /// A list of messages.
+    pub fn step(&mut self) -> String {
+        self.woken.0.store(false, Relaxed);
+        to_messages(self.model.step())
+    }
+
+    /// Fails every request, since a lost device could not be replaced. Gives a list of messages.
+    pub fn abandon(&mut self, cause: &str) -> String {
+        let error =
+            error!(DeviceLost, "the GPU device was lost, and the model could not be loaded again: {cause}");
+        to_messages(self.model.abandon(&error))
+    }
+}
+
+fn to_messages(events: Vec<Event>) -> String {
+    let message = |event| match event {
+        Event::Token(id, text) => json!({ "type": "text", "id": id, "text": text }),
+        Event::Done(id, Ok(reply)) => json!({ "type": "result", "id": id, "value": reply.to_json() }),
+        Event::Done(id, Err(error)) => {
+            json!({ "type": "error", "id": id, "code": error.code.as_str(), "message": error.message })
+        }
+        Event::DeviceLost(_) => json!({ "type": "lost" }),
+    };
+    events.into_iter().map(message).collect::<Value>().to_string()
 }

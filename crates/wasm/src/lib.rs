@@ -2,6 +2,7 @@
 
 mod delivery;
 mod engine;
+mod gpu;
 mod threads;
 
 use minnow_engine::Error;

@@ -4,15 +4,15 @@ use minnow_engine::{
     arch::{self, synthetic},
     format::TensorType,
     generation::Random,
-    gguf::read_header,
+    gguf::{TensorInfo, read_header},
     plan::{Op, Plan},
     spec::Heads,
 };
 
-use crate::harness::{Case, Checked, Schedule, uniform};
+use crate::harness::{Case, Checked, Schedule, Subject, uniform};
 
 /// Three sequences of these lengths: together, one row at a time, and in ragged steps.
-fn ragged(lengths: [usize; 3]) -> Vec<Schedule> {
+pub fn ragged(lengths: [usize; 3]) -> Vec<Schedule> {
     let in_steps = |rows: [usize; 3]| {
         let share = move |step: usize, index: usize| {
             lengths[index].saturating_sub(step * rows[index]).min(rows[index])
@@ -25,7 +25,7 @@ fn ragged(lengths: [usize; 3]) -> Vec<Schedule> {
     vec![in_steps(lengths), in_steps([1, 1, 1]), in_steps([50, 1, 7]), in_steps([3, 2, 1])]
 }
 
-pub fn attention() -> Checked {
+pub fn attention(subjects: &[Subject]) -> Checked {
     const TOKENS: usize = 101;
     let (mut random, mut compared) = (Random::new(5), 0);
     // The sharpness scales the scores, from an even mix to one position taking everything.
@@ -49,8 +49,12 @@ pub fn attention() -> Checked {
             Op::CacheWrite { cache: 0, key, value },
             Op::Attention { cache: 0, query: queries, out },
         ]);
-        compared +=
-            case.check(&format!("attention {query}/{key_value}×{size}"), 1e-4, &ragged([290, 17, 129]))?;
+        compared += case.check(
+            subjects,
+            &format!("attention {query}/{key_value}×{size}"),
+            1e-4,
+            &ragged([290, 17, 129]),
+        )?;
     }
 
     // One position attends only to itself, which shows the f16 that the cache stored.
@@ -63,33 +67,44 @@ pub fn attention() -> Checked {
             Op::CacheWrite { cache: 0, key: zeros, value },
             Op::Attention { cache: 0, query: zeros, out },
         ]);
-        compared += case.check(&format!("cache of {values:?}"), 1e-6, &[vec![vec![1]]])?;
+        compared += case.check(subjects, &format!("cache of {values:?}"), 1e-6, &[vec![vec![1]]])?;
     }
     Ok(compared)
 }
 
-/// Checks what the back end fuses and drops. Quantised types differ more: an activation may round the other way.
-pub fn whole_models() -> Checked {
+/// A model of two layers with random weights. `retype` may change the types of its matrices.
+pub fn model(kind: TensorType, retype: impl Fn(&str) -> Option<TensorType>) -> minnow_engine::Result<Case> {
+    let mut header = synthetic::header(&synthetic::shape(2, 256, 256, [4, 2], 32, 270), kind)?;
+    for tensor in &mut header.tensors {
+        if let Some(kind) = retype(&tensor.name) {
+            *tensor = TensorInfo::new(tensor.name.clone(), tensor.shape.clone(), kind)?;
+        }
+    }
+    let file = synthetic::file(header, 6)?;
+    let header = read_header(&file)?;
+    let bytes = |tensor: &TensorInfo| file[tensor.offset as usize..][..tensor.bytes as usize].to_vec();
+    Ok(Case {
+        plan: Plan::new(&arch::describe(&header)?),
+        weights: header.tensors.iter().map(bytes).collect(),
+        rounds_activations: false,
+    })
+}
+
+/// Checks what a back end fuses and drops. One that rounds differs more: an activation may round the other way.
+pub fn check_model(mut case: Case, subjects: &[Subject], name: &str) -> Checked {
+    let is_quantised = case.plan.weights.iter().any(|weight| weight.kind.block().0 > 1);
+    let mut compared = 0;
+    for alike in subjects.chunk_by(|a, b| a.rounds_activations == b.rounds_activations) {
+        case.rounds_activations = is_quantised && alike[0].rounds_activations;
+        let tolerance = if case.rounds_activations { 0.1 } else { 3e-3 };
+        compared += case.check(alike, &format!("{name} model"), tolerance, &ragged([21, 3, 9]))?;
+    }
+    Ok(compared)
+}
+
+pub fn whole_models(subjects: &[Subject]) -> Checked {
     let check = |&kind: &TensorType| {
-        let describe = |error: minnow_engine::Error| error.to_string();
-        let header =
-            synthetic::header(&synthetic::shape(2, 256, 256, [4, 2], 32, 270), kind).map_err(describe)?;
-        let file = synthetic::file(header, 6).map_err(describe)?;
-        let header = read_header(&file).map_err(describe)?;
-        let case = Case {
-            plan: Plan::new(&arch::describe(&header).map_err(describe)?),
-            weights: header
-                .tensors
-                .iter()
-                .map(|tensor| file[tensor.offset as usize..][..tensor.bytes as usize].to_vec())
-                .collect(),
-            rounds_activations: true,
-        };
-        case.check(
-            &format!("{} model", kind.name()),
-            if kind.block().0 > 1 { 0.1 } else { 3e-3 },
-            &ragged([21, 3, 9]),
-        )
+        check_model(model(kind, |_| None).map_err(|error| error.to_string())?, subjects, kind.name())
     };
     TensorType::ALL.iter().map(check).sum()
 }

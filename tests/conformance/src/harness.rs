@@ -12,6 +12,31 @@ use minnow_engine::{
 
 pub type Checked = Result<usize, String>;
 
+/// Makes a back end for a plan. The number differs between schedules, to vary what should not matter.
+pub type Make = Box<dyn Fn(Plan, usize) -> minnow_engine::Result<Box<dyn Backend>>>;
+
+/// A back end under test.
+pub struct Subject {
+    pub name: String,
+    pub make: Make,
+    /// Whether every schedule must give the same bits.
+    pub is_invariant: bool,
+    /// Whether products with quantised weights may round their inputs to int8.
+    pub rounds_activations: bool,
+}
+
+/// Every instruction set of this processor.
+pub fn processors() -> Vec<Subject> {
+    let subject = |isa: Isa| Subject {
+        name: isa.name().into(),
+        // Where threads cannot start, as in wasm, the caller takes every share.
+        make: Box::new(move |plan, index| Ok(Box::new(Cpu::new(plan, isa, Pool::spawn(1 + index % 3))?))),
+        is_invariant: true,
+        rounds_activations: true,
+    };
+    Isa::available().into_iter().map(subject).collect()
+}
+
 /// A plan with its weights. Token `n` selects row `n` of each input.
 #[derive(Default)]
 pub struct Case {
@@ -57,7 +82,7 @@ impl Case {
     }
 
     /// Gives each sequence's outputs in turn. Every sequence has the tokens 0, 1, … shifted by its number.
-    fn outputs(&self, backend: &mut dyn Backend, schedule: &Schedule) -> minnow_engine::Result<Vec<f32>> {
+    pub fn outputs(&self, backend: &mut dyn Backend, schedule: &Schedule) -> minnow_engine::Result<Vec<f32>> {
         for (id, (weight, bytes)) in self.plan.weights.iter().zip(&self.weights).enumerate() {
             for (index, rows) in bytes.chunks(2 * LOAD_ROWS * weight.row_bytes()).enumerate() {
                 backend.load(id, index * 2 * LOAD_ROWS, rows)?;
@@ -89,9 +114,8 @@ impl Case {
         Ok(outputs.concat())
     }
 
-    /// Every instruction set must be within `tolerance` of the reference, as a share of the root mean
-    /// square of its outputs. And every schedule, on any number of threads, must give the same bits.
-    pub fn check(&self, name: &str, tolerance: f32, schedules: &[Schedule]) -> Checked {
+    /// Every subject must be within `tolerance` of the reference, as a share of the root mean square of its outputs.
+    pub fn check(&self, subjects: &[Subject], name: &str, tolerance: f32, schedules: &[Schedule]) -> Checked {
         let describe = |error: minnow_engine::Error| format!("{name}: {error}");
         let mut reference = Reference::new(self.plan.clone()).map_err(describe)?;
         reference.rounds_activations = self.rounds_activations;
@@ -104,25 +128,23 @@ impl Case {
             ));
         }
         let mut compared = 0;
-        for isa in Isa::available() {
+        for subject in subjects {
             let mut first: Option<Vec<f32>> = None;
             for (index, schedule) in schedules.iter().enumerate() {
-                // Where threads cannot start, as in wasm, the caller takes every share.
-                let mut cpu =
-                    Cpu::new(self.plan.clone(), isa, Pool::spawn(1 + index % 3)).map_err(describe)?;
-                let found = self.outputs(&mut cpu, schedule).map_err(describe)?;
+                let mut backend = (subject.make)(self.plan.clone(), index).map_err(describe)?;
+                let found = self.outputs(&mut *backend, schedule).map_err(describe)?;
                 let (wanted, allowed) =
                     first.as_ref().map_or((&expected, tolerance * size), |first| (first, 0.0));
                 let is_close =
                     |at: usize| found.len() == wanted.len() && (found[at] - wanted[at]).abs() <= allowed;
                 if let Some(at) = (0..wanted.len()).find(|&at| !is_close(at)) {
-                    let (isa, found, wanted) = (isa.name(), found.get(at), wanted[at]);
+                    let (subject, found, wanted) = (&subject.name, found.get(at), wanted[at]);
                     return Err(format!(
-                        "{name}, {isa}, schedule {index}: output {at} is {found:?}, not {wanted} ± {allowed}"
+                        "{name}, {subject}, schedule {index}: output {at} is {found:?}, not {wanted} ± {allowed}"
                     ));
                 }
                 compared += found.len();
-                first.get_or_insert(found);
+                first = first.or(subject.is_invariant.then_some(found));
             }
         }
         Ok(compared)

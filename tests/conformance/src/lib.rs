@@ -1,26 +1,24 @@
 //! Runs small plans on the reference and on every instruction set, and compares the results.
 //!
-//! It is a library so that the same checks run natively, under an emulator, and as wasm in a browser.
+//! It is a library so that the same checks run natively, under an emulator, as wasm in a browser, and on a GPU.
 
-mod attention;
-mod harness;
-mod products;
-mod rows;
+pub mod attention;
+pub mod harness;
+pub mod products;
+pub mod rows;
 
-use minnow_cpu::Isa;
-
-pub use harness::Checked;
+use harness::{Checked, Subject, processors};
 
 /// One list makes both the report's checks and the native tests, so neither can miss one.
 macro_rules! checks {
     ($($module:ident::$check:ident),+) => {
         /// Each gives how many outputs it compared.
-        const CHECKS: &[fn() -> Checked] = &[$($module::$check),+];
+        const CHECKS: &[fn(&[Subject]) -> Checked] = &[$($module::$check),+];
 
         $(
             #[test]
             fn $check() {
-                assert!($module::$check().unwrap() > 0);
+                assert!($module::$check(&processors()).unwrap() > 0);
             }
         )+
     };
@@ -38,8 +36,9 @@ checks!(
 
 /// Runs every check, and gives a line that starts with "ok" or "failed".
 pub fn report() -> String {
-    let names = Isa::available().into_iter().map(Isa::name).collect::<Vec<_>>().join(" ");
-    match CHECKS.iter().map(|check| check()).sum::<Checked>() {
+    let subjects = processors();
+    let names = subjects.iter().map(|subject| &subject.name[..]).collect::<Vec<_>>().join(" ");
+    match CHECKS.iter().map(|check| check(&subjects)).sum::<Checked>() {
         Ok(outputs) => format!("ok: {outputs} outputs on {names}"),
         Err(failure) => format!("failed: {failure}"),
     }

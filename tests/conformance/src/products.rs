@@ -6,11 +6,11 @@ use minnow_engine::{
     plan::Op,
 };
 
-use crate::harness::{Case, Checked, schedules, uniform};
+use crate::harness::{Case, Checked, Subject, schedules, uniform};
 
 const ROWS: usize = 29;
 
-fn product(kind: TensorType, columns: usize, weights: Vec<u8>, inputs: &[f32]) -> Case {
+pub fn product(kind: TensorType, columns: usize, weights: Vec<u8>, inputs: &[f32]) -> Case {
     let mut case = Case::default();
     let input = case.input(columns, inputs);
     let weight = case.weight(kind, columns, true, weights);
@@ -28,7 +28,7 @@ fn shapes(kind: TensorType) -> [(usize, usize); 4] {
 }
 
 /// Activations that int8 holds exactly, so that only the order of float sums can differ.
-pub fn exact_activations() -> Checked {
+pub fn exact_activations(subjects: &[Subject]) -> Checked {
     let (mut random, mut compared) = (Random::new(1), 0);
     for &kind in TensorType::ALL {
         for (columns, rows) in shapes(kind) {
@@ -41,14 +41,15 @@ pub fn exact_activations() -> Checked {
             // Small enough that the scales of some formats are subnormal.
             let size = if rows == 53 { 2e-3 } else { 1.0 };
             let case = product(kind, columns, kind.random(columns * rows, size, &mut random), &inputs);
-            compared += case.check(&format!("{} {columns}×{rows}", kind.name()), 2e-5, &schedules(ROWS))?;
+            compared +=
+                case.check(subjects, &format!("{} {columns}×{rows}", kind.name()), 2e-5, &schedules(ROWS))?;
         }
     }
     Ok(compared)
 }
 
 /// The largest codes against the largest activations, where a 16-bit sum would overflow or saturate.
-pub fn extreme_codes() -> Checked {
+pub fn extreme_codes(subjects: &[Subject]) -> Checked {
     struct Filled(u8);
     impl FormatVisitor for Filled {
         type Output = Option<Vec<u8>>;
@@ -74,6 +75,7 @@ pub fn extreme_codes() -> Checked {
             .flat_map(|sign| (0..columns).map(move |i| if sign(i) { 127.0 } else { -127.0 }))
             .collect();
         compared += product(kind, columns, blocks.concat(), &inputs).check(
+            subjects,
             &format!("{} extremes", kind.name()),
             1e-6,
             &schedules(10),
@@ -83,7 +85,7 @@ pub fn extreme_codes() -> Checked {
 }
 
 /// Rounding to int8 leaves an error of 1/254 of the outputs' size on average; truncating would double it.
-pub fn rounded_activations() -> Checked {
+pub fn rounded_activations(subjects: &[Subject]) -> Checked {
     let (mut random, mut compared) = (Random::new(2), 0);
     for &kind in TensorType::ALL {
         let case = product(
@@ -92,7 +94,8 @@ pub fn rounded_activations() -> Checked {
             kind.random(512 * 40, 1.0, &mut random),
             &uniform(ROWS * 512, 3.0, &mut random),
         );
-        compared += case.check(&format!("{} rounded", kind.name()), 4.5 / 254.0, &schedules(ROWS))?;
+        compared +=
+            case.check(subjects, &format!("{} rounded", kind.name()), 4.5 / 254.0, &schedules(ROWS))?;
     }
     Ok(compared)
 }

@@ -2,21 +2,21 @@
 
 use minnow_engine::{format::TensorType, generation::Random, plan::Op, rope::Rope, spec::Norm};
 
-use crate::harness::{Case, Checked, float_bytes, schedules, uniform};
+use crate::harness::{Case, Checked, Subject, float_bytes, schedules, uniform};
 
 const ROWS: usize = 37;
 
-pub fn embeddings() -> Checked {
+pub fn embeddings(subjects: &[Subject]) -> Checked {
     let mut random = Random::new(3);
     let check = |&kind: &TensorType| {
         let (mut case, width) = (Case::default(), 3 * kind.block().0);
         case.embed(kind, width, kind.random(ROWS * width, 1.0, &mut random));
-        case.check(&format!("{} embedding", kind.name()), 1e-6, &schedules(ROWS))
+        case.check(subjects, &format!("{} embedding", kind.name()), 1e-6, &schedules(ROWS))
     };
     TensorType::ALL.iter().map(check).sum()
 }
 
-pub fn row_operations() -> Checked {
+pub fn row_operations(subjects: &[Subject]) -> Checked {
     let (mut random, mut compared) = (Random::new(4), 0);
     for width in [2, 6, 64, 172] {
         // The large size drives the exponential to both of its ends.
@@ -46,7 +46,8 @@ pub fn row_operations() -> Checked {
                     }
                 };
                 case.plan.ops.push(op);
-                compared += case.check(&format!("{name} of {width}, size {size}"), 3e-6, &schedules(ROWS))?;
+                compared +=
+                    case.check(subjects, &format!("{name} of {width}, size {size}"), 3e-6, &schedules(ROWS))?;
             }
         }
     }

@@ -6,6 +6,7 @@ mod chat;
 mod convert;
 mod formats;
 mod gguf;
+mod gpu;
 mod hub;
 mod loading;
 mod outside;

@@ -143,6 +143,7 @@ fn load_options_are_checked() {
     check(json!({ "contextLength": 20_000 }), InvalidArgument, "at most 16384");
     check(json!({ "backend": "cuda" }), InvalidArgument, "backend");
     check(json!({ "backend": "webgpu" }), BackendUnavailable, "WebGPU");
+    check(json!({ "backend": "webgpu", "gpuLayers": 0 }), InvalidArgument, "gpuLayers");
     check(json!({ "sha256": "abc" }), InvalidArgument, "64 hex digits");
     check(json!({ "draft": "lookup" }), InvalidArgument, "not supported");
     check(json!({ "chatTemplate": "{% if" }), Template, "syntax");
@@ -153,8 +154,8 @@ fn load_options_are_checked() {
 fn a_memory_limit_shortens_only_the_default_context() {
     let file = tiny_file();
     let limit = (32 << 20) + load(&[&file], Value::Null).unwrap().parts.weight_bytes + 1000 * 256;
-    assert_eq!(load(&[&file], Value::Null).unwrap().parts.context_length, 4096);
-    assert_eq!(load(&[&file], json!({ "memoryLimit": limit })).unwrap().parts.context_length, 1000);
+    assert_eq!(load(&[&file], Value::Null).unwrap().parts.placement.context_length, 4096);
+    assert_eq!(load(&[&file], json!({ "memoryLimit": limit })).unwrap().parts.placement.context_length, 1000);
     assert_refused(
         load(&[&file], json!({ "memoryLimit": limit, "contextLength": 1001 })),
         OutOfMemory,

@@ -7,7 +7,7 @@ use minnow_engine::{
     gguf::{TensorInfo, read_header},
     reference::Reference,
 };
-use minnow_runtime::{LoadOptions, Loader, Model};
+use minnow_runtime::{Devices, LoadOptions, Loader, Model};
 use minnow_toolkit::{eval::evaluate, system::now_ms};
 use serde_json::{Value, json};
 
@@ -46,11 +46,11 @@ fn the_reference_and_the_cpu_give_llama_cpps_distribution() {
         let reference = Loader::load_slices(
             &[&file],
             options.clone(),
-            Box::new(|plan| Ok(Box::new(Reference::new(plan)?))),
+            Devices::cpu_only(Box::new(|plan| Ok(Box::new(Reference::new(plan)?)))),
             |_| (),
         );
         for mut model in
-            [Model::new(reference.unwrap(), &options, now_ms).unwrap(), load(&[&file], Value::Null).unwrap()]
+            [Model::new(reference.unwrap(), &options, now_ms), load(&[&file], Value::Null).unwrap()]
         {
             let reply = generate(
                 &mut model,

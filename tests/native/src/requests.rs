@@ -8,7 +8,7 @@ fn tiny(options: Value) -> Model {
     load(&[&tiny_file()], options).unwrap()
 }
 
-fn request(index: usize) -> Request {
+pub fn request(index: usize) -> Request {
     let options =
         json!({ "maxTokens": 30, "seed": index, "temperature": 1.5, "ignoreEos": true, "logprobs": 1 });
     Request::from_json(
@@ -20,7 +20,7 @@ fn request(index: usize) -> Request {
 }
 
 /// Runs until idle, and checks that each reply is the text that was streamed.
-fn drain(model: &mut Model, count: usize) -> Vec<Option<Reply>> {
+pub fn drain(model: &mut Model, count: usize) -> Vec<Option<Reply>> {
     let (mut replies, mut texts) = (vec![None; count], vec![String::new(); count]);
     while !model.is_idle() {
         for event in model.step() {
@@ -29,6 +29,7 @@ fn drain(model: &mut Model, count: usize) -> Vec<Option<Reply>> {
                 Event::Done(id, reply) => {
                     assert_eq!(replies[id as usize].insert(reply.unwrap()).text, texts[id as usize]);
                 }
+                Event::DeviceLost(error) => panic!("{error}"),
             }
         }
     }

@@ -3,7 +3,9 @@ use minnow_engine::{
     generation::{Random, Sampler, Sampling, TextStream, TokenLogprobs, most_likely},
 };
 
-use crate::support::{assert_close, assert_refused};
+use serde_json::json;
+
+use crate::support::{assert_close, assert_refused, generate, load, tiny_file};
 
 const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
@@ -11,12 +13,18 @@ fn plain() -> Sampling {
     Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, ..Sampling::default() }
 }
 
+fn sample(sampler: &mut Sampler, logits: &mut [f32]) -> u32 {
+    let token = sampler.choose(logits);
+    sampler.record(token);
+    token
+}
+
 #[track_caller]
 fn assert_shares(sampling: Sampling, weights: [f64; 5]) {
     const DRAWS: usize = 40_000;
     let (mut sampler, mut counts) = (Sampler::new(sampling, &[]), [0; 5]);
     for _ in 0..DRAWS {
-        counts[sampler.sample(&mut PROBABILITIES.map(f32::ln)).unwrap() as usize] += 1;
+        counts[sample(&mut sampler, &mut PROBABILITIES.map(f32::ln)) as usize] += 1;
     }
     for (count, weight) in counts.into_iter().zip(weights) {
         let tolerance = if weight == 0.0 { 0.0 } else { 0.01 };
@@ -47,7 +55,7 @@ fn each_option_gives_the_distribution_it_should() {
 fn penalties_follow_their_definitions() {
     let greedy = |sampling: Sampling, prompt: &[u32], logits: [f32; 3]| {
         let mut sampler = Sampler::new(Sampling { temperature: 0.0, ..sampling }, prompt);
-        [(); 5].map(|()| sampler.sample(&mut logits.clone()).unwrap())
+        [(); 5].map(|()| sample(&mut sampler, &mut logits.clone()))
     };
     assert_eq!(greedy(Sampling { presence_penalty: 1.5, ..plain() }, &[0], [3.0, 2.0, 0.0]), [0, 1, 0, 0, 0]);
     assert_eq!(
@@ -63,8 +71,14 @@ fn penalties_follow_their_definitions() {
 
 #[test]
 fn banning_every_token_is_an_error() {
-    let mut sampler = Sampler::new(Sampling { logit_bias: vec![(0, f32::NEG_INFINITY)], ..plain() }, &[]);
-    assert_refused(sampler.sample(&mut [1.0]), ErrorCode::InvalidArgument, "no token");
+    let banned: serde_json::Map<_, _> =
+        (0..300).map(|token| (token.to_string(), json!("-Infinity"))).collect();
+    let mut model = load(&[&tiny_file()], json!({})).unwrap();
+    assert_refused(
+        generate(&mut model, json!("hi"), json!({ "logitBias": banned })),
+        ErrorCode::InvalidArgument,
+        "no token",
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use minnow_engine::{
     format::TensorType,
     gguf::{ALIGNMENT, Header, write_header},
 };
-use minnow_runtime::{LoadOptions, Loader, MakeBackend, Model, Parts, Reply, Request};
+use minnow_runtime::{Devices, LoadOptions, Loader, MakeCpu, Model, Parts, Reply, Request};
 use minnow_toolkit::system::now_ms;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -83,16 +83,17 @@ pub fn tensor_bytes<'a>(file: &'a [u8], header: &Header, name: &str) -> &'a [u8]
     &file[tensor.offset as usize..][..tensor.bytes as usize]
 }
 
+pub fn cpu(threads: usize) -> MakeCpu {
+    Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), Pool::spawn(threads))?)))
+}
+
 pub fn load_parts(shards: &[&[u8]], options: &LoadOptions) -> Result<Parts> {
-    let threads = options.threads.unwrap_or(1);
-    let make_backend: MakeBackend =
-        Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), Pool::spawn(threads))?)));
-    Loader::load_slices(shards, options.clone(), make_backend, |_| ())
+    Loader::load_slices(shards, options.clone(), Devices::cpu_only(cpu(options.threads.unwrap_or(1))), |_| ())
 }
 
 pub fn load(shards: &[&[u8]], options: Value) -> Result<Model> {
     let options = LoadOptions::from_json(&options)?;
-    Model::new(load_parts(shards, &options)?, &options, now_ms)
+    Ok(Model::new(load_parts(shards, &options)?, &options, now_ms))
 }
 
 pub fn generate(model: &mut Model, input: Value, options: Value) -> Result<Reply> {

@@ -5,8 +5,8 @@ use std::arch::wasm32::*;
 use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
 
 /// What inner loops pass to [`Simd::constant`].
-const CONSTANT_BITS: [u32; 6] =
-    [0x0f0f_0f0f, 0x1f1f_1f1f, 0x3f3f_3f3f, 0x8080_8080, 0x8fff_e000, (127 + 112) << 23];
+const CONSTANT_BITS: [u32; 7] =
+    [0x00ff_00ff, 0x0f0f_0f0f, 0x1f1f_1f1f, 0x3f3f_3f3f, 0x8080_8080, 0x8fff_e000, (127 + 112) << 23];
 
 /// The compiler moves a vector literal to each place that uses it, and browsers then build it there
 /// with several instructions. A value that was loaded stays in a register.
@@ -107,10 +107,14 @@ instruction_set! {
 
         operations! {
             fn mul_add(a: v128, b: v128, c: v128) -> v128 = f32x4_add(f32x4_mul(a, b), c);
-            fn codes(bytes: v128) -> [v128; 2] = [v128_and(bytes, u16x8_splat(0xff)), u16x8_shr(bytes, 8)];
             fn splat_quad(quad: &[u32; 2]) -> [v128; 2] = [u32x4_splat(quad[0]), u32x4_splat(quad[1])];
             fn dot(sums: v128, a: [v128; 2], b: [v128; 2]) -> v128 =
                 i32x4_add(i32x4_add(sums, i32x4_dot_i16x8(a[0], b[0])), i32x4_dot_i16x8(a[1], b[1]));
+        }
+
+        #[inline(always)]
+        fn codes(self, bytes: v128) -> [v128; 2] {
+            [v128_and(bytes, self.constant(0x00ff_00ff)), u16x8_shr(bytes, 8)]
         }
 
         #[inline(always)]

@@ -67,7 +67,8 @@ macro_rules! tensor_types {
     (floats { $($float:ident = $float_id:literal,)+ } quants { $($quant:ident = $id:literal $name:literal,)+ }) => {
         /// A tensor type that Minnow runs. The discriminant is its number in a GGUF file.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum TensorType {
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub enum TensorType {
             $($float = $float_id,)+
             $($quant = $id,)+
         }

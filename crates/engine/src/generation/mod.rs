@@ -7,7 +7,7 @@ mod text;
 use alloc::{string::String, vec::Vec};
 
 pub use random::Random;
-pub use sampler::{Sampler, Sampling, TokenLogprobs, log_normaliser, most_likely};
+pub use sampler::{Choice, Sampler, Sampling, TokenLogprobs, log_normaliser, most_likely};
 pub use text::TextStream;
 
 use crate::{Result, Token, ensure, tokenizer::Tokenizer};
@@ -69,25 +69,47 @@ impl Generation {
         }
     }
 
-    /// Samples a token. Unless the reply has finished, the last of `tokens` is the one to compute next.
+    /// How a back end may choose the token after `ahead` more, if there is to be one and it needs no logits here.
+    pub fn choice(&self, tokenizer: &Tokenizer, ahead: usize) -> Option<Choice> {
+        let suits = self.alternatives.is_none() && self.tokens.len() + ahead < self.max_tokens;
+        self.sampler.choice(tokenizer.len(), ahead).filter(|_| suits)
+    }
+
+    /// Samples a token, and [accepts](Self::accept) it.
     pub fn advance(&mut self, logits: &mut [f32], tokenizer: &Tokenizer) -> Result<Option<FinishReason>> {
-        ensure!(
-            logits.iter().fold(true, |finite, logit| finite & logit.is_finite()),
-            CorruptModel,
-            "the model's output is not finite, so its weights are damaged; download it again"
-        );
+        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            return self.accept(Choice::NOT_FINITE, tokenizer);
+        }
         // Some models pad their output past the vocabulary.
         let logits = &mut logits[..tokenizer.len()];
         let unbiased = self.alternatives.map(|count| (logits.to_vec(), count));
-        let token = self.sampler.sample(logits)?;
+        let token = self.sampler.choose(logits);
+        let finish = self.accept(token, tokenizer)?;
+        if let (Some(all), Some((logits, count))) = (&mut self.logprobs, unbiased)
+            && all.len() < self.tokens.len()
+        {
+            all.push(TokenLogprobs::new(&logits, token, count));
+        }
+        Ok(finish)
+    }
 
+    /// Unless the reply has finished, the last of `tokens` is then the one to compute next.
+    pub fn accept(&mut self, token: Token, tokenizer: &Tokenizer) -> Result<Option<FinishReason>> {
+        ensure!(
+            token != Choice::NO_CANDIDATE,
+            InvalidArgument,
+            "logitBias and ignoreEos leave no token to choose"
+        );
+        ensure!(
+            (token as usize) < tokenizer.len(),
+            CorruptModel,
+            "the model's output is not finite, so its weights are damaged; download it again"
+        );
+        self.sampler.record(token);
         let finish = if tokenizer.end_tokens().contains(&token) {
             Some(FinishReason::Stop)
         } else {
             self.tokens.push(token);
-            if let (Some(all), Some((logits, count))) = (&mut self.logprobs, unbiased) {
-                all.push(TokenLogprobs::new(&logits, token, count));
-            }
             let mut piece = if tokenizer.is_control(token) { &[] } else { tokenizer.piece(token) };
             if self.strips_space && self.tokens.len() == 1 {
                 piece = piece.strip_prefix(b" ").unwrap_or(piece);

@@ -3,7 +3,7 @@
 use alloc::{collections::BTreeMap, vec::Vec};
 
 use super::Random;
-use crate::{Result, Token, ensure};
+use crate::Token;
 
 /// `repeat_penalty` looks at this many of the latest tokens, prompt included.
 const REPEAT_WINDOW: usize = 64;
@@ -39,6 +39,31 @@ impl Default for Sampling {
     }
 }
 
+/// One draw of a [`Sampler`] that has no penalties, for a back end to make where the logits are.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Choice {
+    /// Later logits are padding.
+    pub vocabulary: usize,
+    pub bias: Vec<(Token, f32)>,
+    /// How many of the best tokens take part.
+    pub candidates: usize,
+    pub temperature: f32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// The random number, from 0 to 1.
+    pub point: f32,
+}
+
+impl Choice {
+    pub const MAX_BIASES: usize = 32;
+    pub const MAX_CANDIDATES: usize = 64;
+    /// Given in place of a token if any logit is not finite.
+    pub const NOT_FINITE: Token = Token::MAX;
+    /// Given if every token is banned.
+    pub const NO_CANDIDATE: Token = Token::MAX - 1;
+}
+
 pub struct Sampler {
     sampling: Sampling,
     random: Random,
@@ -53,25 +78,52 @@ impl Sampler {
         Self { random: Random::new(sampling.seed), sampling, recent, counts: BTreeMap::new() }
     }
 
-    /// Changes `logits`, which must be finite.
-    pub fn sample(&mut self, logits: &mut [f32]) -> Result<Token> {
-        self.penalise(logits);
-        let Sampling { temperature, top_k, .. } = self.sampling;
-        let count = match top_k {
-            _ if temperature == 0.0 => 1,
-            0 => logits.len(),
+    fn candidates(&self, vocabulary: usize) -> usize {
+        match self.sampling.top_k {
+            _ if self.sampling.temperature == 0.0 => 1,
+            0 => vocabulary,
             top_k => top_k,
-        };
-        let candidates = most_likely(logits, count);
-        ensure!(!candidates.is_empty(), InvalidArgument, "logitBias and ignoreEos leave no token to choose");
-        let token = if candidates.len() == 1 { candidates[0].0 } else { self.draw(candidates) };
+        }
+    }
 
+    /// Gives a token or [`Choice::NO_CANDIDATE`]. It changes `logits`, which must be finite.
+    pub fn choose(&self, logits: &mut [f32]) -> Token {
+        self.penalise(logits);
+        let candidates = most_likely(logits, self.candidates(logits.len()));
+        match candidates[..] {
+            [] => Choice::NO_CANDIDATE,
+            [(only, _)] => only,
+            _ => self.draw(candidates),
+        }
+    }
+
+    /// What `choose` will do after `ahead` more tokens, unless that depends on them or is too much for a back end.
+    pub fn choice(&self, vocabulary: usize, ahead: usize) -> Option<Choice> {
+        let Sampling { temperature, top_p, min_p, ref logit_bias, .. } = self.sampling;
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        let candidates = self.candidates(vocabulary);
+        let suits = [repeat_penalty, presence_penalty, frequency_penalty] == [1.0, 0.0, 0.0]
+            && candidates <= Choice::MAX_CANDIDATES
+            && logit_bias.len() <= Choice::MAX_BIASES;
+        suits.then(|| {
+            let point = self.point(ahead) as f32;
+            Choice { vocabulary, bias: logit_bias.clone(), candidates, temperature, top_p, min_p, point }
+        })
+    }
+
+    /// Moves on past a token, wherever it was chosen.
+    pub fn record(&mut self, token: Token) {
+        self.random.bits();
         if self.recent.len() == REPEAT_WINDOW {
             self.recent.remove(0);
         }
         self.recent.push(token);
         *self.counts.entry(token).or_default() += 1;
-        Ok(token)
+    }
+
+    fn point(&self, ahead: usize) -> f64 {
+        let mut random = self.random.clone();
+        (0..=ahead).fold(0.0, |_, _| random.unit())
     }
 
     fn penalise(&self, logits: &mut [f32]) {
@@ -95,7 +147,7 @@ impl Sampler {
     }
 
     /// Draws from candidates that are in order, best first.
-    fn draw(&mut self, mut candidates: Vec<(Token, f32)>) -> Token {
+    fn draw(&self, mut candidates: Vec<(Token, f32)>) -> Token {
         let Sampling { temperature, top_p, min_p, .. } = self.sampling;
         let (best, highest) = candidates[0];
         let mut total = 0.0;
@@ -108,7 +160,7 @@ impl Sampler {
             mass += f64::from(candidates[kept].1);
             kept += 1;
         }
-        let mut point = self.random.unit() * mass;
+        let mut point = self.point(0) * mass;
         let chosen = candidates[..kept].iter().find(|(_, weight)| {
             point -= f64::from(*weight);
             point < 0.0

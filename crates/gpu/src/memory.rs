@@ -1,0 +1,164 @@
+//! The buffers of a plan: weights, activations and the cache.
+
+use std::ops::Range;
+
+use minnow_engine::{
+    Result,
+    backend::Capacity,
+    ensure,
+    format::PART,
+    pages::PAGE_TOKENS,
+    plan::{BufferId, Op, Plan},
+    spec::Heads,
+    weights::{Weight, WeightId, ensure_finite},
+};
+use wgpu::{Buffer, BufferUsages};
+
+use crate::{Device, layout::Layout};
+
+/// A matrix is split at multiples of the matmul's tile.
+pub const TILE_ROWS: usize = 64;
+
+/// The floats in a buffer's row. The padding stays zero, so that products can read whole parts.
+pub fn stride(width: usize) -> usize {
+    width.next_multiple_of(PART)
+}
+
+/// Makes buffers, and frees them when it is dropped, which a browser would leave to a garbage collection.
+pub struct Allocator {
+    pub device: Device,
+    buffers: Vec<Buffer>,
+}
+
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        self.buffers.iter().for_each(Buffer::destroy);
+    }
+}
+
+impl Allocator {
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), buffers: Vec::new() }
+    }
+
+    pub fn buffer(&mut self, label: &str, bytes: u64, usage: BufferUsages) -> Buffer {
+        let (size, usage) = (bytes.max(64), usage | BufferUsages::COPY_DST);
+        let descriptor =
+            wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
+        let buffer = self.device.handles.device.create_buffer(&descriptor);
+        self.buffers.push(buffer.clone());
+        buffer
+    }
+
+    /// A buffer of `count` items of `bytes` each.
+    pub fn storage(&mut self, label: &str, count: usize, bytes: usize) -> Result<Buffer> {
+        let (bytes, limit) = (count as u64 * bytes as u64, self.device.handles.binding_bytes);
+        ensure!(
+            bytes <= limit,
+            OutOfMemory,
+            "the GPU binds at most {limit} bytes, and {label} need {bytes}; use a smaller contextLength or maxConcurrent"
+        );
+        Ok(self.buffer(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC))
+    }
+
+    /// Cuts `count` items into runs that each fit a binding, at multiples of `grain`.
+    fn split(
+        &self,
+        count: usize,
+        item_bytes: u64,
+        grain: usize,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
+        let fitting = ((self.device.binding_bytes / item_bytes.max(1)) as usize / grain).max(1) * grain;
+        (0..count).step_by(fitting).map(move |first| first..count.min(first + fitting))
+    }
+}
+
+pub struct MatrixSlice {
+    pub rows: Range<usize>,
+    pub buffer: Buffer,
+}
+
+pub struct CacheSlice {
+    pub heads: Range<usize>,
+    pub keys: Buffer,
+    pub values: Buffer,
+}
+
+pub struct Memory {
+    /// A vector is one slice of f32.
+    pub weights: Vec<Vec<MatrixSlice>>,
+    pub buffers: Vec<Buffer>,
+    pub caches: Vec<Vec<CacheSlice>>,
+}
+
+impl Memory {
+    pub fn new(allocator: &mut Allocator, plan: &Plan, capacity: Capacity) -> Result<Self> {
+        let weights = plan.weights.iter().map(|weight| allocate_weight(allocator, weight));
+        let weights = weights.collect::<Result<_>>()?;
+        let caches = plan.caches.iter().map(|heads| allocate_cache(allocator, heads, capacity.pages));
+        let caches = caches.collect::<Result<_>>()?;
+        // The logits are far wider than the rest, and have only the rows that were kept.
+        let with_all_rows = || plan.ops.iter().take_while(|op| !matches!(op, Op::KeepOutputRows { .. }));
+        let buffer = |(id, &width): (BufferId, &usize)| {
+            let has_all_rows = with_all_rows().any(|op| op.writes() == Some(id));
+            let rows = if has_all_rows { capacity.rows } else { capacity.outputs };
+            allocator.storage("the activations", rows, 4 * stride(width))
+        };
+        Ok(Self {
+            weights,
+            caches,
+            buffers: plan.buffers.iter().enumerate().map(buffer).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Sends rows of a matrix, using `scratch` to repack them.
+    pub fn upload(
+        &self,
+        device: &Device,
+        (id, weight): (WeightId, &Weight),
+        first_row: usize,
+        bytes: &[u8],
+        scratch: &mut Vec<u8>,
+    ) -> Result<()> {
+        let (layout, end) = (Layout::of(weight), first_row + bytes.len() / weight.row_bytes());
+        scratch.clear();
+        let finite = bytes.chunks_exact(weight.row_bytes()).all(|row| layout.pack(row, scratch));
+        ensure_finite(finite)?;
+        for MatrixSlice { rows, buffer } in &self.weights[id] {
+            let shared = rows.start.max(first_row)..rows.end.min(end);
+            if !shared.is_empty() {
+                let bytes = &scratch[(shared.start - first_row) * layout.row_bytes..]
+                    [..shared.len() * layout.row_bytes];
+                device.handles.queue.write_buffer(
+                    buffer,
+                    ((shared.start - rows.start) * layout.row_bytes) as u64,
+                    bytes,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn cache_bytes(&self) -> u64 {
+        self.caches.iter().flatten().map(|slice| slice.keys.size() + slice.values.size()).sum()
+    }
+}
+
+fn allocate_weight(allocator: &mut Allocator, weight: &Weight) -> Result<Vec<MatrixSlice>> {
+    let row_bytes = if weight.is_matrix { Layout::of(weight).row_bytes } else { 4 * stride(weight.columns) };
+    let runs = allocator.split(weight.rows, row_bytes as u64, TILE_ROWS);
+    runs.map(|rows| {
+        Ok(MatrixSlice { buffer: allocator.storage("the weights", rows.len(), row_bytes)?, rows })
+    })
+    .collect()
+}
+
+fn allocate_cache(allocator: &mut Allocator, heads: &Heads, pages: usize) -> Result<Vec<CacheSlice>> {
+    let page_bytes = PAGE_TOKENS * heads.size.next_multiple_of(8) * 2;
+    let runs = allocator.split(heads.key_value, pages as u64 * page_bytes as u64, 1);
+    runs.map(|heads| {
+        let mut half = || allocator.storage("a head's keys", pages, heads.len() * page_bytes);
+        Ok(CacheSlice { keys: half()?, values: half()?, heads })
+    })
+    .collect()
+}

@@ -1,0 +1,80 @@
+//! Runs a model's first layers on one back end, and the rest on another.
+//!
+//! The GPU has the last, so that the residual stream is only ever uploaded and tokens are chosen where the logits are.
+
+use std::task::{Poll, Waker, ready};
+
+use minnow_engine::{
+    Result, Token,
+    backend::{Backend, Batch, Selection},
+    plan::Plan,
+    weights::WeightId,
+};
+
+pub struct Side {
+    backend: Box<dyn Backend>,
+    /// For each weight. Both sides need tied embeddings.
+    uses: Vec<bool>,
+}
+
+impl Side {
+    pub fn new(plan: Plan, make: impl FnOnce(Plan) -> Result<Box<dyn Backend>>) -> Result<Self> {
+        Ok(Self { uses: plan.weights.iter().map(|weight| weight.rows > 0).collect(), backend: make(plan)? })
+    }
+}
+
+pub struct Hybrid {
+    front: Side,
+    back: Side,
+    /// What the back will get, once the front has finished it.
+    waiting: Option<Batch>,
+}
+
+impl Hybrid {
+    pub fn new(front: Side, back: Side) -> Self {
+        Self { front, back, waiting: None }
+    }
+}
+
+impl Backend for Hybrid {
+    fn load(&mut self, weight: WeightId, first_row: usize, bytes: &[u8]) -> Result<()> {
+        let mut users = [&mut self.front, &mut self.back].into_iter().filter(|side| side.uses[weight]);
+        users.try_for_each(|side| side.backend.load(weight, first_row, bytes))
+    }
+
+    fn submit(&mut self, mut batch: Batch) -> Result<()> {
+        self.waiting = Some(batch.clone());
+        batch.rows.iter_mut().for_each(|row| row.wants_logits = true);
+        batch.choices.clear();
+        self.front.backend.submit(batch)
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        if self.waiting.is_some() {
+            ready!(self.front.backend.poll(waker))?;
+        }
+        if let Some(mut batch) = self.waiting.take() {
+            let mut residual = Vec::new();
+            (0..batch.rows.len()).for_each(|row| residual.extend_from_slice(self.front.backend.logits(row)));
+            batch.inputs = vec![residual];
+            self.back.backend.submit(batch)?;
+        }
+        self.back.backend.poll(waker)
+    }
+
+    fn logits(&mut self, output: usize) -> &mut [f32] {
+        self.back.backend.logits(output)
+    }
+
+    fn selection(&self) -> Selection {
+        self.back.backend.selection()
+    }
+
+    fn chosen(&self) -> &[Token] {
+        self.back.backend.chosen()
+    }
+
+    fn cache_bytes(&self) -> u64 {
+        self.front.backend.cache_bytes() + self.back.backend.cache_bytes()
+    }
+}

@@ -1,0 +1,176 @@
+//! Decides which layers run on the GPU, and gives way when it cannot have them.
+
+use minnow_engine::{
+    Error, ErrorCode, Result,
+    backend::{Backend, Capacity, GpuJob},
+    error,
+    pages::PAGE_TOKENS,
+    plan::Plan,
+    spec::ModelSpec,
+};
+
+use crate::{
+    BackendChoice, LoadOptions, MemoryPlan,
+    hybrid::{Hybrid, Side},
+    pace::GPU_PROMPT_ROWS,
+};
+
+pub type MakeCpu = Box<dyn Fn(Plan) -> Result<Box<dyn Backend>>>;
+pub type MakeGpu = Box<dyn Fn(GpuJob) -> Result<Box<dyn Backend>>>;
+
+/// What the host can run a plan on.
+pub struct Devices {
+    pub cpu: MakeCpu,
+    /// Or why there is none.
+    pub gpu: Result<MakeGpu>,
+}
+
+impl Devices {
+    pub fn cpu_only(cpu: MakeCpu) -> Self {
+        Self { cpu, gpu: Err(error!(BackendUnavailable, "no WebGPU device was opened")) }
+    }
+}
+
+/// Where a model runs.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    pub layers: usize,
+    /// The last ones. The output head goes with them.
+    pub gpu_layers: usize,
+    pub context_length: usize,
+    /// Why fewer are on the GPU than were wanted.
+    pub fallback_reason: Option<String>,
+}
+
+impl Placement {
+    pub fn name(&self) -> &'static str {
+        match self.gpu_layers {
+            0 => "cpu",
+            layers if layers == self.layers => "webgpu",
+            _ => "hybrid",
+        }
+    }
+}
+
+pub struct Placer {
+    devices: Devices,
+    options: LoadOptions,
+    spec: ModelSpec,
+    /// The most layers that the GPU may yet get, and what lowered that.
+    most: usize,
+    cause: Option<Error>,
+    /// Set once the faster shaders have failed.
+    is_baseline: bool,
+}
+
+impl Placer {
+    pub fn new(devices: Devices, options: LoadOptions, spec: ModelSpec) -> Result<Self> {
+        let most = if options.wants_gpu() {
+            options.gpu_layers.unwrap_or(usize::MAX).min(spec.layers.len())
+        } else {
+            0
+        };
+        let mut placer = Self { devices, options, spec, most, cause: None, is_baseline: false };
+        if let (Err(cause), 1..) = (&placer.devices.gpu, most) {
+            placer.retreat(most, cause.clone())?;
+        }
+        Ok(placer)
+    }
+
+    /// Takes note that a placement with `gpu_layers` failed. Gives the error back if there is no other to try.
+    pub fn retreat(&mut self, gpu_layers: usize, cause: Error) -> Result<()> {
+        use ErrorCode::*;
+        if gpu_layers == 0 {
+            return Err(cause);
+        }
+        let (most, code) = match cause.code {
+            BackendUnavailable | Internal if self.devices.gpu.is_ok() && !self.is_baseline => {
+                self.is_baseline = true;
+                return Ok(());
+            }
+            OutOfMemory => (gpu_layers * 3 / 4, OutOfMemory),
+            BackendUnavailable | DeviceLost | Internal => (0, BackendUnavailable),
+            _ => return Err(cause),
+        };
+        if !self.allows(most) {
+            return Err(Error { code, message: format!("{cause}; use the back end \"auto\" or \"cpu\"") });
+        }
+        (self.most, self.cause) = (most, Some(cause));
+        Ok(())
+    }
+
+    /// A named back end keeps a layer at least, and all that were asked for.
+    fn allows(&self, gpu_layers: usize) -> bool {
+        let least = self.options.gpu_layers.unwrap_or(1).min(self.spec.layers.len());
+        self.options.backend != BackendChoice::Gpu || gpu_layers >= least
+    }
+
+    /// The plans of the CPU and of the GPU.
+    fn plans(&self, gpu_layers: usize) -> [Option<Plan>; 2] {
+        let (layers, cut) = (self.spec.layers.len(), self.spec.layers.len() - gpu_layers);
+        [0..cut, cut..layers].map(|range| (!range.is_empty()).then(|| Plan::of_layers(&self.spec, range)))
+    }
+
+    /// The context that `memoryLimit` leaves room for, on each side.
+    fn context_length(&self, gpu_layers: usize) -> Result<usize> {
+        self.plans(gpu_layers).iter().flatten().try_fold(usize::MAX, |least, plan| {
+            Ok(least.min(MemoryPlan::new(plan, self.spec.context_length, &self.options)?.context_length))
+        })
+    }
+
+    fn choose(&self) -> Result<Placement> {
+        let placement = |gpu_layers, context_length, cause: Option<&str>| {
+            let place = match gpu_layers {
+                0 => "the CPU".into(),
+                _ => format!("the GPU for {gpu_layers} of its {} layers", self.spec.layers.len()),
+            };
+            let fallback_reason = cause.map(|cause| format!("The model runs on {place}: {cause}."));
+            Placement { layers: self.spec.layers.len(), gpu_layers, context_length, fallback_reason }
+        };
+        match self.context_length(self.most) {
+            Ok(context) => {
+                Ok(placement(self.most, context, self.cause.as_ref().map(|cause| &cause.message[..])))
+            }
+            Err(error) => {
+                let fewer = (1..self.most).filter(|&layers| self.allows(layers));
+                let fitting = fewer.filter_map(|layers| Some((self.context_length(layers).ok()?, layers)));
+                let (context, layers) = fitting.max().ok_or(error)?;
+                Ok(placement(layers, context, Some("memoryLimit has no room for more")))
+            }
+        }
+    }
+
+    fn make(&self, placement: &Placement) -> Result<Box<dyn Backend>> {
+        let outputs = self.options.concurrency();
+        let pages = placement.context_length.div_ceil(PAGE_TOKENS);
+        let capacity = Capacity { rows: GPU_PROMPT_ROWS + outputs, outputs, pages, chooses: true };
+        let gpu = |plan| {
+            let check = Some(Plan::new(&self.spec.miniature()));
+            self.devices.gpu.as_ref().map_err(Error::clone)?(GpuJob {
+                plan,
+                capacity,
+                check,
+                is_baseline: self.is_baseline,
+            })
+        };
+        match self.plans(placement.gpu_layers) {
+            [Some(front), Some(back)] => {
+                let back = Side::new(back, gpu)?;
+                Ok(Box::new(Hybrid::new(Side::new(front, &self.devices.cpu)?, back)))
+            }
+            [None, Some(plan)] => gpu(plan),
+            [plan, None] => (self.devices.cpu)(plan.unwrap_or_default()),
+        }
+    }
+
+    /// Makes a back end, with no weights yet.
+    pub fn place(&mut self) -> Result<(Placement, Box<dyn Backend>)> {
+        loop {
+            let placement = self.choose()?;
+            match self.make(&placement) {
+                Ok(backend) => return Ok((placement, backend)),
+                Err(cause) => self.retreat(placement.gpu_layers, cause)?,
+            }
+        }
+    }
+}

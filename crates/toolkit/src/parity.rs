@@ -1,0 +1,246 @@
+//! Compares every back end on this machine with the reference, on a model's own weights and activations.
+
+use std::mem;
+
+use minnow_cpu::{Cpu, Isa, Pool};
+use minnow_engine::{
+    Result, Token, arch,
+    backend::{Backend, Batch, Capacity, GpuJob, LOAD_ROWS},
+    ensure,
+    generation::log_normaliser,
+    pages::{PAGE_TOKENS, PageId},
+    plan::{Op, Plan},
+    reference::Reference,
+    tokenizer::Tokenizer,
+};
+use minnow_gpu::Device;
+use minnow_runtime::MakeGpu;
+use serde_json::{Map, Value, json};
+
+use crate::{Progress, devices::on_gpu, open::ModelFiles};
+
+/// Of a row's length. Weights held as f16 make about a tenth of this, and sums in another order far less.
+const OPERATION_LIMIT: f64 = 3e-3;
+/// In nats. Layers amplify the rounding of activations to int8, which can reach a third of this.
+const DIVERGENCE_LIMIT: f64 = 0.02;
+
+/// The last tokens go one at a time, through the kernels for decode.
+const DECODED: usize = 4;
+pub const MAX_TOKENS: usize = 256;
+
+const TEXT: &str = "Minnows are small freshwater fish that live in streams, ponds and lakes. They swim in shoals, \
+    which makes it harder for a heron or a pike to pick out any one of them. In spring the males turn red and \
+    green, and the females lay their eggs among the gravel, where the water is shallow and runs fast. ";
+
+struct Subject {
+    name: String,
+    make: MakeGpu,
+    /// The worst error of each kind of operation.
+    errors: Map<String, Value>,
+}
+
+fn subjects(gpu: Option<&Device>, threads: usize) -> Vec<Subject> {
+    let subject = |name, make| Subject { name, make, errors: Map::new() };
+    let cpus = Isa::available().into_iter().map(|isa| {
+        let make: MakeGpu = Box::new(move |job| Ok(Box::new(Cpu::new(job.plan, isa, Pool::spawn(threads))?)));
+        subject(format!("cpu: {}", isa.name()), make)
+    });
+    let gpus = gpu
+        .into_iter()
+        .flat_map(Device::variants)
+        .map(|device| subject(format!("gpu: {}", device.features.describe()), on_gpu(device)));
+    cpus.chain(gpus).collect()
+}
+
+/// A plan, with what each of its [`Op::Receive`] gets.
+struct Trial<'a> {
+    plan: Plan,
+    inputs: Vec<Vec<f32>>,
+    weights: &'a [&'a [u8]],
+    tokens: &'a [Token],
+}
+
+impl Trial<'_> {
+    fn load(&self, backend: &mut dyn Backend) -> Result<()> {
+        const ROWS: usize = 64 * LOAD_ROWS;
+        for (id, weight) in self.plan.weights.iter().enumerate().filter(|(_, weight)| weight.rows > 0) {
+            for (index, rows) in self.weights[id].chunks(ROWS * weight.row_bytes()).enumerate() {
+                backend.load(id, index * ROWS, rows)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn batch(&self, first: usize, count: usize) -> Batch {
+        let pages: Vec<_> = (0..self.tokens.len().div_ceil(PAGE_TOKENS) as PageId).collect();
+        let mut batch = Batch::default();
+        batch.push(&self.tokens[first..][..count], first, &pages, count);
+        for input in &self.inputs {
+            let width = input.len() / self.tokens.len();
+            batch.inputs.push(input[first * width..][..count * width].to_vec());
+        }
+        batch
+    }
+
+    /// Every token's output.
+    fn run(&self, backend: &mut dyn Backend) -> Result<Vec<f32>> {
+        self.load(backend)?;
+        let (prompt, mut outputs) = (self.tokens.len().saturating_sub(DECODED).max(1), Vec::new());
+        for (first, count) in [(0, prompt)].into_iter().chain((prompt..self.tokens.len()).map(|at| (at, 1))) {
+            backend.run(self.batch(first, count))?;
+            (0..count).for_each(|output| outputs.extend_from_slice(backend.logits(output)));
+        }
+        Ok(outputs)
+    }
+
+    fn run_on(&self, subject: &Subject) -> Result<Vec<f32>> {
+        let rows = self.tokens.len();
+        let capacity = Capacity { rows, outputs: rows, pages: rows.div_ceil(PAGE_TOKENS), chooses: false };
+        let job = GpuJob { plan: self.plan.clone(), capacity, check: None, is_baseline: false };
+        self.run(&mut *(subject.make)(job)?).map_err(|error| error.within(&subject.name))
+    }
+
+    /// The last of `ops` alone, on the values that the reference holds.
+    fn isolate(&self, ops: &[Op], reference: &Reference, logits: usize) -> Self {
+        let mut needed: Vec<_> = ops.iter().flat_map(|op| op.reads()).collect();
+        let inputs = needed.iter().map(|&buffer| reference.buffer(buffer)).collect();
+        let received = needed.iter().enumerate().map(|(index, &out)| Op::Receive { index, out });
+        let mut plan =
+            Plan { ops: received.chain(ops.iter().copied()).collect(), logits, ..self.plan.clone() };
+        needed.push(logits);
+        plan.buffers
+            .iter_mut()
+            .enumerate()
+            .filter(|(id, _)| !needed.contains(id))
+            .for_each(|(_, width)| *width = 1);
+        let caches = mem::take(&mut plan.caches);
+        for op in &mut plan.ops {
+            if let Op::CacheWrite { cache, .. } | Op::Attention { cache, .. } = op {
+                plan.caches = vec![caches[mem::take(cache)]];
+            }
+        }
+        Self { plan: plan.without_unused_weights(), inputs, ..*self }
+    }
+
+    fn name(&self, op: Op) -> String {
+        let typed = |name: &str, id: usize| format!("{name} {}", self.plan.weights[id].kind.name());
+        match op {
+            Op::Embed { table, .. } => typed("embed", table),
+            Op::MatMul { weight, .. } => typed("matmul", weight),
+            Op::Norm { .. } => "norm".into(),
+            Op::Rope { .. } => "rope".into(),
+            Op::CacheWrite { .. } | Op::Attention { .. } => "cache write, attention".into(),
+            Op::GatedActivation { .. } => "gated activation".into(),
+            Op::Add { .. } => "add".into(),
+            Op::Receive { .. } | Op::KeepOutputRows { .. } => "rows".into(),
+        }
+    }
+}
+
+/// Anything that is not a number counts as the largest error.
+fn or_worst(error: f64) -> f64 {
+    if error.is_finite() { error } else { f64::MAX }
+}
+
+fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
+    let squared = |(&x, &y): (&f32, &f32)| [f64::from(x - y).powi(2), f64::from(y).powi(2)];
+    let [error, size] =
+        found.iter().zip(expected).map(squared).fold([0.0; 2], |a, b| [a[0] + b[0], a[1] + b[1]]);
+    or_worst((error / size.max(f64::MIN_POSITIVE)).sqrt())
+}
+
+fn divergence(found: &[f32], expected: &[f32]) -> f64 {
+    let [found_total, expected_total] = [found, expected].map(|logits| f64::from(log_normaliser(logits)));
+    let term = |(&x, &y): (&f32, &f32)| {
+        let (x, y) = (f64::from(x) - found_total, f64::from(y) - expected_total);
+        y.exp() * (y - x)
+    };
+    // Rounding can take it just below zero.
+    or_worst(found.iter().zip(expected).map(term).sum()).max(0.0)
+}
+
+/// Runs the reference, and each operation on each subject as it goes. Gives the reference's logits.
+fn compare_operations(whole: &Trial, subjects: &mut [Subject], progress: Progress) -> Result<Vec<f32>> {
+    let mut reference = Reference::new(whole.plan.clone())?;
+    whole.load(&mut reference)?;
+    reference.submit(whole.batch(0, whole.tokens.len()))?;
+    let mut ops = Vec::new();
+    for (index, &op) in whole.plan.ops.iter().enumerate() {
+        progress("Comparing", index as u64, whole.plan.ops.len() as u64);
+        // A cache write shows only in the attention after it.
+        ops.extend(Some(op).filter(|op| !matches!(op, Op::KeepOutputRows { .. })));
+        let trial = op.writes().map(|out| whole.isolate(&mem::take(&mut ops), &reference, out));
+        reference.execute(op);
+        let Some(trial) = trial else { continue };
+
+        // A back end may round a product's inputs to int8, so either answer is right.
+        let mut answers = vec![reference.buffer(trial.plan.logits)];
+        if matches!(op, Op::MatMul { .. }) {
+            let mut rounding = Reference::new(trial.plan.clone())?;
+            rounding.rounds_activations = true;
+            answers.push(trial.run(&mut rounding)?);
+        }
+        let width = trial.plan.vocabulary();
+        for subject in &mut *subjects {
+            let found = trial.run_on(subject)?;
+            let of_row = |(row, found)| {
+                answers
+                    .iter()
+                    .map(|answer| relative_error(found, &answer[row * width..]))
+                    .fold(f64::MAX, f64::min)
+            };
+            let before = subject.errors.entry(whole.name(op)).or_insert(json!(0.0));
+            *before = found
+                .chunks(width)
+                .enumerate()
+                .map(of_row)
+                .fold(before.as_f64().unwrap_or(0.0), f64::max)
+                .into();
+        }
+    }
+    Ok(reference.buffer(whole.plan.logits))
+}
+
+/// `gpu` is the device, or why there is none. The result's `passed` says whether every error is within its limit.
+pub fn parity(
+    files: &ModelFiles,
+    gpu: Result<Device>,
+    tokens: usize,
+    threads: usize,
+    progress: Progress,
+) -> Result<Value> {
+    let (header, mapped) = (files.header()?, files.map()?);
+    let plan = Plan::new(&arch::describe(&header)?);
+    let mut known = Tokenizer::new(&header.metadata)?.encode(TEXT, false);
+    known.retain(|&token| (token as usize) < plan.vocabulary());
+    let tokens: Vec<_> = known.into_iter().cycle().take(tokens).collect();
+    ensure!(!tokens.is_empty(), CorruptModel, "the model's tokenizer gives no tokens");
+    let weights: Vec<_> = (header.tensors.iter())
+        .map(|tensor| &mapped[tensor.shard].bytes()[tensor.offset as usize..][..tensor.bytes as usize])
+        .collect();
+    let whole = Trial { plan, inputs: Vec::new(), weights: &weights, tokens: &tokens };
+    let mut subjects = subjects(gpu.as_ref().ok(), threads);
+    let expected = compare_operations(&whole, &mut subjects, progress)?;
+
+    let (mut results, vocabulary) = (Vec::new(), whole.plan.vocabulary());
+    for subject in subjects {
+        let found = whole.run_on(&subject)?;
+        let rows = found.chunks(vocabulary).zip(expected.chunks(vocabulary));
+        let kld = or_worst(
+            rows.map(|(found, expected)| divergence(found, expected)).sum::<f64>() / tokens.len() as f64,
+        );
+        let passed = kld <= DIVERGENCE_LIMIT
+            && subject.errors.values().all(|error| error.as_f64() <= Some(OPERATION_LIMIT));
+        results.push(
+            json!({ "name": subject.name, "operations": subject.errors, "kld": kld, "passed": passed }),
+        );
+    }
+    Ok(json!({
+        "adapter": gpu.as_ref().ok().map(Device::name),
+        "gpuSkipped": gpu.as_ref().err().map(|cause| &cause.message),
+        "tokens": tokens.len(),
+        "limits": { "operation": OPERATION_LIMIT, "kld": DIVERGENCE_LIMIT },
+        "passed": results.iter().all(|result| result["passed"] == true),
+        "backends": results,
+    }))
+}

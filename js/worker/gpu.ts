@@ -1,0 +1,48 @@
+// Opens a WebGPU device, in a wasm module that is fetched only if there is an adapter worth using.
+
+import { messageOf } from "../errors.js";
+import * as gpu from "../wasm/gpu.js";
+import { compile } from "./module.js";
+
+/** Some drivers never answer. */
+const OPEN_MS = 15_000;
+
+/** Tells the worker that the GPU has finished something. */
+export class Bell {
+  #listeners: (() => void)[] = [];
+
+  ring(): void {
+    for (const listener of this.#listeners.splice(0)) listener();
+  }
+
+  next(): Promise<void> {
+    return new Promise((resolve) => this.#listeners.push(resolve));
+  }
+}
+
+async function open(allowsSoftware: boolean, bell: Bell): Promise<gpu.Device | string> {
+  if (!navigator.gpu) return "this browser has no WebGPU";
+  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  if (!adapter) return "WebGPU found no adapter";
+  if (adapter.info.isFallbackAdapter && !allowsSoftware)
+    return "the only WebGPU adapter is a software one, which is slower than the CPU";
+  await gpu.default({ module_or_path: await compile(new URL("../wasm/gpu.wasm", import.meta.url)) });
+  // Metal has no packed dot product, and its stand-in is slower than floats.
+  const opening = new gpu.Opening(!/^(Mac|iP)/.test(navigator.platform), () => bell.ring());
+  for (;;) {
+    const device = opening.poll();
+    if (device) return device;
+    await bell.next();
+  }
+}
+
+/** Gives a device, or why there is none. */
+export async function openGpu(allowsSoftware: boolean, bell: Bell): Promise<gpu.Device | string> {
+  let timer: ReturnType<typeof setTimeout> | undefined;
+  const timeout = new Promise<string>((resolve) => {
+    timer = setTimeout(() => resolve("WebGPU did not answer"), OPEN_MS);
+  });
+  return Promise.race([open(allowsSoftware, bell).catch(messageOf), timeout]).finally(() =>
+    clearTimeout(timer),
+  );
+}

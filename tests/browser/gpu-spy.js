@@ -1,0 +1,99 @@
+/** Runs in the worker before the package. It counts WebGPU's calls, and makes it fail as `settings` ask. */
+export function spyOnGpu(settings) {
+  const channel = new BroadcastChannel("gpu-spy");
+  const counts = {
+    devices: 0,
+    submits: 0,
+    passes: 0,
+    dispatches: 0,
+    objects: 0,
+    readBytes: 0,
+    mostUnread: 0,
+  };
+  let device;
+  let unread = 0;
+
+  channel.onmessage = ({ data }) => {
+    Object.assign(settings, data);
+    if (data.destroy) device.destroy();
+    channel.postMessage(counts);
+  };
+
+  function wrap(type, name, around) {
+    const original = type.prototype[name];
+    type.prototype[name] = function (...args) {
+      return around(() => original.apply(this, args), args, this);
+    };
+  }
+
+  function count(type, name, counter) {
+    wrap(type, name, (call) => {
+      counts[counter]++;
+      return call();
+    });
+  }
+
+  count(GPUCommandEncoder, "beginComputePass", "passes");
+  count(GPUComputePassEncoder, "dispatchWorkgroups", "dispatches");
+  for (const name of ["createBuffer", "createBindGroup", "createComputePipeline"])
+    count(GPUDevice, name, "objects");
+
+  wrap(GPU, "requestAdapter", (call) => (settings.noAdapter ? Promise.resolve(null) : call()));
+  if (settings.poseAsHardware)
+    Object.defineProperty(GPUAdapterInfo.prototype, "isFallbackAdapter", { value: false });
+
+  wrap(GPUAdapter, "requestDevice", async (call) => {
+    counts.devices++;
+    isPrompt = false;
+    device = await call();
+    return device;
+  });
+
+  wrap(GPUDevice, "createShaderModule", (call, [descriptor]) => {
+    if (settings.trap) throw new WebAssembly.RuntimeError("unreachable");
+    if (settings.edit) descriptor.code = descriptor.code.replace(...settings.edit);
+    return call();
+  });
+
+  // A device with the memory for this many layers. Only a layer has a cache, as keys and values.
+  let caches = 0;
+  wrap(GPUDevice, "createBuffer", (call, [{ label }]) => {
+    if (label === "a head's keys") caches += 0.5;
+    return call();
+  });
+  wrap(GPUDevice, "popErrorScope", (call) => {
+    const [caught, isFull] = [call(), caches > settings.roomForLayers];
+    caches = 0;
+    return isFull ? Promise.resolve(new GPUOutOfMemoryError("full")) : caught;
+  });
+
+  wrap(GPUComputePassEncoder, "end", (call, _, pass) => {
+    if (settings.invalid) pass.dispatchWorkgroups(2 ** 31);
+    return call();
+  });
+
+  // The table of rows starts with their count. A load's batches have 16 or fewer.
+  let isPrompt = false;
+  wrap(GPUQueue, "writeBuffer", (call, [{ label }, , bytes]) => {
+    if (label === "the rows") isPrompt ||= bytes[0] > 16;
+    return call();
+  });
+  wrap(GPUQueue, "submit", (call) => {
+    counts.submits++;
+    if (settings.destroyIn-- === 0 || (settings.destroyPrompts && isPrompt)) device.destroy();
+    return call();
+  });
+
+  // Like Firefox, this can look for finished work only now and then.
+  wrap(GPUBuffer, "mapAsync", async (call, [, , bytes]) => {
+    counts.readBytes += bytes;
+    counts.mostUnread = Math.max(counts.mostUnread, ++unread);
+    try {
+      await call();
+      const { tickMs } = settings;
+      if (tickMs) await new Promise((resolve) => setTimeout(resolve, tickMs - (Date.now() % tickMs)));
+    } finally {
+      unread--;
+    }
+  });
+}

@@ -1,0 +1,246 @@
+// The WebGPU back end in Chromium, on its software adapter. That proves results, and says nothing of speed.
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { test } from "node:test";
+import { needsData } from "../support.js";
+import { spyOnGpu } from "./gpu-spy.js";
+import { openPage } from "./support.js";
+
+const LAYERS = 5;
+const workerSource = readFileSync(new URL("../../dist/worker/main.js", import.meta.url), "utf8");
+
+/** Runs in the page. */
+function addGpuHelpers() {
+  globalThis.loadStories = (options) => load("/data/stories260K.gguf", options);
+  globalThis.tell = (model, options) =>
+    model.generate({ prompt: "Once upon a time" }, { ...GREEDY, ...options });
+  globalThis.spy = (settings = {}) =>
+    new Promise((resolve) => {
+      const channel = new BroadcastChannel("gpu-spy");
+      channel.onmessage = ({ data }) => {
+        channel.close();
+        resolve(data);
+      };
+      channel.postMessage(settings);
+    });
+}
+
+const STORY = /^, there was a little girl named Lily/;
+
+/** With one thread, so that only one worker answers `spy`. */
+function openSpied(t, settings = {}) {
+  const spied = `(${spyOnGpu})(${JSON.stringify(settings)});\n${workerSource}`;
+  return openPage(t, {
+    withGpu: true,
+    isolated: false,
+    setUp: addGpuHelpers,
+    intercept: (request, response) =>
+      request.url === "/dist/worker/main.js" &&
+      !!response.writeHead(200, { "Content-Type": "text/javascript" }).end(spied),
+  });
+}
+
+test("webgpu and a hybrid split give the CPU's log-probabilities", needsData, async (t) => {
+  const { page } = await openPage(t, { withGpu: true, setUp: addGpuHelpers });
+  const [cpu, ...others] = await page.evaluate(async () => {
+    const found = [];
+    for (const options of [{ backend: "cpu" }, { backend: "webgpu" }, { backend: "webgpu", gpuLayers: 2 }]) {
+      const model = await loadStories(options);
+      // Long enough for the tiled kernels, and for two spans of the cache.
+      const prompt = "Tom and Lily went to the park. They saw a big dog. ".repeat(4);
+      const [reply, sampled] = await Promise.all([
+        model.generate({ prompt }, { temperature: 0, maxTokens: 6, logprobs: 3 }),
+        tell(model, { temperature: 0.8, seed: 5 }),
+      ]);
+      found.push({
+        info: model.info,
+        reply,
+        texts: [sampled.text, (await tell(model, { temperature: 0.8, seed: 5 })).text],
+      });
+      await model.dispose();
+    }
+    return found;
+  });
+  assert.ok(cpu.reply.usage.promptTokens > 64);
+  assert.deepEqual(
+    others.map(({ info }) => [info.backend, info.gpuLayers, info.fallbackReason]),
+    [
+      ["webgpu", LAYERS, undefined],
+      ["hybrid", 2, undefined],
+    ],
+  );
+  const flat = (reply) => reply.logprobs.flatMap(({ top }) => top.map(({ logprob }) => logprob));
+  for (const { info, reply, texts } of others) {
+    assert.deepEqual([reply.tokens, texts], [cpu.reply.tokens, cpu.texts]);
+    const worst = Math.max(
+      ...flat(reply).map((logprob, index) => Math.abs(logprob - flat(cpu.reply)[index])),
+    );
+    t.diagnostic(`${info.backend}: the worst log-probability is off by ${worst.toExponential(1)}`);
+    assert.ok(worst < 0.01);
+  }
+});
+
+test(
+  "a decoded token takes one submit, 8 dispatches a layer at most, and no new object",
+  needsData,
+  async (t) => {
+    const { page } = await openSpied(t);
+    const TOKENS = 10;
+    const [start, short, long] = await page.evaluate(async (more) => {
+      const model = await loadStories({ backend: "webgpu" });
+      // Deep enough that attention is split, which takes a dispatch more.
+      const ask = async (maxTokens) => {
+        await model.generate(
+          { tokens: new Array(70).fill(300) },
+          { temperature: 0, maxTokens, ignoreEos: true },
+        );
+        return spy();
+      };
+      return [await ask(1), await ask(1), await ask(1 + more)];
+    }, TOKENS);
+    const each = (name) => (long[name] - short[name] - (short[name] - start[name])) / TOKENS;
+    t.diagnostic(
+      `${each("dispatches")} dispatches for ${LAYERS} layers, and ${each("readBytes")} bytes read`,
+    );
+    assert.ok(each("dispatches") > LAYERS && each("dispatches") <= 8 * LAYERS);
+    assert.deepEqual([each("submits"), each("passes"), each("readBytes")], [1, 1, 4]);
+    assert.ok(start.objects > 0);
+    assert.equal(long.objects, start.objects);
+  },
+);
+
+test("more tokens are kept under way where results come late", needsData, async (t) => {
+  const { page } = await openSpied(t, { tickMs: 1 });
+  const [text, { mostUnread }] = await page.evaluate(async () => {
+    const model = await loadStories({ backend: "webgpu" });
+    await spy({ tickMs: 1000 });
+    return [(await tell(model, { maxTokens: 24 })).text, await spy()];
+  });
+  assert.match(text, STORY);
+  assert.ok(mostUnread > 4, `${mostUnread} were`);
+});
+
+test(
+  "destroying the device in mid-stream loses no text, and downloads nothing again",
+  needsData,
+  async (t) => {
+    const { page, requests } = await openSpied(t);
+    const found = await page.evaluate(async () => {
+      const options = { temperature: 0.8, seed: 5, maxTokens: 16 };
+      const model = await loadStories({ backend: "webgpu" });
+      const expected = (await tell(model, options)).text;
+      await spy({ destroyIn: 8 });
+      let text = "";
+      for await (const piece of model.stream({ prompt: "Once upon a time" }, options)) text += piece;
+      await spy({ destroy: true });
+      return {
+        expected,
+        text,
+        afterIdle: (await tell(model, options)).text,
+        info: model.info,
+        counts: await spy(),
+      };
+    });
+    assert.deepEqual([found.text, found.afterIdle], [found.expected, found.expected]);
+    assert.deepEqual([found.info.backend, found.counts.devices], ["webgpu", 3]);
+    assert.equal(requests.filter((request) => /^GET.*gguf/.test(request)).length, 1);
+  },
+);
+
+test(
+  "with no second device, auto carries on with the CPU and webgpu rejects until there is one",
+  needsData,
+  async (t) => {
+    const run = async (backend) =>
+      (await openSpied(t, { poseAsHardware: true })).page.evaluate(async (backend) => {
+        const model = await loadStories({ backend });
+        const before = model.info.backend;
+        await spy({ destroyIn: 4, noAdapter: true });
+        const outcome = await tell(model).then(
+          ({ text }) => text,
+          (error) => error.code,
+        );
+        const { info } = model;
+        await spy({ noAdapter: false });
+        const later = (await tell(model)).text;
+        await model.dispose();
+        return { before, outcome, info, later };
+      }, backend);
+    const [auto, named] = [await run("auto"), await run("webgpu")];
+    assert.deepEqual([auto.before, auto.info.backend, named.outcome], ["webgpu", "cpu", "device-lost"]);
+    assert.match(auto.info.fallbackReason, /no adapter/);
+    for (const text of [auto.outcome, auto.later, named.later]) assert.match(text, STORY);
+  },
+);
+
+test("a prompt that always resets the device ends on the CPU", needsData, async (t) => {
+  const { page } = await openSpied(t, { poseAsHardware: true, destroyPrompts: true });
+  const [reply, info] = await page.evaluate(async () => {
+    const model = await loadStories();
+    return [await model.generate({ tokens: new Array(20).fill(300) }, GREEDY), model.info];
+  });
+  assert.equal(reply.tokens.length, 12);
+  assert.match(info.fallbackReason, /again and again/);
+});
+
+const FAULTS = [
+  ["no adapter", { noAdapter: true }, /no adapter/],
+  ["a shader that does not compile", { edit: ["fn silu", "fn broken"] }, /refused/],
+  ["a wrong answer", { edit: ["return x / (1.0 +", "return x * (1.0 +"] }, /wrong answer/],
+  ["a trap in the GPU's module", { trap: true }, /crashed/],
+];
+for (const [name, settings, cause] of FAULTS) {
+  test(`with ${name}, auto falls back and webgpu rejects`, needsData, async (t) => {
+    const { page } = await openSpied(t, { poseAsHardware: true, ...settings });
+    const [info, text, refusal] = await page.evaluate(async () => {
+      const model = await loadStories();
+      return [model.info, (await tell(model)).text, await failure(loadStories({ backend: "webgpu" }))];
+    });
+    assert.equal(info.backend, "cpu");
+    assert.match(info.fallbackReason, cause);
+    assert.match(text, STORY);
+    assert.match(refusal, new RegExp(`^backend-unavailable: .*${cause.source}`, "s"));
+  });
+}
+
+test(
+  "auto prefers the CPU to a software adapter, and does not fetch the GPU's module",
+  needsData,
+  async (t) => {
+    const { page, requests } = await openSpied(t);
+    assert.match((await page.evaluate(async () => (await loadStories()).info)).fallbackReason, /software/);
+    assert.ok(!requests.some((request) => request.endsWith("gpu.wasm")));
+  },
+);
+
+test("faulty subgroups leave the baseline, and too little memory leaves a split", needsData, async (t) => {
+  const edit = ["return subgroupShuffleXor(value, distance)", "return value"];
+  const { page } = await openSpied(t, { edit, roomForLayers: 3 });
+  const [info, text] = await page.evaluate(async () => {
+    const model = await loadStories({ backend: "webgpu" });
+    return [model.info, (await tell(model)).text];
+  });
+  assert.deepEqual([info.backend, info.gpuLayers], ["hybrid", 3]);
+  assert.match(info.fallbackReason, /3 of its 5 layers: the GPU has too little memory/);
+  assert.match(text, STORY);
+});
+
+test("a validation error rejects the request, and an abort or a dispose ends one", needsData, async (t) => {
+  const { page } = await openSpied(t);
+  const [invalid, text, disposed] = await page.evaluate(async () => {
+    const model = await loadStories({ backend: "webgpu" });
+    await spy({ invalid: true });
+    const invalid = await failure(tell(model));
+    await spy({ invalid: false });
+    for await (const _ of model.stream({ prompt: "Tom" })) break;
+    const { text } = await tell(model);
+    const unfinished = failure(tell(model, { maxTokens: 400, ignoreEos: true }));
+    await spy();
+    await model.dispose();
+    return [invalid, text, await unfinished];
+  });
+  assert.match(invalid, /^internal: WebGPU refused/);
+  assert.match(text, STORY);
+  assert.match(disposed, /^disposed/);
+});

@@ -1,0 +1,103 @@
+//! Whole requests on the GPU and on a split, against the CPU.
+
+use minnow_engine::{arch::synthetic, format::TensorType};
+use minnow_gpu::Features;
+use minnow_runtime::{Model, Reply, Request};
+use minnow_toolkit::devices::on_gpu;
+use serde_json::{Value, json};
+
+use super::{load_on, open};
+use crate::{
+    requests::drain,
+    support::{assert_close, generate, load},
+};
+
+/// Floats, so that the CPU rounds nothing and both choose the same tokens.
+pub fn float_file() -> Vec<u8> {
+    synthetic::file(
+        synthetic::header(&synthetic::shape(4, 64, 96, [4, 2], 16, 300), TensorType::F32).unwrap(),
+        1,
+    )
+    .unwrap()
+}
+
+/// Some can be chained, and some need their logits.
+pub fn request(index: usize) -> Request {
+    // Among many candidates some are so close that rounding swaps them.
+    let mut options = json!({ "maxTokens": 20 + 3 * index, "seed": index, "temperature": 1.5, "topK": 3 });
+    match index {
+        1 => options["temperature"] = 0.into(),
+        2 => options["ignoreEos"] = true.into(),
+        3 => options["logitBias"] = json!({ "2": 2.5 }),
+        5 => options["repeatPenalty"] = 1.5.into(),
+        6 => options["logprobs"] = 0.into(),
+        _ => {}
+    }
+    let prompt = "the same start, ".repeat(1 + index % 3) + &index.to_string();
+    Request::from_json(&json!({ "prompt": prompt }), &options, 0).unwrap()
+}
+
+pub fn alone(model: &mut Model, index: usize) -> Reply {
+    model.generate(0, request(index), |_| Ok(())).unwrap()
+}
+
+#[test]
+fn replies_are_those_of_the_cpu_alone_and_together() {
+    let Some(device) = open(Features::ALL) else { return };
+    let file = float_file();
+    let mut cpu = load(&[&file], Value::Null).unwrap();
+    let expected: Vec<_> = (0..7).map(|index| alone(&mut cpu, index)).collect();
+    assert!(expected[3].tokens.len() < 29, "one reply must end early, with tokens still under way");
+    // The short context forces preemption.
+    let placements = [
+        ("webgpu", json!({})),
+        ("webgpu", json!({ "contextLength": 112 })),
+        ("webgpu", json!({ "maxConcurrent": 2, "gpuLayers": 99 })),
+        ("hybrid", json!({ "gpuLayers": 1 })),
+        ("hybrid", json!({ "gpuLayers": 3 })),
+    ];
+    for (name, options) in placements {
+        let mut model = load_on(on_gpu(device.clone()), &file, options.clone()).unwrap();
+        assert_eq!((model.parts.placement.name(), &model.parts.placement.fallback_reason), (name, &None));
+        (0..7).for_each(|index| model.start(index as u32, request(index)).unwrap());
+        for (index, together) in drain(&mut model, 7).into_iter().enumerate() {
+            assert_eq!(together.unwrap().tokens, expected[index].tokens, "{options}, {index}");
+        }
+        for (index, expected) in expected.iter().enumerate() {
+            assert_eq!(alone(&mut model, index).tokens, expected.tokens, "{options}, {index} alone");
+        }
+
+        let ask = |model: &mut Model| {
+            let options = json!({ "maxTokens": 5, "temperature": 0, "logprobs": 3 });
+            generate(model, json!({ "prompt": "abc".repeat(30) }), options).unwrap().logprobs.unwrap()
+        };
+        let (found, wanted) = (ask(&mut model), ask(&mut cpu));
+        assert_eq!(found.len(), 5);
+        for (found, wanted) in found.iter().zip(&wanted).flat_map(|(a, b)| a.top.iter().zip(&b.top)) {
+            assert_close(found.1.into(), wanted.1.into(), 2e-3, &options);
+        }
+    }
+}
+
+#[test]
+fn requests_may_come_and_go_while_tokens_are_under_way() {
+    let Some(device) = open(Features::ALL) else { return };
+    let mut model = load_on(on_gpu(device), &float_file(), Value::Null).unwrap();
+    let expected = [0, 1, 2].map(|index| alone(&mut model, index).tokens);
+    for steps in 1..6 {
+        (0..2).for_each(|index| model.start(index as u32, request(index)).unwrap());
+        (0..steps).for_each(|_| drop(model.step()));
+        // The id is used again at once, while a chain still has rows of its last request.
+        model.cancel(0);
+        model.start(0, request(2)).unwrap();
+        let mut replies = [None, None];
+        while !model.is_idle() {
+            for event in model.step() {
+                if let minnow_runtime::Event::Done(id, reply) = event {
+                    replies[id as usize] = Some(reply.unwrap().tokens);
+                }
+            }
+        }
+        assert_eq!(replies.map(Option::unwrap), [expected[2].clone(), expected[1].clone()]);
+    }
+}
