@@ -39,7 +39,7 @@ const names = values.only.split(",");
 if (!names.every((name) => NAMES.includes(name))) fail(`--only takes some of ${NAMES.join()}`);
 
 prepare();
-buildPackage();
+await buildPackage();
 const command = buildCommand();
 /** @param {string} size */
 const q4km = (size) =>

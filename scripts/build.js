@@ -3,4 +3,4 @@
 import { buildPackage, prepare } from "./lib/build.js";
 
 prepare();
-buildPackage();
+await buildPackage();

@@ -9,7 +9,7 @@ import { fail } from "./lib/shell.js";
 const USUAL_PORT = 8080;
 
 prepare();
-buildPackage();
+await buildPackage();
 convertSmolLM2(buildCommand(), "360M", "Q8_0");
 
 const folders = { "/models/": modelFolder };

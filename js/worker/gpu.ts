@@ -7,6 +7,9 @@ import { compile } from "./module.js";
 /** Some drivers never answer. */
 const OPEN_MS = 15_000;
 
+/** A device, or why there is none. */
+export type Opened = gpu.Device | string;
+
 /** Tells the worker that the GPU has finished something. */
 export class Bell {
   #listeners: (() => void)[] = [];
@@ -20,7 +23,7 @@ export class Bell {
   }
 }
 
-async function open(allowsSoftware: boolean, bell: Bell): Promise<gpu.Device | string> {
+async function open(allowsSoftware: boolean, bell: Bell): Promise<Opened> {
   if (!navigator.gpu) return "this browser has no WebGPU";
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) return "WebGPU found no adapter";
@@ -36,8 +39,7 @@ async function open(allowsSoftware: boolean, bell: Bell): Promise<gpu.Device | s
   }
 }
 
-/** Gives a device, or why there is none. */
-export async function openGpu(allowsSoftware: boolean, bell: Bell): Promise<gpu.Device | string> {
+export async function openGpu(allowsSoftware: boolean, bell: Bell): Promise<Opened> {
   let timer: ReturnType<typeof setTimeout> | undefined;
   const timeout = new Promise<string>((resolve) => {
     timer = setTimeout(() => resolve("WebGPU did not answer"), OPEN_MS);
@@ -45,4 +47,14 @@ export async function openGpu(allowsSoftware: boolean, bell: Bell): Promise<gpu.
   return Promise.race([open(allowsSoftware, bell).catch(messageOf), timeout]).finally(() =>
     clearTimeout(timer),
   );
+}
+
+/** A back end that uses the device holds it too. One that is left unused is destroyed. */
+export async function release(opening: Promise<Opened> | string): Promise<void> {
+  const device = await opening;
+  try {
+    if (typeof device !== "string") device.free();
+  } catch {
+    // After a trap it is still borrowed, and only the worker's end frees it.
+  }
 }

@@ -3,11 +3,10 @@
 import { MinnowError } from "../errors.js";
 import type { LoadRequest, SharedModule } from "../protocol.js";
 import type { ModelInfo, Progress } from "../types.js";
-import type { Device } from "../wasm/gpu.js";
 import type { Engine, Loader } from "../wasm/plain.js";
 import { toMinnowError } from "./failure.js";
 import { withShards } from "./files.js";
-import { Bell, openGpu } from "./gpu.js";
+import { Bell, type Opened, openGpu, release } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
 import type { Shard } from "./shard.js";
 
@@ -129,10 +128,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
   const helpers = request.shared ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
 
   /** Runs `finish` on a loader that has the whole model. */
-  async function fill<T>(
-    opening: Promise<Device | string> | string,
-    finish: (loader: Loader) => T,
-  ): Promise<T> {
+  async function fill<T>(opening: Promise<Opened> | string, finish: (loader: Loader) => T): Promise<T> {
     // Only a back end that was named holds up the download.
     const early = options.needsGpu && (await opening);
     if (typeof early === "string")
@@ -148,8 +144,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
         return finish(loader);
       });
     } finally {
-      // A back end that uses the device holds it too. One that is left unused is destroyed now.
-      void Promise.resolve(opening).then((gpu) => typeof gpu !== "string" && gpu.free());
+      void release(opening);
     }
   }
 

@@ -11,7 +11,7 @@ import {
   writeFileSync,
 } from "node:fs";
 import { join } from "node:path";
-import { attempt, fail, installPackages, root, run, runPackage, say } from "./shell.js";
+import { attempt, fail, installPackages, root, run, runPackage, say, together } from "./shell.js";
 import { useToolchain, WASM_TARGET } from "./toolchain.js";
 
 export const targetFolder = join(root, "target");
@@ -92,7 +92,7 @@ function sourceDigest() {
 }
 
 /**
- * Compiles, binds and optimises one module, unless its source is unchanged. Gives the folder with the results.
+ * Compiles, binds and optimises one module, unless its source is unchanged.
  * @param {string} name
  * @param {string} crate
  * @param {{ relaxed: boolean, threads: boolean }} kind
@@ -100,7 +100,7 @@ function sourceDigest() {
 function buildModule(name, crate, kind) {
   const [folder, digest] = [join(targetFolder, "modules", name), sourceDigest()];
   const stamp = join(folder, "stamp");
-  if (existsSync(stamp) && readFileSync(stamp, "utf8") === digest) return folder;
+  if (existsSync(stamp) && readFileSync(stamp, "utf8") === digest) return;
   say(`building ${name}.wasm`);
   const compiled = compileWasm(crate, kind);
   run("cargo", [
@@ -108,7 +108,8 @@ function buildModule(name, crate, kind) {
     "--quiet",
     "--locked",
     "--target-dir",
-    targetFolder,
+    // Apart, so that it does not wait for a native build's lock.
+    join(targetFolder, "xtask"),
     "--package",
     "xtask",
     "--",
@@ -123,37 +124,40 @@ function buildModule(name, crate, kind) {
     join(folder, "module.wasm"),
   ]);
   writeFileSync(stamp, digest);
-  return folder;
 }
 
 const WASM_OPT = ["-O1", "--strip-debug", "--strip-producers"];
 
-export function buildPackage() {
-  const [types, output] = [join(root, "js", "wasm"), join(root, "dist", "wasm")];
-  /** @type {[string, string][]} */
-  const copies = [];
-  /** @type {(name: string, glue: string, folder: string) => string} */
-  const add = (name, glue, folder) => {
-    copies.push(
-      [join(folder, "module.wasm"), join(output, `${name}.wasm`)],
-      [join(folder, "module.js"), join(output, `${glue}.js`)],
-      [join(folder, "module.d.ts"), join(types, `${glue}.d.ts`)],
-    );
-    return readFileSync(join(folder, "module.js"), "utf8");
-  };
-  add("gpu", "gpu", buildModule("gpu", "minnow-wasm-gpu", { relaxed: false, threads: false }));
-  for (const threads of [false, true]) {
-    const glue = threads ? "threads" : "plain";
-    const scripts = ["simd128", "relaxed"].map((simd) => {
-      const name = threads ? `${simd}-threads` : simd;
-      return add(name, glue, buildModule(name, "minnow-wasm", { relaxed: simd === "relaxed", threads }));
-    });
-    if (scripts[0] !== scripts[1])
-      fail(`the two ${glue} builds have different bindings, so they cannot share one`);
+/** Each module's name, and the script that binds it. */
+const MODULES = [
+  ["gpu", "gpu"],
+  ["simd128", "plain"],
+  ["relaxed", "plain"],
+  ["simd128-threads", "threads"],
+  ["relaxed-threads", "threads"],
+];
+
+/** @param {boolean} threads */
+export function buildModules(threads) {
+  for (const [name = ""] of MODULES.filter(([, glue]) => (glue === "threads") === threads)) {
+    const crate = name === "gpu" ? "minnow-wasm-gpu" : "minnow-wasm";
+    buildModule(name, crate, { relaxed: name.startsWith("relaxed"), threads });
   }
+}
+
+export async function buildPackage() {
+  await together([import.meta.url, "buildModules", false], [import.meta.url, "buildModules", true]);
+  const [types, output] = [join(root, "js", "wasm"), join(root, "dist", "wasm")];
   rmSync(join(root, "dist"), { recursive: true, force: true });
   for (const folder of [types, output]) mkdirSync(folder, { recursive: true });
-  for (const [from, to] of copies) copyFileSync(from, to);
+  for (const [name = "", glue] of MODULES) {
+    const [folder, script] = [join(targetFolder, "modules", name), join(output, `${glue}.js`)];
+    if (existsSync(script) && !readFileSync(script).equals(readFileSync(join(folder, "module.js"))))
+      fail(`the two ${glue} builds have different bindings, so they cannot share one`);
+    copyFileSync(join(folder, "module.wasm"), join(output, `${name}.wasm`));
+    copyFileSync(join(folder, "module.js"), script);
+    copyFileSync(join(folder, "module.d.ts"), join(types, `${glue}.d.ts`));
+  }
   for (const project of ["js/worker", "js", "www"]) runPackage("typescript/bin/tsc", ["--project", project]);
 }
 

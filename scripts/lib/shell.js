@@ -1,6 +1,7 @@
 // Runs the tools that the scripts need, and reports their failures in one line.
 
-import { spawnSync } from "node:child_process";
+import { spawn, spawnSync } from "node:child_process";
+import { once } from "node:events";
 import { existsSync, statSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
@@ -40,6 +41,23 @@ export function run(command, args, { env, cwd = root } = {}) {
   const result = spawnSync(command, args, { cwd, env: { ...process.env, ...env }, stdio: ["inherit", 2, 2] });
   if (result.status !== 0)
     fail(`\`${[command, ...args].join(" ")}\` failed${result.error ? `: ${result.error.message}` : ""}`);
+}
+
+/**
+ * Runs lanes of work side by side, each in a process of its own, since much of a build uses one core.
+ * A lane is the URL of a module, a function that it exports, and the arguments.
+ * @param {[string | URL, string, ...unknown[]][]} lanes
+ */
+export async function together(...lanes) {
+  const call =
+    "const [url, name, ...args] = JSON.parse(process.argv[1]); await (await import(url))[name](...args);";
+  const ends = lanes.map((lane) => {
+    const args = ["--input-type=module", "--eval", call, JSON.stringify(lane)];
+    return once(spawn(process.execPath, args, { cwd: root, stdio: ["ignore", 2, 2] }), "exit");
+  });
+  const statuses = await Promise.all(ends);
+  const failed = lanes.filter((_, index) => statuses[index]?.[0] !== 0);
+  if (failed.length > 0) fail(`${failed.map((lane) => lane[1]).join(" and ")} failed; the cause is above`);
 }
 
 /**

@@ -8,10 +8,8 @@ export function spyOnGpu(settings) {
     dispatches: 0,
     objects: 0,
     readBytes: 0,
-    mostUnread: 0,
   };
   let device;
-  let unread = 0;
 
   channel.onmessage = ({ data }) => {
     Object.assign(settings, data);
@@ -84,16 +82,8 @@ export function spyOnGpu(settings) {
     return call();
   });
 
-  // Like Firefox, this can look for finished work only now and then.
-  wrap(GPUBuffer, "mapAsync", async (call, [, , bytes]) => {
+  wrap(GPUBuffer, "mapAsync", (call, [, , bytes]) => {
     counts.readBytes += bytes;
-    counts.mostUnread = Math.max(counts.mostUnread, ++unread);
-    try {
-      await call();
-      const { tickMs } = settings;
-      if (tickMs) await new Promise((resolve) => setTimeout(resolve, tickMs - (Date.now() % tickMs)));
-    } finally {
-      unread--;
-    }
+    return call();
   });
 }

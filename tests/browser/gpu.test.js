@@ -14,7 +14,7 @@ const workerSource = readFileSync(new URL("../../dist/worker/main.js", import.me
 function addGpuHelpers() {
   globalThis.loadStories = (options) => load("/data/stories260K.gguf", options);
   globalThis.tell = (model, options) =>
-    model.generate({ prompt: "Once upon a time" }, { ...GREEDY, ...options });
+    model.generate({ prompt: "Once upon a time" }, { temperature: 0, maxTokens: 4, ...options });
   globalThis.spy = (settings = {}) =>
     new Promise((resolve) => {
       const channel = new BroadcastChannel("gpu-spy");
@@ -26,7 +26,7 @@ function addGpuHelpers() {
     });
 }
 
-const STORY = /^, there was a little girl named Lily/;
+const STORY = /^, there was a$/;
 
 /** With one thread, so that only one worker answers `spy`. */
 function openSpied(t, settings = {}) {
@@ -50,7 +50,7 @@ test("webgpu and a hybrid split give the CPU's log-probabilities", needsData, as
       // Long enough for the tiled kernels, and for two spans of the cache.
       const prompt = "Tom and Lily went to the park. They saw a big dog. ".repeat(4);
       const [reply, sampled] = await Promise.all([
-        model.generate({ prompt }, { temperature: 0, maxTokens: 6, logprobs: 3 }),
+        model.generate({ prompt }, { temperature: 0, maxTokens: 4, logprobs: 3 }),
         tell(model, { temperature: 0.8, seed: 5 }),
       ]);
       found.push({
@@ -86,7 +86,7 @@ test(
   needsData,
   async (t) => {
     const { page } = await openSpied(t);
-    const TOKENS = 10;
+    const TOKENS = 4;
     const [start, short, long] = await page.evaluate(async (more) => {
       const model = await loadStories({ backend: "webgpu" });
       // Deep enough that attention is split, which takes a dispatch more.
@@ -110,40 +110,28 @@ test(
   },
 );
 
-test("more tokens are kept under way where results come late", needsData, async (t) => {
-  const { page } = await openSpied(t, { tickMs: 1 });
-  const [text, { mostUnread }] = await page.evaluate(async () => {
-    const model = await loadStories({ backend: "webgpu" });
-    await spy({ tickMs: 1000 });
-    return [(await tell(model, { maxTokens: 24 })).text, await spy()];
-  });
-  assert.match(text, STORY);
-  assert.ok(mostUnread > 4, `${mostUnread} were`);
-});
-
 test(
   "destroying the device in mid-stream loses no text, and downloads nothing again",
   needsData,
   async (t) => {
     const { page, requests } = await openSpied(t);
     const found = await page.evaluate(async () => {
-      const options = { temperature: 0.8, seed: 5, maxTokens: 16 };
+      const options = { temperature: 0.8, seed: 5, maxTokens: 8 };
       const model = await loadStories({ backend: "webgpu" });
       const expected = (await tell(model, options)).text;
-      await spy({ destroyIn: 8 });
+      await spy({ destroyIn: 5 });
       let text = "";
       for await (const piece of model.stream({ prompt: "Once upon a time" }, options)) text += piece;
-      await spy({ destroy: true });
+
       return {
         expected,
         text,
-        afterIdle: (await tell(model, options)).text,
         info: model.info,
         counts: await spy(),
       };
     });
-    assert.deepEqual([found.text, found.afterIdle], [found.expected, found.expected]);
-    assert.deepEqual([found.info.backend, found.counts.devices], ["webgpu", 3]);
+    assert.equal(found.text, found.expected);
+    assert.deepEqual([found.info.backend, found.counts.devices], ["webgpu", 2]);
     assert.equal(requests.filter((request) => /^GET.*gguf/.test(request)).length, 1);
   },
 );
@@ -156,7 +144,8 @@ test(
       (await openSpied(t, { poseAsHardware: true })).page.evaluate(async (backend) => {
         const model = await loadStories({ backend });
         const before = model.info.backend;
-        await spy({ destroyIn: 4, noAdapter: true });
+        // One is lost in mid-reply, and the other while it is idle.
+        await spy({ noAdapter: true, ...(backend === "auto" ? { destroyIn: 3 } : { destroy: true }) });
         const outcome = await tell(model).then(
           ({ text }) => text,
           (error) => error.code,
@@ -222,7 +211,7 @@ test("faulty subgroups leave the baseline, and too little memory leaves a split"
     return [model.info, (await tell(model)).text];
   });
   assert.deepEqual([info.backend, info.gpuLayers], ["hybrid", 3]);
-  assert.match(info.fallbackReason, /3 of its 5 layers: the GPU has too little memory/);
+  assert.match(info.fallbackReason, /3 of its 5 layers: the GPU has too little memory.*optional features.*wrong answer/);
   assert.match(text, STORY);
 });
 

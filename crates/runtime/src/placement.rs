@@ -38,7 +38,7 @@ pub struct Placement {
     /// The last ones. The output head goes with them.
     pub gpu_layers: usize,
     pub context_length: usize,
-    /// Why fewer are on the GPU than were wanted.
+    /// Why it uses less of the GPU than was wanted.
     pub fallback_reason: Option<String>,
 }
 
@@ -59,8 +59,8 @@ pub struct Placer {
     /// The most layers that the GPU may yet get, and what lowered that.
     most: usize,
     cause: Option<Error>,
-    /// Set once the faster shaders have failed.
-    is_baseline: bool,
+    /// How the faster shaders failed, if they have.
+    baseline_cause: Option<Error>,
 }
 
 impl Placer {
@@ -70,7 +70,7 @@ impl Placer {
         } else {
             0
         };
-        let mut placer = Self { devices, options, spec, most, cause: None, is_baseline: false };
+        let mut placer = Self { devices, options, spec, most, cause: None, baseline_cause: None };
         if let (Err(cause), 1..) = (&placer.devices.gpu, most) {
             placer.retreat(most, cause.clone())?;
         }
@@ -84,8 +84,8 @@ impl Placer {
             return Err(cause);
         }
         let (most, code) = match cause.code {
-            BackendUnavailable | Internal if self.devices.gpu.is_ok() && !self.is_baseline => {
-                self.is_baseline = true;
+            BackendUnavailable | Internal if self.devices.gpu.is_ok() && self.baseline_cause.is_none() => {
+                self.baseline_cause = Some(cause);
                 return Ok(());
             }
             OutOfMemory => (gpu_layers * 3 / 4, OutOfMemory),
@@ -124,7 +124,12 @@ impl Placer {
                 0 => "the CPU".into(),
                 _ => format!("the GPU for {gpu_layers} of its {} layers", self.spec.layers.len()),
             };
-            let fallback_reason = cause.map(|cause| format!("The model runs on {place}: {cause}."));
+            let plainer = self.baseline_cause.as_ref().filter(|_| gpu_layers > 0);
+            let reasons = [
+                cause.map(|cause| format!("The model runs on {place}: {cause}.")),
+                plainer.map(|cause| format!("The GPU's optional features are not used: {cause}.")),
+            ];
+            let fallback_reason = reasons.into_iter().flatten().reduce(|first, second| first + " " + &second);
             Placement { layers: self.spec.layers.len(), gpu_layers, context_length, fallback_reason }
         };
         match self.context_length(self.most) {
@@ -150,7 +155,7 @@ impl Placer {
                 plan,
                 capacity,
                 check,
-                is_baseline: self.is_baseline,
+                is_baseline: self.baseline_cause.is_some(),
             })
         };
         match self.plans(placement.gpu_layers) {

@@ -10,6 +10,7 @@ mod gpu;
 mod hub;
 mod loading;
 mod outside;
+mod pacing;
 mod pool;
 mod requests;
 mod sampling;

@@ -134,6 +134,20 @@ impl<Q: Quant> PartView<Q> {
         }
     }
 
+    /// The part's packed words, if its codes are nibbles that share one scale.
+    #[inline(always)]
+    pub fn nibbles<S: Simd>(&self, simd: S) -> Option<[S::V; 4]> {
+        if Q::BITS != 4 || Q::GROUP != PART {
+            return None;
+        }
+        let (mut words, start) = ([simd.splat(0); 4], Layout::<Q>::FACTORS_BYTES + 4 * self.row);
+        for index in 0..4 {
+            // SAFETY: promised to `new`.
+            words[index] = unsafe { simd.load(self.part.add(start + index * Layout::<Q>::WORD_BYTES)) };
+        }
+        Some(words)
+    }
+
     #[inline(always)]
     pub fn scale<S: Simd>(&self, simd: S, term: usize) -> S::V {
         if Layout::<Q>::HAS_FACTORS {

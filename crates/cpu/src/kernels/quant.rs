@@ -156,10 +156,16 @@ impl<Q: Quant> Kernel for MatVec<Q> {
                         unroll!(2, index in Layout::<Q>::terms::<S>() => {
                             let term = Layout::<Q>::term::<S>(index);
                             let mut sums = input.start(simd, term);
-                            unroll!(8, quad in Layout::<Q>::term::<S>(0).quads => {
-                                let activations = simd.splat_quad(&input.quads[term.first_quad + quad]);
-                                sums = simd.dot(sums, simd.codes(view.codes(simd, index, quad)), activations);
-                            });
+                            if let Some(words) = view.nibbles(simd)
+                                && let Some(whole) = simd.dot_nibbles(sums, words, &input.quads)
+                            {
+                                sums = whole;
+                            } else {
+                                unroll!(8, quad in Layout::<Q>::term::<S>(0).quads => {
+                                    let activations = simd.splat_quad(&input.quads[term.first_quad + quad]);
+                                    sums = simd.dot(sums, simd.codes(view.codes(simd, index, quad)), activations);
+                                });
+                            }
                             total = add_term::<S, Q>(simd, total, sums, [view.scale(simd, index), view.min(simd)], input);
                         });
                         simd.store(place, total);

@@ -84,6 +84,12 @@ pub trait Simd: Copy {
         sums
     }
 
+    /// Adds a whole part of 4-bit codes from its packed words, if that beats eight calls of [`Simd::dot`].
+    #[inline(always)]
+    fn dot_nibbles(self, _sums: Self::V, _words: [Self::V; 4], _quads: &[Self::Quad; 8]) -> Option<Self::V> {
+        None
+    }
+
     /// # Safety
     /// `at` has `LANES` readable values, as for the other widening loads.
     unsafe fn load_i8(self, at: *const u8) -> Self::V;

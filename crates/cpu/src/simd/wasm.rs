@@ -5,8 +5,18 @@ use std::arch::wasm32::*;
 use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
 
 /// What inner loops pass to [`Simd::constant`].
-const CONSTANT_BITS: [u32; 7] =
-    [0x00ff_00ff, 0x0f0f_0f0f, 0x1f1f_1f1f, 0x3f3f_3f3f, 0x8080_8080, 0x8fff_e000, (127 + 112) << 23];
+const CONSTANT_BITS: [u32; 10] = [
+    0x000f_000f,
+    0x00f0_00f0,
+    0x0f00_0f00,
+    0x00ff_00ff,
+    0x0f0f_0f0f,
+    0x1f1f_1f1f,
+    0x3f3f_3f3f,
+    0x8080_8080,
+    0x8fff_e000,
+    (127 + 112) << 23,
+];
 
 /// The compiler moves a vector literal to each place that uses it, and browsers then build it there
 /// with several instructions. A value that was loaded stays in a register.
@@ -110,6 +120,20 @@ instruction_set! {
             fn splat_quad(quad: &[u32; 2]) -> [v128; 2] = [u32x4_splat(quad[0]), u32x4_splat(quad[1])];
             fn dot(sums: v128, a: [v128; 2], b: [v128; 2]) -> v128 =
                 i32x4_add(i32x4_add(sums, i32x4_dot_i16x8(a[0], b[0])), i32x4_dot_i16x8(a[1], b[1]));
+        }
+
+        /// Three of a pair's four nibbles are multiplied where they lie, and their sums are shifted once.
+        #[inline(always)]
+        fn dot_nibbles(self, sums: v128, words: [v128; 4], quads: &[[u32; 2]; 8]) -> Option<v128> {
+            let (mut ones, mut by_16, mut by_256) = (sums, i32x4_splat(0), i32x4_splat(0));
+            for index in 0..4 {
+                let [low, high] = [self.splat_quad(&quads[2 * index]), self.splat_quad(&quads[2 * index + 1])];
+                let masked = |mask| v128_and(words[index], self.constant(mask));
+                ones = self.dot(ones, [masked(0x000f_000f), u16x8_shr(words[index], 12)], [low[0], high[1]]);
+                by_16 = i32x4_add(by_16, i32x4_dot_i16x8(masked(0x00f0_00f0), high[0]));
+                by_256 = i32x4_add(by_256, i32x4_dot_i16x8(masked(0x0f00_0f00), low[1]));
+            }
+            Some(i32x4_add(ones, i32x4_add(i32x4_shr(by_16, 4), i32x4_shr(by_256, 8))))
         }
 
         #[inline(always)]

@@ -1,0 +1,97 @@
+// The lanes of `npm run lint` and `npm test`.
+
+import { copyFileSync, mkdirSync, rmSync } from "node:fs";
+import { join } from "node:path";
+import { buildPackage, compileWasm, targetFolder } from "./build.js";
+import { convertSmolLM2, quantiseWithLlamaCpp, runLlamaTool } from "./models.js";
+import { attempt, run, say } from "./shell.js";
+import { testFiles } from "./test-files.js";
+import { addTarget, WASM_TARGET } from "./toolchain.js";
+
+const ARM = "aarch64-unknown-linux-gnu";
+const STRICT = ["--", "--deny", "warnings"];
+
+/** @param {string[]} names */
+const packages = (...names) => names.flatMap((name) => ["--package", `minnow-${name}`]);
+
+export function lintRust() {
+  run("cargo", ["clippy", "--locked", "--workspace", "--all-targets", ...STRICT]);
+  const wasm = ["--locked", "--target", WASM_TARGET, ...packages("wasm", "wasm-gpu", "conformance")];
+  for (const features of ["", "relaxed"]) {
+    run("cargo", ["clippy", ...wasm, "--features", features, ...STRICT], {
+      env: { RUSTFLAGS: "-Ctarget-feature=+simd128" },
+    });
+  }
+  // This target has no standard library, so the engine cannot reach one through a dependency.
+  run(
+    "cargo",
+    ["check", "--locked", ...packages("engine"), "--target", "wasm32v1-none", "-Zbuild-std=core,alloc"],
+    {
+      env: { RUSTC_BOOTSTRAP: "1" },
+    },
+  );
+}
+
+/** `npm run lint -- --other-systems`. It takes minutes, and the GPU crate has no code of its own for either. */
+export function checkOtherSystems() {
+  for (const target of ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"]) {
+    if (addTarget(target)) run("cargo", ["check", "--locked", ...packages("gpu"), "--target", target]);
+    else say(`SKIPPED ${target}: Rust's library for it could not be installed`);
+  }
+}
+
+/** On x86 Linux, the NEON kernels run under an emulator. */
+function testNeon() {
+  if (process.arch === "arm64") return;
+  const hasTools = ["qemu-aarch64", "aarch64-linux-gnu-gcc"].every(
+    (tool) => attempt(tool, ["--version"]) !== undefined,
+  );
+  if (!hasTools || !addTarget(ARM))
+    return say(
+      "SKIPPED the NEON kernels: they need qemu-aarch64, aarch64-linux-gnu-gcc and Rust's ARM target",
+    );
+  const env = {
+    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER: "aarch64-linux-gnu-gcc",
+    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER: "qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu",
+  };
+  const place = ["--target", ARM, "--target-dir", targetFolder];
+  run("cargo", ["run", "--locked", ...packages("conformance"), "--bin", "conformance", ...place], { env });
+}
+
+/** They are made anew each time, so that they test today's converter. */
+function makeModels() {
+  rmSync(testFiles.models, { recursive: true, force: true });
+  const [full = "", , small = ""] = ["F16", "Q8_0", "Q4_0"].map((type) =>
+    convertSmolLM2(testFiles.command, "135M", type, testFiles.models),
+  );
+  // Without llama.cpp, the tests of these two say that they are skipped.
+  quantiseWithLlamaCpp(full, "Q4_K_M");
+  runLlamaTool("llama-gguf-split", ["--split-max-size", "40M", small, join(testFiles.models, "split")]);
+}
+
+export function testNatively() {
+  const untested = ["xtask", "minnow-wasm", "minnow-wasm-gpu"].flatMap((name) => ["--exclude", name]);
+  const cargo = ["--locked", "--target-dir", targetFolder, "--workspace", ...untested];
+  // The tests of the command need the binary, which `cargo test` does not build.
+  run("cargo", ["build", ...cargo, "--all-targets"]);
+  run("cargo", ["test", ...cargo]);
+  // Lavapipe's subgroups then have 8 threads, not 4.
+  if (process.env.LP_NATIVE_VECTOR_WIDTH)
+    run("cargo", ["test", ...cargo, "--lib", "subgroups"], { env: { LP_NATIVE_VECTOR_WIDTH: "256" } });
+  makeModels();
+}
+
+export async function prepareWasm() {
+  await buildPackage();
+  mkdirSync(testFiles.kernels, { recursive: true });
+  for (const relaxed of [false, true]) {
+    const module = compileWasm("minnow-conformance", { relaxed, threads: false });
+    copyFileSync(module, join(testFiles.kernels, relaxed ? "relaxed.wasm" : "simd128.wasm"));
+  }
+  testNeon();
+}
+
+/** @param {string[]} files */
+export function testInNode(files) {
+  run(process.execPath, ["--test", "--test-concurrency=1", "--test-reporter=spec", ...files]);
+}
