@@ -1,14 +1,26 @@
-// The matmul's tiles as signed bytes, for the packed dot. Inputs get a scale for each part, as on the CPU.
+// The matmul's tiles as signed bytes, for the packed dot.
+//
+// An input has a scale for each part, and each eight values may halve it up to six times. With the scale alone, one
+// large value leaves the other 31 too coarse.
 
 struct Packed {
     low: vec4u,
     high: vec4u,
-    // Of weights: two scales and the minimum. Of an input: its scale twice, and minus its sum.
-    factors: vec4f,
+    // Two scales and the minimum.
+    factors: vec3f,
+}
+
+struct Inputs {
+    low: vec4u,
+    high: vec4u,
+    // The step of each eight, in units.
+    steps: vec4i,
+    unit: f32,
+    sum: f32,
 }
 
 var<workgroup> weight_tile: array<Packed, 64>;
-var<workgroup> input_tile: array<Packed, 32>;
+var<workgroup> input_tile: array<Inputs, 32>;
 
 // Subtracts the offset from every byte. The top bits are set first, so that no byte borrows from the next.
 fn to_signed(quads: vec4u, bits: u32, offset: u32) -> vec4u {
@@ -24,48 +36,60 @@ fn put_weights(matrix: u32, slot: u32, row: u32, part: u32) {
         packed = Packed(
             to_signed(codes.low, BITS$, OFFSET$),
             to_signed(codes.high, BITS$, OFFSET$),
-            vec4f(codes.scales, codes.minimum, 0.0),
+            vec3f(codes.scales, codes.minimum),
         );
     }
     // end
     weight_tile[slot] = packed;
 }
 
-fn largest(x: mat4x4f) -> vec4f {
-    return max(max(abs(x[0]), abs(x[1])), max(abs(x[2]), abs(x[3])));
+fn largest(a: vec4f, b: vec4f) -> f32 {
+    let sizes = max(abs(a), abs(b));
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
-fn to_bytes(x: mat4x4f) -> vec4u {
+fn to_bytes(x: mat4x4f, inverse_steps: vec2f) -> vec4u {
     return vec4u(
-        pack4xI8(vec4i(round(x[0]))),
-        pack4xI8(vec4i(round(x[1]))),
-        pack4xI8(vec4i(round(x[2]))),
-        pack4xI8(vec4i(round(x[3]))),
+        pack4xI8(vec4i(round(x[0] * inverse_steps.x))),
+        pack4xI8(vec4i(round(x[1] * inverse_steps.x))),
+        pack4xI8(vec4i(round(x[2] * inverse_steps.y))),
+        pack4xI8(vec4i(round(x[3] * inverse_steps.y))),
     );
 }
 
-fn dot16(a: vec4u, b: vec4u) -> i32 {
-    return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
+fn dot16(w: vec4u, x: vec4u, steps: vec2i) -> i32 {
+    return (dot4I8Packed(w.x, x.x) + dot4I8Packed(w.y, x.y)) * steps.x
+        + (dot4I8Packed(w.z, x.z) + dot4I8Packed(w.w, x.w)) * steps.y;
 }
 
 fn put_inputs(slot: u32, low: mat4x4f, high: mat4x4f) {
-    let sizes = max(largest(low), largest(high));
-    let scale = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), 1e-30) / 127.0;
-    let low_bytes = to_bytes(low * (1.0 / scale));
-    let high_bytes = to_bytes(high * (1.0 / scale));
-    let sum = dot16(low_bytes, vec4u(0x01010101)) + dot16(high_bytes, vec4u(0x01010101));
+    let sizes = vec4f(
+        largest(low[0], low[1]),
+        largest(low[2], low[3]),
+        largest(high[0], high[1]),
+        largest(high[2], high[3]),
+    );
+    let top = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), 1e-30);
+    // Rounded up to a power of two, by carrying any bit of the mantissa into the exponent.
+    let least_steps = clamp(sizes * (64.0 / top), vec4f(1.0), vec4f(64.0));
+    let steps = bitcast<vec4f>((bitcast<vec4u>(least_steps) + 0x7fffff) & vec4u(0x7f800000));
+    let unit = top / (127.0 * 64.0);
+    let inverse_steps = 1.0 / (steps * unit);
+    var x = Inputs(to_bytes(low, inverse_steps.xy), to_bytes(high, inverse_steps.zw), vec4i(steps), unit, 0.0);
+    let ones = vec4u(0x01010101);
+    let sum = unit * f32(dot16(ones, x.low, x.steps.xy) + dot16(ones, x.high, x.steps.zw));
     // Bytes cannot hold a value that is not finite, so the sum carries it on.
-    let spoiled = (bitcast<u32>(total32(low, high)) & 0x7f800000) == 0x7f800000;
-    let minus_sum = bitcast<u32>(-scale * f32(sum)) | select(0u, 0x7fc00000u, spoiled);
-    input_tile[slot] = Packed(low_bytes, high_bytes, vec4f(scale, scale, bitcast<f32>(minus_sum), 0.0));
+    let is_spoiled = (bitcast<u32>(total32(low, high)) & 0x7f800000) == 0x7f800000;
+    x.sum = bitcast<f32>(bitcast<u32>(sum) | select(0u, 0x7fc00000u, is_spoiled));
+    input_tile[slot] = x;
 }
 
-fn dot32(w: Packed, x: Packed) -> f32 {
-    let halves = vec2f(vec2i(dot16(w.low, x.low), dot16(w.high, x.high)));
-    return dot(halves, w.factors.xy) * x.factors.x + w.factors.z * x.factors.z;
+fn dot32(w: Packed, x: Inputs) -> f32 {
+    let halves = vec2f(vec2i(dot16(w.low, x.low, x.steps.xy), dot16(w.high, x.high, x.steps.zw)));
+    return dot(halves, w.factors.xy) * x.unit - w.factors.z * x.sum;
 }
 
-fn four_dots(a: Packed, b: Packed, c: Packed, d: Packed, x: Packed) -> vec4f {
+fn four_dots(a: Packed, b: Packed, c: Packed, d: Packed, x: Inputs) -> vec4f {
     return vec4f(dot32(a, x), dot32(b, x), dot32(c, x), dot32(d, x));
 }
 

@@ -211,7 +211,10 @@ test("faulty subgroups leave the baseline, and too little memory leaves a split"
     return [model.info, (await tell(model)).text];
   });
   assert.deepEqual([info.backend, info.gpuLayers], ["hybrid", 3]);
-  assert.match(info.fallbackReason, /3 of its 5 layers: the GPU has too little memory.*optional features.*wrong answer/);
+  assert.match(
+    info.fallbackReason,
+    /3 of its 5 layers: the GPU has too little memory.*optional features.*wrong answer/,
+  );
   assert.match(text, STORY);
 });
 

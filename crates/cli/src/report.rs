@@ -158,8 +158,12 @@ pub fn parity(result: &Value) -> String {
             None => format!("SKIPPED the GPU: {}", text(&result["gpuSkipped"])),
         },
         format!(
-            "Over {} tokens. An operation's worst relative error may be {}, and the mean KL divergence {}.",
-            result["tokens"], result["limits"]["operation"], result["limits"]["kld"]
+            "Over {} tokens. An operation's worst relative error may be {}, plus {} times that of rounding to int8\n\
+             where a back end does so. The mean KL divergence may be {}.",
+            result["tokens"],
+            result["limits"]["operation"],
+            result["limits"]["rounding"],
+            result["limits"]["kld"]
         ),
     ];
     for backend in items(&result["backends"]) {

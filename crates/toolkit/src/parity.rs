@@ -19,9 +19,11 @@ use serde_json::{Map, Value, json};
 
 use crate::{Progress, devices::on_gpu, open::ModelFiles};
 
-/// Of a row's length. Weights held as f16 make about a tenth of this, and sums in another order far less.
-const OPERATION_LIMIT: f64 = 3e-3;
-/// In nats. Layers amplify the rounding of activations to int8, which can reach a third of this.
+/// Of a row's length. Sums in another order make far less.
+const OPERATION_LIMIT: f64 = 1e-4;
+/// A back end that rounds a product's inputs to int8 may also have this many times the error of the reference doing so.
+const ROUNDING_ALLOWANCE: f64 = 1.5;
+/// In nats. Layers amplify the rounding of activations to int8, which can reach a fifth of this.
 const DIVERGENCE_LIMIT: f64 = 0.02;
 
 /// The last tokens go one at a time, through the kernels for decode.
@@ -35,20 +37,27 @@ const TEXT: &str = "Minnows are small freshwater fish that live in streams, pond
 struct Subject {
     name: String,
     make: MakeGpu,
+    rounds_activations: bool,
     /// The worst error of each kind of operation.
     errors: Map<String, Value>,
+    is_within_limits: bool,
 }
 
 fn subjects(gpu: Option<&Device>, threads: usize) -> Vec<Subject> {
-    let subject = |name, make| Subject { name, make, errors: Map::new() };
+    let subject = |name, rounds_activations, make| Subject {
+        name,
+        make,
+        rounds_activations,
+        errors: Map::new(),
+        is_within_limits: true,
+    };
     let cpus = Isa::available().into_iter().map(|isa| {
         let make: MakeGpu = Box::new(move |job| Ok(Box::new(Cpu::new(job.plan, isa, Pool::spawn(threads))?)));
-        subject(format!("cpu: {}", isa.name()), make)
+        subject(format!("cpu: {}", isa.name()), true, make)
     });
-    let gpus = gpu
-        .into_iter()
-        .flat_map(Device::variants)
-        .map(|device| subject(format!("gpu: {}", device.features.describe()), on_gpu(device)));
+    let gpus = gpu.into_iter().flat_map(Device::variants).map(|device| {
+        subject(format!("gpu: {}", device.features.describe()), device.features.packed_dot, on_gpu(device))
+    });
     cpus.chain(gpus).collect()
 }
 
@@ -173,29 +182,24 @@ fn compare_operations(whole: &Trial, subjects: &mut [Subject], progress: Progres
         reference.execute(op);
         let Some(trial) = trial else { continue };
 
-        // A back end may round a product's inputs to int8, so either answer is right.
-        let mut answers = vec![reference.buffer(trial.plan.logits)];
+        let (expected, width) = (reference.buffer(trial.plan.logits), trial.plan.vocabulary());
+        let worst_row = |found: Vec<f32>| {
+            let rows = found.chunks(width).zip(expected.chunks(width));
+            rows.map(|(found, expected)| relative_error(found, expected)).fold(0.0, f64::max)
+        };
+        let mut rounding_error = 0.0;
         if matches!(op, Op::MatMul { .. }) {
             let mut rounding = Reference::new(trial.plan.clone())?;
             rounding.rounds_activations = true;
-            answers.push(trial.run(&mut rounding)?);
+            rounding_error = worst_row(trial.run(&mut rounding)?);
         }
-        let width = trial.plan.vocabulary();
         for subject in &mut *subjects {
-            let found = trial.run_on(subject)?;
-            let of_row = |(row, found)| {
-                answers
-                    .iter()
-                    .map(|answer| relative_error(found, &answer[row * width..]))
-                    .fold(f64::MAX, f64::min)
-            };
-            let before = subject.errors.entry(whole.name(op)).or_insert(json!(0.0));
-            *before = found
-                .chunks(width)
-                .enumerate()
-                .map(of_row)
-                .fold(before.as_f64().unwrap_or(0.0), f64::max)
-                .into();
+            let error = worst_row(trial.run_on(subject)?);
+            let allowance =
+                if subject.rounds_activations { ROUNDING_ALLOWANCE * rounding_error } else { 0.0 };
+            subject.is_within_limits &= error <= OPERATION_LIMIT + allowance;
+            let worst = subject.errors.entry(whole.name(op)).or_insert(json!(0.0));
+            *worst = error.max(worst.as_f64().unwrap_or(0.0)).into();
         }
     }
     Ok(reference.buffer(whole.plan.logits))
@@ -229,8 +233,7 @@ pub fn parity(
         let kld = or_worst(
             rows.map(|(found, expected)| divergence(found, expected)).sum::<f64>() / tokens.len() as f64,
         );
-        let passed = kld <= DIVERGENCE_LIMIT
-            && subject.errors.values().all(|error| error.as_f64() <= Some(OPERATION_LIMIT));
+        let passed = kld <= DIVERGENCE_LIMIT && subject.is_within_limits;
         results.push(
             json!({ "name": subject.name, "operations": subject.errors, "kld": kld, "passed": passed }),
         );
@@ -239,7 +242,7 @@ pub fn parity(
         "adapter": gpu.as_ref().ok().map(Device::name),
         "gpuSkipped": gpu.as_ref().err().map(|cause| &cause.message),
         "tokens": tokens.len(),
-        "limits": { "operation": OPERATION_LIMIT, "kld": DIVERGENCE_LIMIT },
+        "limits": { "operation": OPERATION_LIMIT, "rounding": ROUNDING_ALLOWANCE, "kld": DIVERGENCE_LIMIT },
         "passed": results.iter().all(|result| result["passed"] == true),
         "backends": results,
     }))
