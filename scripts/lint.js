@@ -7,10 +7,11 @@ import { run, runPackage, together } from "./lib/shell.js";
 prepare();
 run("cargo", ["fmt", "--all", "--check"]);
 runPackage("@biomejs/biome/bin/biome", ["ci", "--error-on-warnings"]);
-runPackage("typescript/bin/tsc", ["--project", "scripts"]);
 // Building type-checks the package and the playground.
 await together(
   [new URL("lib/checks.js", import.meta.url), "lintRust"],
   [new URL("lib/build.js", import.meta.url), "buildPackage"],
 );
+// The benchmark imports from the built playground.
+runPackage("typescript/bin/tsc", ["--project", "scripts"]);
 if (process.argv.includes("--other-systems")) checkOtherSystems();
