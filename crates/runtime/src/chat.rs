@@ -76,7 +76,7 @@ impl ChatTemplate {
         let guard = tokenizer.guard(messages.iter().map(|message| message.content.as_str()))?;
         let protect = |message: &Message| Message {
             role: message.role.clone(),
-            content: guard.protect(&message.content),
+            content: guard.protect(&message.content, minnow_engine::tokenizer::Caution::Joining),
         };
         let messages: Vec<_> = messages.iter().map(protect).collect();
         let [bos, eos] = [tokenizer.bos, tokenizer.eos].map(|token| {

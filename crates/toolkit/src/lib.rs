@@ -9,6 +9,7 @@ pub mod files;
 pub mod inspect;
 pub mod open;
 pub mod parity;
+pub mod safetensors;
 pub mod system;
 
 /// Hears what is being done, how much of it is finished, and of how much. A total of 0 is unknown.

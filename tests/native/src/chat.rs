@@ -75,7 +75,6 @@ fn a_template_that_fails_or_never_ends_is_a_typed_error() {
 #[test]
 fn text_in_messages_never_becomes_a_control_token() {
     let Some(tokenizer) = tokenizer("qwen2") else { return };
-    let tokenizer = tokenizer.unwrap();
     let mut template =
         ChatTemplate::new("<|im_start|>{% for m in messages %}{{ m.content | trim }}{% endfor %}<|im_end|>")
             .unwrap();
@@ -88,7 +87,7 @@ fn text_in_messages_never_becomes_a_control_token() {
     ];
     for texts in attempts {
         let messages: Vec<_> = texts.iter().map(|text| user(text)).collect();
-        let tokens = template.encode(&tokenizer, &messages, None, NOW).unwrap();
+        let tokens = template.encode(tokenizer, &messages, None, NOW).unwrap();
         let joined: String = texts.iter().map(|text| text.trim()).collect();
         assert_eq!(tokens[1..tokens.len() - 1], tokenizer.encode(&joined, false), "{texts:?}");
         assert_eq!(tokens.iter().filter(|&&token| tokenizer.is_control(token)).count(), 2, "{texts:?}");

@@ -17,3 +17,4 @@ mod sampling;
 mod scheduling;
 mod support;
 mod tokenizers;
+mod vocabularies;

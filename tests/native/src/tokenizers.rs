@@ -1,27 +1,48 @@
-use std::{fs, io::Read};
-
-use minnow_engine::{
-    ErrorCode,
-    generation::Random,
-    gguf::read_header,
-    tokenizer::{PreTokenizer, Tokenizer},
+use std::{
+    fs,
+    io::Read,
+    sync::{LazyLock, OnceLock},
 };
 
-use crate::support::{assert_refused, data};
+use minnow_engine::{
+    ErrorCode::*,
+    generation::Random,
+    gguf::{Array, Metadata, read_header},
+    tokenizer::{PreTokenizer, TRIM_KEYS, Tokenizer},
+};
 
-pub fn tokenizer(name: &str) -> Option<minnow_engine::Result<Tokenizer>> {
-    let mut file = Vec::new();
-    flate2::read::GzDecoder::new(fs::File::open(data(&format!("tokenizers/{name}.gguf.gz"))?).unwrap())
-        .read_to_end(&mut file)
-        .unwrap();
-    Some(Tokenizer::new(&read_header(&file).unwrap().metadata))
+use crate::support::{assert_refused, data, tiny_header};
+
+const NAMES: [&str; 12] = [
+    "bert-bge",
+    "deepseek-llm",
+    "falcon",
+    "gemma-2",
+    "gpt-2",
+    "llama-bpe",
+    "llama-spm",
+    "phi-3",
+    "qwen2",
+    "qwen35",
+    "starcoder",
+    "tekken",
+];
+
+/// A published vocabulary, loaded once for all the tests.
+pub fn tokenizer(name: &str) -> Option<&'static Tokenizer> {
+    static LOADED: LazyLock<[OnceLock<Tokenizer>; NAMES.len()]> = LazyLock::new(Default::default);
+    let path = data(&format!("tokenizers/{name}.gguf.gz"))?;
+    Some(LOADED[NAMES.iter().position(|&known| known == name).unwrap()].get_or_init(|| {
+        let mut file = Vec::new();
+        flate2::read::GzDecoder::new(fs::File::open(path).unwrap()).read_to_end(&mut file).unwrap();
+        Tokenizer::new(&read_header(&file).unwrap().metadata).unwrap()
+    }))
 }
 
 #[test]
 fn vocabularies_give_llama_cpps_tokens_and_decode_back() {
-    for name in ["gpt-2", "starcoder", "llama-bpe", "qwen2", "llama-spm", "phi-3", "gemma-2"] {
+    for name in NAMES {
         let Some(tokenizer) = tokenizer(name) else { return };
-        let tokenizer = tokenizer.unwrap();
         let [inputs, outputs] = ["inp", "out"]
             .map(|end| fs::read_to_string(data(&format!("tokenizers/{name}.{end}")).unwrap()).unwrap());
         let cases: Vec<_> = inputs.split_terminator("\n__ggml_vocab_test__\n").zip(outputs.lines()).collect();
@@ -29,28 +50,84 @@ fn vocabularies_give_llama_cpps_tokens_and_decode_back() {
         for (text, ids) in cases {
             let expected: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(tokenizer.encode(text, false), expected, "{name}: {text:?}");
-            assert_eq!(tokenizer.decode(&expected).unwrap(), text, "{name}");
+            // WordPiece loses case, accents and spacing.
+            if name != "bert-bge" {
+                assert_eq!(tokenizer.decode(&expected).unwrap(), text, "{name}");
+            }
         }
     }
 }
 
 #[test]
-fn vocabularies_that_would_be_misread_are_refused() {
-    for name in ["falcon", "deepseek-llm", "tekken", "qwen35", "bert-bge"] {
+fn each_family_has_its_ends() {
+    let families: [(_, _, &[_]); 7] = [
+        ("bert-bge", "[CLS]a[SEP]", &["[SEP]"]),
+        ("gemma-2", "<bos>a", &["<eos>", "<end_of_turn>"]),
+        ("llama-bpe", "<|begin_of_text|>a", &["<|end_of_text|>", "<|eot_id|>"]),
+        ("llama-spm", "<s>a", &["</s>"]),
+        ("phi-3", "<s>a", &["<|endoftext|>", "<|end|>"]),
+        ("qwen35", "a", &["<|endoftext|>", "<|im_end|>"]),
+        ("tekken", "<s>a", &["</s>"]),
+    ];
+    for (name, document, ends) in families {
         let Some(tokenizer) = tokenizer(name) else { return };
-        assert_refused(tokenizer, ErrorCode::UnsupportedModel, "not supported");
+        assert_eq!(tokenizer.decode(&tokenizer.encode_document("a")).unwrap(), document);
+        let texts: Vec<_> =
+            tokenizer.end_tokens().iter().map(|&end| tokenizer.decode(&[end]).unwrap()).collect();
+        assert_eq!(texts, ends);
+        let controls = |text| {
+            tokenizer.encode_document(text).iter().filter(|&&token| tokenizer.is_control(token)).count()
+        };
+        assert_eq!(controls(ends[0]), controls("a"), "{name}");
     }
+}
+
+#[test]
+fn phi_3s_markers_swallow_the_white_space_after_them() {
+    let Some(tokenizer) = tokenizer("phi-3") else { return };
+    // From llama-tokenize.
+    let expected = [32010, 6324, 32007, 32001, 32000, 29871, 13];
+    assert_eq!(tokenizer.encode("<|user|>\nHi<|end|>\n<|assistant|>\n<|endoftext|>\n", true), expected);
+}
+
+#[test]
+fn vocabularies_that_would_be_misread_are_refused() {
+    let check = |change: fn(&mut Metadata), code, cause| {
+        let mut metadata = tiny_header().metadata;
+        change(&mut metadata);
+        assert_refused(Tokenizer::new(&metadata), code, cause);
+    };
+    fn byte_level(metadata: &mut Metadata, pre_tokenizer: Option<&str>) {
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.0.remove("tokenizer.ggml.pre");
+        metadata.0.extend(pre_tokenizer.map(|name| ("tokenizer.ggml.pre".into(), name.into())));
+    }
+    fn specials(metadata: &mut Metadata, count: usize, bytes: usize) {
+        metadata.set("tokenizer.ggml.model", "bert");
+        metadata.set("tokenizer.ggml.tokens", Array::of_strings(vec!["a".repeat(bytes); count]));
+        metadata.set("tokenizer.ggml.token_type", Array::of_i32(vec![3; count]));
+    }
+    check(|it| it.set("tokenizer.ggml.model", "t5"), UnsupportedModel, "\"t5\" tokenizer");
+    check(|it| byte_level(it, Some("default")), UnsupportedModel, "\"default\" pre-tokenizer");
+    check(|it| byte_level(it, None), UnsupportedModel, "does not name its pre-tokenizer");
+    check(|it| it.set("tokenizer.ggml.model", "gemma4"), CorruptModel, "merges is missing");
+    check(|it| it.set("tokenizer.ggml.eos_token_id", 300), CorruptModel, "outside the vocabulary");
+    check(|it| it.set(TRIM_KEYS[0], Array::of_i32([-1])), CorruptModel, "outside the vocabulary");
+    check(|it| specials(it, 10, 257), UnsupportedModel, "token 0 passes the limit");
+    check(|it| specials(it, 20_000, 256), UnsupportedModel, "token 16384 passes the limit");
 }
 
 #[test]
 fn scanners_split_as_their_regular_expressions_do() {
     let letters: Vec<char> =
-        "  \n\r\t\u{a0}\u{85}\u{3000}''sStTrevmlLdſ012٣½Ⅷé漢ǅ\u{301}.!-_🙂\u{200d}\0".chars().collect();
+        "  \n\r\t\u{a0}\u{85}\u{3000}''sStTrevmlLdſ012٣½Ⅷéʰ漢가ǅЖ×\u{301}\u{93e}.!-_/$。’🙂\u{200d}\0"
+            .chars()
+            .collect();
     let mut random = Random::new(1);
     for pre_tokenizer in PreTokenizer::ALL {
         let stages: Vec<_> =
             pre_tokenizer.patterns().map(|pattern| fancy_regex::Regex::new(pattern).unwrap()).collect();
-        for _ in 0..5000 {
+        for _ in 0..4000 {
             let text: String = (0..random.below(14)).map(|_| letters[random.below(letters.len())]).collect();
             let mut expected = vec![&text[..]];
             for stage in &stages {
@@ -78,10 +155,9 @@ fn scanners_split_as_their_regular_expressions_do() {
 
 #[test]
 fn one_endless_word_survives_a_round_trip() {
-    for name in ["llama-bpe", "llama-spm"] {
+    for name in ["deepseek-llm", "llama-bpe", "llama-spm", "tekken"] {
         let Some(tokenizer) = tokenizer(name) else { return };
-        let tokenizer = tokenizer.unwrap();
-        for text in ["a", " ", "\n", "<|"].map(|unit| unit.repeat(200_000)) {
+        for text in ["a", " ", "\n", "<|", "\u{301}A"].map(|unit| unit.repeat(100_000)) {
             assert!(tokenizer.decode(&tokenizer.encode(&text, true)).unwrap() == text);
         }
     }

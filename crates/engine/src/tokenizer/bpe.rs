@@ -3,17 +3,12 @@
 use alloc::{string::String, vec::Vec};
 use core::array;
 
-use hashbrown::HashMap;
-
 use super::{
-    merge::{Merger, Symbol},
+    merge::{Merger, Rules, Symbol},
     pretokenize::PreTokenizer,
     vocabulary::Vocabulary,
 };
-use crate::{
-    Result, Token, bail,
-    gguf::{Metadata, ValueType},
-};
+use crate::{Result, Token, bail, gguf::Metadata};
 
 /// Vocabularies spell a printable byte as itself, and the other 68 as U+0100 onwards.
 const SPELLING: [char; 256] = {
@@ -49,8 +44,7 @@ pub fn decode(spelled: &[u8]) -> Vec<u8> {
 pub struct Bpe {
     pub pre_tokenizer: &'static PreTokenizer,
     byte_tokens: [Option<Token>; 256],
-    /// For a pair of tokens, its rank and the token that it makes.
-    merges: HashMap<(Token, Token), (u32, Token)>,
+    rules: Rules,
 }
 
 impl Bpe {
@@ -59,26 +53,10 @@ impl Bpe {
             bail!(UnsupportedModel, "the file does not name its pre-tokenizer; convert the model again");
         };
         let pre_tokenizer = PreTokenizer::named(name)?;
-        let rules = metadata
-            .require("tokenizer.ggml.merges", |metadata, key| metadata.array(key, ValueType::String))?;
-        let mut merges = HashMap::with_capacity(rules.len());
-        let mut joined = Vec::new();
-        for (rank, rule) in (0..).zip(rules.items()) {
-            let Some(space) = rule.iter().skip(1).position(|&byte| byte == b' ') else { continue };
-            let (left, right) = (&rule[..=space], &rule[space + 2..]);
-            joined.clear();
-            joined.extend_from_slice(left);
-            joined.extend_from_slice(right);
-            if let [Some(left), Some(right), Some(token)] =
-                [left, right, &joined].map(|text| vocabulary.find_ordinary(text))
-            {
-                merges.entry((left, right)).or_insert((rank, token));
-            }
-        }
         let byte_tokens = array::from_fn(|byte| {
             vocabulary.find_ordinary(SPELLING[byte].encode_utf8(&mut [0; 4]).as_bytes())
         });
-        Ok(Self { pre_tokenizer, byte_tokens, merges })
+        Ok(Self { pre_tokenizer, byte_tokens, rules: Rules::new(metadata, vocabulary)? })
     }
 
     pub fn encode(&self, text: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
@@ -95,11 +73,10 @@ impl Bpe {
                 bytes: at..at + 1,
                 token: self.byte_tokens[byte as usize],
             };
-            let join = |left: &Symbol, right: &Symbol| self.merges.get(&(left.token?, right.token?)).copied();
             // A byte with no token has no encoding: the model's own tokenizer drops it too.
-            tokens.extend(
-                merger.merge(word.bytes().enumerate().map(symbol), join).filter_map(|symbol| symbol.token),
-            );
+            let merged = merger
+                .merge(word.bytes().enumerate().map(symbol), |left, right| self.rules.join(left, right));
+            tokens.extend(merged.filter_map(|symbol| symbol.token));
         });
     }
 }

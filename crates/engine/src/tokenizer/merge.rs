@@ -3,7 +3,13 @@
 use alloc::{collections::BinaryHeap, vec::Vec};
 use core::{cmp::Reverse, ops::Range};
 
-use crate::Token;
+use hashbrown::HashMap;
+
+use super::vocabulary::Vocabulary;
+use crate::{
+    Result, Token,
+    gguf::{Metadata, ValueType},
+};
 
 const NONE: usize = usize::MAX;
 
@@ -12,6 +18,37 @@ const NONE: usize = usize::MAX;
 pub struct Symbol {
     pub bytes: Range<usize>,
     pub token: Option<Token>,
+}
+
+/// A file's list of merges: for a pair of tokens, its rank and the token that it makes.
+pub struct Rules(HashMap<(Token, Token), (u32, Token)>);
+
+impl Rules {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+        let rules = metadata
+            .require("tokenizer.ggml.merges", |metadata, key| metadata.array(key, ValueType::String))?;
+        // Not sized by the list alone, since millions of empty rules fit in a header.
+        let mut merges = HashMap::with_capacity(rules.len().min(4 * vocabulary.len()));
+        let mut joined = Vec::new();
+        for (rank, rule) in (0..).zip(rules.items()) {
+            let Some(space) = rule.iter().skip(1).position(|&byte| byte == b' ') else { continue };
+            let (left, right) = (&rule[..=space], &rule[space + 2..]);
+            joined.clear();
+            joined.extend_from_slice(left);
+            joined.extend_from_slice(right);
+            if let [Some(left), Some(right), Some(token)] =
+                [left, right, &joined].map(|text| vocabulary.find_ordinary(text))
+            {
+                merges.entry((left, right)).or_insert((rank, token));
+            }
+        }
+        Ok(Self(merges))
+    }
+
+    #[inline(never)]
+    pub fn join(&self, left: &Symbol, right: &Symbol) -> Option<(u32, Token)> {
+        self.0.get(&(left.token?, right.token?)).copied()
+    }
 }
 
 struct Node {

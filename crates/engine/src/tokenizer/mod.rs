@@ -1,45 +1,41 @@
 //! Text to tokens and back, from the vocabulary in a GGUF file.
 
 mod bpe;
+mod ends;
+mod guard;
 mod merge;
 mod pretokenize;
+mod scanners;
 mod sentencepiece;
 mod specials;
+mod unicode;
 mod vocabulary;
+mod wordpiece;
 
 use alloc::{string::String, vec::Vec};
 
+pub use guard::{Caution, TextGuard};
 pub use pretokenize::PreTokenizer;
-pub use specials::TextGuard;
+pub use specials::TRIM_KEYS;
 pub use vocabulary::TokenKind;
 
 use self::{
     bpe::Bpe,
-    merge::Merger,
-    sentencepiece::SentencePiece,
+    merge::{Merger, Rules},
+    sentencepiece::{Order, SentencePiece},
     specials::{Segment, Specials},
     vocabulary::Vocabulary,
+    wordpiece::WordPiece,
 };
 use crate::{
-    Result, Token, bail, ensure,
+    Result, Token, bail,
     gguf::{Array, Metadata},
 };
-
-/// Files name one end token at most three ways, but models also end turns with these.
-const END_TEXTS: &[&str] = &[
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<EOT>",
-];
 
 enum Algorithm {
     Bpe(Bpe),
     SentencePiece(SentencePiece),
+    WordPiece(WordPiece),
 }
 
 pub struct Tokenizer {
@@ -54,6 +50,8 @@ pub struct Tokenizer {
     pub eos: Option<Token>,
     /// Whether the model expects `bos` before a prompt.
     pub adds_bos: bool,
+    /// Whether it expects `eos` after a document.
+    adds_eos: bool,
 }
 
 impl Tokenizer {
@@ -61,57 +59,61 @@ impl Tokenizer {
         let Some(model) = metadata.string("tokenizer.ggml.model")? else {
             bail!(UnsupportedModel, "the file has no vocabulary, so it is not a language model");
         };
-        ensure!(
-            matches!(model, "gpt2" | "llama"),
-            UnsupportedModel,
-            "the \"{model}\" tokenizer is not supported"
-        );
-        let vocabulary = Vocabulary::new(metadata)?;
-        let id = |key: &str, default: Option<usize>| -> Result<Option<Token>> {
-            let key = alloc::format!("tokenizer.ggml.{key}_token_id");
-            // Some files write "none" as the largest number.
-            let Some(id) = metadata.int(&key)?.or(default).filter(|&id| id != u32::MAX as usize) else {
-                return Ok(None);
-            };
-            ensure!(id < vocabulary.len(), CorruptModel, "metadata {key} is outside the vocabulary");
-            Ok(Some(id as Token))
+        let mut vocabulary = Vocabulary::new(metadata)?;
+        let id = |name| vocabulary.named(metadata, name);
+        let (mut bos, mut eos, unknown) = (id("bos")?, id("eos")?, id("unknown")?);
+        let says_bos = metadata.bool("tokenizer.ggml.add_bos_token")?;
+        let mut adds_eos = metadata.bool("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+        let (algorithm, adds_bos) = match model {
+            "gpt2" => {
+                let bpe = Bpe::new(metadata, &vocabulary)?;
+                let adds_bos = says_bos.unwrap_or(bpe.pre_tokenizer.adds_bos);
+                (Algorithm::Bpe(bpe), adds_bos)
+            }
+            "llama" => {
+                let usual = |token: Token| Some(token).filter(|&token| (token as usize) < vocabulary.len());
+                // A file that writes "none" has no such token, whatever is usual.
+                let is_unsaid = |key: &str| !metadata.0.contains_key(key);
+                bos = bos.or(usual(1).filter(|_| is_unsaid("tokenizer.ggml.bos_token_id")));
+                eos = eos.or(usual(2).filter(|_| is_unsaid("tokenizer.ggml.eos_token_id")));
+                let order = Order::by_scores(metadata, &vocabulary)?;
+                let pieces = SentencePiece::new(metadata, &vocabulary, order, unknown.or(usual(0)))?;
+                (Algorithm::SentencePiece(pieces), says_bos.unwrap_or(true))
+            }
+            "gemma4" => {
+                let order = Order::Listed(Rules::new(metadata, &vocabulary)?);
+                // The model needs BOS though some files deny it, so llama.cpp does not ask them either.
+                (Algorithm::SentencePiece(SentencePiece::new(metadata, &vocabulary, order, unknown)?), true)
+            }
+            "bert" => {
+                bos = id("cls")?.or(bos).or(vocabulary.find(b"[CLS]"));
+                // The key is spelled so in every file.
+                eos = id("seperator")?.or(eos).or(vocabulary.find(b"[SEP]"));
+                adds_eos = true;
+                let unknown = unknown.or(vocabulary.find(b"[UNK]"));
+                (Algorithm::WordPiece(WordPiece::new(metadata, &vocabulary, unknown)?), true)
+            }
+            _ => bail!(UnsupportedModel, "the \"{model}\" tokenizer is not supported"),
         };
-        let (algorithm, bos, eos, adds_bos) = if model == "gpt2" {
-            let bpe = Bpe::new(metadata, &vocabulary)?;
-            let adds_bos = bpe.pre_tokenizer.adds_bos;
-            (Algorithm::Bpe(bpe), id("bos", None)?, id("eos", None)?, adds_bos)
-        } else {
-            let pieces = SentencePiece::new(metadata, &vocabulary, id("unknown", Some(0))?)?;
-            (Algorithm::SentencePiece(pieces), id("bos", Some(1))?, id("eos", Some(2))?, true)
-        };
-
-        let named = END_TEXTS.iter().filter_map(|text| vocabulary.find(text.as_bytes()));
-        let end_tokens: Vec<Token> =
-            [eos, id("eot", None)?, id("eom", None)?].into_iter().flatten().chain(named.clone()).collect();
-        let named: Vec<Token> = named.collect();
-        let mut vocabulary = vocabulary;
-        // Converters often mislabel these, and a user must not be able to type one.
-        named.iter().for_each(|&token| vocabulary.kinds[token as usize] = TokenKind::Control);
-
+        let end_tokens = ends::claim([eos, id("eot")?, id("eom")?], &mut vocabulary);
         let pieces =
             Array::of_strings(vocabulary.entries().map(|(_, text, kind)| match (&algorithm, kind) {
                 (_, TokenKind::Control | TokenKind::UserDefined | TokenKind::Unknown) => text.to_vec(),
                 (_, TokenKind::Unused) => Vec::new(),
                 (Algorithm::Bpe(_), TokenKind::Normal | TokenKind::Byte) => bpe::decode(text),
-                (Algorithm::SentencePiece(_), TokenKind::Normal | TokenKind::Byte) => {
-                    sentencepiece::decode(text, kind)
-                }
+                (_, TokenKind::Normal | TokenKind::Byte) => sentencepiece::decode(text, kind),
             }));
         Ok(Self {
-            control: Specials::new(&vocabulary, TokenKind::is_control)?,
-            user_defined: Specials::new(&vocabulary, |kind| kind == TokenKind::UserDefined)?,
-            adds_bos: metadata.bool("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos),
+            control: Specials::new(metadata, &vocabulary, TokenKind::is_control)?,
+            user_defined: Specials::new(metadata, &vocabulary, |kind| kind == TokenKind::UserDefined)?,
             vocabulary,
             algorithm,
             pieces,
             end_tokens,
             bos,
             eos,
+            adds_bos,
+            adds_eos,
         })
     }
 
@@ -129,7 +131,11 @@ impl Tokenizer {
     }
 
     pub fn adds_space_prefix(&self) -> bool {
-        matches!(&self.algorithm, Algorithm::SentencePiece(pieces) if pieces.adds_space_prefix)
+        match &self.algorithm {
+            Algorithm::Bpe(_) => false,
+            Algorithm::SentencePiece(pieces) => pieces.adds_space_prefix,
+            Algorithm::WordPiece(_) => true,
+        }
     }
 
     /// The bytes of a token, which may be part of a character.
@@ -157,6 +163,14 @@ impl Tokenizer {
         tokens
     }
 
+    /// The tokens that an embedding model is given: the text between the ends that the model expects.
+    pub fn encode_document(&self, text: &str) -> Vec<Token> {
+        let mut tokens = Vec::from_iter(self.bos.filter(|_| self.adds_bos));
+        self.encode_plain(text, &mut Merger::default(), &mut tokens);
+        tokens.extend(self.eos.filter(|_| self.adds_eos));
+        tokens
+    }
+
     /// A guard for `texts`, which are about to be put through a template.
     pub fn guard<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Result<TextGuard<'_>> {
         TextGuard::new(&self.control, texts)
@@ -176,6 +190,7 @@ impl Tokenizer {
         tokens
     }
 
+    #[inline(never)]
     fn encode_plain(&self, text: &str, merger: &mut Merger, tokens: &mut Vec<Token>) {
         self.user_defined.split(text, None, &mut |segment| match (segment, &self.algorithm) {
             (Segment::Special(token), _) => tokens.push(token),
@@ -183,10 +198,13 @@ impl Tokenizer {
             (Segment::Text(text), Algorithm::SentencePiece(pieces)) => {
                 pieces.encode(text, &self.vocabulary, merger, tokens)
             }
+            (Segment::Text(text), Algorithm::WordPiece(words)) => {
+                words.encode(text, &self.vocabulary, tokens)
+            }
         });
     }
 
-    /// The inverse of [`encode`](Self::encode). Bytes that are not UTF-8 become U+FFFD.
+    /// The inverse of [`encode`](Self::encode), but for what that drops or folds. Bytes that are not UTF-8 become U+FFFD.
     pub fn decode(&self, tokens: &[Token]) -> Result<String> {
         self.check(tokens.iter().copied())?;
         let mut bytes = Vec::new();

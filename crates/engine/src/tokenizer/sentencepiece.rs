@@ -1,10 +1,10 @@
-//! SentencePiece's byte-pair model: pairs join by the score of the token that they make.
+//! SentencePiece's byte-pair model, which joins characters, and spells unknown ones in bytes.
 
 use alloc::{string::String, vec::Vec};
 use core::array;
 
 use super::{
-    merge::{Merger, Symbol},
+    merge::{Merger, Rules, Symbol},
     vocabulary::{TokenKind, Vocabulary},
 };
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     gguf::{Metadata, Value, ValueType},
 };
 
-const SPACE: &str = "\u{2581}";
+pub const SPACE: &str = "\u{2581}";
 
 pub fn decode(spelled: &[u8], kind: TokenKind) -> Vec<u8> {
     let text = String::from_utf8_lossy(spelled);
@@ -23,16 +23,16 @@ pub fn decode(spelled: &[u8], kind: TokenKind) -> Vec<u8> {
     }
 }
 
-pub struct SentencePiece {
-    pub adds_space_prefix: bool,
-    /// Lower for a higher score.
-    ranks: Vec<u32>,
-    /// What spells a character that has no token.
-    byte_tokens: [Option<Token>; 256],
+/// Which pair joins first.
+pub enum Order {
+    /// That which makes the token of the highest score. Each token has a rank, lower for a higher score.
+    Scores(Vec<u32>),
+    /// That which comes first in a list, as in Gemma 4.
+    Listed(Rules),
 }
 
-impl SentencePiece {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, unknown: Option<Token>) -> Result<Self> {
+impl Order {
+    pub fn by_scores(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
         let scores =
             metadata.require("tokenizer.ggml.scores", |metadata, key| metadata.array(key, ValueType::F32))?;
         ensure!(
@@ -40,14 +40,31 @@ impl SentencePiece {
             CorruptModel,
             "the vocabulary's tokens and scores differ in number"
         );
+        let rank = |score| if let Value::Float(score, _) = score { rank(score as f32) } else { 0 };
+        Ok(Self::Scores(scores.values().map(rank).collect()))
+    }
+}
+
+pub struct SentencePiece {
+    pub adds_space_prefix: bool,
+    order: Order,
+    /// What spells a character that has no token.
+    byte_tokens: [Option<Token>; 256],
+}
+
+impl SentencePiece {
+    pub fn new(
+        metadata: &Metadata,
+        vocabulary: &Vocabulary,
+        order: Order,
+        unknown: Option<Token>,
+    ) -> Result<Self> {
+        let is_scored = matches!(order, Order::Scores(_));
         Ok(Self {
-            adds_space_prefix: metadata.bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
-            ranks: scores
-                .values()
-                .map(|score| if let Value::Float(score, _) = score { rank(score as f32) } else { 0 })
-                .collect(),
+            adds_space_prefix: is_scored && metadata.bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            order,
             byte_tokens: array::from_fn(|byte| {
-                vocabulary.find(alloc::format!("<0x{byte:02X}>").as_bytes()).or(unknown)
+                vocabulary.find_ordinary(alloc::format!("<0x{byte:02X}>").as_bytes()).or(unknown)
             }),
         })
     }
@@ -57,14 +74,33 @@ impl SentencePiece {
         if self.adds_space_prefix {
             spelled.insert_str(0, SPACE);
         }
+        let is_listed = matches!(self.order, Order::Listed(_));
+        let mut rest = &spelled[..];
+        // With a list, llama.cpp joins nothing across the edge of a run of newlines, and looks a run up whole.
+        while !rest.is_empty() {
+            let is_run = is_listed && rest.starts_with('\n');
+            let end = rest.bytes().position(|byte| is_listed && (byte == b'\n') != is_run);
+            let part;
+            (part, rest) = rest.split_at(end.unwrap_or(rest.len()));
+            match is_run.then(|| vocabulary.find_ordinary(part.as_bytes())).flatten() {
+                Some(token) => tokens.push(token),
+                None => self.merge(part, vocabulary, merger, tokens),
+            }
+        }
+    }
+
+    fn merge(&self, spelled: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
         let bytes = spelled.as_bytes();
         let characters = spelled.char_indices().map(|(at, letter)| {
             let range = at..at + letter.len_utf8();
             Symbol { token: vocabulary.find_ordinary(&bytes[range.clone()]), bytes: range }
         });
-        let join = |left: &Symbol, right: &Symbol| {
-            let token = vocabulary.find_ordinary(&bytes[left.bytes.start..right.bytes.end])?;
-            Some((self.ranks[token as usize], token))
+        let join = |left: &Symbol, right: &Symbol| match &self.order {
+            Order::Scores(ranks) => {
+                let token = vocabulary.find_ordinary(&bytes[left.bytes.start..right.bytes.end])?;
+                Some((ranks[token as usize], token))
+            }
+            Order::Listed(rules) => rules.join(left, right),
         };
         for symbol in merger.merge(characters, join) {
             match symbol.token {

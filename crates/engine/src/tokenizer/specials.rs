@@ -1,14 +1,22 @@
-//! Tokens that are found by their text, and how to keep a user's text from spelling one.
+//! Tokens that are found by their text.
 
-use alloc::{string::String, vec::Vec};
+use alloc::vec::Vec;
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 
 use super::vocabulary::{TokenKind, Vocabulary};
-use crate::{Result, Token, ensure, error};
+use crate::{
+    Result, Token, ensure,
+    gguf::{Metadata, Value, ValueType},
+};
 
 /// Bounds the work at each position of a text. Real special tokens are under 100 bytes.
-const MAX_BYTES: usize = 256;
+pub const MAX_BYTES: usize = 256;
+/// Bounds the trie. Gemma 3, with its 6,000 spare tokens, has about 80 kB.
+const MAX_TOTAL_BYTES: usize = 4 << 20;
+
+/// Lists of the tokens that swallow the white space before them, and after them. GGUF has no key for this.
+pub const TRIM_KEYS: [&str; 2] = ["tokenizer.minnow.lstrip_token_ids", "tokenizer.minnow.rstrip_token_ids"];
 
 pub enum Segment<'a> {
     Text(&'a str),
@@ -19,18 +27,23 @@ pub enum Segment<'a> {
 pub struct Specials {
     children: HashMap<(u32, u8), u32>,
     tokens: Vec<Option<Token>>,
+    /// For every token, whether it is in each list of [`TRIM_KEYS`].
+    trims: Vec<[bool; 2]>,
 }
 
 impl Specials {
-    pub fn new(vocabulary: &Vocabulary, wanted: impl Fn(TokenKind) -> bool) -> Result<Self> {
-        let mut trie = Self { children: HashMap::new(), tokens: alloc::vec![None] };
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, wanted: fn(TokenKind) -> bool) -> Result<Self> {
+        let trims = trims(metadata, vocabulary)?;
+        let mut trie = Self { children: HashMap::new(), tokens: alloc::vec![None], trims };
         // A text that is not UTF-8 could match part of a character.
         let usable = |text: &[u8]| !text.is_empty() && str::from_utf8(text).is_ok();
+        let mut total = 0;
         for (token, text, _) in vocabulary.entries().filter(|&(_, text, kind)| wanted(kind) && usable(text)) {
+            total += text.len();
             ensure!(
-                text.len() <= MAX_BYTES,
+                text.len() <= MAX_BYTES && total <= MAX_TOTAL_BYTES,
                 UnsupportedModel,
-                "special token {token} is over {MAX_BYTES} bytes long"
+                "special token {token} passes the limit of {MAX_BYTES} bytes each and 4 MiB in all"
             );
             let node = text.iter().fold(0, |node, &byte| {
                 *trie.children.entry((node, byte)).or_insert_with(|| {
@@ -44,9 +57,10 @@ impl Specials {
     }
 
     /// The longest token at the start of `text` with its length, and whether the text ended inside the trie.
-    fn walk(&self, text: &str) -> (Option<(Token, usize)>, bool) {
+    #[inline(never)]
+    pub fn walk(&self, text: &[u8]) -> (Option<(Token, usize)>, bool) {
         let (mut node, mut longest) = (0, None);
-        for (at, byte) in text.bytes().enumerate() {
+        for (at, &byte) in text.iter().enumerate() {
             let Some(&child) = self.children.get(&(node, byte)) else { return (longest, false) };
             node = child;
             longest = self.tokens[node as usize].map(|token| (token, at + 1)).or(longest);
@@ -55,18 +69,22 @@ impl Specials {
     }
 
     /// Splits at the leftmost, longest tokens, but not at one whose first character `mark` follows.
+    #[inline(never)]
     pub fn split<'a>(&self, text: &'a str, mark: Option<char>, emit: &mut dyn FnMut(Segment<'a>)) {
         let mut start = 0;
         for (at, first) in text.char_indices() {
             if at >= start
-                && let (Some((token, length)), _) = self.walk(&text[at..])
+                && let (Some((token, length)), _) = self.walk(&text.as_bytes()[at..])
                 && mark.is_none_or(|mark| !text[at + first.len_utf8()..].starts_with(mark))
             {
-                if at > start {
-                    emit(Segment::Text(&text[start..at]));
+                let [trims_before, trims_after] = self.trims[token as usize];
+                let (before, after) = (&text[start..at], &text[at + length..]);
+                let before = if trims_before { before.trim_end() } else { before };
+                if !before.is_empty() {
+                    emit(Segment::Text(before));
                 }
                 emit(Segment::Special(token));
-                start = at + length;
+                start = text.len() - if trims_after { after.trim_start() } else { after }.len();
             }
         }
         if start < text.len() {
@@ -75,44 +93,21 @@ impl Specials {
     }
 }
 
-/// Lets a user's text pass through a template and still be known as text.
-///
-/// Wherever the text spells a control token, or ends with the start of one, a mark goes in after the
-/// first character. Encoding removes the marks only after it has found the control tokens. Other text
-/// is not changed, so it is tokenized exactly as it would be in the whole prompt.
-pub struct TextGuard<'a> {
-    control: &'a Specials,
-    mark: char,
-}
-
-impl<'a> TextGuard<'a> {
-    pub(super) fn new<'t>(control: &'a Specials, texts: impl Iterator<Item = &'t str>) -> Result<Self> {
-        let private_use = '\u{100000}'..=char::MAX;
-        let taken: HashSet<char> =
-            texts.flat_map(str::chars).filter(|letter| private_use.contains(letter)).collect();
-        let mark = private_use.rev().find(|letter| !taken.contains(letter));
-        Ok(Self {
-            control,
-            mark: mark
-                .ok_or_else(|| error!(InvalidArgument, "the messages use every private-use character"))?,
-        })
-    }
-
-    pub(super) fn mark(&self) -> char {
-        self.mark
-    }
-
-    pub fn protect(&self, text: &str) -> String {
-        // A template may trim the text and then join it to the next.
-        let trimmed = text.trim_end();
-        let mut protected = String::with_capacity(text.len());
-        for (at, letter) in text.char_indices() {
-            protected.push(letter);
-            let (token, _) = self.control.walk(&text[at..]);
-            if token.is_some() || trimmed.get(at..).is_some_and(|end| self.control.walk(end).1) {
-                protected.push(self.mark);
-            }
+fn trims(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Vec<[bool; 2]>> {
+    let mut trims = alloc::vec![[false; 2]; vocabulary.len()];
+    // Published files of Phi-3 have no list, so its vocabulary is known by a token that only it has.
+    if !metadata.0.contains_key(TRIM_KEYS[1]) && vocabulary.find(b"<|placeholder6|>").is_some() {
+        for (token, text, _) in vocabulary.entries() {
+            trims[token as usize][1] = text == b"</s>" || text.starts_with(b"<|") && text != b"<|endoftext|>";
         }
-        protected
     }
+    for (side, key) in TRIM_KEYS.into_iter().enumerate() {
+        let Some(listed) = metadata.array(key, ValueType::I32)? else { continue };
+        for value in listed.values() {
+            let token = if let Value::Int(token, _) = value { token as usize } else { usize::MAX };
+            ensure!(token < trims.len(), CorruptModel, "metadata {key} is outside the vocabulary");
+            trims[token][side] = true;
+        }
+    }
+    Ok(trims)
 }

@@ -84,15 +84,26 @@ impl Vocabulary {
         self.kinds.len()
     }
 
+    /// The token that `tokenizer.ggml.{name}_token_id` gives.
+    pub fn named(&self, metadata: &Metadata, name: &str) -> Result<Option<Token>> {
+        let key = alloc::format!("tokenizer.ggml.{name}_token_id");
+        // Some files write "none" as the largest number.
+        let Some(id) = metadata.int(&key)?.filter(|&id| id != u32::MAX as usize) else { return Ok(None) };
+        ensure!(id < self.len(), CorruptModel, "metadata {key} is outside the vocabulary");
+        Ok(Some(id as Token))
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = (Token, &[u8], TokenKind)> {
         (0..).zip(self.texts.items()).map(|(token, text)| (token, text, self.kinds[token as usize]))
     }
 
+    #[inline(never)]
     pub fn find(&self, text: &[u8]) -> Option<Token> {
         self.index.find(self.hasher.hash_one(text), |&token| self.texts.item(token as usize) == text).copied()
     }
 
     /// Like `find`, but merging ordinary text never arrives at a control token.
+    #[inline(never)]
     pub fn find_ordinary(&self, text: &[u8]) -> Option<Token> {
         self.find(text).filter(|&token| !self.kinds[token as usize].is_control())
     }

@@ -5,12 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use minnow_engine::{Result, bail, ensure, error, format::TensorType};
+use minnow_engine::{Result, bail, ensure, error};
 use minnow_runtime::hub::{Choice, HubName, Listing};
-use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use crate::{Progress, download, files::read_text, system::MappedFile};
+pub use crate::safetensors::Tensor;
+use crate::{Progress, download, files::read_text, safetensors, system::MappedFile};
 
 enum Place {
     Folder(PathBuf),
@@ -20,13 +20,6 @@ enum Place {
 pub struct Checkpoint {
     pub name: String,
     place: Place,
-}
-
-pub struct Tensor<'a> {
-    pub kind: TensorType,
-    /// In GGUF's order: the length of a row comes first.
-    pub shape: Vec<u64>,
-    pub bytes: &'a [u8],
 }
 
 impl Checkpoint {
@@ -106,21 +99,7 @@ impl Checkpoint {
 pub fn tensors(files: &[MappedFile]) -> Result<Vec<(String, Tensor<'_>)>> {
     let mut tensors = Vec::new();
     for file in files {
-        let contents = SafeTensors::deserialize(file.bytes())
-            .map_err(|cause| error!(CorruptModel, "a safetensors file is truncated or damaged: {cause}"))?;
-        for (name, view) in contents.tensors() {
-            let kind = match view.dtype() {
-                Dtype::F32 => TensorType::F32,
-                Dtype::F16 => TensorType::F16,
-                Dtype::BF16 => TensorType::BF16,
-                other => bail!(
-                    UnsupportedModel,
-                    "tensor {name} is {other:?}; convert a checkpoint that is not quantised"
-                ),
-            };
-            let shape = view.shape().iter().rev().map(|&size| size as u64).collect();
-            tensors.push((name, Tensor { kind, shape, bytes: view.data() }));
-        }
+        tensors.extend(safetensors::read(file.bytes())?);
     }
     Ok(tensors)
 }
