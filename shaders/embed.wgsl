@@ -25,7 +25,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     if id.x < shape.parts && row < shape.rows0 {
         let weights = weights0(row, id.x);
         let at = 2 * (id.y * shape.parts + id.x);
-        output[at] = scaled(weights.low, weights.scales.x, weights.minimum);
-        output[at + 1] = scaled(weights.high, weights.scales.y, weights.minimum);
+        output[at] = scaled(weights.low, weights.scales.x, weights.minima.x);
+        output[at + 1] = scaled(weights.high, weights.scales.y, weights.minima.y);
     }
 }

@@ -24,5 +24,5 @@ fn sixteen_floats$(at: u32) -> mat4x4f {
 // A row past the end repeats the last.
 fn weights$(row: u32, part: u32) -> Weights {
     let at = min(row, shape.rows$ - 1) * shape.row_size$ + part;
-    return Weights(sixteen_floats$(at), sixteen_floats$(at + shape.row_size$ / 2), vec2f(1.0), 0.0);
+    return Weights(sixteen_floats$(at), sixteen_floats$(at + shape.row_size$ / 2), vec2f(1.0), vec2f());
 }

@@ -35,7 +35,10 @@ fn dot16(w: mat4x4f, x: mat4x4f) -> f32 {
 fn dot32_$(row: u32, part: u32, x: Inputs) -> f32 {
     let w = weights$(row, part);
     let sum = w.scales.x * dot16(w.low, x.low) + w.scales.y * dot16(w.high, x.high);
-    return select(sum, sum - w.minimum * x.sum, HAS_MIN$);
+    if SPLITS_MIN$ {
+        return sum - w.minima.x * total16(x.low) - w.minima.y * total16(x.high);
+    }
+    return select(sum, sum - w.minima.x * x.sum, HAS_MIN$);
 }
 
 // end

@@ -5,9 +5,10 @@
 var<workgroup> weight_tile: array<vec4<Stored>, 8 * 64>;
 // [quad][input]
 var<workgroup> input_tile: array<vec4f, 8 * 32>;
-// [3][row slot] The scale of each half, and then the minimum.
-var<workgroup> factors: array<f32, 3 * 64>;
-var<workgroup> input_sums: array<f32, 32>;
+// [4][row slot] The scale of each half, the minimum, and how much greater that of the high half is.
+var<workgroup> factors: array<f32, 4 * 64>;
+// [2][input] Of the part, and of its high half.
+var<workgroup> input_sums: array<f32, 2 * 32>;
 
 fn put_sixteen_weights(at: u32, values: mat4x4f) {
     weight_tile[at] = vec4<Stored>(values[0]);
@@ -27,7 +28,10 @@ fn put_weights(matrix: u32, slot: u32, row: u32, part: u32) {
     put_sixteen_weights(slot + 256, weights.high);
     factors[slot] = weights.scales.x;
     factors[slot + 64] = weights.scales.y;
-    factors[slot + 128] = weights.minimum;
+    factors[slot + 128] = weights.minima.x;
+    if SPLITS_ANY_MIN {
+        factors[slot + 192] = weights.minima.y - weights.minima.x;
+    }
 }
 
 fn four_factors(at: u32) -> vec4f {
@@ -45,6 +49,9 @@ fn put_inputs(slot: u32, low: mat4x4f, high: mat4x4f) {
     put_sixteen_inputs(slot, low);
     put_sixteen_inputs(slot + 128, high);
     input_sums[slot] = total32(low, high);
+    if SPLITS_ANY_MIN {
+        input_sums[slot + 32] = total16(high);
+    }
 }
 
 fn multiply_add(sums: vec4f, columns: mat4x4f, x: vec4f) -> vec4f {
@@ -72,6 +79,16 @@ fn multiply_half(half: u32, first_slot: u32, first_input: u32) -> mat4x4f {
     return sums;
 }
 
+fn minimum_terms(first_factor: u32, first_sum: u32) -> mat4x4f {
+    let minima = four_factors(first_factor);
+    return mat4x4f(
+        minima * input_sums[first_sum],
+        minima * input_sums[first_sum + 1],
+        minima * input_sums[first_sum + 2],
+        minima * input_sums[first_sum + 3],
+    );
+}
+
 fn multiply_tiles(start: mat4x4f, first_slot: u32, first_input: u32) -> mat4x4f {
     var sums = start;
     for (var half = 0u; half < 2; half++) {
@@ -80,13 +97,10 @@ fn multiply_tiles(start: mat4x4f, first_slot: u32, first_input: u32) -> mat4x4f 
         sums += mat4x4f(raw[0] * scales, raw[1] * scales, raw[2] * scales, raw[3] * scales);
     }
     if HAS_ANY_MIN {
-        let minima = four_factors(128 + first_slot);
-        sums -= mat4x4f(
-            minima * input_sums[first_input],
-            minima * input_sums[first_input + 1],
-            minima * input_sums[first_input + 2],
-            minima * input_sums[first_input + 3],
-        );
+        sums -= minimum_terms(128 + first_slot, first_input);
+    }
+    if SPLITS_ANY_MIN {
+        sums -= minimum_terms(192 + first_slot, 32 + first_input);
     }
     return sums;
 }

@@ -6,8 +6,8 @@
 struct Packed {
     low: vec4u,
     high: vec4u,
-    // Two scales and the minimum.
-    factors: vec3f,
+    // Two scales, the minimum, and how much greater that of the high half is.
+    factors: vec4f,
 }
 
 struct Inputs {
@@ -17,15 +17,16 @@ struct Inputs {
     steps: vec4i,
     unit: f32,
     sum: f32,
+    high_sum: f32,
 }
 
 var<workgroup> weight_tile: array<Packed, 64>;
 var<workgroup> input_tile: array<Inputs, 32>;
 
 // Subtracts the offset from every byte. The top bits are set first, so that no byte borrows from the next.
-fn to_signed(quads: vec4u, bits: u32, offset: u32) -> vec4u {
+fn to_signed(quads: vec4u, width: u32, offset: u32) -> vec4u {
     let tops = vec4u(0x80808080);
-    return select((quads | tops) - offset * 0x01010101, quads, bits == 8) ^ tops;
+    return select((quads | tops) - offset * 0x01010101, quads, width == 8) ^ tops;
 }
 
 fn put_weights(matrix: u32, slot: u32, row: u32, part: u32) {
@@ -34,9 +35,9 @@ fn put_weights(matrix: u32, slot: u32, row: u32, part: u32) {
     if matrix == $ {
         let codes = codes$(row, part);
         packed = Packed(
-            to_signed(codes.low, BITS$, OFFSET$),
-            to_signed(codes.high, BITS$, OFFSET$),
-            vec3f(codes.scales, codes.minimum),
+            to_signed(codes.low, WIDTH$, OFFSET$),
+            to_signed(codes.high, WIDTH$, OFFSET$),
+            vec4f(codes.scales, codes.minima.x, codes.minima.y - codes.minima.x),
         );
     }
     // end
@@ -75,9 +76,11 @@ fn put_inputs(slot: u32, low: mat4x4f, high: mat4x4f) {
     let steps = bitcast<vec4f>((bitcast<vec4u>(least_steps) + 0x7fffff) & vec4u(0x7f800000));
     let unit = top / (127.0 * 64.0);
     let inverse_steps = 1.0 / (steps * unit);
-    var x = Inputs(to_bytes(low, inverse_steps.xy), to_bytes(high, inverse_steps.zw), vec4i(steps), unit, 0.0);
+    var x = Inputs(to_bytes(low, inverse_steps.xy), to_bytes(high, inverse_steps.zw), vec4i(steps), unit, 0.0, 0.0);
     let ones = vec4u(0x01010101);
-    let sum = unit * f32(dot16(ones, x.low, x.steps.xy) + dot16(ones, x.high, x.steps.zw));
+    let high_sum = dot16(ones, x.high, x.steps.zw);
+    let sum = unit * f32(dot16(ones, x.low, x.steps.xy) + high_sum);
+    x.high_sum = unit * f32(high_sum);
     // Bytes cannot hold a value that is not finite, so the sum carries it on.
     let is_spoiled = (bitcast<u32>(total32(low, high)) & 0x7f800000) == 0x7f800000;
     x.sum = bitcast<f32>(bitcast<u32>(sum) | select(0u, 0x7fc00000u, is_spoiled));
@@ -86,7 +89,8 @@ fn put_inputs(slot: u32, low: mat4x4f, high: mat4x4f) {
 
 fn dot32(w: Packed, x: Inputs) -> f32 {
     let halves = vec2f(vec2i(dot16(w.low, x.low, x.steps.xy), dot16(w.high, x.high, x.steps.zw)));
-    return dot(halves, w.factors.xy) * x.unit - w.factors.z * x.sum;
+    let sum = dot(halves, w.factors.xy) * x.unit - w.factors.z * x.sum;
+    return select(sum, sum - w.factors.w * x.high_sum, SPLITS_ANY_MIN);
 }
 
 fn four_dots(a: Packed, b: Packed, c: Packed, d: Packed, x: Inputs) -> vec4f {

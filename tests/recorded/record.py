@@ -22,7 +22,10 @@ import jinja2.sandbox
 import llama_cpp
 import numpy as np
 
-TYPES = ["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"]
+TYPES = [
+    *["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"],
+    *["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "MXFP4"],
+]
 STORY = "Once upon a time, a little dog named Max found a red ball. He took it to the park, and then he"
 CHATS = [
     {"messages": [["user", "Hi"]]},

@@ -17,5 +17,6 @@ mod pool;
 mod simd;
 
 pub use backend::Cpu;
+pub use matrix::packed_bytes;
 pub use pool::{Helper, MAX_THREADS, Pool};
 pub use simd::Isa;

@@ -4,15 +4,16 @@ use std::{marker::PhantomData, ops::Range};
 
 use minnow_engine::{
     Result,
-    format::{Float, FormatVisitor, PART, Quant},
+    format::{Float, Format, FormatVisitor, PART, Quant},
 };
 
 use crate::{
     Isa, Pool,
     kernels::{
         PANEL, float,
-        quant::{self, MatVec, STREAMS},
+        quant::{MatVec, STREAMS},
         quantize::{ActivationsBytes, Quantize, TILE_ROWS},
+        tiling::{Kernels, Product},
     },
     matrix::Matrix,
     memory::{Allocation, Rows},
@@ -127,25 +128,50 @@ impl Share<'_> {
 
     /// Too few rows for a tile are bound by memory. A unit is then one panel from each half or quarter of
     /// the matrix, so that each run of memory goes on into the next unit.
-    fn stream<Q: Quant>(&self) {
-        let panels = self.matrix.panels();
+    fn stream(&self, format: &Format, kernels: &Kernels) {
+        let (panels, table, blocks) = (self.matrix.panels(), format.table(), self.blocks(format));
         let panel_step = panels.div_ceil(self.streams);
         for first in self.units.clone() {
             for row in 0..self.rows {
-                // SAFETY: as in `quant`; and no two units have a panel in common.
+                // SAFETY: as in `multiply`; and no two units have a panel in common.
                 unsafe {
-                    self.isa.run(MatVec::<Q> {
+                    let matvec = MatVec {
                         first: self.matrix.at(first..panels),
+                        table,
                         panels: (panels - first).div_ceil(panel_step),
                         panel_step,
-                        blocks: self.input.width / (Q::PARTS * PART),
+                        blocks,
                         input: self.quantised.start().add(row * self.row_bytes),
                         out: self.out(first).add(row * self.out.stride),
-                        format: PhantomData,
-                    });
+                    };
+                    (kernels.matvec)(&self.isa, &matvec);
                 }
             }
         }
+    }
+
+    fn blocks(&self, format: &Format) -> usize {
+        self.input.width / PART / format.shape.parts()
+    }
+
+    #[inline(never)]
+    fn multiply(&self, format: &Format, kernels: &Kernels) {
+        if self.rows < TILE_ROWS {
+            return self.stream(format, kernels);
+        }
+        let product = Product {
+            format,
+            weights: self.matrix.at(self.panels()),
+            panels: self.panels().len(),
+            blocks: self.blocks(format),
+            input: self.quantised.start(),
+            rows: self.rows,
+            out: self.out(self.panels().start),
+            out_stride: self.out.stride,
+        };
+        // SAFETY: `run` has checked the shapes and quantised these rows on this instruction set, and the two
+        // `at`s check the ranges.
+        unsafe { product.run(&self.isa, kernels) }
     }
 }
 
@@ -176,22 +202,7 @@ impl FormatVisitor for Share<'_> {
         }
     }
 
-    fn quant<Q: Quant>(self) {
-        if self.rows < TILE_ROWS {
-            return self.stream::<Q>();
-        }
-        // SAFETY: as for floats; and `run` has quantised these rows on this instruction set.
-        unsafe {
-            self.isa.run(quant::Product::<Q> {
-                weights: self.matrix.at(self.panels()),
-                panels: self.panels().len(),
-                blocks: self.input.width / (Q::PARTS * PART),
-                input: self.quantised.start(),
-                rows: self.rows,
-                out: self.out(self.panels().start),
-                out_stride: self.out.stride,
-                format: PhantomData,
-            });
-        }
+    fn quant<Q: Quant>(self, format: &Format) {
+        self.multiply(format, &const { Kernels::of::<Q>() });
     }
 }

@@ -1,7 +1,6 @@
 //! Weight matrices in their repacked form.
 
 use std::{
-    marker::PhantomData,
     ops::Range,
     slice,
     sync::{
@@ -12,13 +11,16 @@ use std::{
 
 use minnow_engine::{
     Result, ensure,
-    format::{Float, FloatKind, FormatVisitor, PART, Quant},
+    format::{Float, FloatKind, Format, FormatVisitor, Quant},
     weights::{Weight, ensure_finite},
 };
 
 use crate::{
     Isa, Pool,
-    kernels::{PANEL, layout::Layout, quant::DecodeRow},
+    kernels::{
+        PANEL,
+        layout::{self, Layout},
+    },
     memory::Allocation,
 };
 
@@ -36,20 +38,14 @@ pub struct Matrix {
 }
 
 fn panel_bytes(weight: &Weight) -> usize {
-    struct PanelBytes(usize);
-    impl FormatVisitor for PanelBytes {
-        type Output = usize;
-        fn float<F: Float>(self) -> usize {
-            self.0 * PANEL * F::BYTES
-        }
-        fn quant<Q: Quant>(self) -> usize {
-            self.0 / (Q::PARTS * PART) * Layout::<Q>::BLOCK_BYTES
-        }
-    }
-    weight.kind.visit(PanelBytes(weight.columns))
+    let (weights, bytes) = weight.kind.block();
+    let block_bytes =
+        weight.kind.format().map_or(PANEL * bytes, |format| Layout::of(format.shape).block_bytes);
+    weight.columns / weights * block_bytes
 }
 
-fn packed_bytes(weight: &Weight) -> u64 {
+/// What a matrix takes once it is loaded, which for the narrowest types is well over its size in the file.
+pub fn packed_bytes(weight: &Weight) -> u64 {
     (panel_bytes(weight) as u64 * weight.rows.div_ceil(PANEL) as u64).next_multiple_of(64)
 }
 
@@ -120,26 +116,24 @@ impl Matrix {
         Ok(())
     }
 
-    pub fn decode_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
-        struct Decode<'a>(Isa, &'a [u8], usize, &'a mut [f32]);
+    pub fn decode_row(&self, _: Isa, row: usize, out: &mut [f32]) {
+        struct Decode<'a>(&'a [u8], usize, &'a mut [f32]);
         impl FormatVisitor for Decode<'_> {
             type Output = ();
             fn float<F: Float>(self) {
-                let Self(_, panel, row, out) = self;
+                let Self(panel, row, out) = self;
                 for (out, step) in out.iter_mut().zip(panel.chunks_exact(PANEL * F::BYTES)) {
                     *out = F::decode(&step[row * F::BYTES..]);
                 }
             }
-            fn quant<Q: Quant>(self) {
-                let Self(isa, panel, row, out) = self;
-                // SAFETY: `out` is as long as the panel's rows.
-                unsafe { isa.run(DecodeRow::<Q> { panel: panel.as_ptr(), row, out, format: PhantomData }) }
+            fn quant<Q: Quant>(self, format: &Format) {
+                layout::decode_row(format, self.0, self.1, self.2);
             }
         }
         assert!(self.is_loaded(), "weights must be loaded");
         // SAFETY: a loaded panel is initialised, and nothing writes it again.
         let panel = unsafe { slice::from_raw_parts(self.at(row / PANEL..row / PANEL + 1), self.panel_bytes) };
-        self.weight.kind.visit(Decode(isa, panel, row % PANEL, &mut out[..self.weight.columns]));
+        self.weight.kind.visit(Decode(panel, row % PANEL, &mut out[..self.weight.columns]));
     }
 }
 
@@ -168,15 +162,15 @@ impl FormatVisitor for Pack<'_> {
         finite
     }
 
-    fn quant<Q: Quant>(self) -> bool {
-        let mut finite = true;
-        for (row, sources) in self.rows.chunks_exact(self.row_bytes).enumerate() {
-            for (source, block) in
-                sources.chunks_exact(Q::BYTES).zip(self.panel.chunks_exact_mut(Layout::<Q>::BLOCK_BYTES))
-            {
-                finite &= Layout::<Q>::pack(source, block, row);
-            }
-        }
-        finite
+    fn quant<Q: Quant>(self, format: &Format) -> bool {
+        self.blocks(format, layout::pack_row::<Q>)
+    }
+}
+
+impl Pack<'_> {
+    #[inline(never)]
+    fn blocks(self, format: &Format, pack_row: fn(&Format, &[u8], &mut [u8], usize) -> bool) -> bool {
+        let rows = self.rows.chunks_exact(self.row_bytes).enumerate();
+        rows.fold(true, |finite, (row, source)| finite & pack_row(format, source, self.panel, row))
     }
 }

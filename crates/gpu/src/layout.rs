@@ -2,16 +2,17 @@
 //!
 //! ```text
 //! nibbles   16 bytes: code i in the low half of byte i, and code 16 + i in the high half
-//! the rest  4 bytes for each bit past four. 8-bit codes are plain bytes, 16 in each of these two planes
-//! parts     2 bytes: the scale, or in a larger block the part's two factors
-//! blocks    4 bytes for each larger block: its two scales
+//! the rest  8 bytes for two more bits, then 4 bytes for one more. Codes under four bits have only these.
+//!           8-bit codes are plain bytes, 16 in each of the two planes
+//! parts     2 bytes: the scale, or in a larger block the part's factors. 4 bytes for a scale and a minimum
+//! blocks    4 bytes for each larger block: its scale as f32, or that and its minimum's as f16
 //! ```
 //!
-//! So a row is about as large as in the file, and neighbouring threads read neighbouring words. Floats have a
-//! plane for every 16 bytes of a part.
+//! So a row is about as large as in the file, unless that stores points of a grid, and neighbouring threads read
+//! neighbouring words. Floats have a plane for every 16 bytes of a part.
 
 use minnow_engine::{
-    format::{Float, FloatKind, FormatVisitor, PART, Quant},
+    format::{Float, FloatKind, Format, FormatVisitor, PART, Quant, Scales, Shape},
     weights::Weight,
 };
 use minnow_shaders::{FLOAT, QUANT, Shader};
@@ -27,8 +28,8 @@ pub struct Layout {
     pub has_min: bool,
     parts: usize,
     bits: usize,
-    offset: usize,
-    block_parts: usize,
+    is_bf16: bool,
+    format: Option<&'static Format>,
     part_plane: usize,
     block_plane: usize,
     /// Packs a row into zeros, and says whether its values are finite.
@@ -49,37 +50,39 @@ impl FormatVisitor for Measure {
             fits_f16: F::KIND == FloatKind::F16,
             parts: self.parts,
             bits: 8 * F::BYTES,
-            offset: 0,
+            is_bf16: F::KIND == FloatKind::BF16,
+            format: None,
             has_min: false,
-            block_parts: 1,
             part_plane: 0,
             block_plane: 0,
             pack: Layout::pack_floats::<F>,
         }
     }
 
-    fn quant<Q: Quant>(self) -> Layout {
-        const {
-            assert!(matches!(Q::BITS, 4 | 5 | 6 | 8), "quant.wgsl has no planes for this width");
-            assert!(!Q::HAS_MIN || Q::PARTS > 1 && Q::GROUP == PART, "there is no room for this minimum");
-        };
-        let part_plane = (self.parts * 4 * Q::BITS).next_multiple_of(VECTOR);
-        let block_plane = part_plane + (self.parts * 2).next_multiple_of(VECTOR);
-        let block_bytes = if Q::PARTS > 1 { self.parts / Q::PARTS * 4 } else { 0 };
+    fn quant<Q: Quant>(self, format: &'static Format) -> Layout {
+        let shape = Q::SHAPE;
+        let part_plane = (self.parts * 4 * shape.bits).next_multiple_of(VECTOR);
+        let block_plane = part_plane + (self.parts * own_bytes(shape)).next_multiple_of(VECTOR);
+        let block_bytes = if shape.has_factors() { self.parts / shape.parts() * 4 } else { 0 };
         Layout {
             row_bytes: block_plane + block_bytes.next_multiple_of(VECTOR),
             is_quantised: true,
             fits_f16: true,
             parts: self.parts,
-            bits: Q::BITS,
-            offset: Q::OFFSET as usize,
-            has_min: Q::HAS_MIN,
-            block_parts: Q::PARTS,
+            bits: shape.bits,
+            is_bf16: shape.scales == Scales::Brain,
+            format: Some(format),
+            has_min: shape.has_min,
             part_plane,
             block_plane,
             pack: Layout::pack_codes::<Q>,
         }
     }
+}
+
+/// The size of an entry in the plane of parts.
+const fn own_bytes(shape: Shape) -> usize {
+    if shape.has_min && !shape.has_factors() { 4 } else { 2 }
 }
 
 impl Layout {
@@ -104,25 +107,29 @@ impl Layout {
     }
 
     fn pack_codes<Q: Quant>(&self, row: &[u8], out: &mut [u8]) -> bool {
+        let Some(format) = self.format else { return false };
         let mut put = |at: usize, bytes: &[u8]| out[at..at + bytes.len()].copy_from_slice(bytes);
-        let (rest_words, mut finite) = (Q::BITS - 4, true);
-        for (index, block) in row.chunks_exact(Q::BYTES).enumerate() {
-            let scales = Q::scales(block);
-            finite &= scales.iter().all(|scale| scale.is_finite());
-            let scales = scales.map(|scale| scale.to_le_bytes());
-            if Q::PARTS > 1 {
-                put(self.block_plane + 4 * index, scales.as_flattened());
+        let (shape, mut finite) = (Q::SHAPE, true);
+        for (index, block) in row.chunks_exact(format.bytes).enumerate() {
+            let shorts = format.short_scales(shape, block);
+            finite &= Format::are_finite(shape, shorts);
+            let both = (u32::from(shorts[0]) | u32::from(shorts[1]) << 16).to_le_bytes();
+            if shape.has_factors() {
+                let scales = if shape.has_min { both } else { format.scales(shorts)[0].to_le_bytes() };
+                put(self.block_plane + 4 * index, &scales);
             }
-            for within in 0..Q::PARTS {
-                let (part, at) = (Q::part(block, within), index * Q::PARTS + within);
-                let words = split_planes(Q::BITS, part.quads).map(u32::to_le_bytes);
-                put(at * VECTOR, words[..4].as_flattened());
-                put(self.parts * VECTOR + at * 4 * rest_words, words[4..Q::BITS].as_flattened());
-                let factors = [part.factors[0], if Q::HAS_MIN { part.min_factor } else { part.factors[1] }];
-                put(
-                    self.part_plane + 2 * at,
-                    &if Q::PARTS > 1 { factors.map(|x| x as u8) } else { scales[0] },
-                );
+            for within in 0..shape.parts() {
+                let (part, at) = ((format.part)(block, within), index * shape.parts() + within);
+                let words = split_planes(shape.bits, part.quads).map(u32::to_le_bytes);
+                // A plane has a word for each of its bits.
+                let mut done = 0;
+                for bits in plane_bits(shape.bits) {
+                    put(4 * (self.parts * done + at * bits), words[done..done + bits].as_flattened());
+                    done += bits;
+                }
+                let factors = part.factor_bytes(shape);
+                let own = if shape.has_factors() { &factors } else { &both[..own_bytes(shape)] };
+                put(self.part_plane + own.len() * at, own);
             }
         }
         finite
@@ -135,25 +142,45 @@ impl Layout {
             .size(format_args!("part_plane{slot}"), self.part_plane / VECTOR)
             .size(format_args!("block_plane{slot}"), self.block_plane / VECTOR)
             .constant(format_args!("BITS{slot}"), self.bits)
-            .constant(format_args!("OFFSET{slot}"), self.offset)
-            .constant(format_args!("BLOCK_PARTS{slot}"), self.block_parts)
             .flag(format_args!("HAS_MIN{slot}"), self.has_min)
-            .flag(format_args!("IS_BF16{slot}"), self.bits == 16 && !self.fits_f16)
-            .include_as(if self.is_quantised { QUANT } else { FLOAT }, slot);
+            .flag(
+                format_args!("SPLITS_MIN{slot}"),
+                self.format.is_some_and(|format| format.shape.splits_min()),
+            )
+            .flag(format_args!("IS_BF16{slot}"), self.is_bf16);
+        if let Some(format @ Format { shape, .. }) = self.format {
+            shader
+                .constant(format_args!("WIDTH{slot}"), shape.width)
+                .constant(format_args!("OFFSET{slot}"), shape.offset() as usize)
+                .constant(format_args!("BLOCK_PARTS{slot}"), shape.parts());
+            let table = if shape.has_table() { format.table() } else { [0; 16] };
+            let [a, b, c, d] = [0, 1, 2, 3].map(|word| u32::from_le_bytes(table.as_chunks().0[word]));
+            shader.line(format_args!("const TABLE{slot} = vec4u({a}, {b}, {c}, {d});"));
+        }
+        shader.include_as(if self.is_quantised { QUANT } else { FLOAT }, slot);
     }
 }
 
-/// Four words of nibbles, and then a word for each further bit.
-#[inline]
+/// How many bits of a code each plane has, lowest first. Some have none.
+#[inline(always)]
+const fn plane_bits(bits: usize) -> [usize; 3] {
+    if bits == 8 { [4, 4, 0] } else { [bits & 4, bits & 2, bits & 1] }
+}
+
+/// The words of each plane in turn.
+#[inline(always)]
 fn split_planes(bits: usize, quads: [u32; 8]) -> [u32; 8] {
     if bits == 8 {
         return quads;
     }
-    let mut words = [0; 8];
-    for (index, quad) in quads.into_iter().enumerate() {
-        words[index % 4] |= (quad & 0x0f0f_0f0f) << (index / 4 * 4);
-        let place = index * (bits - 4);
-        words[4 + place / 8] |= ((quad >> 4) & 0x0f0f_0f0f) << (place % 8);
+    let (mut words, mut done) = ([0; 8], 0);
+    for bits in plane_bits(bits) {
+        for (index, quad) in quads.into_iter().enumerate() {
+            let (word, shift) =
+                if bits == 4 { (index % 4, index / 4 * 4) } else { (index * bits / 8, index * bits % 8) };
+            words[done + word] |= ((quad >> done) & (((1 << bits) - 1) * 0x0101_0101)) << shift;
+        }
+        done += bits;
     }
     words
 }

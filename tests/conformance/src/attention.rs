@@ -103,8 +103,8 @@ pub fn check_model(mut case: Case, subjects: &[Subject], name: &str) -> Checked 
 }
 
 pub fn whole_models(subjects: &[Subject]) -> Checked {
-    let check = |&kind: &TensorType| {
+    let check = |kind: TensorType| {
         check_model(model(kind, |_| None).map_err(|error| error.to_string())?, subjects, kind.name())
     };
-    TensorType::ALL.iter().map(check).sum()
+    TensorType::one_of_each_shape().map(check).sum()
 }

@@ -1,7 +1,7 @@
 //! Every tensor type times awkward shapes.
 
 use minnow_engine::{
-    format::{Float, FormatVisitor, PART, Quant, TensorType},
+    format::{PART, TensorType},
     generation::Random,
     plan::Op,
 };
@@ -50,26 +50,15 @@ pub fn exact_activations(subjects: &[Subject]) -> Checked {
 
 /// The largest codes against the largest activations, where a 16-bit sum would overflow or saturate.
 pub fn extreme_codes(subjects: &[Subject]) -> Checked {
-    struct Filled(u8);
-    impl FormatVisitor for Filled {
-        type Output = Option<Vec<u8>>;
-        fn float<F: Float>(self) -> Self::Output {
-            None
-        }
-        fn quant<Q: Quant>(self) -> Self::Output {
-            let mut block = vec![self.0; Q::BYTES];
-            // A scale of 1, and a minimum of a quarter.
-            let scales = &[0x00, 0x3c, 0x00, 0x34][..2 + 2 * usize::from(Q::HAS_MIN)];
-            block[Q::SCALE_AT..][..scales.len()].copy_from_slice(scales);
-            Some(block)
-        }
-    }
     let signs: [fn(usize) -> bool; 5] = [|_| true, |_| false, |i| i % 2 == 0, |i| i % 4 < 2, |i| i % 32 < 16];
     let mut compared = 0;
     for &kind in TensorType::ALL {
-        let blocks: Option<Vec<_>> =
-            [0x00, 0xff, 0x7f, 0x80, 0x0f, 0xf0].map(|byte| kind.visit(Filled(byte))).into_iter().collect();
-        let (Some(blocks), columns) = (blocks, kind.block().0) else { continue };
+        let (Some(format), columns) = (kind.format(), kind.block().0) else { continue };
+        let blocks = [0x00, 0xff, 0x7f, 0x80, 0x0f, 0xf0, 0x77].map(|byte| {
+            let mut block = vec![byte; format.bytes];
+            format.set_scales(&mut block, 1.0, 0.25);
+            block
+        });
         let inputs: Vec<_> = signs
             .iter()
             .flat_map(|sign| (0..columns).map(move |i| if sign(i) { 127.0 } else { -127.0 }))

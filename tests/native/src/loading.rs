@@ -91,8 +91,8 @@ fn an_unknown_tensor_type_is_named() {
     let mut file = tiny_file();
     let name = b"token_embd.weight";
     let kind = file.windows(name.len()).position(|window| window == name).unwrap() + name.len() + 4 + 16;
-    file[kind] = 16;
-    assert_refused(load(&[&file], Value::Null), UnsupportedModel, "IQ2_XXS");
+    file[kind] = 19;
+    assert_refused(load(&[&file], Value::Null), UnsupportedModel, "IQ1_S");
 }
 
 #[test]

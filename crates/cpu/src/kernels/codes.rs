@@ -1,4 +1,4 @@
-//! How the 32 codes of a part are packed into `BITS` words, so that they unpack in few instructions.
+//! How the 32 codes of a part are packed into a word for each bit of a code, so that they unpack in few instructions.
 //!
 //! A quad is four codes, one in each byte of a word. Each of the first quads is simply the low bits of
 //! one word. Each later quad is an exclusive or of shifted words: packing sets the spare high bits so
@@ -12,6 +12,17 @@ type Source = (usize, u32);
 /// What each quad is made of.
 const fn sources(bits: usize) -> [&'static [Source]; 8] {
     match bits {
+        2 => [&[(0, 0)], &[(0, 2)], &[(0, 4)], &[(0, 6)], &[(1, 0)], &[(1, 2)], &[(1, 4)], &[(1, 6)]],
+        3 => [
+            &[(0, 0)],
+            &[(0, 3)],
+            &[(2, 0)],
+            &[(0, 6), (2, 4)],
+            &[(1, 0)],
+            &[(1, 3)],
+            &[(2, 3)],
+            &[(1, 6), (2, 5)],
+        ],
         4 => [&[(0, 0)], &[(0, 4)], &[(1, 0)], &[(1, 4)], &[(2, 0)], &[(2, 4)], &[(3, 0)], &[(3, 4)]],
         5 => [
             &[(0, 0)],
@@ -44,6 +55,16 @@ type Adjustment = (usize, usize, u8);
 /// In an order where no adjustment disturbs an earlier one.
 const fn adjustments(bits: usize) -> &'static [Adjustment] {
     match bits {
+        2 => &[(1, 0, 0x0c), (2, 0, 0x30), (3, 0, 0xc0), (5, 0, 0x0c), (6, 0, 0x30), (7, 0, 0xc0)],
+        3 => &[
+            (1, 0, 0x38),
+            (5, 0, 0x38),
+            (6, 0, 0x38),
+            (3, 1, 0x40),
+            (7, 1, 0x80),
+            (3, 0, 0xc0),
+            (7, 0, 0xc0),
+        ],
         4 => &[(1, 0, 0xf0), (3, 0, 0xf0), (5, 0, 0xf0), (7, 0, 0xf0)],
         5 => &[
             (2, 1, 0xc0),
@@ -80,6 +101,20 @@ pub fn pack(bits: usize, quads: [u32; 8]) -> [u32; 8] {
         words[word] ^= (wrong << shift) & (u32::from(free) * EACH_BYTE);
     }
     words
+}
+
+/// Unpacks the quads of one row, whose words are `stride` apart.
+pub fn unpack_lane(bits: usize, words: &[[u8; 4]], stride: usize) -> [u32; 8] {
+    static SOURCES: [[&[Source]; 8]; 6] =
+        [sources(2), sources(3), sources(4), sources(5), sources(6), sources(8)];
+    let mut quads = [0; 8];
+    for (quad, sources) in quads.iter_mut().zip(&SOURCES[bits.min(7) - 2]) {
+        for &(word, shift) in *sources {
+            *quad ^= u32::from_le_bytes(words[word * stride]) >> shift;
+        }
+        *quad &= ((1 << bits) - 1) * EACH_BYTE;
+    }
+    quads
 }
 
 /// Unpacks one quad for a vector of rows, whose words are `stride` bytes apart.

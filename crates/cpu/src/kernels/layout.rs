@@ -7,94 +7,120 @@
 //! part  = [factor…] [min_factor] word…
 //! ```
 //!
-//! A block of one part has an f16 scale and no factors. Larger blocks have f32 scales: theirs are often
-//! subnormal as f16, which is slow to convert on some processors.
+//! A block of one part has 16-bit scales and no factors. Larger blocks have f32 scales: theirs are often
+//! subnormal as f16, which is slow to convert on some processors. Where each half of a part has a minimum,
+//! its factor is the high nibble of the other's byte.
 
-use std::marker::PhantomData;
+use std::{array, marker::PhantomData};
 
-use minnow_engine::format::{PART, Quant};
+use minnow_engine::format::{Format, PART, Part, Quant, Scales, Shape};
 
-use super::{PANEL, codes};
-use crate::simd::{ByteCodes, Simd};
+use super::{PANEL, codes, terms::Terms};
+use crate::simd::Simd;
 
-/// A run of a part's codes that is summed as integers and then scaled once.
+const WORD_BYTES: usize = 4 * PANEL;
+
 #[derive(Clone, Copy)]
-pub struct Term {
-    pub first_quad: usize,
-    pub quads: usize,
-    /// The code that stands for zero.
-    pub offset: u32,
+pub struct Layout {
+    scales_bytes: usize,
+    factors_bytes: usize,
+    part_bytes: usize,
+    pub block_bytes: usize,
 }
 
-pub struct Layout<Q>(PhantomData<Q>);
-
-impl<Q: Quant> Layout<Q> {
-    const HAS_FACTORS: bool = Q::PARTS > 1;
-    const GROUPS: usize = PART / Q::GROUP;
-    const SCALES_BYTES: usize = PANEL * if Self::HAS_FACTORS { 4 * (1 + Q::HAS_MIN as usize) } else { 2 };
-    const FACTORS_BYTES: usize =
-        if Self::HAS_FACTORS { PANEL * (Self::GROUPS + Q::HAS_MIN as usize) } else { 0 };
-    const WORD_BYTES: usize = 4 * PANEL;
-    const PART_BYTES: usize = Self::FACTORS_BYTES + Q::BITS * Self::WORD_BYTES;
-    pub const BLOCK_BYTES: usize = Self::SCALES_BYTES + Q::PARTS * Self::PART_BYTES;
-
-    /// Writes one row's share of a panel's block. Returns whether its scales are finite.
+impl Layout {
     #[inline(always)]
-    pub fn pack(source: &[u8], block: &mut [u8], row: usize) -> bool {
-        const { assert!(Self::HAS_FACTORS || !Q::HAS_MIN, "a block of one part has no room for a minimum") };
-        let (source, block) = (&source[..Q::BYTES], &mut block[..Self::BLOCK_BYTES]);
-        let row = row % PANEL;
-        let [scale, min_scale] = Q::scales(source);
-        if !Self::HAS_FACTORS {
-            block[2 * row..][..2].copy_from_slice(&scale.to_le_bytes());
+    pub const fn of(shape: Shape) -> Self {
+        let (scale_bytes, factors) = if shape.has_factors() {
+            (4, shape.groups() + (shape.has_min && !shape.splits_min()) as usize)
         } else {
-            block[4 * row..][..4].copy_from_slice(&scale.to_f32().to_le_bytes());
-            if Q::HAS_MIN {
-                block[4 * (PANEL + row)..][..4].copy_from_slice(&min_scale.to_f32().to_le_bytes());
+            (2, 0)
+        };
+        let (scales_bytes, factors_bytes) =
+            (PANEL * scale_bytes * (1 + shape.has_min as usize), PANEL * factors);
+        let part_bytes = factors_bytes + shape.bits * WORD_BYTES;
+        Self {
+            scales_bytes,
+            factors_bytes,
+            part_bytes,
+            block_bytes: scales_bytes + shape.parts() * part_bytes,
+        }
+    }
+}
+
+/// Writes a row of the file into a panel. Returns whether its scales are finite.
+pub fn pack_row<Q: Quant>(format: &Format, source: &[u8], panel: &mut [u8], row: usize) -> bool {
+    let (shape, layout, row, mut finite) = (Q::SHAPE, const { Layout::of(Q::SHAPE) }, row % PANEL, true);
+    for (source, block) in source.chunks_exact(format.bytes).zip(panel.chunks_exact_mut(layout.block_bytes)) {
+        let shorts = format.short_scales(shape, source);
+        finite &= Format::are_finite(shape, shorts);
+        let scales = if shape.has_factors() { format.scales(shorts) } else { [0.0; 2] };
+        for which in 0..1 + usize::from(shape.has_min) {
+            let at = which * PANEL + row;
+            if shape.has_factors() {
+                block[4 * at..][..4].copy_from_slice(&scales[which].to_le_bytes());
+            } else {
+                block[2 * at..][..2].copy_from_slice(&shorts[which].to_le_bytes());
             }
         }
-        for (index, out) in block[Self::SCALES_BYTES..].chunks_exact_mut(Self::PART_BYTES).enumerate() {
-            let part = Q::part(source, index);
-            if Self::HAS_FACTORS {
-                for group in 0..Self::GROUPS {
-                    out[group * PANEL + row] = part.factors[group] as u8;
-                }
-                if Q::HAS_MIN {
-                    out[Self::GROUPS * PANEL + row] = part.min_factor as u8;
+        // A count that the compiler knew would be unrolled, into eight times the code for no gain.
+        for index in 0..format.shape.parts() {
+            let out = &mut block[layout.scales_bytes + index * layout.part_bytes..][..layout.part_bytes];
+            let part = (format.part)(source, index);
+            for (field, factor) in part.factor_bytes(shape).into_iter().enumerate() {
+                if field * PANEL < layout.factors_bytes {
+                    out[field * PANEL + row] = factor;
                 }
             }
-            let words = codes::pack(Q::BITS, part.quads);
-            for word in 0..Q::BITS {
-                let at = Self::FACTORS_BYTES + word * Self::WORD_BYTES + 4 * row;
+            let words = codes::pack(shape.bits, part.quads);
+            for word in 0..shape.bits {
+                let at = layout.factors_bytes + word * WORD_BYTES + 4 * row;
                 out[at..at + 4].copy_from_slice(&words[word].to_le_bytes());
             }
         }
-        scale.is_finite() && min_scale.is_finite()
     }
+    finite
+}
 
-    const fn splits_bytes<S: Simd>() -> bool {
-        Q::BITS == 8 && matches!(S::BYTE_CODES, ByteCodes::Nibbles)
-    }
-
-    const fn signs_bytes<S: Simd>() -> bool {
-        Q::BITS == 8 && matches!(S::BYTE_CODES, ByteCodes::Signed)
-    }
-
-    /// How many terms a part has.
-    pub const fn terms<S: Simd>() -> usize {
-        if Self::splits_bytes::<S>() { 2 } else { Self::GROUPS }
-    }
-
-    /// With its offset taken off at the start, each term's halves fit 16 bits: 16 × 16 × 127 for 5-bit
-    /// codes, 8 × 32 × 127 for 6-bit codes in groups of 16, and 16 × 15 × 127 for nibbles with no offset.
-    #[inline(always)]
-    pub const fn term<S: Simd>(index: usize) -> Term {
-        if Self::splits_bytes::<S>() {
-            Term { first_quad: 0, quads: 8, offset: if index == 0 { Q::OFFSET >> 4 } else { 0 } }
+/// Decodes one row of a panel. A token needs only one, so a single scalar routine serves every shape.
+#[inline(never)]
+pub fn decode_row(format: &Format, panel: &[u8], row: usize, out: &mut [f32]) {
+    let (shape, layout) = (format.shape, Layout::of(format.shape));
+    let blocks = out.as_chunks_mut::<PART>().0.chunks_mut(shape.parts());
+    for (parts, block) in blocks.zip(panel.chunks_exact(layout.block_bytes)) {
+        let fields = [row, if shape.has_min { PANEL + row } else { row }];
+        let mut scales = if shape.has_factors() {
+            fields.map(|at| f32::from_le_bytes(block.as_chunks().0[at]))
         } else {
-            let offset = if Self::signs_bytes::<S>() { 0 } else { Q::OFFSET };
-            Term { first_quad: index * Q::GROUP / 4, quads: Q::GROUP / 4, offset }
+            format.scales(fields.map(|at| u16::from_le_bytes(block.as_chunks().0[at])))
+        };
+        if !shape.has_min {
+            scales[1] = 0.0;
         }
+        for (out, packed) in
+            parts.iter_mut().zip(block[layout.scales_bytes..].chunks_exact(layout.part_bytes))
+        {
+            let (factors, words) = packed.split_at(layout.factors_bytes);
+            let mut part = Part::plain(codes::unpack_lane(shape.bits, &words.as_chunks().0[row..], PANEL));
+            if shape.has_factors() {
+                part.set_factors(
+                    shape,
+                    array::from_fn(|field| factors[(field * PANEL + row) % factors.len()]),
+                );
+            }
+            format.decode_part(&part, scales, out);
+        }
+    }
+}
+
+/// For each term, the operands that a format's table gives for each code.
+pub struct Tables<S: Simd>([S::V; 2]);
+
+impl<S: Simd> Tables<S> {
+    #[inline(always)]
+    pub fn new<Q: Quant>(simd: S, table: &[u8; 16]) -> Self {
+        let values = if Q::SHAPE.has_table() { simd.splat_table(table) } else { simd.splat(0) };
+        Self([Terms::<S, Q>::operands(simd, 0, values), Terms::<S, Q>::operands(simd, 1, values)])
     }
 }
 
@@ -107,73 +133,84 @@ pub struct PartView<Q> {
 }
 
 impl<Q: Quant> PartView<Q> {
+    const SHAPE: Shape = Q::SHAPE;
+    const LAYOUT: Layout = Layout::of(Q::SHAPE);
+
     /// # Safety
     /// `block` is a packed block that outlives the view, `part` is in it, and so is a vector from `row`.
     #[inline(always)]
     pub unsafe fn new(block: *const u8, part: usize, row: usize) -> Self {
         // SAFETY: the caller's promise.
-        let part = unsafe { block.add(Layout::<Q>::SCALES_BYTES + part * Layout::<Q>::PART_BYTES) };
+        let part = unsafe { block.add(Self::LAYOUT.scales_bytes + part * Self::LAYOUT.part_bytes) };
         Self { block, part, row, format: PhantomData }
     }
 
-    /// The codes of a term's `quad`th quad, as the instruction set multiplies them.
+    /// A term's `quad`th quad, as the instruction set multiplies it.
     #[inline(always)]
-    pub fn codes<S: Simd>(&self, simd: S, term: usize, quad: usize) -> S::V {
-        let quad = Layout::<Q>::term::<S>(term).first_quad + quad;
+    pub fn codes<S: Simd>(&self, simd: S, tables: &Tables<S>, term: usize, quad: usize) -> S::Operand {
+        let quad = Terms::<S, Q>::first_quad(term) + quad;
         // SAFETY: promised to `new`.
         let codes = unsafe {
-            let words = self.part.add(Layout::<Q>::FACTORS_BYTES + 4 * self.row);
-            codes::unpack(simd, Q::BITS, words, Layout::<Q>::WORD_BYTES, quad)
+            let words = self.part.add(Self::LAYOUT.factors_bytes + 4 * self.row);
+            codes::unpack(simd, Self::SHAPE.bits, words, WORD_BYTES, quad)
         };
-        if Layout::<Q>::splits_bytes::<S>() {
-            simd.and(if term == 0 { simd.shr(codes, 4) } else { codes }, simd.constant(0x0f0f_0f0f))
-        } else if Layout::<Q>::signs_bytes::<S>() {
-            simd.xor(codes, simd.constant(0x8080_8080))
+        simd.codes(if const { Self::SHAPE.has_table() } {
+            simd.look_up(tables.0[term], codes)
         } else {
-            codes
-        }
+            Terms::<S, Q>::operands(simd, term, codes)
+        })
     }
 
-    /// The part's packed words, if its codes are nibbles that share one scale.
+    /// The part's packed words, if its values are nibbles that share one scale.
     #[inline(always)]
     pub fn nibbles<S: Simd>(&self, simd: S) -> Option<[S::V; 4]> {
-        if Q::BITS != 4 || Q::GROUP != PART {
+        if const { Self::SHAPE.bits != 4 || Self::SHAPE.has_table() || Self::SHAPE.group != PART } {
             return None;
         }
-        let (mut words, start) = ([simd.splat(0); 4], Layout::<Q>::FACTORS_BYTES + 4 * self.row);
+        let (mut words, start) = ([simd.splat(0); 4], Self::LAYOUT.factors_bytes + 4 * self.row);
         for index in 0..4 {
             // SAFETY: promised to `new`.
-            words[index] = unsafe { simd.load(self.part.add(start + index * Layout::<Q>::WORD_BYTES)) };
+            words[index] = unsafe { simd.load(self.part.add(start + index * WORD_BYTES)) };
         }
         Some(words)
     }
 
+    /// A term's scale, and what is subtracted from each of its weights. That is zero, and unused, in shapes
+    /// that have no minimum.
     #[inline(always)]
-    pub fn scale<S: Simd>(&self, simd: S, term: usize) -> S::V {
-        if Layout::<Q>::HAS_FACTORS {
-            return self.scaled_factor(simd, 0, term);
+    pub fn scales<S: Simd>(&self, simd: S, term: usize) -> [S::V; 2] {
+        let splits_bytes = Terms::<S, Q>::SPLITS_BYTES;
+        let group = if splits_bytes { 0 } else { term };
+        let mut scale = self.scale(simd, 0, group);
+        let mut min = if const { Self::SHAPE.has_min } { self.scale(simd, 1, group) } else { simd.splat(0) };
+        if splits_bytes && term == 0 {
+            scale = simd.mul(scale, simd.splat_f32(16.0));
         }
-        // SAFETY: promised to `new`.
-        let scale = unsafe { simd.load_f16(self.block.add(2 * self.row)) };
-        if Layout::<Q>::splits_bytes::<S>() && term == 0 {
-            simd.mul(scale, simd.splat_f32(16.0))
-        } else {
-            scale
+        if Terms::<S, Q>::BORROWS_OFFSET {
+            let minus_offset = -(Terms::<S, Q>::offset(term) as f32);
+            min = simd.mul_add(scale, simd.constant(minus_offset.to_bits()), min);
         }
+        [scale, min]
     }
 
-    /// What is subtracted from each weight. Zero, and unused, in formats that have no minimum.
+    /// Scale 0 is the scale, and 1 the minimum.
     #[inline(always)]
-    pub fn min<S: Simd>(&self, simd: S) -> S::V {
-        if Q::HAS_MIN { self.scaled_factor(simd, 1, Layout::<Q>::GROUPS) } else { simd.splat(0) }
-    }
-
-    #[inline(always)]
-    fn scaled_factor<S: Simd>(&self, simd: S, scale: usize, factor: usize) -> S::V {
-        // SAFETY: promised to `new`; the callers ask only for fields that the format has.
+    fn scale<S: Simd>(&self, simd: S, which: usize, group: usize) -> S::V {
+        let at = which * PANEL + self.row;
+        // SAFETY: promised to `new`; the caller asks only for fields that the shape has.
         unsafe {
-            let scale = simd.load(self.block.add(4 * (scale * PANEL + self.row)));
-            simd.mul(scale, simd.to_f32(simd.load_i8(self.part.add(factor * PANEL + self.row))))
+            if const { matches!(Self::SHAPE.scales, Scales::Half) } {
+                return simd.load_f16(self.block.add(2 * at));
+            } else if const { matches!(Self::SHAPE.scales, Scales::Brain) } {
+                return simd.shl(simd.load_i16(self.block.add(2 * at)), 16);
+            }
+            let factor = if const { Self::SHAPE.splits_min() } {
+                let both = simd.load_i8(self.part.add(group * PANEL + self.row));
+                simd.and(if which == 0 { both } else { simd.shr(both, 4) }, simd.constant(0xf))
+            } else {
+                simd.load_i8(self.part.add((group + which) * PANEL + self.row))
+            };
+            simd.mul(simd.load(self.block.add(4 * at)), simd.to_f32(factor))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The inner loops. Each is generic over the instruction set, and over the format where it reads weights.
+//! The inner loops. Each is generic over the instruction set, and over the shape where it reads weights.
 
 /// Repeats a body for each index below a constant count, which is at most the given 2, 4 or 8.
 /// Tables fold away, and sums stay in registers, only if every index is a constant. A loop does not promise that.
@@ -22,6 +22,8 @@ pub mod layout;
 pub mod quant;
 pub mod quantize;
 pub mod rowwise;
+mod terms;
+pub mod tiling;
 
 /// Matrices are stored in panels of this many rows, interleaved so that a vector holds one lane from
 /// each of several rows. A product then needs no sum across lanes.

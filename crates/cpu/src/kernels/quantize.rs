@@ -2,7 +2,7 @@
 
 use minnow_engine::format::PART;
 
-use super::{layout::Term, rowwise::ROUNDER};
+use super::rowwise::ROUNDER;
 use crate::simd::{Kernel, Simd};
 
 /// Rows are multiplied this many at a time, and such a tile's parts are interleaved so that one pointer
@@ -20,14 +20,10 @@ pub struct Activations<Quad> {
 }
 
 impl<Quad> Activations<Quad> {
-    /// Sums that cancel a term's offset, so that codes can stay unsigned.
+    /// Minus the sum of the codes in `quads` quads, which are the part or a half of it.
     #[inline(always)]
-    pub fn start<S: Simd>(&self, simd: S, term: Term) -> S::V {
-        if term.offset == 0 {
-            return simd.splat(0);
-        }
-        let sum = self.minus_sums[if term.quads == 8 { 2 } else { term.first_quad / 4 }];
-        simd.start_sums(sum, term.offset.trailing_zeros())
+    pub fn minus_sum(&self, first_quad: usize, quads: usize) -> u32 {
+        self.minus_sums[if quads == 8 { 2 } else { first_quad / 4 }]
     }
 }
 

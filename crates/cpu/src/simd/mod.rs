@@ -67,6 +67,11 @@ pub trait Simd: Copy {
     /// `a × b + c`.
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
 
+    /// Sixteen bytes, in the form that `look_up` takes.
+    fn splat_table(self, table: &[u8; 16]) -> Self::V;
+    /// Replaces each byte, which is below 16, with that entry of the table.
+    fn look_up(self, table: Self::V, bytes: Self::V) -> Self::V;
+
     fn codes(self, bytes: Self::V) -> Self::Operand;
     fn splat_quad(self, quad: &Self::Quad) -> Self::Operand;
     /// Adds to each lane the products of its four codes and four activations. Sums wrap.

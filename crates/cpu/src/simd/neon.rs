@@ -55,6 +55,9 @@ macro_rules! vectors {
             fn div(a: int32x4_t, b: int32x4_t) -> int32x4_t = float!(vdivq_f32(a, b));
             fn max(a: int32x4_t, b: int32x4_t) -> int32x4_t = float!(vmaxq_f32(a, b));
             fn mul_add(a: int32x4_t, b: int32x4_t, c: int32x4_t) -> int32x4_t = float!(vfmaq_f32(c, a, b));
+            fn splat_table(table: &[u8; 16]) -> int32x4_t = vreinterpretq_s32_u8(vld1q_u8(table.as_ptr()));
+            fn look_up(table: int32x4_t, bytes: int32x4_t) -> int32x4_t =
+                vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(bytes)));
             fn codes(bytes: int32x4_t) -> int8x16_t = vreinterpretq_s8_s32(bytes);
             fn splat_quad(quad: &u32) -> int8x16_t = vreinterpretq_s8_u32(vdupq_n_u32(*quad));
         }

@@ -33,6 +33,14 @@ fn dot(codes: u32, activations: u32, signed: bool) -> i32 {
     (0..4).map(|byte| code(codes[byte]) * i32::from(activations[byte] as i8)).sum()
 }
 
+/// Inlined, this would be most of every kernel that uses it.
+#[inline(never)]
+fn look_up<const N: usize>(table: [u32; N], bytes: [u32; N]) -> [u32; N] {
+    let table = table.map(u32::to_le_bytes);
+    let entry = |byte: u8| table.as_flattened()[usize::from(byte % 16)];
+    bytes.map(|lane| u32::from_le_bytes(lane.to_le_bytes().map(entry)))
+}
+
 impl<const N: usize, const SIGNED: bool> Simd for Portable<N, SIGNED> {
     const LANES: usize = N;
     const FLOAT_TILE: Tile =
@@ -59,6 +67,8 @@ impl<const N: usize, const SIGNED: bool> Simd for Portable<N, SIGNED> {
         fn div(a: [u32; N], b: [u32; N]) -> [u32; N] = floats(a, b, |a, b| a / b);
         fn max(a: [u32; N], b: [u32; N]) -> [u32; N] = floats(a, b, f32::max);
         fn mul_add(a: [u32; N], b: [u32; N], c: [u32; N]) -> [u32; N] = floats(floats(a, b, |a, b| a * b), c, |a, b| a + b);
+        fn splat_table(table: &[u8; 16]) -> [u32; N] = array::from_fn(|lane| u32::from_le_bytes(table.as_chunks().0[lane % 4]));
+        fn look_up(table: [u32; N], bytes: [u32; N]) -> [u32; N] = look_up(table, bytes);
         fn codes(bytes: [u32; N]) -> [u32; N] = bytes;
         fn splat_quad(quad: &u32) -> [u32; N] = [*quad; N];
         fn dot(sums: [u32; N], a: [u32; N], b: [u32; N]) -> [u32; N] =

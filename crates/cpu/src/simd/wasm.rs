@@ -5,9 +5,12 @@ use std::arch::wasm32::*;
 use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
 
 /// What inner loops pass to [`Simd::constant`].
-const CONSTANT_BITS: [u32; 10] = [
+const CONSTANT_BITS: [u32; 14] = [
+    0x0000_000f,
     0x000f_000f,
     0x00f0_00f0,
+    0x0303_0303,
+    0x0707_0707,
     0x0f00_0f00,
     0x00ff_00ff,
     0x0f0f_0f0f,
@@ -16,6 +19,7 @@ const CONSTANT_BITS: [u32; 10] = [
     0x8080_8080,
     0x8fff_e000,
     (127 + 112) << 23,
+    (-16f32).to_bits(),
 ];
 
 /// The compiler moves a vector literal to each place that uses it, and browsers then build it there
@@ -81,6 +85,7 @@ macro_rules! instruction_set {
                 fn mul(a: v128, b: v128) -> v128 = f32x4_mul(a, b);
                 fn div(a: v128, b: v128) -> v128 = f32x4_div(a, b);
                 fn max(a: v128, b: v128) -> v128 = f32x4_pmax(a, b);
+                fn splat_table(table: &[u8; 16]) -> v128 = v128_load(table.as_ptr().cast());
             }
 
             #[inline(always)]
@@ -117,6 +122,7 @@ instruction_set! {
 
         operations! {
             fn mul_add(a: v128, b: v128, c: v128) -> v128 = f32x4_add(f32x4_mul(a, b), c);
+            fn look_up(table: v128, bytes: v128) -> v128 = i8x16_swizzle(table, bytes);
             fn splat_quad(quad: &[u32; 2]) -> [v128; 2] = [u32x4_splat(quad[0]), u32x4_splat(quad[1])];
             fn dot(sums: v128, a: [v128; 2], b: [v128; 2]) -> v128 =
                 i32x4_add(i32x4_add(sums, i32x4_dot_i16x8(a[0], b[0])), i32x4_dot_i16x8(a[1], b[1]));
@@ -167,6 +173,7 @@ macro_rules! relaxed {
 
                 operations! {
                     fn mul_add(a: v128, b: v128, c: v128) -> v128 = f32x4_relaxed_madd(a, b, c);
+                    fn look_up(table: v128, bytes: v128) -> v128 = i8x16_relaxed_swizzle(table, bytes);
                     fn codes(bytes: v128) -> v128 = bytes;
                     fn splat_quad(quad: &u32) -> v128 = u32x4_splat(*quad);
                 }

@@ -53,6 +53,8 @@ macro_rules! vectors_256 {
             fn max(a: __m256i, b: __m256i) -> __m256i = float!(256, _mm256_max_ps(a, b));
             fn mul_add(a: __m256i, b: __m256i, c: __m256i) -> __m256i = float!(256, _mm256_fmadd_ps(a, b, c));
             fn prefetch(at: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(at.cast());
+            fn splat_table(table: &[u8; 16]) -> __m256i = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            fn look_up(table: __m256i, bytes: __m256i) -> __m256i = _mm256_shuffle_epi8(table, bytes);
             fn codes(bytes: __m256i) -> __m256i = bytes;
             fn splat_quad(quad: &u32) -> __m256i = _mm256_set1_epi32(*quad as i32);
         }
@@ -141,6 +143,8 @@ impl Simd for Avx512 {
         fn max(a: __m512i, b: __m512i) -> __m512i = float!(512, _mm512_max_ps(a, b));
         fn mul_add(a: __m512i, b: __m512i, c: __m512i) -> __m512i = float!(512, _mm512_fmadd_ps(a, b, c));
         fn prefetch(at: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(at.cast());
+        fn splat_table(table: &[u8; 16]) -> __m512i = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+        fn look_up(table: __m512i, bytes: __m512i) -> __m512i = _mm512_shuffle_epi8(table, bytes);
         fn codes(bytes: __m512i) -> __m512i = bytes;
         fn splat_quad(quad: &u32) -> __m512i = _mm512_set1_epi32(*quad as i32);
         fn dot(sums: __m512i, codes: __m512i, activations: __m512i) -> __m512i =

@@ -1,178 +1,187 @@
-//! One unpacker for each block format. Every format unpacks to the same shape, a [`Part`].
+//! What a block format is: a shape, the place of its scales, and an unpacker to [`Part`]s.
 
 use core::array;
 
-use half::f16;
+use half::{bf16, f16};
 
-/// Weights in a [`Part`].
-pub const PART: usize = 32;
+use super::{PART, Scales, Shape};
 
-/// 32 consecutive weights. Weight `i` is
-/// `scale × factors[i / GROUP] × (code[i] − OFFSET) − min_scale × min_factor`.
+/// 32 consecutive weights. With `half` as `i / 16`, weight `i` is
+/// `scale × factors[half] × (value(code[i]) − offset) − min_scale × min_factors[half]`.
 #[derive(Clone, Copy)]
 pub struct Part {
     /// Unsigned codes, one a byte and four a word, so that they can be moved four at a time.
     pub quads: [u32; 8],
     pub factors: [i8; 2],
-    pub min_factor: i8,
+    pub min_factors: [i8; 2],
 }
 
 impl Part {
-    fn plain(quads: [u32; 8]) -> Self {
-        Self { quads, factors: [1, 1], min_factor: 0 }
-    }
-}
-
-/// A format that stores blocks of small integer codes with shared scales.
-pub trait Quant: 'static {
-    /// The size of a block.
-    const BYTES: usize;
-    /// Parts in a block. With only one, its factors are 1.
-    const PARTS: usize = 1;
-    /// The width of a code.
-    const BITS: usize;
-    /// The code that stands for zero: 0, or a power of two.
-    const OFFSET: u32 = 1 << (Self::BITS - 1);
-    /// Weights that share a factor: 32 or 16.
-    const GROUP: usize = PART;
-    const HAS_MIN: bool = false;
-    /// Where the block keeps its `scale`. A `min_scale` comes next.
-    const SCALE_AT: usize = 0;
-
-    /// The block's `scale` and `min_scale`.
-    #[inline]
-    fn scales(block: &[u8]) -> [f16; 2] {
-        [
-            half_at(block, Self::SCALE_AT),
-            if Self::HAS_MIN { half_at(block, Self::SCALE_AT + 2) } else { f16::ZERO },
-        ]
+    /// For the shapes that have no factors.
+    pub fn plain(quads: [u32; 8]) -> Self {
+        Self::scaled(quads, [1; 2])
     }
 
-    fn part(block: &[u8], index: usize) -> Part;
+    pub(super) fn scaled(quads: [u32; 8], factors: [i8; 2]) -> Self {
+        Self { quads, factors, min_factors: [1; 2] }
+    }
 
-    fn decode_part(block: &[u8], index: usize, out: &mut [f32; PART]) {
-        let [scale, min_scale] = Self::scales(block).map(f16::to_f32);
-        let part = Self::part(block, index);
-        let min = min_scale * f32::from(part.min_factor);
-        for (i, value) in out.iter_mut().enumerate() {
-            let code = i32::from(part.quads[i / 4].to_le_bytes()[i % 4]) - Self::OFFSET as i32;
-            *value = scale * f32::from(part.factors[i / Self::GROUP]) * code as f32 - min;
+    /// All the factors in two bytes: those of the halves, or that of the part and then that of its minimum.
+    /// Where each half has a minimum, its factor is the high nibble.
+    #[inline(always)]
+    pub fn factor_bytes(&self, shape: Shape) -> [u8; 2] {
+        let [factors, mins] = [self.factors, self.min_factors].map(|pair| [pair[0] as u8, pair[1] as u8]);
+        if shape.splits_min() {
+            [factors[0] | mins[0] << 4, factors[1] | mins[1] << 4]
+        } else {
+            [factors[0], if shape.has_min { mins[0] } else { factors[1] }]
+        }
+    }
+
+    /// Undoes [`factor_bytes`](Self::factor_bytes).
+    pub fn set_factors(&mut self, shape: Shape, bytes: [u8; 2]) {
+        if shape.splits_min() {
+            self.factors = bytes.map(|byte| (byte & 0xf) as i8);
+            self.min_factors = bytes.map(|byte| (byte >> 4) as i8);
+        } else {
+            self.factors = [bytes[0] as i8, bytes[usize::from(!shape.has_min)] as i8];
+            self.min_factors = [bytes[1] as i8; 2];
         }
     }
 }
 
-const NIBBLES: u32 = 0x0f0f_0f0f;
-
-#[inline]
-fn half_at(block: &[u8], at: usize) -> f16 {
-    f16::from_le_bytes([block[at], block[at + 1]])
+/// A format that stores blocks of small integer codes with shared scales.
+pub struct Format {
+    pub shape: Shape,
+    /// The size of a block.
+    pub bytes: usize,
+    /// Gives one of a block's parts.
+    pub part: fn(block: &[u8], index: usize) -> Part,
+    /// Where the block keeps its scale. That of the minimum comes next.
+    pub(super) scale_at: usize,
+    /// A power of two that multiplies the scale, so that factors can be integers.
+    pub(super) unit: f32,
+    /// What each code stands for, if the shape has a table.
+    pub(super) levels: [i8; 16],
 }
 
-#[inline]
-fn words_at<const N: usize>(block: &[u8], at: usize) -> [u32; N] {
+const SIGN: u16 = 0x8000;
+
+/// The least bf16 whose product with the greatest MXFP4 level overflows.
+const HUGE_BRAIN: u16 = 0x7e00;
+
+impl Format {
+    pub(super) const fn new(shape: Shape, bytes: usize, part: fn(&[u8], usize) -> Part) -> Self {
+        Self { shape, bytes, part, scale_at: 0, unit: 1.0, levels: [0; 16] }
+    }
+
+    /// The value of each code, if the shape has a table.
+    pub fn table(&self) -> [u8; 16] {
+        self.levels.map(|level| (level as u8).wrapping_add(self.shape.offset() as u8))
+    }
+
+    /// The bits of a block's `scale` and `min_scale`, as 16-bit floats of the shape's kind. `shape` is the
+    /// format's own, which a generic caller has as a constant.
+    #[inline(always)]
+    pub fn short_scales(&self, shape: Shape, block: &[u8]) -> [u16; 2] {
+        let at = self.scale_at;
+        if shape.scales == Scales::Brain {
+            // The byte is an exponent with a bias of 128, so the least two are subnormal.
+            let exponent = u16::from(block[at]);
+            return [if exponent < 2 { 0x20 << exponent } else { (exponent - 1) << 7 }, 0];
+        }
+        let min = if shape.has_min { short_at(block, at + 2) ^ min_sign(shape) } else { 0 };
+        [short_at(block, at), min]
+    }
+
+    /// Widens [`short_scales`](Self::short_scales), exactly.
+    pub fn scales(&self, shorts: [u16; 2]) -> [f32; 2] {
+        shorts.map(|bits| match self.shape.scales {
+            Scales::Brain => bf16::from_bits(bits).to_f32(),
+            Scales::Half | Scales::Factors => f16::from_bits(bits).to_f32() * self.unit,
+        })
+    }
+
+    /// Whether every code gives a finite weight with these [`short_scales`](Self::short_scales).
+    #[inline(always)]
+    pub fn are_finite(shape: Shape, shorts: [u16; 2]) -> bool {
+        if shape.scales == Scales::Brain {
+            return shorts[0] < HUGE_BRAIN;
+        }
+        f16::from_bits(shorts[0]).is_finite() & f16::from_bits(shorts[1]).is_finite()
+    }
+
+    /// Overwrites a block's scale, and that of its minimum, with the nearest that it can hold.
+    pub fn set_scales(&self, block: &mut [u8], scale: f32, min_scale: f32) {
+        let out = &mut block[self.scale_at..];
+        if self.shape.scales == Scales::Brain {
+            out[0] = (((scale * core::f32::consts::SQRT_2).to_bits() >> 23) as u8).saturating_add(1);
+            return;
+        }
+        out[..2].copy_from_slice(&f16::from_f32(scale / self.unit).to_le_bytes());
+        if self.shape.has_min {
+            let bits = f16::from_f32(min_scale).to_bits() ^ min_sign(self.shape);
+            out[2..4].copy_from_slice(&bits.to_le_bytes());
+        }
+    }
+
+    /// Decodes whole blocks.
+    pub fn decode(&self, bytes: &[u8], out: &mut [f32]) {
+        let blocks = out.as_chunks_mut().0.chunks_mut(self.shape.parts());
+        for (parts, block) in blocks.zip(bytes.chunks_exact(self.bytes)) {
+            let scales = self.scales(self.short_scales(self.shape, block));
+            for (index, out) in parts.iter_mut().enumerate() {
+                self.decode_part(&(self.part)(block, index), scales, out);
+            }
+        }
+    }
+
+    #[inline(never)]
+    pub fn decode_part(&self, part: &Part, [scale, min_scale]: [f32; 2], out: &mut [f32; PART]) {
+        let mut levels = part.quads.map(u32::to_le_bytes);
+        let levels = levels.as_flattened_mut();
+        if self.shape.has_table() {
+            levels.iter_mut().for_each(|code| *code = self.levels[usize::from(*code % 16)] as u8);
+        } else {
+            levels.iter_mut().for_each(|code| *code = code.wrapping_sub(self.shape.offset() as u8));
+        }
+        for (half, out) in out.as_chunks_mut::<{ PART / 2 }>().0.iter_mut().enumerate() {
+            let scale = scale * f32::from(part.factors[half]);
+            let min = min_scale * f32::from(part.min_factors[half]);
+            *out = array::from_fn(|i| scale * f32::from(levels[half * PART / 2 + i] as i8) - min);
+        }
+    }
+}
+
+/// A block of one part stores what to add, and a larger block what to subtract.
+const fn min_sign(shape: Shape) -> u16 {
+    if shape.has_factors() { 0 } else { SIGN }
+}
+
+pub(super) const NIBBLES: u32 = 0x0f0f_0f0f;
+
+#[inline(always)]
+pub(super) fn short_at(block: &[u8], at: usize) -> u16 {
+    let bytes = &block[at..at + 2];
+    u16::from_le_bytes([bytes[0], bytes[1]])
+}
+
+#[inline(always)]
+pub(super) fn words_at<const N: usize>(block: &[u8], at: usize) -> [u32; N] {
     let words = block[at..at + 4 * N].as_chunks().0;
     array::from_fn(|i| u32::from_le_bytes(words[i]))
 }
 
 /// Sixteen bytes whose low nibbles are the first 16 codes and whose high nibbles are the rest.
-#[inline]
-fn split_nibbles(block: &[u8], at: usize) -> [u32; 8] {
+#[inline(always)]
+pub(super) fn split_nibbles(block: &[u8], at: usize) -> [u32; 8] {
     let words = words_at::<4>(block, at);
     array::from_fn(|quad| (words[quad % 4] >> (quad / 4 * 4)) & NIBBLES)
 }
 
-/// Scale, then 32 nibbles.
-pub struct Q4_0;
-
-impl Quant for Q4_0 {
-    const BYTES: usize = 18;
-    const BITS: usize = 4;
-
-    #[inline]
-    fn part(block: &[u8], _: usize) -> Part {
-        Part::plain(split_nibbles(block, 2))
-    }
-}
-
-/// Scale, 32 fifth bits, then 32 nibbles.
-pub struct Q5_0;
-
-impl Quant for Q5_0 {
-    const BYTES: usize = 22;
-    const BITS: usize = 5;
-
-    #[inline]
-    fn part(block: &[u8], _: usize) -> Part {
-        let [fifth_bits] = words_at(block, 2);
-        let low = split_nibbles(block, 6);
-        // The product copies four adjacent bits 7 places apart, which puts one at bit 4 of each byte.
-        let spread = |quad: usize| (((fifth_bits >> (4 * quad)) & 0xf) * 0x0204_0810) & 0x1010_1010;
-        Part::plain(array::from_fn(|quad| low[quad] | spread(quad)))
-    }
-}
-
-/// Scale, then 32 signed bytes.
-pub struct Q8_0;
-
-impl Quant for Q8_0 {
-    const BYTES: usize = 34;
-    const BITS: usize = 8;
-
-    #[inline]
-    fn part(block: &[u8], _: usize) -> Part {
-        Part::plain(words_at(block, 2).map(|word| word ^ 0x8080_8080))
-    }
-}
-
-/// Scale, minimum scale, sixteen 6-bit factors in 12 bytes, then 256 nibbles.
-pub struct Q4K;
-
-impl Quant for Q4K {
-    const BYTES: usize = 144;
-    const PARTS: usize = 8;
-    const BITS: usize = 4;
-    const OFFSET: u32 = 0;
-    const HAS_MIN: bool = true;
-
-    #[inline]
-    fn part(block: &[u8], index: usize) -> Part {
-        let [first, second, third] = [4, 8, 12].map(|at| block[at + index % 4]);
-        // The last four parts borrow their top two bits from the bytes of the first four.
-        let (factor, min_factor) = if index < 4 {
-            (first & 0x3f, second & 0x3f)
-        } else {
-            (third & 0xf | (first >> 6) << 4, third >> 4 | (second >> 6) << 4)
-        };
-        Part {
-            quads: words_at(block, 16 + index / 2 * 32).map(|word| (word >> (index % 2 * 4)) & NIBBLES),
-            factors: [factor as i8; 2],
-            min_factor: min_factor as i8,
-        }
-    }
-}
-
-/// 256 nibbles, 256 pairs of high bits, sixteen signed factors, then the scale.
-pub struct Q6K;
-
-impl Quant for Q6K {
-    const BYTES: usize = 210;
-    const PARTS: usize = 8;
-    const BITS: usize = 6;
-    const GROUP: usize = 16;
-    const SCALE_AT: usize = 208;
-
-    #[inline]
-    fn part(block: &[u8], index: usize) -> Part {
-        let (half, quarter) = (index / 4, index % 4);
-        let low = words_at::<8>(block, half * 64 + quarter % 2 * 32);
-        let high = words_at::<8>(block, 128 + half * 32);
-        Part {
-            quads: array::from_fn(|quad| {
-                (low[quad] >> (quarter / 2 * 4)) & NIBBLES
-                    | ((high[quad] >> (quarter * 2)) & 0x0303_0303) << 4
-            }),
-            factors: [block[192 + 2 * index] as i8, block[193 + 2 * index] as i8],
-            min_factor: 0,
-        }
-    }
+/// Puts each of a quad's four bits, of 32, at the bottom of a byte.
+#[inline(always)]
+pub(super) fn spread_bits(bits: u32, quad: usize) -> u32 {
+    // The product copies four adjacent bits 7 places apart.
+    (((bits >> (4 * quad)) & 0xf) * 0x0020_4081) & 0x0101_0101
 }

@@ -25,7 +25,7 @@ impl TensorType {
             Self::BF16 => out.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
             Self::Q8_0 => blocks.iter().for_each(|block| encode_q8_0(block, out)),
             Self::Q4_0 => blocks.iter().for_each(|block| encode_q4_0(block, out)),
-            Self::Q5_0 | Self::Q4K | Self::Q6K => bail!(InvalidArgument, "cannot write {}", self.name()),
+            _ => bail!(InvalidArgument, "cannot write {}", self.name()),
         }
         Ok(())
     }

@@ -1,12 +1,17 @@
 //! The one table of tensor types, and how each decodes.
 
 mod blocks;
+mod codebook;
 mod encode;
+mod grids;
+mod linear;
 mod random;
+mod shape;
 
 use half::{bf16, f16};
 
-pub use blocks::{PART, Part, Q4_0, Q4K, Q5_0, Q6K, Q8_0, Quant};
+pub use blocks::{Format, Part};
+pub use shape::{PART, Quant, Scales, Shape};
 
 use crate::{Result, bail};
 
@@ -48,11 +53,11 @@ impl Float for BF16 {
     }
 }
 
-/// Runs generic code on the format behind a [`TensorType`], so that no other crate lists the formats.
+/// Runs generic code on the float or the shape behind a [`TensorType`], so that no other crate lists the formats.
 pub trait FormatVisitor {
     type Output;
     fn float<F: Float>(self) -> Self::Output;
-    fn quant<Q: Quant>(self) -> Self::Output;
+    fn quant<Q: Quant>(self, format: &'static Format) -> Self::Output;
 }
 
 /// Tells the float formats apart where their bit layout matters.
@@ -64,11 +69,17 @@ pub enum FloatKind {
 }
 
 macro_rules! tensor_types {
-    (floats { $($float:ident = $float_id:literal,)+ } quants { $($quant:ident = $id:literal $name:literal,)+ }) => {
+    (
+        floats { $($float:ident = $float_id:literal,)+ }
+        quants {
+            $($quant:ident = $id:literal $name:literal $shape:ident, $bytes:literal, $part:expr
+                $(, $field:ident: $value:expr)*;)+
+        }
+    ) => {
         /// A tensor type that Minnow runs. The discriminant is its number in a GGUF file.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub enum TensorType {
+        pub enum TensorType {
             $($float = $float_id,)+
             $($quant = $id,)+
         }
@@ -83,19 +94,30 @@ pub enum TensorType {
                 }
             }
 
+            /// How its blocks unpack, unless it is a float.
+            pub fn format(self) -> Option<&'static Format> {
+                match self {
+                    $(Self::$float)|+ => None,
+                    $(Self::$quant => Some(&const {
+                        Format { $($field: $value,)* ..Format::new(shape::$shape::SHAPE, $bytes, $part) }
+                    }),)+
+                }
+            }
+
             /// The weights and the bytes in one block.
             pub fn block(self) -> (usize, usize) {
                 match self {
                     $(Self::$float => (1, $float::BYTES),)+
-                    $(Self::$quant => ($quant::PARTS * PART, $quant::BYTES),)+
+                    $(Self::$quant => (shape::$shape::SHAPE.parts() * PART, $bytes),)+
                 }
             }
 
             #[inline]
             pub fn visit<V: FormatVisitor>(self, visitor: V) -> V::Output {
-                match self {
-                    $(Self::$float => visitor.float::<$float>(),)+
-                    $(Self::$quant => visitor.quant::<$quant>(),)+
+                match (self, self.format()) {
+                    $((Self::$float, _) => visitor.float::<$float>(),)+
+                    $((Self::$quant, Some(format)) => visitor.quant::<shape::$shape>(format),)+
+                    (_, None) => unreachable!("every type is a float or has a format"),
                 }
             }
         }
@@ -108,35 +130,32 @@ tensor_types! {
         F16 = 1,
         BF16 = 30,
     }
+    // The number and the name, the shape, the bytes in a block, the unpacker, and what is unusual.
     quants {
-        Q4_0 = 2 "Q4_0",
-        Q5_0 = 6 "Q5_0",
-        Q8_0 = 8 "Q8_0",
-        Q4K = 12 "Q4_K",
-        Q6K = 14 "Q6_K",
+        Q4_0 = 2 "Q4_0" Plain4, 18, linear::nibbles::<2>;
+        Q4_1 = 3 "Q4_1" Min4, 20, linear::nibbles::<4>;
+        Q5_0 = 6 "Q5_0" Plain5, 22, linear::five_bits::<2>;
+        Q5_1 = 7 "Q5_1" Min5, 24, linear::five_bits::<4>;
+        Q8_0 = 8 "Q8_0" Plain8, 34, linear::q8_0;
+        Q2K = 10 "Q2_K" HalvesMin2, 84, linear::q2_k, scale_at: 80;
+        Q3K = 11 "Q3_K" Halves3, 110, linear::q3_k, scale_at: 108;
+        Q4K = 12 "Q4_K" BlockMin4, 144, linear::q4_k;
+        Q5K = 13 "Q5_K" BlockMin5, 176, linear::q5_k;
+        Q6K = 14 "Q6_K" Halves6, 210, linear::q6_k, scale_at: 208;
+        IQ2XXS = 16 "IQ2_XXS" HalvesTable3, 66, codebook::iq2_xxs, levels: codebook::IQ2_LEVELS, unit: 0.125;
+        IQ2XS = 17 "IQ2_XS" HalvesTable3, 74, codebook::iq2_xs, levels: codebook::IQ2_LEVELS, unit: 0.125;
+        IQ2S = 22 "IQ2_S" HalvesTable3, 82, codebook::iq2_s, levels: codebook::IQ2_LEVELS, unit: 0.125;
+        IQ3XXS = 18 "IQ3_XXS" BlockTable4, 98, codebook::iq3_xxs, levels: codebook::IQ3_XXS_LEVELS, unit: 0.25;
+        IQ3S = 21 "IQ3_S" BlockTable4, 110, codebook::iq3_s, levels: codebook::IQ3_S_LEVELS;
+        IQ4XS = 23 "IQ4_XS" BlockTable4, 136, codebook::iq4_xs, levels: codebook::IQ4_LEVELS;
+        IQ4NL = 20 "IQ4_NL" Table4, 18, linear::nibbles::<2>, levels: codebook::IQ4_LEVELS;
+        MXFP4 = 39 "MXFP4" BrainTable4, 17, linear::nibbles::<1>, levels: codebook::MXFP4_LEVELS;
     }
 }
 
 /// Types that exist in published files and that Minnow does not run, so that an error can name them.
-const OTHER_TYPES: &[(u32, &str)] = &[
-    (3, "Q4_1"),
-    (7, "Q5_1"),
-    (10, "Q2_K"),
-    (11, "Q3_K"),
-    (13, "Q5_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (20, "IQ4_NL"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
-    (23, "IQ4_XS"),
-    (29, "IQ1_M"),
-    (34, "TQ1_0"),
-    (35, "TQ2_0"),
-    (39, "MXFP4"),
-];
+const OTHER_TYPES: &[(u32, &str)] =
+    &[(19, "IQ1_S"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4")];
 
 impl TensorType {
     pub fn from_id(id: u32) -> Result<Self> {
@@ -159,6 +178,12 @@ impl TensorType {
         weights / per_block * bytes
     }
 
+    /// The first type of each shape, and every float. A kernel runs the same code for all the types of a shape.
+    pub fn one_of_each_shape() -> impl Iterator<Item = Self> {
+        let shape = |kind: &Self| kind.format().map(|format| format.shape);
+        Self::ALL.chunk_by(move |a, b| shape(a).is_some() && shape(a) == shape(b)).map(|alike| alike[0])
+    }
+
     /// Decodes whole blocks. This defines the value of every weight.
     pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
         struct Decode<'a>(&'a [u8], &'a mut [f32]);
@@ -169,14 +194,8 @@ impl TensorType {
                     *value = F::decode(bytes);
                 }
             }
-            fn quant<Q: Quant>(self) {
-                for (index, values) in self.1.as_chunks_mut::<PART>().0.iter_mut().enumerate() {
-                    Q::decode_part(
-                        &self.0[index / Q::PARTS * Q::BYTES..][..Q::BYTES],
-                        index % Q::PARTS,
-                        values,
-                    );
-                }
+            fn quant<Q: Quant>(self, format: &Format) {
+                format.decode(self.0, self.1);
             }
         }
         self.visit(Decode(bytes, out));

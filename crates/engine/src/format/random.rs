@@ -2,9 +2,7 @@
 
 use alloc::{vec, vec::Vec};
 
-use half::f16;
-
-use super::{Float, FormatVisitor, PART, Quant, TensorType};
+use super::{Float, Format, FormatVisitor, PART, Quant, TensorType};
 use crate::generation::Random;
 
 impl TensorType {
@@ -33,33 +31,33 @@ impl FormatVisitor for Fill<'_> {
         bytes
     }
 
-    fn quant<Q: Quant>(self) -> Vec<u8> {
+    fn quant<Q: Quant>(self, format: &Format) -> Vec<u8> {
+        self.blocks(format)
+    }
+}
+
+impl Fill<'_> {
+    fn blocks(self, format: &Format) -> Vec<u8> {
+        let shape = format.shape;
         let mut bytes = vec![0; self.kind.bytes(self.count)];
         bytes
             .chunks_mut(8)
             .for_each(|word| word.copy_from_slice(&self.random.bits().to_le_bytes()[..word.len()]));
         // Formats with a minimum get one in the middle of their codes.
         let set_scale = |block: &mut [u8], scale: f32| {
-            let scales = [scale, scale * ((1 << Q::BITS) - 1) as f32 / 2.0]
-                .map(|scale| f16::from_f32(scale).to_le_bytes());
-            let scales = &scales.as_flattened()[..2 + 2 * usize::from(Q::HAS_MIN)];
-            block[Q::SCALE_AT..][..scales.len()].copy_from_slice(scales);
+            format.set_scales(block, scale, scale * ((1 << shape.bits) - 1) as f32 / 2.0);
         };
-        let mut sample = [0.0; PART];
-        let sampled = bytes.chunks_exact_mut(Q::BYTES).take(16).map(|block| {
+        let mut sample = vec![0.0; shape.parts() * PART];
+        let sampled = bytes.chunks_exact_mut(format.bytes).take(16).map(|block| {
             set_scale(block, 1.0);
-            // Every part, since each has a factor of its own.
-            let squares = (0..Q::PARTS).map(|part| {
-                Q::decode_part(block, part, &mut sample);
-                sample.iter().map(|value| value * value).sum::<f32>()
-            });
-            squares.sum::<f32>() / (Q::PARTS * PART) as f32
+            format.decode(block, &mut sample);
+            sample.iter().map(|value| value * value).sum::<f32>() / sample.len() as f32
         });
         let (total, blocks) =
             sampled.fold((1.0, 0.0), |(total, blocks), square| (total + square, blocks + 1.0));
         let scale = self.size / libm::sqrtf(total / blocks);
-        for block in bytes.chunks_exact_mut(Q::BYTES) {
-            let sign = if Q::HAS_MIN || self.random.bits() & 1 == 0 { 1.0 } else { -1.0 };
+        for block in bytes.chunks_exact_mut(format.bytes) {
+            let sign = if shape.has_min || self.random.bits() & 1 == 0 { 1.0 } else { -1.0 };
             set_scale(block, sign * scale * (0.5 + self.random.unit() as f32));
         }
         bytes

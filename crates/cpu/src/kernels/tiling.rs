@@ -1,0 +1,119 @@
+//! Cuts a product of quantised weights into the calls of its kernels. It is the same code for every shape and
+//! instruction set.
+
+use std::mem::MaybeUninit;
+
+use minnow_engine::format::{Format, Quant};
+
+use super::{
+    PANEL, SCRATCH_BYTES, Scratch,
+    layout::Layout,
+    quant::{For, MatVec, Measure, Sizes, TILE_VECTORS, Tiles, Unpack},
+    quantize::TILE_ROWS,
+};
+use crate::{Isa, simd::Kernel};
+
+/// The kernels of a shape. Each is as safe as its type states.
+pub struct Kernels {
+    measure: unsafe fn(&Isa, &Measure) -> Sizes,
+    pub matvec: unsafe fn(&Isa, &MatVec),
+    unpack: unsafe fn(&Isa, &Unpack),
+    tiles: unsafe fn(&Isa, &Tiles),
+}
+
+impl Kernels {
+    pub const fn of<Q: Quant>() -> Self {
+        unsafe fn run<Q, Work, Output>(isa: &Isa, work: &Work) -> Output
+        where
+            for<'a> For<'a, Q, Work>: Kernel<Output = Output>,
+        {
+            // SAFETY: the caller's promise.
+            unsafe { isa.run(For::<Q, Work>::new(work)) }
+        }
+        Self {
+            measure: run::<Q::Like, _, _>,
+            matvec: run::<Q, _, _>,
+            unpack: run::<Q, _, _>,
+            tiles: run::<Q::Like, _, _>,
+        }
+    }
+}
+
+/// `out[row][column] = weights[column] · input[row]`, for `panels × PANEL` columns.
+pub struct Product<'a> {
+    pub format: &'a Format,
+    pub weights: *const u8,
+    pub panels: usize,
+    pub blocks: usize,
+    pub input: *const u8,
+    pub rows: usize,
+    pub out: *mut f32,
+    pub out_stride: usize,
+}
+
+impl Product<'_> {
+    /// # Safety
+    /// The kernels are those of the format's shape. `weights` has that many packed panels of `blocks` blocks.
+    /// `input` has `rows` rows of activations to match, made on this instruction set. `out` has `rows` rows,
+    /// whose columns no other thread uses.
+    pub unsafe fn run(self, isa: &Isa, kernels: &Kernels) {
+        let Self { format, weights, panels, blocks, input, rows, out, out_stride } = self;
+        // SAFETY: this kernel only gives sizes.
+        let Sizes { lanes, activations_bytes, unpacked_bytes } = unsafe { (kernels.measure)(isa, &Measure) };
+        let (block_bytes, block_parts) = (Layout::of(format.shape).block_bytes, format.shape.parts());
+        let (panel_bytes, parts, table) = (blocks * block_bytes, blocks * block_parts, format.table());
+        let tiled_rows = rows - rows % TILE_ROWS;
+        let panels_at_once = (TILE_VECTORS * lanes).div_ceil(PANEL);
+        let blocks_at_once = SCRATCH_BYTES / (block_parts * unpacked_bytes);
+        let mut scratch = MaybeUninit::<Scratch>::uninit();
+        let unpacked = scratch.as_mut_ptr().cast::<u8>();
+
+        for first_panel in (0..panels).step_by(panels_at_once) {
+            let end_panel = panels.min(first_panel + panels_at_once);
+            for first_column in (first_panel * PANEL..end_panel * PANEL).step_by(TILE_VECTORS * lanes) {
+                // A tile that overhangs the last panel repeats the last vector.
+                let columns = std::array::from_fn(|vector| {
+                    (first_column + vector * lanes).min(end_panel * PANEL - lanes)
+                });
+                for first_block in (0..blocks).step_by(blocks_at_once) {
+                    let blocks = blocks_at_once.min(blocks - first_block);
+                    // SAFETY: all of these stay inside the caller's ranges, and the scratch holds `blocks`.
+                    unsafe {
+                        let weights = weights.add(first_block * block_bytes);
+                        (kernels.unpack)(
+                            isa,
+                            &Unpack { weights, table, panel_bytes, columns, blocks, unpacked },
+                        );
+                        let tiles = Tiles {
+                            unpacked,
+                            parts: blocks * block_parts,
+                            input: input.add(first_block * block_parts * TILE_ROWS * activations_bytes),
+                            row_parts: parts,
+                            rows: tiled_rows,
+                            out,
+                            out_stride,
+                            columns,
+                            continues: first_block > 0,
+                        };
+                        (kernels.tiles)(isa, &tiles);
+                    }
+                }
+            }
+            for row in tiled_rows..rows {
+                // SAFETY: these panels and this row are the caller's.
+                unsafe {
+                    let matvec = MatVec {
+                        first: weights.add(first_panel * panel_bytes),
+                        table,
+                        panels: end_panel - first_panel,
+                        panel_step: 1,
+                        blocks,
+                        input: input.add(row * parts * activations_bytes),
+                        out: out.add(row * out_stride + first_panel * PANEL),
+                    };
+                    (kernels.matvec)(isa, &matvec);
+                }
+            }
+        }
+    }
+}
