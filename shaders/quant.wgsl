@@ -31,7 +31,7 @@ fn codes$(row: u32, part: u32) -> Codes {
         const PLACE = vec4u(BITS$ & 6);
         let tops = vec4u(word$(rest, (BITS$ & 2) * shape.parts + part)) >> vec4u(0, 1, 2, 3);
         low |= (tops << PLACE) & (vec4u(0x01010101) << PLACE);
-        high |= (tops >> (vec4u(4) - min(PLACE, vec4u(4)))) & (vec4u(0x01010101) << PLACE);
+        high |= ((tops >> vec4u(4)) << PLACE) & (vec4u(0x01010101) << PLACE);
     }
     if WIDTH$ > BITS$ {
         low = look_up(TABLE$, BITS$, low);

@@ -61,7 +61,7 @@ export function compileWasm(crate, { relaxed, threads }) {
   ];
   if (relaxed) args.push("--features", "relaxed");
   // Threads need a standard library with atomics, and one built for size keeps each module under a megabyte.
-  args.push("-Zbuild-std=std,panic_abort");
+  args.push("-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size");
   // This pass keeps constant offsets out of loads, which costs the kernels a few percent.
   args.push("--", "-Cllvm-args=-disable-lsr");
   run("cargo", args, {
@@ -126,7 +126,13 @@ function buildModule(name, crate, kind) {
   writeFileSync(stamp, digest);
 }
 
-const WASM_OPT = ["-O1", "--strip-debug", "--strip-producers"];
+const WASM_OPT = [
+  "-O1",
+  // Most of what `-Oz` saves, in far less time. It would also merge kernels that differ in a constant.
+  ...["--code-folding", "--dae-optimizing", "--duplicate-function-elimination", "--reorder-functions"],
+  "--strip-debug",
+  "--strip-producers",
+];
 
 /** Each module's name, and the script that binds it. */
 const MODULES = [

@@ -4,7 +4,7 @@ use std::{marker::PhantomData, ops::Range};
 
 use minnow_engine::{
     Result,
-    format::{Float, Format, FormatVisitor, PART, Quant},
+    format::{Blocks, Float, Format, FormatVisitor, PART},
 };
 
 use crate::{
@@ -202,7 +202,7 @@ impl FormatVisitor for Share<'_> {
         }
     }
 
-    fn quant<Q: Quant>(self, format: &Format) {
-        self.multiply(format, &const { Kernels::of::<Q>() });
+    fn quant<B: Blocks>(self) {
+        self.multiply(B::FORMAT, &const { Kernels::of::<B::Quant>() });
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use minnow_engine::{
     Result, ensure,
-    format::{Float, FloatKind, Format, FormatVisitor, Quant},
+    format::{Blocks, Float, FloatKind, FormatVisitor},
     weights::{Weight, ensure_finite},
 };
 
@@ -126,8 +126,8 @@ impl Matrix {
                     *out = F::decode(&step[row * F::BYTES..]);
                 }
             }
-            fn quant<Q: Quant>(self, format: &Format) {
-                layout::decode_row(format, self.0, self.1, self.2);
+            fn quant<B: Blocks>(self) {
+                layout::decode_row(B::FORMAT, self.0, self.1, self.2);
             }
         }
         assert!(self.is_loaded(), "weights must be loaded");
@@ -162,15 +162,15 @@ impl FormatVisitor for Pack<'_> {
         finite
     }
 
-    fn quant<Q: Quant>(self, format: &Format) -> bool {
-        self.blocks(format, layout::pack_row::<Q>)
+    fn quant<B: Blocks>(self) -> bool {
+        self.blocks(layout::pack_row::<B>)
     }
 }
 
 impl Pack<'_> {
     #[inline(never)]
-    fn blocks(self, format: &Format, pack_row: fn(&Format, &[u8], &mut [u8], usize) -> bool) -> bool {
+    fn blocks(self, pack_row: fn(&[u8], &mut [u8], usize) -> bool) -> bool {
         let rows = self.rows.chunks_exact(self.row_bytes).enumerate();
-        rows.fold(true, |finite, (row, source)| finite & pack_row(format, source, self.panel, row))
+        rows.fold(true, |finite, (row, source)| finite & pack_row(source, self.panel, row))
     }
 }

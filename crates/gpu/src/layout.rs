@@ -12,7 +12,7 @@
 //! neighbouring words. Floats have a plane for every 16 bytes of a part.
 
 use minnow_engine::{
-    format::{Float, FloatKind, Format, FormatVisitor, PART, Quant, Scales, Shape},
+    format::{Blocks, Float, FloatKind, Format, FormatVisitor, PART, Scales, Shape},
     weights::Weight,
 };
 use minnow_shaders::{FLOAT, QUANT, Shader};
@@ -59,8 +59,8 @@ impl FormatVisitor for Measure {
         }
     }
 
-    fn quant<Q: Quant>(self, format: &'static Format) -> Layout {
-        let shape = Q::SHAPE;
+    fn quant<B: Blocks>(self) -> Layout {
+        let shape = B::FORMAT.shape;
         let part_plane = (self.parts * 4 * shape.bits).next_multiple_of(VECTOR);
         let block_plane = part_plane + (self.parts * own_bytes(shape)).next_multiple_of(VECTOR);
         let block_bytes = if shape.has_factors() { self.parts / shape.parts() * 4 } else { 0 };
@@ -71,11 +71,11 @@ impl FormatVisitor for Measure {
             parts: self.parts,
             bits: shape.bits,
             is_bf16: shape.scales == Scales::Brain,
-            format: Some(format),
+            format: Some(B::FORMAT),
             has_min: shape.has_min,
             part_plane,
             block_plane,
-            pack: Layout::pack_codes::<Q>,
+            pack: Layout::pack_codes::<B>,
         }
     }
 }
@@ -106,20 +106,19 @@ impl Layout {
         row.chunks_exact(F::BYTES).fold(true, |finite, bytes| finite & F::decode(bytes).is_finite())
     }
 
-    fn pack_codes<Q: Quant>(&self, row: &[u8], out: &mut [u8]) -> bool {
-        let Some(format) = self.format else { return false };
+    fn pack_codes<B: Blocks>(&self, row: &[u8], out: &mut [u8]) -> bool {
         let mut put = |at: usize, bytes: &[u8]| out[at..at + bytes.len()].copy_from_slice(bytes);
-        let (shape, mut finite) = (Q::SHAPE, true);
+        let (format, shape, mut finite) = (B::FORMAT, B::FORMAT.shape, true);
         for (index, block) in row.chunks_exact(format.bytes).enumerate() {
-            let shorts = format.short_scales(shape, block);
-            finite &= Format::are_finite(shape, shorts);
+            let shorts = format.short_scales(block);
+            finite &= format.are_finite(shorts);
             let both = (u32::from(shorts[0]) | u32::from(shorts[1]) << 16).to_le_bytes();
             if shape.has_factors() {
-                let scales = if shape.has_min { both } else { format.scales(shorts)[0].to_le_bytes() };
+                let scales = if shape.has_min { both } else { format.widen(shorts[0]).to_le_bytes() };
                 put(self.block_plane + 4 * index, &scales);
             }
             for within in 0..shape.parts() {
-                let (part, at) = ((format.part)(block, within), index * shape.parts() + within);
+                let (part, at) = ((B::FORMAT.part)(block, within), index * shape.parts() + within);
                 let words = split_planes(shape.bits, part.quads).map(u32::to_le_bytes);
                 // A plane has a word for each of its bits.
                 let mut done = 0;

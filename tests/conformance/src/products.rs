@@ -75,8 +75,10 @@ pub fn extreme_codes(subjects: &[Subject]) -> Checked {
 
 /// Rounding to int8 leaves an error of 1/254 of the outputs' size on average; truncating would double it.
 pub fn rounded_activations(subjects: &[Subject]) -> Checked {
-    let (mut random, mut compared) = (Random::new(2), 0);
+    let mut compared = 0;
     for &kind in TensorType::ALL {
+        // The bound is statistical, so a new type must not change what the others draw.
+        let mut random = Random::new(kind as u64);
         let case = product(
             kind,
             512,

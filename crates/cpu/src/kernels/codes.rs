@@ -10,6 +10,7 @@ use crate::simd::Simd;
 type Source = (usize, u32);
 
 /// What each quad is made of.
+#[inline(always)]
 const fn sources(bits: usize) -> [&'static [Source]; 8] {
     match bits {
         2 => [&[(0, 0)], &[(0, 2)], &[(0, 4)], &[(0, 6)], &[(1, 0)], &[(1, 2)], &[(1, 4)], &[(1, 6)]],
@@ -53,6 +54,7 @@ const fn sources(bits: usize) -> [&'static [Source]; 8] {
 type Adjustment = (usize, usize, u8);
 
 /// In an order where no adjustment disturbs an earlier one.
+#[inline(always)]
 const fn adjustments(bits: usize) -> &'static [Adjustment] {
     match bits {
         2 => &[(1, 0, 0x0c), (2, 0, 0x30), (3, 0, 0xc0), (5, 0, 0x0c), (6, 0, 0x30), (7, 0, 0xc0)],
@@ -85,6 +87,20 @@ const EACH_BYTE: u32 = 0x0101_0101;
 /// Packs quads of `bits`-bit codes into the first `bits` words.
 #[inline(always)]
 pub fn pack(bits: usize, quads: [u32; 8]) -> [u32; 8] {
+    /// The odd widths take far more code, so their formats share one copy.
+    #[inline(never)]
+    fn shared<const BITS: usize>(quads: [u32; 8]) -> [u32; 8] {
+        adjusted(BITS, quads)
+    }
+    match bits {
+        3 => shared::<3>(quads),
+        5 => shared::<5>(quads),
+        _ => adjusted(bits, quads),
+    }
+}
+
+#[inline(always)]
+fn adjusted(bits: usize, quads: [u32; 8]) -> [u32; 8] {
     let sources = sources(bits);
     let mut words = [0; 8];
     for quad in 0..8 {
@@ -92,14 +108,14 @@ pub fn pack(bits: usize, quads: [u32; 8]) -> [u32; 8] {
             words[word] = quads[quad];
         }
     }
-    for &(quad, source, free) in adjustments(bits) {
+    unroll!(8, step in 8 => if let Some(&(quad, source, free)) = adjustments(bits).get(step) {
         let mut wrong = quads[quad];
-        for &(word, shift) in sources[quad] {
+        unroll!(4, index in 3 => if let Some(&(word, shift)) = sources[quad].get(index) {
             wrong ^= words[word] >> shift;
-        }
+        });
         let (word, shift) = sources[quad][source];
         words[word] ^= (wrong << shift) & (u32::from(free) * EACH_BYTE);
-    }
+    });
     words
 }
 

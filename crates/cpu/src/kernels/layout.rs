@@ -13,7 +13,7 @@
 
 use std::{array, marker::PhantomData};
 
-use minnow_engine::format::{Format, PART, Part, Quant, Scales, Shape};
+use minnow_engine::format::{Blocks, Format, PART, Part, Quant, Scales, Shape};
 
 use super::{PANEL, codes, terms::Terms};
 use crate::simd::Simd;
@@ -49,24 +49,23 @@ impl Layout {
 }
 
 /// Writes a row of the file into a panel. Returns whether its scales are finite.
-pub fn pack_row<Q: Quant>(format: &Format, source: &[u8], panel: &mut [u8], row: usize) -> bool {
-    let (shape, layout, row, mut finite) = (Q::SHAPE, const { Layout::of(Q::SHAPE) }, row % PANEL, true);
+pub fn pack_row<B: Blocks>(source: &[u8], panel: &mut [u8], row: usize) -> bool {
+    let (format, shape, layout) = (B::FORMAT, B::Quant::SHAPE, const { Layout::of(B::Quant::SHAPE) });
+    let (row, mut finite) = (row % PANEL, true);
     for (source, block) in source.chunks_exact(format.bytes).zip(panel.chunks_exact_mut(layout.block_bytes)) {
-        let shorts = format.short_scales(shape, source);
-        finite &= Format::are_finite(shape, shorts);
-        let scales = if shape.has_factors() { format.scales(shorts) } else { [0.0; 2] };
+        let shorts = format.short_scales(source);
+        finite &= format.are_finite(shorts);
         for which in 0..1 + usize::from(shape.has_min) {
             let at = which * PANEL + row;
             if shape.has_factors() {
-                block[4 * at..][..4].copy_from_slice(&scales[which].to_le_bytes());
+                block[4 * at..][..4].copy_from_slice(&format.widen(shorts[which]).to_le_bytes());
             } else {
                 block[2 * at..][..2].copy_from_slice(&shorts[which].to_le_bytes());
             }
         }
-        // A count that the compiler knew would be unrolled, into eight times the code for no gain.
-        for index in 0..format.shape.parts() {
+        for index in 0..shape.parts() {
             let out = &mut block[layout.scales_bytes + index * layout.part_bytes..][..layout.part_bytes];
-            let part = (format.part)(source, index);
+            let part = (B::FORMAT.part)(source, index);
             for (field, factor) in part.factor_bytes(shape).into_iter().enumerate() {
                 if field * PANEL < layout.factors_bytes {
                     out[field * PANEL + row] = factor;
@@ -92,7 +91,7 @@ pub fn decode_row(format: &Format, panel: &[u8], row: usize, out: &mut [f32]) {
         let mut scales = if shape.has_factors() {
             fields.map(|at| f32::from_le_bytes(block.as_chunks().0[at]))
         } else {
-            format.scales(fields.map(|at| u16::from_le_bytes(block.as_chunks().0[at])))
+            fields.map(|at| format.widen(u16::from_le_bytes(block.as_chunks().0[at])))
         };
         if !shape.has_min {
             scales[1] = 0.0;
@@ -147,18 +146,18 @@ impl<Q: Quant> PartView<Q> {
 
     /// A term's `quad`th quad, as the instruction set multiplies it.
     #[inline(always)]
-    pub fn codes<S: Simd>(&self, simd: S, tables: &Tables<S>, term: usize, quad: usize) -> S::Operand {
+    pub fn codes<S: Simd>(&self, simd: S, tables: &Tables<S>, term: usize, quad: usize) -> S::V {
         let quad = Terms::<S, Q>::first_quad(term) + quad;
         // SAFETY: promised to `new`.
         let codes = unsafe {
             let words = self.part.add(Self::LAYOUT.factors_bytes + 4 * self.row);
             codes::unpack(simd, Self::SHAPE.bits, words, WORD_BYTES, quad)
         };
-        simd.codes(if const { Self::SHAPE.has_table() } {
+        if const { Self::SHAPE.has_table() } {
             simd.look_up(tables.0[term], codes)
         } else {
             Terms::<S, Q>::operands(simd, term, codes)
-        })
+        }
     }
 
     /// The part's packed words, if its values are nibbles that share one scale.

@@ -137,7 +137,7 @@ impl<Q: Quant> Kernel for For<'_, Q, MatVec> {
                             } else {
                                 unroll!(8, quad in Terms::<S, Q>::QUADS => {
                                     let activations = simd.splat_quad(&input.quads[Terms::<S, Q>::first_quad(term) + quad]);
-                                    sums = Terms::<S, Q>::dot(simd, sums, view.codes(simd, &tables, term, quad), activations);
+                                    sums = Terms::<S, Q>::dot(simd, sums, simd.codes(view.codes(simd, &tables, term, quad)), activations);
                                 });
                             }
                             total = add_term::<S, Q>(simd, total, (term, sums), view.scales(simd, term), input);
@@ -212,7 +212,8 @@ impl<Q: Quant> Kernel for For<'_, Q, Unpack> {
                     let out = work.unpacked.add(part * Unpacked::<S, Q>::PART_BYTES);
                     unroll!(2, term in Terms::<S, Q>::COUNT => {
                         unroll!(8, quad in Terms::<S, Q>::QUADS => {
-                            Unpacked::<S, Q>::codes(out, term, quad, vector).write(view.codes(simd, &tables, term, quad));
+                            let codes = Terms::<S, Q>::lifted(simd, view.codes(simd, &tables, term, quad));
+                            Unpacked::<S, Q>::codes(out, term, quad, vector).write(simd.codes(codes));
                         });
                         let [scale, min] = view.scales(simd, term);
                         Unpacked::<S, Q>::scale(out, term, 0, vector).write(scale);

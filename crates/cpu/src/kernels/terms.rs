@@ -59,6 +59,15 @@ impl<S: Simd, Q: Quant> Terms<S, Q> {
         }
     }
 
+    /// Moves values up to the offset of the shape that this one is like.
+    #[inline(always)]
+    pub fn lifted(simd: S, values: S::V) -> S::V {
+        match const { (Q::Like::SHAPE.offset() - Q::SHAPE.offset()) * 0x0101_0101 } {
+            0 => values,
+            lift => simd.add_i32(values, simd.constant(lift)),
+        }
+    }
+
     /// Sums that cancel a term's offset, so that values can stay unsigned. `minus_sum` is that of its activations.
     #[inline(always)]
     pub fn start(simd: S, term: usize, minus_sum: u32) -> S::V {

@@ -5,7 +5,7 @@ use std::arch::wasm32::*;
 use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
 
 /// What inner loops pass to [`Simd::constant`].
-const CONSTANT_BITS: [u32; 14] = [
+const CONSTANT_BITS: [u32; 15] = [
     0x0000_000f,
     0x000f_000f,
     0x00f0_00f0,
@@ -14,6 +14,7 @@ const CONSTANT_BITS: [u32; 14] = [
     0x0f00_0f00,
     0x00ff_00ff,
     0x0f0f_0f0f,
+    0x1c1c_1c1c,
     0x1f1f_1f1f,
     0x3f3f_3f3f,
     0x8080_8080,

@@ -4,7 +4,7 @@ use core::array;
 
 use half::{bf16, f16};
 
-use super::{PART, Scales, Shape};
+use super::{PART, Quant, Scales, Shape};
 
 /// 32 consecutive weights. With `half` as `i / 16`, weight `i` is
 /// `scale × factors[half] × (value(code[i]) − offset) − min_scale × min_factors[half]`.
@@ -65,6 +65,13 @@ pub struct Format {
     pub(super) levels: [i8; 16],
 }
 
+/// A [`Format`] as a type, so that repacking can inline its unpacker.
+pub trait Blocks: 'static {
+    const FORMAT: &'static Format;
+    type Quant: Quant;
+}
+
+const HALF: usize = PART / 2;
 const SIGN: u16 = 0x8000;
 
 /// The least bf16 whose product with the greatest MXFP4 level overflows.
@@ -80,11 +87,10 @@ impl Format {
         self.levels.map(|level| (level as u8).wrapping_add(self.shape.offset() as u8))
     }
 
-    /// The bits of a block's `scale` and `min_scale`, as 16-bit floats of the shape's kind. `shape` is the
-    /// format's own, which a generic caller has as a constant.
+    /// The bits of a block's `scale` and `min_scale`, as 16-bit floats of the shape's kind.
     #[inline(always)]
-    pub fn short_scales(&self, shape: Shape, block: &[u8]) -> [u16; 2] {
-        let at = self.scale_at;
+    pub fn short_scales(&self, block: &[u8]) -> [u16; 2] {
+        let (shape, at) = (self.shape, self.scale_at);
         if shape.scales == Scales::Brain {
             // The byte is an exponent with a bias of 128, so the least two are subnormal.
             let exponent = u16::from(block[at]);
@@ -94,18 +100,19 @@ impl Format {
         [short_at(block, at), min]
     }
 
-    /// Widens [`short_scales`](Self::short_scales), exactly.
-    pub fn scales(&self, shorts: [u16; 2]) -> [f32; 2] {
-        shorts.map(|bits| match self.shape.scales {
-            Scales::Brain => bf16::from_bits(bits).to_f32(),
-            Scales::Half | Scales::Factors => f16::from_bits(bits).to_f32() * self.unit,
-        })
+    /// Widens one of the [`short_scales`](Self::short_scales), exactly.
+    #[inline(never)]
+    pub fn widen(&self, short: u16) -> f32 {
+        match self.shape.scales {
+            Scales::Brain => bf16::from_bits(short).to_f32(),
+            Scales::Half | Scales::Factors => f16::from_bits(short).to_f32() * self.unit,
+        }
     }
 
     /// Whether every code gives a finite weight with these [`short_scales`](Self::short_scales).
     #[inline(always)]
-    pub fn are_finite(shape: Shape, shorts: [u16; 2]) -> bool {
-        if shape.scales == Scales::Brain {
+    pub fn are_finite(&self, shorts: [u16; 2]) -> bool {
+        if self.shape.scales == Scales::Brain {
             return shorts[0] < HUGE_BRAIN;
         }
         f16::from_bits(shorts[0]).is_finite() & f16::from_bits(shorts[1]).is_finite()
@@ -126,10 +133,11 @@ impl Format {
     }
 
     /// Decodes whole blocks.
+    #[inline(never)]
     pub fn decode(&self, bytes: &[u8], out: &mut [f32]) {
         let blocks = out.as_chunks_mut().0.chunks_mut(self.shape.parts());
         for (parts, block) in blocks.zip(bytes.chunks_exact(self.bytes)) {
-            let scales = self.scales(self.short_scales(self.shape, block));
+            let scales = self.short_scales(block).map(|short| self.widen(short));
             for (index, out) in parts.iter_mut().enumerate() {
                 self.decode_part(&(self.part)(block, index), scales, out);
             }
@@ -142,13 +150,13 @@ impl Format {
         let levels = levels.as_flattened_mut();
         if self.shape.has_table() {
             levels.iter_mut().for_each(|code| *code = self.levels[usize::from(*code % 16)] as u8);
-        } else {
-            levels.iter_mut().for_each(|code| *code = code.wrapping_sub(self.shape.offset() as u8));
         }
-        for (half, out) in out.as_chunks_mut::<{ PART / 2 }>().0.iter_mut().enumerate() {
+        let offset = if self.shape.has_table() { 0 } else { self.shape.offset() as u8 };
+        let halves = out.as_chunks_mut::<HALF>().0.iter_mut().zip(levels.as_chunks::<HALF>().0);
+        for (half, (out, levels)) in halves.enumerate() {
             let scale = scale * f32::from(part.factors[half]);
             let min = min_scale * f32::from(part.min_factors[half]);
-            *out = array::from_fn(|i| scale * f32::from(levels[half * PART / 2 + i] as i8) - min);
+            *out = levels.map(|level| scale * f32::from(level.wrapping_sub(offset) as i8) - min);
         }
     }
 }

@@ -28,6 +28,7 @@ const fn with_signs(magnitudes: &[i8]) -> [i8; 16] {
 }
 
 /// Scale, the top two bits and then the nibbles of eight factors, then 256 nibbles.
+#[inline]
 pub fn iq4_xs(block: &[u8], index: usize) -> Part {
     let (high, [low]) = (short_at(block, 2), words_at(block, 4));
     let factor = ((low >> (4 * index)) & 0xf) as i8 | (((high >> (2 * index)) & 3) as i8) << 4;
@@ -62,6 +63,7 @@ fn complete_signs(sevens: u32) -> u32 {
 }
 
 /// Scale, then for each part four points, and a word of 28 signs under a factor.
+#[inline(never)]
 pub fn iq2_xxs(block: &[u8], index: usize) -> Part {
     let [points, rest] = words_at(block, 2 + 8 * index);
     let points = points.to_le_bytes().map(|point| grids::IQ2_XXS[usize::from(point)]);
@@ -69,6 +71,7 @@ pub fn iq2_xxs(block: &[u8], index: usize) -> Part {
 }
 
 /// Scale, 32 pairs of bytes that each have a 9-bit point under seven signs, then sixteen factors.
+#[inline(never)]
 pub fn iq2_xs(block: &[u8], index: usize) -> Part {
     let entries: [u16; 4] = array::from_fn(|run| short_at(block, 2 + 8 * index + 2 * run));
     let sevens = entries.iter().rfold(0, |sevens, entry| sevens << 7 | u32::from(entry >> 9));
@@ -77,6 +80,7 @@ pub fn iq2_xs(block: &[u8], index: usize) -> Part {
 }
 
 /// Scale, the low bytes of 32 points, 256 signs, the points' top two bits, then sixteen factors.
+#[inline(never)]
 pub fn iq2_s(block: &[u8], index: usize) -> Part {
     let ([low], [signs]) = (words_at(block, 2 + 4 * index), words_at(block, 34 + 4 * index));
     let (high, factors) = (usize::from(block[66 + index]), block[74 + index]);
@@ -85,6 +89,7 @@ pub fn iq2_s(block: &[u8], index: usize) -> Part {
 }
 
 /// Scale, 64 points, then for each part a word of 28 signs under a factor.
+#[inline(never)]
 pub fn iq3_xxs(block: &[u8], index: usize) -> Part {
     let (points, [rest]) = (&block[2 + 8 * index..][..8], words_at(block, 66 + 4 * index));
     let fours = array::from_fn(|quad| grids::IQ3_XXS[usize::from(points[quad])]);
@@ -92,6 +97,7 @@ pub fn iq3_xxs(block: &[u8], index: usize) -> Part {
 }
 
 /// Scale, the low bytes of 64 points, their top bits, 256 signs, then eight factors.
+#[inline(never)]
 pub fn iq3_s(block: &[u8], index: usize) -> Part {
     let (low, high) = (&block[2 + 8 * index..][..8], usize::from(block[66 + index]));
     let fours = array::from_fn(|quad| grids::IQ3_S[usize::from(low[quad]) | ((high >> quad) & 1) << 8]);

@@ -8,17 +8,20 @@ const PAIRS: u32 = 0x0303_0303;
 const SINGLES: u32 = 0x0101_0101;
 
 /// Scales in `AT` bytes, then 32 nibbles.
+#[inline]
 pub fn nibbles<const AT: usize>(block: &[u8], _: usize) -> Part {
     Part::plain(split_nibbles(block, AT))
 }
 
 /// Scales in `AT` bytes, 32 fifth bits, then 32 nibbles.
+#[inline]
 pub fn five_bits<const AT: usize>(block: &[u8], _: usize) -> Part {
     let ([fifth_bits], low) = (words_at(block, AT), split_nibbles(block, AT + 4));
     Part::plain(array::from_fn(|quad| low[quad] | spread_bits(fifth_bits, quad) << 4))
 }
 
 /// Scale, then 32 signed bytes.
+#[inline]
 pub fn q8_0(block: &[u8], _: usize) -> Part {
     Part::plain(words_at(block, 2).map(|word| word ^ 0x8080_8080))
 }
@@ -36,6 +39,7 @@ fn stack(low: [u32; 8], high: [u32; 8], low_bits: u32) -> [u32; 8] {
 }
 
 /// Sixteen bytes that each have a factor and that of a minimum, 256 pairs of bits, scale, minimum scale.
+#[inline]
 pub fn q2_k(block: &[u8], index: usize) -> Part {
     let bytes = [block[2 * index], block[2 * index + 1]];
     Part {
@@ -46,6 +50,7 @@ pub fn q2_k(block: &[u8], index: usize) -> Part {
 }
 
 /// 256 third bits, 256 pairs of bits, the nibbles and then the top two bits of sixteen factors, scale.
+#[inline]
 pub fn q3_k(block: &[u8], index: usize) -> Part {
     let factor = |group: usize| {
         let low = (block[96 + group % 8] >> (group / 8 * 4)) & 0xf;
@@ -70,16 +75,19 @@ fn with_factors(quads: [u32; 8], block: &[u8], index: usize) -> Part {
 }
 
 /// Scale, minimum scale, sixteen factors, then 256 nibbles.
+#[inline]
 pub fn q4_k(block: &[u8], index: usize) -> Part {
     with_factors(layer(block, 16, index, 4), block, index)
 }
 
 /// Scale, minimum scale, sixteen factors, 256 fifth bits, then 256 nibbles.
+#[inline]
 pub fn q5_k(block: &[u8], index: usize) -> Part {
     with_factors(stack(layer(block, 48, index, 4), layer(block, 16, index, 1), 4), block, index)
 }
 
 /// 256 nibbles, 256 pairs of high bits, sixteen signed factors, then the scale.
+#[inline(always)]
 pub fn q6_k(block: &[u8], index: usize) -> Part {
     // In each four parts, the first and the third share their bytes.
     let low = layer(block, index / 4 * 64, index % 2 * 2 + index % 4 / 2, 4);

@@ -10,7 +10,7 @@ mod shape;
 
 use half::{bf16, f16};
 
-pub use blocks::{Format, Part};
+pub use blocks::{Blocks, Format, Part};
 pub use shape::{PART, Quant, Scales, Shape};
 
 use crate::{Result, bail};
@@ -53,11 +53,11 @@ impl Float for BF16 {
     }
 }
 
-/// Runs generic code on the float or the shape behind a [`TensorType`], so that no other crate lists the formats.
+/// Runs generic code on the format behind a [`TensorType`], so that no other crate lists the formats.
 pub trait FormatVisitor {
     type Output;
     fn float<F: Float>(self) -> Self::Output;
-    fn quant<Q: Quant>(self, format: &'static Format) -> Self::Output;
+    fn quant<B: Blocks>(self) -> Self::Output;
 }
 
 /// Tells the float formats apart where their bit layout matters.
@@ -84,6 +84,16 @@ macro_rules! tensor_types {
             $($quant = $id,)+
         }
 
+        $(
+            struct $quant;
+
+            impl Blocks for $quant {
+                const FORMAT: &Format =
+                    &Format { $($field: $value,)* ..Format::new(shape::$shape::SHAPE, $bytes, $part) };
+                type Quant = shape::$shape;
+            }
+        )+
+
         impl TensorType {
             pub const ALL: &[Self] = &[$(Self::$float,)+ $(Self::$quant,)+];
 
@@ -98,9 +108,7 @@ macro_rules! tensor_types {
             pub fn format(self) -> Option<&'static Format> {
                 match self {
                     $(Self::$float)|+ => None,
-                    $(Self::$quant => Some(&const {
-                        Format { $($field: $value,)* ..Format::new(shape::$shape::SHAPE, $bytes, $part) }
-                    }),)+
+                    $(Self::$quant => Some($quant::FORMAT),)+
                 }
             }
 
@@ -114,10 +122,9 @@ macro_rules! tensor_types {
 
             #[inline]
             pub fn visit<V: FormatVisitor>(self, visitor: V) -> V::Output {
-                match (self, self.format()) {
-                    $((Self::$float, _) => visitor.float::<$float>(),)+
-                    $((Self::$quant, Some(format)) => visitor.quant::<shape::$shape>(format),)+
-                    (_, None) => unreachable!("every type is a float or has a format"),
+                match self {
+                    $(Self::$float => visitor.float::<$float>(),)+
+                    $(Self::$quant => visitor.quant::<$quant>(),)+
                 }
             }
         }
@@ -194,8 +201,8 @@ impl TensorType {
                     *value = F::decode(bytes);
                 }
             }
-            fn quant<Q: Quant>(self, format: &Format) {
-                format.decode(self.0, self.1);
+            fn quant<B: Blocks>(self) {
+                B::FORMAT.decode(self.0, self.1);
             }
         }
         self.visit(Decode(bytes, out));

@@ -2,7 +2,7 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Float, Format, FormatVisitor, PART, Quant, TensorType};
+use super::{Blocks, Float, Format, FormatVisitor, PART, TensorType};
 use crate::generation::Random;
 
 impl TensorType {
@@ -31,8 +31,8 @@ impl FormatVisitor for Fill<'_> {
         bytes
     }
 
-    fn quant<Q: Quant>(self, format: &Format) -> Vec<u8> {
-        self.blocks(format)
+    fn quant<B: Blocks>(self) -> Vec<u8> {
+        self.blocks(B::FORMAT)
     }
 }
 

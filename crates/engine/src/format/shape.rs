@@ -59,7 +59,8 @@ impl Shape {
 /// A [`Shape`] as a type, for generic code.
 pub trait Quant: 'static {
     const SHAPE: Shape;
-    /// A shape with the same values, groups and minima. Once unpacked, the two are multiplied by one kernel.
+    /// A shape with the same groups and minima, and values at least as wide. Once unpacked, the two are
+    /// multiplied by one kernel.
     type Like: Quant;
 }
 
@@ -73,7 +74,7 @@ macro_rules! shapes {
             type Like = $like;
         }
 
-        const _: () = assert!($like::SHAPE.width == $width && $like::SHAPE.group == $group && $like::SHAPE.has_min == $has_min);
+        const _: () = assert!($like::SHAPE.width >= $width && $like::SHAPE.group == $group && $like::SHAPE.has_min == $has_min);
     )+};
 }
 
@@ -90,7 +91,7 @@ shapes! {
     BlockMin5 like Min5: 5 to 5, 32, true, Factors;
     BlockTable4 like Plain8: 4 to 8, 32, false, Factors;
     HalvesMin2 like HalvesMin2: 2 to 2, 16, true, Factors;
-    Halves3 like Halves3: 3 to 3, 16, false, Factors;
+    Halves3 like Halves6: 3 to 3, 16, false, Factors;
     Halves6 like Halves6: 6 to 6, 16, false, Factors;
     HalvesTable3 like HalvesTable3: 3 to 7, 16, false, Factors;
 }
