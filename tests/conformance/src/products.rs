@@ -27,66 +27,69 @@ fn shapes(kind: TensorType) -> [(usize, usize); 4] {
     }
 }
 
-/// Activations that int8 holds exactly, so that only the order of float sums can differ.
+/// Runs a check of one type on all of them.
+fn every_type(check: fn(TensorType, &[Subject]) -> Checked, subjects: &[Subject]) -> Checked {
+    TensorType::ALL.iter().map(|&kind| check(kind, subjects)).sum()
+}
+
 pub fn exact_activations(subjects: &[Subject]) -> Checked {
-    let (mut random, mut compared) = (Random::new(1), 0);
-    for &kind in TensorType::ALL {
-        for (columns, rows) in shapes(kind) {
-            let mut inputs = vec![0.0; ROWS * columns];
-            for part in inputs.chunks_mut(PART) {
-                let scale = [0.0, 0.25, 1.0, 2.0][random.below(8).min(3)];
-                part.fill_with(|| (random.below(255) as f32 - 127.0) * scale);
-                part[random.below(part.len())] = [127.0, -127.0][random.below(2)] * scale;
-            }
-            // Small enough that the scales of some formats are subnormal.
-            let size = if rows == 53 { 2e-3 } else { 1.0 };
-            let case = product(kind, columns, kind.random(columns * rows, size, &mut random), &inputs);
-            compared +=
-                case.check(subjects, &format!("{} {columns}×{rows}", kind.name()), 2e-5, &schedules(ROWS))?;
+    every_type(exact, subjects)
+}
+
+pub fn extreme_codes(subjects: &[Subject]) -> Checked {
+    every_type(extreme, subjects)
+}
+
+pub fn rounded_activations(subjects: &[Subject]) -> Checked {
+    every_type(rounded, subjects)
+}
+
+/// All three checks, for one type.
+pub fn products_of(kind: TensorType, subjects: &[Subject]) -> Checked {
+    [exact, extreme, rounded].iter().map(|check| check(kind, subjects)).sum()
+}
+
+/// Activations that int8 holds exactly, so that only the order of float sums can differ.
+fn exact(kind: TensorType, subjects: &[Subject]) -> Checked {
+    let (mut random, mut compared) = (Random::new(kind as u64), 0);
+    for (columns, rows) in shapes(kind) {
+        let mut inputs = vec![0.0; ROWS * columns];
+        for part in inputs.chunks_mut(PART) {
+            let scale = [0.0, 0.25, 1.0, 2.0][random.below(8).min(3)];
+            part.fill_with(|| (random.below(255) as f32 - 127.0) * scale);
+            part[random.below(part.len())] = [127.0, -127.0][random.below(2)] * scale;
         }
+        // Small enough that the scales of some formats are subnormal.
+        let size = if rows == 53 { 2e-3 } else { 1.0 };
+        let case = product(kind, columns, kind.random(columns * rows, size, &mut random), &inputs);
+        compared +=
+            case.check(subjects, &format!("{} {columns}×{rows}", kind.name()), 2e-5, &schedules(ROWS))?;
     }
     Ok(compared)
 }
 
 /// The largest codes against the largest activations, where a 16-bit sum would overflow or saturate.
-pub fn extreme_codes(subjects: &[Subject]) -> Checked {
+fn extreme(kind: TensorType, subjects: &[Subject]) -> Checked {
+    let (Some(format), columns) = (kind.format(), kind.block().0) else { return Ok(0) };
+    let blocks = [0x00, 0xff, 0x7f, 0x80, 0x0f, 0xf0, 0x77].map(|byte| {
+        let mut block = vec![byte; format.bytes];
+        format.set_scales(&mut block, 1.0, 0.25);
+        block
+    });
     let signs: [fn(usize) -> bool; 5] = [|_| true, |_| false, |i| i % 2 == 0, |i| i % 4 < 2, |i| i % 32 < 16];
-    let mut compared = 0;
-    for &kind in TensorType::ALL {
-        let (Some(format), columns) = (kind.format(), kind.block().0) else { continue };
-        let blocks = [0x00, 0xff, 0x7f, 0x80, 0x0f, 0xf0, 0x77].map(|byte| {
-            let mut block = vec![byte; format.bytes];
-            format.set_scales(&mut block, 1.0, 0.25);
-            block
-        });
-        let inputs: Vec<_> = signs
-            .iter()
-            .flat_map(|sign| (0..columns).map(move |i| if sign(i) { 127.0 } else { -127.0 }))
-            .collect();
-        compared += product(kind, columns, blocks.concat(), &inputs).check(
-            subjects,
-            &format!("{} extremes", kind.name()),
-            1e-6,
-            &schedules(10),
-        )?;
-    }
-    Ok(compared)
+    let inputs: Vec<_> = signs
+        .iter()
+        .flat_map(|sign| (0..columns).map(move |i| if sign(i) { 127.0 } else { -127.0 }))
+        .collect();
+    let case = product(kind, columns, blocks.concat(), &inputs);
+    case.check(subjects, &format!("{} extremes", kind.name()), 1e-6, &schedules(10))
 }
 
 /// Rounding to int8 leaves an error of 1/254 of the outputs' size on average; truncating would double it.
-pub fn rounded_activations(subjects: &[Subject]) -> Checked {
-    let mut compared = 0;
-    for &kind in TensorType::ALL {
-        // The bound is statistical, so a new type must not change what the others draw.
-        let mut random = Random::new(kind as u64);
-        let case = product(
-            kind,
-            512,
-            kind.random(512 * 40, 1.0, &mut random),
-            &uniform(ROWS * 512, 3.0, &mut random),
-        );
-        compared +=
-            case.check(subjects, &format!("{} rounded", kind.name()), 4.5 / 254.0, &schedules(ROWS))?;
-    }
-    Ok(compared)
+fn rounded(kind: TensorType, subjects: &[Subject]) -> Checked {
+    // The bound is statistical, so a new type must not change what the others draw.
+    let mut random = Random::new(kind as u64);
+    let weights = kind.random(512 * 40, 1.0, &mut random);
+    let case = product(kind, 512, weights, &uniform(ROWS * 512, 3.0, &mut random));
+    case.check(subjects, &format!("{} rounded", kind.name()), 4.5 / 254.0, &schedules(ROWS))
 }

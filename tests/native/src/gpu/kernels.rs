@@ -3,7 +3,7 @@
 use minnow_conformance::{
     attention::{attention, check_model, model, ragged},
     harness::{Case, Checked, Subject, schedules, uniform},
-    products::{exact_activations, extreme_codes, product, rounded_activations},
+    products::{product, products_of},
     rows::{embeddings, row_operations},
 };
 use minnow_engine::{
@@ -43,17 +43,25 @@ fn on_variants(capacity: Capacity, binding_bytes: Option<u64>, check: impl Fn(&[
     translate_all(&[plain.shaders(), full.shaders()].concat());
 }
 
+/// Every variant reads a matrix with the same code, and differs only in what it does with the values. These
+/// types have each kind of value, scale and minimum, so the baseline is enough for the rest.
+const ON_EVERY_VARIANT: [TensorType; 10] = [F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q2K, Q4K, Q6K, IQ4NL];
+
 #[test]
 fn products_of_every_type() {
     on_variants(ROOMY, None, |subjects| {
-        Ok(exact_activations(subjects)? + extreme_codes(subjects)? + rounded_activations(subjects)?)
+        let check = |kind: &TensorType| {
+            products_of(*kind, if ON_EVERY_VARIANT.contains(kind) { subjects } else { &subjects[..1] })
+        };
+        TensorType::ALL.iter().map(check).sum()
     });
 }
 
 #[test]
 fn rows_and_attention() {
     on_variants(ROOMY, None, |subjects| {
-        Ok(embeddings(subjects)? + row_operations(subjects)? + attention(subjects)?)
+        // No feature changes the shader for embeddings.
+        Ok(embeddings(&subjects[..1])? + row_operations(subjects)? + attention(subjects)?)
     });
 }
 
