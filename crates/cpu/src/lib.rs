@@ -17,6 +17,5 @@ mod pool;
 mod simd;
 
 pub use backend::Cpu;
-pub use matrix::packed_bytes;
 pub use pool::{Helper, MAX_THREADS, Pool};
 pub use simd::Isa;

@@ -44,8 +44,7 @@ fn panel_bytes(weight: &Weight) -> usize {
     weight.columns / weights * block_bytes
 }
 
-/// What a matrix takes once it is loaded, which for the narrowest types is well over its size in the file.
-pub fn packed_bytes(weight: &Weight) -> u64 {
+fn packed_bytes(weight: &Weight) -> u64 {
     (panel_bytes(weight) as u64 * weight.rows.div_ceil(PANEL) as u64).next_multiple_of(64)
 }
 

@@ -60,6 +60,13 @@ impl FormatVisitor for Measure {
     }
 
     fn quant<B: Blocks>(self) -> Layout {
+        const {
+            let shape = B::FORMAT.shape;
+            let block =
+                shape.parts() * (4 * shape.bits + own_bytes(shape)) + 4 * shape.has_factors() as usize;
+            assert!(block <= shape.loaded_bytes(), "memory is planned for less");
+            assert!(matches!(shape.bits, 2..=6 | 8), "quant.wgsl has no planes for this width");
+        };
         let shape = B::FORMAT.shape;
         let part_plane = (self.parts * 4 * shape.bits).next_multiple_of(VECTOR);
         let block_plane = part_plane + (self.parts * own_bytes(shape)).next_multiple_of(VECTOR);

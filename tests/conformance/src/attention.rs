@@ -102,9 +102,19 @@ pub fn check_model(mut case: Case, subjects: &[Subject], name: &str) -> Checked 
     Ok(compared)
 }
 
+/// Each float has a model of its own, which is held to a closer bound. The quantised types share three.
 pub fn whole_models(subjects: &[Subject]) -> Checked {
-    let check = |kind: TensorType| {
-        check_model(model(kind, |_| None).map_err(|error| error.to_string())?, subjects, kind.name())
+    let (floats, quantised): (Vec<_>, Vec<_>) = TensorType::ALL.iter().partition(|kind| kind.block().0 == 1);
+    let check = |kinds: &[TensorType]| {
+        let turn = std::cell::Cell::new(0);
+        // The rows of attention's output matrix are too short for the larger blocks.
+        let stays = |name: &str| name.contains("norm") || name.contains("attn_output");
+        let retype = |name: &str| (!stays(name)).then(|| kinds[turn.replace(turn.get() + 1) % kinds.len()]);
+        check_model(
+            model(kinds[0], retype).map_err(|error| error.to_string())?,
+            subjects,
+            &format!("{kinds:?}"),
+        )
     };
-    TensorType::one_of_each_shape().map(check).sum()
+    floats.chunks(1).chain(quantised.chunks(quantised.len().div_ceil(3))).map(check).sum()
 }

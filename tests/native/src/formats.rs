@@ -25,6 +25,18 @@ fn every_type_decodes_as_gguf_py_does() {
     }
 }
 
+/// Its scale is an exponent that is always finite itself.
+#[test]
+fn an_mxfp4_block_counts_as_finite_unless_its_largest_weight_overflows() {
+    let format = TensorType::MXFP4.format().unwrap();
+    for exponent in 0..=255 {
+        let (mut block, mut values) = ([0xff; 17], [0.0; 32]);
+        block[0] = exponent;
+        format.decode(&block, &mut values);
+        assert_eq!(format.are_finite(format.short_scales(&block)), values[0].is_finite(), "{exponent}");
+    }
+}
+
 #[test]
 fn writable_types_encode_as_gguf_py_does() {
     let values: Vec<_> = bytes(8192)

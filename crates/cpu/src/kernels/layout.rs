@@ -50,6 +50,7 @@ impl Layout {
 
 /// Writes a row of the file into a panel. Returns whether its scales are finite.
 pub fn pack_row<B: Blocks>(source: &[u8], panel: &mut [u8], row: usize) -> bool {
+    const { assert!(Layout::of(B::FORMAT.shape).block_bytes <= PANEL * B::FORMAT.shape.loaded_bytes()) };
     let (format, shape, layout) = (B::FORMAT, B::Quant::SHAPE, const { Layout::of(B::Quant::SHAPE) });
     let (row, mut finite) = (row % PANEL, true);
     for (source, block) in source.chunks_exact(format.bytes).zip(panel.chunks_exact_mut(layout.block_bytes)) {

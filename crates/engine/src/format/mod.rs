@@ -185,10 +185,10 @@ impl TensorType {
         weights / per_block * bytes
     }
 
-    /// The first type of each shape, and every float. A kernel runs the same code for all the types of a shape.
-    pub fn one_of_each_shape() -> impl Iterator<Item = Self> {
-        let shape = |kind: &Self| kind.format().map(|format| format.shape);
-        Self::ALL.chunk_by(move |a, b| shape(a).is_some() && shape(a) == shape(b)).map(|alike| alike[0])
+    /// The most that they take once repacked, apart from padding. The IQ2 types grow by up to three quarters.
+    pub fn loaded_bytes(self, weights: usize) -> usize {
+        let (per_block, bytes) = self.block();
+        weights / per_block * self.format().map_or(bytes, |format| format.shape.loaded_bytes())
     }
 
     /// Decodes whole blocks. This defines the value of every weight.

@@ -50,6 +50,16 @@ impl Shape {
         self.has_min && self.groups() > 1
     }
 
+    /// The most that a back end takes for a block: its codes, and its scales or two bytes of factors a part.
+    pub const fn loaded_bytes(self) -> usize {
+        let scales = 1 + self.has_min as usize;
+        if self.has_factors() {
+            self.parts() * (4 * self.bits + 2) + 4 * scales
+        } else {
+            4 * self.bits + 2 * scales
+        }
+    }
+
     /// Values are unsigned, and this one stands for zero.
     pub const fn offset(self) -> u32 {
         if self.has_min { 0 } else { 1 << (self.width - 1) }
