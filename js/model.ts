@@ -1,5 +1,6 @@
 import { invalid, splitOptions, toJson } from "./arguments.js";
 import type { Connection } from "./connection.js";
+import { embed } from "./embed.js";
 import { createStream } from "./stream.js";
 import type { GenerateOptions, Input, Model, ModelInfo, Reply } from "./types.js";
 
@@ -43,6 +44,7 @@ export function createModel(connection: Connection, firstInfo: ModelInfo): Model
     generate: (input, options) => generate(input, options),
     stream: (input, options) =>
       createStream((onText, controller) => generate(input, options, { onText, controller })),
+    embed: (texts, options) => embed(connection, texts, options),
     async tokenize(text, options) {
       if (typeof text !== "string") throw invalid("the text must be a string");
       return connection.call("tokenize", { text, options: toJson(options) });

@@ -24,6 +24,7 @@ export interface LoadRequest {
 export interface Methods {
   load: [LoadRequest, ModelInfo];
   generate: [{ input: string; options: string; streams: boolean }, Reply];
+  embed: [{ text: string; options: string }, number[]];
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
   countTokens: [string, number];

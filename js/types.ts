@@ -111,6 +111,12 @@ export interface TokenizeOptions {
   bos?: boolean;
 }
 
+export interface EmbedOptions {
+  /** Whether a text that is longer than the context loses its end. By default it is a `context-overflow`. */
+  truncate?: boolean;
+  signal?: AbortSignal;
+}
+
 export interface Stats {
   /** The size of the engine's wasm memory, which never shrinks. What is on the GPU is not in it. */
   memoryBytes: number;
@@ -122,6 +128,8 @@ export interface Model extends AsyncDisposable {
   readonly info: Readonly<ModelInfo>;
   generate(input: Input, options?: GenerateOptions): Promise<Reply>;
   stream(input: Input, options?: GenerateOptions): ReplyStream;
+  /** For embedding models: a vector of length 1 for each text, in order. */
+  embed(texts: string | readonly string[], options?: EmbedOptions): Promise<Float32Array[]>;
   tokenize(text: string, options?: TokenizeOptions): Promise<number[]>;
   detokenize(tokens: ArrayLike<number>): Promise<string>;
   /** The prompt tokens that `generate` would use for this input. */

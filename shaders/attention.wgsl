@@ -1,9 +1,9 @@
-// Attention with a running softmax, 64 positions at a time. Grid: heads, rows, span of the cache.
+// Attention with a running softmax, THREADS positions at a time. Grid: heads, rows, span of the cache.
 //
 // A workgroup has four or eight queries that share their keys, in bunches of four. In decode they are heads of
-// one row, and the cache is split among workgroups. In prefill they are rows of one head.
+// one row, and the cache is split among workgroups. In prefill they are rows of one head, and
+// the grid's third side shares out a tile that has more.
 
-const THREADS = 64u;
 const DIMENSIONS = 8 * OCTETS;
 // Finite, since WGSL leaves infinity undefined.
 const MASKED = -1e30f;
@@ -30,7 +30,7 @@ struct Bunch {
 }
 
 fn bunch(index: u32, id: vec3u) -> Bunch {
-    let members = 4 * index + vec4u(0, 1, 2, 3);
+    let members = 4 * (index + select(id.z * BUNCHES, 0, IS_DECODE)) + vec4u(0, 1, 2, 3);
     let first_head = (shape.first_head + id.x / shape.group_tiles) * shape.group;
     if IS_DECODE {
         let heads = id.x % shape.group_tiles * 4 * BUNCHES + members;
@@ -55,6 +55,14 @@ fn score$(sums: vec4f, at: u32, key: vec4f) -> vec4f {
         + queries$[at + 3] * key.w;
 }
 // end
+
+// Some drivers' tanh overflows before it has reached 1.
+fn capped(scores: vec4f) -> vec4f {
+    if shape.cap == 0.0 {
+        return scores;
+    }
+    return shape.cap * tanh(clamp(scores / shape.cap, vec4f(-15.0), vec4f(15.0)));
+}
 
 // Writes one dimension of four queries.
 fn write(own: Bunch, span: u32, dimension: u32, sums: vec4f, highest: vec4f, weight: vec4f) {
@@ -82,14 +90,20 @@ fn main(group: Group, @builtin(local_invocation_index) thread: u32) {
     let tile = batch.rows[id.y];
     let last_row = select(tile.tile_start + tile.tile_rows - 1, id.y, IS_DECODE);
     let last = batch.rows[last_row];
-    let begin = id.z * batch.span;
-    let end = select(last.position + 1, min(last.position + 1, begin + batch.span), IS_DECODE);
+    let first_end = last.position + 1 - select(tile.tile_rows - 1, 0, IS_DECODE);
+    var begin = first_end - min(first_end, shape.window);
+    var end = select(last.position + 1, last.end, shape.is_whole != 0);
+    if IS_DECODE {
+        let span = min(batch.span, ((min(end, shape.window) - 1) / batch.spans / THREADS + 1) * THREADS);
+        begin += id.z * span;
+        end = min(end, begin + span);
+    }
     // For the values, SHARERS threads have the same four dimensions and take turns at the positions.
     let quad = thread / SHARERS;
 
     // each bunch
     let own$ = bunch($, id);
-    let positions$ = last.position - (last_row - own$.rows);
+    let positions$ = select(last.position - (last_row - own$.rows), vec4u(end - 1), shape.is_whole != 0);
     for (var dimension = thread; dimension < DIMENSIONS; dimension += THREADS) {
         queries$[dimension] = read_queries(own$, dimension);
     }
@@ -106,7 +120,7 @@ fn main(group: Group, @builtin(local_invocation_index) thread: u32) {
         var scores$ = vec4f();
         // end
         if position < end {
-            let start = page_start(last.pages, position, id.x / shape.group_tiles);
+            let start = page_start(last, position, id.x / shape.group_tiles);
             value_starts[thread] = 2 * (start + position % PAGE_TOKENS * OCTETS);
             for (var octet = 0u; octet < OCTETS; octet++) {
                 let key = keys[start + octet * PAGE_TOKENS + position % PAGE_TOKENS];
@@ -117,8 +131,9 @@ fn main(group: Group, @builtin(local_invocation_index) thread: u32) {
         }
         // each bunch
         {
-            let is_visible = vec4u(position) <= min(positions$, vec4u(end - 1));
-            let scores = select(vec4f(MASKED), scores$, is_visible);
+            let is_past = vec4u(position) <= min(positions$, vec4u(end - 1));
+            let is_visible = is_past & (positions$ - position < vec4u(shape.window));
+            let scores = select(vec4f(MASKED), capped(scores$), is_visible);
             let highest = max(highest$, reduce(group, thread, scores, THREADS, true));
             let shares = select(vec4f(), exp(scores - highest), is_visible);
             let fade = exp(highest$ - highest);

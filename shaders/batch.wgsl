@@ -10,7 +10,11 @@ struct Row {
     origin: u32,
     // Entry n also describes the nth run of rows that attend together.
     tile_start: u32,
-    @size(12) tile_rows: u32,
+    tile_rows: u32,
+    // As `pages`, for layers with a window.
+    window_pages: u32,
+    // The position after its sequence's last row.
+    end: u32,
 }
 
 struct Batch {

@@ -7,6 +7,7 @@
 @group(0) @binding(#) var<storage, read> pages: array<u32>;
 
 // The first octet of a head's page.
-fn page_start(table: u32, position: u32, head: u32) -> u32 {
+fn page_start(row: Row, position: u32, head: u32) -> u32 {
+    let table = select(row.window_pages, row.pages, shape.window == ABSENT);
     return (pages[table + position / PAGE_TOKENS] * shape.cache_heads + head) * PAGE_TOKENS * OCTETS;
 }

@@ -20,6 +20,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     if batch.is_chained != 0 {
         token = chosen[token];
     }
+    token = shape.by_token * token + shape.by_position * batch.rows[id.y].position;
     // A token before this slice of the table wraps around, to far past it.
     let row = token - shape.first_row0;
     if id.x < shape.parts && row < shape.rows0 {

@@ -1,4 +1,7 @@
-// Conversions and activations.
+// Conversions and small sums.
+
+// Stands for a vector or a state that is not there.
+const ABSENT = 0xffffffffu;
 
 // Unlike `unpack2x16float`, this never flushes a subnormal, which a scale often is.
 fn from_half(bits: u32) -> f32 {
@@ -33,9 +36,4 @@ fn total32(low: mat4x4f, high: mat4x4f) -> f32 {
 // Brings the next column to the front. An index would take the matrix out of registers.
 fn shifted(columns: mat4x4f) -> mat4x4f {
     return mat4x4f(columns[1], columns[2], columns[3], columns[0]);
-}
-
-// The exponent is limited, since an overflow has no defined value.
-fn silu(x: vec4f) -> vec4f {
-    return x / (1.0 + exp(min(-x, vec4f(80.0))));
 }

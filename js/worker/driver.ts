@@ -46,6 +46,15 @@ export class Driver {
   start(id: number, { input, options, streams }: Methods["generate"][0]): void {
     this.engine.start(id, input, options);
     if (streams) this.#streaming.add(id);
+    this.#wake();
+  }
+
+  embed(id: number, { text, options }: Methods["embed"][0]): void {
+    this.engine.startEmbedding(id, text, options);
+    this.#wake();
+  }
+
+  #wake(): void {
     this.#loaded.bell.ring();
     this.#schedule();
   }

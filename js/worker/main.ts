@@ -39,6 +39,8 @@ async function answer(call: Call): Promise<unknown> {
   switch (call.type) {
     case "generate":
       return driver.start(call.id, call.argument);
+    case "embed":
+      return driver.embed(call.id, call.argument);
     case "tokenize":
       return Array.from(engine.tokenize(call.argument.text, call.argument.options));
     case "detokenize":

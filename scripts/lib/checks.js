@@ -64,6 +64,10 @@ function makeModels() {
   const [full = "", , small = ""] = ["F16", "Q8_0", "Q4_0"].map((type) =>
     convertSmolLM2(testFiles.command, "135M", type, testFiles.models),
   );
+  for (const type of ["F16", "Q8_0"]) {
+    const output = ["--type", type, "--output", join(testFiles.models, `MiniLM-${type}.gguf`)];
+    run(testFiles.command, ["convert", "hf:sentence-transformers/all-MiniLM-L6-v2", ...output]);
+  }
   // Without llama.cpp, the tests of these two say that they are skipped.
   quantiseWithLlamaCpp(full, "Q4_K_M");
   runLlamaTool("llama-gguf-split", ["--split-max-size", "40M", small, join(testFiles.models, "split")]);

@@ -19,10 +19,13 @@ macro_rules! files {
 }
 
 files! {
+    ACTIVATION = "activation",
     ATTENTION = "attention",
     BATCH = "batch",
+    BLEND = "blend",
     CACHE = "cache",
     CONTEST = "contest",
+    CONVOLVE = "convolve",
     DRAW = "draw",
     ELEMENTWISE = "elementwise",
     EMBED = "embed",
@@ -36,12 +39,16 @@ files! {
     NUMBERS = "numbers",
     PRODUCT = "product",
     QUANT = "quant",
+    RECUR = "recur",
     REDUCE = "reduce",
     ROTATE_STORE = "rotate_store",
+    ROUTE = "route",
+    RUNS = "runs",
     SHORTLIST = "shortlist",
     SUBGROUPS = "subgroups",
     TILE_FLOAT = "tile_float",
     TILE_INT8 = "tile_int8",
+    VECTORS = "vectors",
     WEIGHTS = "weights",
 }
 
@@ -97,7 +104,7 @@ impl Shader {
         self.field(format_args!("{name}: u32"), value as u32)
     }
 
-    pub fn float(&mut self, name: &str, value: f32) -> &mut Self {
+    pub fn float(&mut self, name: impl Display, value: f32) -> &mut Self {
         self.field(format_args!("{name}: f32"), value.to_bits())
     }
 

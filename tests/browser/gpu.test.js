@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import { needsData } from "../support.js";
+import { assertAgrees, assertEmbeds } from "./architectures.js";
 import { spyOnGpu } from "./gpu-spy.js";
 import { openPage } from "./support.js";
 
@@ -173,10 +174,17 @@ test("a prompt that always resets the device ends on the CPU", needsData, async 
   assert.match(info.fallbackReason, /again and again/);
 });
 
+// Between them, these use every shader that llama does not.
+test("experts, states, windows and embeddings are right on webgpu", async (t) => {
+  const { page } = await openPage(t, { withGpu: true });
+  for (const name of ["qwen3moe", "qwen35", "gemma4"]) await assertAgrees(page, name, { backend: "webgpu" });
+  await assertEmbeds(t, page, { backend: "webgpu" }, 2);
+});
+
 const FAULTS = [
   ["no adapter", { noAdapter: true }, /no adapter/],
-  ["a shader that does not compile", { edit: ["fn silu", "fn broken"] }, /refused/],
-  ["a wrong answer", { edit: ["return x / (1.0 +", "return x * (1.0 +"] }, /wrong answer/],
+  ["a shader that does not compile", { edit: ["fn activate", "fn broken"] }, /refused/],
+  ["a wrong answer", { edit: ["shape.height) / (1.0 +", "shape.height) * (1.0 +"] }, /wrong answer/],
   ["a trap in the GPU's module", { trap: true }, /crashed/],
 ];
 for (const [name, settings, cause] of FAULTS) {

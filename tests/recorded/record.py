@@ -4,7 +4,7 @@ Usage: record.py DATA MODELS LLAMA_BIN
 
 DATA is the public test data. MODELS holds 135M-{F16,Q8_0,Q4_0,Q4_K_M}.gguf: SmolLM2-135M-Instruct as
 written by the gguf package and llama-quantize. LLAMA_BIN holds llama-perplexity.
-It needs the packages gguf, jinja2, llama-cpp-python and numpy.
+It needs the packages gguf, llama-cpp-python and numpy.
 """
 
 import hashlib
@@ -13,12 +13,10 @@ import re
 import subprocess
 import sys
 import tempfile
-from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 import gguf
-import jinja2.sandbox
 import llama_cpp
 import numpy as np
 
@@ -27,14 +25,6 @@ TYPES = [
     *["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "MXFP4"],
 ]
 STORY = "Once upon a time, a little dog named Max found a red ball. He took it to the park, and then he"
-CHATS = [
-    {"messages": [["user", "Hi"]]},
-    {"messages": [["system", "Be brief."], ["user", ' Café <b>"1"</b>\n']], "thinking": False},
-    {
-        "messages": [["user", "A"], ["assistant", "<think>\nB\n</think>\n\nC"], ["user", "D"]],
-        "thinking": True,
-    },
-]
 
 
 def sha256(data: bytes) -> str:
@@ -63,43 +53,6 @@ def formats() -> dict:
         for name in ["F16", "BF16", "Q8_0", "Q4_0"]
     }
     return {"source": f"gguf {version('gguf')}", "decoded": decoded, "encoded": encoded}
-
-
-def render(source: str, chat: dict) -> str | None:
-    """With the settings of transformers' apply_chat_template."""
-
-    def raise_exception(message: str) -> None:
-        raise jinja2.TemplateError(message)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
-    source = re.sub(r"(\{%-?\s*)(end)?generation", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
-    try:
-        text = environment.from_string(source).render(
-            messages=[{"role": role, "content": content} for role, content in chat["messages"]],
-            add_generation_prompt=True,
-            bos_token="<s>",
-            eos_token="</s>",
-            tools=None,
-            documents=None,
-            raise_exception=raise_exception,
-            strftime_now=datetime.fromtimestamp(1709211909, UTC).strftime,
-            **({"enable_thinking": chat["thinking"]} if "thinking" in chat else {}),
-        )
-    except (jinja2.TemplateError, TypeError):
-        return None
-    return sha256(text.encode())[:16]
-
-
-def templates(folder: Path) -> dict:
-    digests = {
-        path.name: [render(path.read_text(), chat) for chat in CHATS] for path in sorted(folder.iterdir())
-    }
-    return {"source": f"Jinja2 {version('jinja2')}", "chats": CHATS, "sha256": digests}
 
 
 def write_variant(source: Path, name: str, target: Path) -> None:
@@ -170,7 +123,6 @@ def main(data: Path, models: Path, tools: Path) -> None:
         Path(__file__).with_name(name).write_text(json.dumps(results, indent=2, ensure_ascii=False) + "\n")
 
     save("formats.json", formats())
-    save("templates.json", templates(data / "templates"))
     with tempfile.TemporaryDirectory() as scratch:
         save("llama.json", llama(data, models, tools, Path(scratch)))
 

@@ -79,7 +79,7 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
 
 fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {
     let (options, text) = (args.device.options(Some(args.context), None)?, read_text(&args.text)?);
-    let options = LoadOptions { max_concurrent: Some(eval::ROWS), ..options };
+    let options = LoadOptions { max_concurrent: Some(1), outputs: Some(eval::ROWS), ..options };
     let mut load = |name: &String| ModelFiles::find(name, progress)?.load(&options);
     let (mut model, mut baseline) = (load(&args.model)?, args.baseline.as_ref().map(load).transpose()?);
     if args.device.mlock {

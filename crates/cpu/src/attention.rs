@@ -7,7 +7,13 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use minnow_engine::{Result, backend::Batch, pages::PAGE_TOKENS, spec::Heads};
+use minnow_engine::{
+    Result,
+    activation::Activation,
+    backend::Batch,
+    pages::PAGE_TOKENS,
+    spec::{Heads, Reach, Scores},
+};
 
 use crate::{
     Isa, Pool,
@@ -29,7 +35,7 @@ const SPLIT_ROWS: usize = 4;
 #[repr(align(128))]
 struct Scratch {
     queries: Vec<f32>,
-    visible: Vec<usize>,
+    visible: Vec<Range<usize>>,
     scores: Vec<f32>,
 }
 
@@ -45,6 +51,7 @@ pub struct Task<'a> {
     pub cache: &'a Cache,
     pub layer: usize,
     pub batch: &'a Batch,
+    pub scores: Scores,
     pub query: &'a Rows,
     pub out: &'a Rows,
 }
@@ -76,7 +83,7 @@ impl Attention {
         let spans: Vec<_> = tiles
             .iter()
             .filter(|_| splits)
-            .flat_map(|tile| (0..task.spans(tile)).map(move |span| (tile, span)))
+            .flat_map(|tile| task.spans(tile).map(move |span| (tile, span)))
             .collect();
         let slots = if splits { spans.len() } else { 2 * pool.threads() };
         self.partials.reserve(slots as u64 * slot_floats as u64 * 4)?;
@@ -98,19 +105,20 @@ impl Attention {
             });
             let mut first = 0;
             for tile in &tiles {
-                (1..task.spans(tile))
-                    .for_each(|span| task.merge(this.isa, tile, span, slot(first), slot(first + span)));
+                for (index, span) in task.spans(tile).enumerate().skip(1) {
+                    task.merge(this.isa, tile, span, slot(first), slot(first + index));
+                }
                 // SAFETY: the caller's promise.
                 unsafe { task.finish(tile, slot(first)) };
-                first += task.spans(tile);
+                first += task.spans(tile).len();
             }
         } else {
             pool.for_each(tiles.len(), 1, &|items, thread| {
                 let (merged, next) = (slot(2 * thread), slot(2 * thread + 1));
                 for tile in &tiles[items] {
                     let mut scratch = this.prepare(task, tile, thread);
-                    task.attend(this.isa, tile, 0, &mut scratch, merged);
-                    for span in 1..task.spans(tile) {
+                    task.attend(this.isa, tile, task.spans(tile).start, &mut scratch, merged);
+                    for span in task.spans(tile).skip(1) {
                         task.attend(this.isa, tile, span, &mut scratch, next);
                         task.merge(this.isa, tile, span, merged, next);
                     }
@@ -125,7 +133,7 @@ impl Attention {
     /// Gathers a tile's queries into a thread's scratch.
     fn prepare(&self, task: &Task, tile: &Tile, thread: usize) -> MutexGuard<'_, Scratch> {
         let mut scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
-        let (columns, scale) = (task.columns(tile), task.heads().scale() * LOG2_E);
+        let (columns, scale) = (task.columns(tile), task.scores.scale * LOG2_E);
         scratch.queries.clear();
         for row in tile.rows.clone() {
             // SAFETY: promised to `run`.
@@ -139,7 +147,11 @@ impl Attention {
 
 impl Task<'_> {
     fn heads(&self) -> Heads {
-        self.cache.heads(self.layer)
+        self.cache.shape(self.layer).heads
+    }
+
+    fn reach(&self) -> Reach {
+        self.cache.shape(self.layer).reach
     }
 
     fn tiles(&self) -> Vec<Tile> {
@@ -173,13 +185,16 @@ impl Task<'_> {
         self.heads().size.next_multiple_of(PANEL) + PARTIAL_TAIL
     }
 
-    fn spans(&self, tile: &Tile) -> usize {
-        self.batch.rows[tile.rows.end - 1].position as usize / SPAN + 1
+    fn spans(&self, tile: &Tile) -> Range<usize> {
+        let visible = |row: usize| self.batch.visible(&self.batch.rows[row], self.reach());
+        visible(tile.rows.start).start / SPAN..visible(tile.rows.end - 1).end.div_ceil(SPAN)
     }
 
-    /// How many of a span's positions a row may see.
-    fn visible(&self, row: usize, span: usize) -> usize {
-        (self.batch.rows[row].position as usize + 1).saturating_sub(span * SPAN).min(SPAN)
+    /// Which of a span's positions a row may see.
+    fn visible(&self, row: usize, span: usize) -> Range<usize> {
+        let Range { start, end } = self.batch.visible(&self.batch.rows[row], self.reach());
+        let within = |position: usize| position.saturating_sub(span * SPAN).min(SPAN);
+        within(start)..within(end)
     }
 
     fn attend(&self, isa: Isa, tile: &Tile, span: usize, scratch: &mut Scratch, partials: &mut [f32]) {
@@ -189,24 +204,27 @@ impl Task<'_> {
         visible.extend(
             tile.rows.clone().flat_map(|row| std::iter::repeat_n(self.visible(row, span), heads.group())),
         );
-        let pages = self.visible(tile.rows.end - 1, span).div_ceil(PAGE_TOKENS);
-        let table =
-            &self.batch.page_tables[self.batch.rows[tile.rows.start].sequence][span * SPAN_PAGES..][..pages];
+        let pages = self.visible(tile.rows.end - 1, span).end.div_ceil(PAGE_TOKENS);
+        let table = &self.batch.sequences[self.batch.rows[tile.rows.start].sequence].table(self.reach())
+            [span * SPAN_PAGES..][..pages];
         let [mut keys, mut values] = [[std::ptr::null(); SPAN_PAGES]; 2];
         for (index, &page) in table.iter().enumerate() {
             [keys[index], values[index]] =
                 self.cache.page(self.layer, tile.head, page as usize).map(<*mut u8>::cast_const);
         }
         let (keys, values) = (&keys[..pages], &values[..pages]);
+        let cap = self.scores.cap.map(|cap| Activation::Cap(cap * LOG2_E).curve());
         // SAFETY: the pointers are the cache's own, for a head of this size.
-        unsafe { isa.run(Attend { queries, head_size: heads.size, visible, keys, values, scores, partials }) }
+        unsafe {
+            isa.run(Attend { queries, head_size: heads.size, visible, cap, keys, values, scores, partials })
+        }
     }
 
     fn merge(&self, isa: Isa, tile: &Tile, span: usize, earlier: &mut [f32], next: &[f32]) {
         let (floats, group) = (self.partial_floats(), self.heads().group());
         let pairs = earlier.chunks_exact_mut(floats).zip(next.chunks_exact(floats));
         for (query, (earlier, next)) in pairs.enumerate().take(self.queries(tile)) {
-            if self.visible(tile.rows.start + query / group, span) > 0 {
+            if !self.visible(tile.rows.start + query / group, span).is_empty() {
                 // SAFETY: this kernel works on slices.
                 unsafe { isa.run(Merge { earlier, next }) };
             }
@@ -217,12 +235,9 @@ impl Task<'_> {
     /// Nothing else uses the tile's part of the output meanwhile.
     unsafe fn finish(&self, tile: &Tile, partials: &[f32]) {
         let (columns, mut partials) = (self.columns(tile), partials.chunks_exact(self.partial_floats()));
-        assert!(columns.end <= self.out.width, "the output must have every head");
         for row in tile.rows.clone() {
-            // SAFETY: inside the row, as just checked; the caller rules out other users.
-            let out = unsafe {
-                slice::from_raw_parts_mut(self.out.at(row, row + 1).add(columns.start), columns.len())
-            };
+            // SAFETY: the caller's promise.
+            let out = unsafe { self.out.columns_mut(row, columns.clone()) };
             out.chunks_exact_mut(self.heads().size)
                 .zip(&mut partials)
                 .for_each(|(out, partial)| finish(partial, out));

@@ -4,10 +4,10 @@ use std::task::{Poll, Waker};
 
 use minnow_engine::{
     Result,
+    activation::Activation,
     backend::{Backend, Batch},
     plan::{BufferId, Op, Plan},
-    rope::{self, Rope},
-    try_filled,
+    rope::Rope,
     weights::WeightId,
 };
 
@@ -15,47 +15,21 @@ use crate::{
     Isa, Pool,
     attention::{Attention, Task},
     cache::Cache,
-    kernels::rowwise::{Add, Gate, Norm},
+    experts::Consultation,
+    kernels::rowwise::{Add, Norm},
     matmul::MatMul,
-    matrix::Matrix,
     memory::Rows,
-    simd::MAX_LANES,
+    rows::{ROW_GRAIN, activate, for_row_pairs, for_rows},
+    states::States,
+    weights::Weights,
 };
 
 /// `poll` returns after about this many multiplications, so that the host can look for an abort.
 const SLICE: u64 = 500_000_000;
 
-/// Fewer rows than this are not worth handing to another thread.
-const ROW_GRAIN: usize = 2;
-
-enum Stored {
-    Matrix(Matrix),
-    /// Padded like a row.
-    Vector(Vec<f32>),
-}
-
-struct Weights(Vec<Stored>);
-
-impl Weights {
-    fn matrix(&self, id: WeightId) -> &Matrix {
-        match &self.0[id] {
-            Stored::Matrix(matrix) => matrix,
-            Stored::Vector(_) => unreachable!("the plan multiplies only by matrices"),
-        }
-    }
-
-    fn vector(&self, id: WeightId) -> &[f32] {
-        match &self.0[id] {
-            Stored::Vector(values) => values,
-            Stored::Matrix(_) => unreachable!("the plan scales only by vectors"),
-        }
-    }
-}
-
 /// The rotations of the batch's rows, which every layer with the same settings shares.
-#[derive(Default)]
 struct Rotations {
-    rope: Option<Rope>,
+    rope: Rope,
     frequencies: Vec<f64>,
     /// Empty until the batch first needs it.
     table: Vec<[f32; 2]>,
@@ -70,58 +44,30 @@ pub struct Cpu {
     cache: Cache,
     matmul: MatMul,
     attention: Attention,
-    rotations: Rotations,
+    states: States,
+    consultation: Option<Consultation>,
+    rotations: Vec<Rotations>,
     batch: Batch,
     next_op: usize,
 }
 
 impl Cpu {
     pub fn new(plan: Plan, isa: Isa, pool: Pool) -> Result<Self> {
-        let shapes: Vec<_> = plan.weights.iter().copied().filter(|weight| weight.is_matrix).collect();
-        let mut matrices = Matrix::allocate_all(&shapes)?.into_iter();
-        let mut weights = Vec::new();
-        for weight in &plan.weights {
-            weights.push(match weight.is_matrix.then(|| matrices.next()).flatten() {
-                Some(matrix) => Stored::Matrix(matrix),
-                None => Stored::Vector(try_filled(0.0, weight.columns.next_multiple_of(MAX_LANES))?),
-            });
-        }
         Ok(Self {
             isa,
-            weights: Weights(weights),
+            weights: Weights::new(&plan)?,
             buffers: plan.buffers.iter().map(|&width| Rows::new(width)).collect::<Result<_>>()?,
             cache: Cache::new(&plan.caches),
             matmul: MatMul::new(isa)?,
             attention: Attention::new(isa, pool.threads())?,
-            rotations: Rotations::default(),
+            states: States::new(isa, &plan.states),
+            consultation: None,
+            rotations: Vec::new(),
             batch: Batch::default(),
             next_op: plan.ops.len(),
             pool,
             plan,
         })
-    }
-
-    /// Runs `body` on each row of `target`, with the row's index and the same row of `source`.
-    fn for_rows(
-        pool: &mut Pool,
-        rows: usize,
-        target: &Rows,
-        source: &Rows,
-        body: impl Fn(&mut [f32], &[f32]) + Sync,
-    ) {
-        assert!(!std::ptr::eq(target, source), "the buffers must differ");
-        pool.for_each(rows, ROW_GRAIN, &|rows, _| {
-            // SAFETY: each row goes to one thread, and the two buffers differ.
-            rows.for_each(|row| unsafe { body(target.row_mut(row), source.row(row)) });
-        });
-    }
-
-    /// Runs `body` on each row of `target`, without its padding.
-    fn for_own_rows(pool: &mut Pool, rows: usize, target: &Rows, body: impl Fn(usize, &mut [f32]) + Sync) {
-        pool.for_each(rows, ROW_GRAIN, &|rows, _| {
-            // SAFETY: each row goes to one thread.
-            rows.for_each(|row| body(row, unsafe { &mut target.row_mut(row)[..target.width] }));
-        });
     }
 
     /// Runs the next operation, and any that fuse with it. Returns how many multiplications they took.
@@ -135,36 +81,42 @@ impl Cpu {
         let isa = *isa;
         let mut work = 0;
         match op {
-            Op::Embed { table, out } => Self::for_own_rows(pool, rows, &buffers[out], |row, out| {
-                weights.matrix(table).decode_row(isa, batch.rows[row].token as usize, out);
+            Op::Embed { table, index, out } => for_rows(pool, rows, &buffers[out], &|row, out| {
+                weights.matrix(table).decode_row(isa, index.of(&batch.rows[row]), out);
             }),
-            Op::Receive { index, out } => Self::for_own_rows(pool, rows, &buffers[out], |row, out| {
-                out.copy_from_slice(&batch.inputs[index][row * out.len()..][..out.len()]);
+            Op::Receive { index, out } => for_rows(pool, rows, &buffers[out], &|row, values| {
+                let width = buffers[out].width;
+                values[..width].copy_from_slice(&batch.inputs[index][row * width..][..width]);
             }),
             Op::Norm { input, norm, out } => {
-                let (gains, width, epsilon) =
-                    (weights.vector(norm.weight), buffers[input].width, norm.epsilon);
-                Self::for_rows(pool, rows, &buffers[out], &buffers[input], |out, input| {
-                    // SAFETY: this kernel works on slices.
-                    unsafe { isa.run(Norm { input, gains, width, epsilon, out }) }
+                let [gains, bias] = [norm.gains, norm.bias].map(|id| id.map(|id| weights.vector(id)));
+                for_rows(pool, rows, &buffers[out], &|row, values| {
+                    // SAFETY: an input that is read is not the output, and this kernel works on slices.
+                    unsafe {
+                        if input != out {
+                            values.copy_from_slice(buffers[input].row(row));
+                        }
+                        isa.run(Norm { values: &mut values[..buffers[out].width], norm, gains, bias });
+                    }
                 });
             }
             Op::MatMul { input, .. } => return self.multiply(input),
             Op::Rope { buffer, head_size, rope } => {
-                let table = self.rotations.of(rope, weights, batch);
-                Self::for_own_rows(pool, rows, &buffers[buffer], |row, heads| {
+                let table = rotations(&mut self.rotations, rope, weights, batch);
+                for_rows(pool, rows, &buffers[buffer], &|row, heads| {
                     let rotations = &table[row * rope.dimensions / 2..][..rope.dimensions / 2];
-                    heads.chunks_exact_mut(head_size).for_each(|head| rope::rotate(head, rotations));
+                    let heads = heads[..buffers[buffer].width].chunks_exact_mut(head_size);
+                    heads.for_each(|head| rope.rotate(head, rotations));
                 });
             }
             Op::CacheWrite { cache: layer, key, value } => {
                 // By heads, because the positions of a page share cache lines.
-                let heads = cache.heads(layer).key_value;
+                let (heads, reach) = (cache.shape(layer).heads.key_value, cache.shape(layer).reach);
                 pool.for_each(heads, if rows > ROW_GRAIN { 1 } else { heads }, &|heads, _| {
                     for (head, (index, row)) in
                         heads.flat_map(|head| batch.rows.iter().enumerate().map(move |row| (head, row)))
                     {
-                        let place = batch.locate(row.sequence, row.position as usize);
+                        let place = batch.locate(row.sequence, row.position as usize, reach);
                         // SAFETY: each head goes to one thread, and nothing writes the buffers.
                         unsafe {
                             cache.write(
@@ -178,44 +130,68 @@ impl Cpu {
                     }
                 });
             }
-            Op::KeepOutputRows { buffers: kept } => {
+            Op::KeepOutputRows => {
                 let outputs = batch.rows.iter().enumerate().filter(|(_, row)| row.wants_logits);
                 for (to, (from, _)) in outputs.enumerate().filter(|(to, (from, _))| to != from) {
                     // SAFETY: no other thread is working, and the two rows differ.
-                    kept.iter().for_each(|&id| unsafe {
+                    self.plan.kept.iter().for_each(|&id| unsafe {
                         buffers[id].row_mut(to).copy_from_slice(buffers[id].row(from))
                     });
                 }
                 batch.rows.retain(|row| row.wants_logits);
-                self.rotations.table.clear();
+                self.rotations.iter_mut().for_each(|rotations| rotations.table.clear());
             }
-            Op::Attention { cache: layer, query, out } => {
+            Op::Attention { cache: layer, query, scores, out } => {
                 assert!(query != out, "the buffers must differ");
                 // SAFETY: no other work is under way, and the buffers differ.
                 unsafe {
                     self.attention.run(
                         pool,
-                        &Task { cache, layer, batch, query: &buffers[query], out: &buffers[out] },
+                        &Task { cache, layer, batch, scores, query: &buffers[query], out: &buffers[out] },
                     )?
                 };
                 // A float multiplication takes about four times as long as an integer one.
                 work = batch
                     .rows
                     .iter()
-                    .map(|row| 8 * u64::from(row.position) * buffers[query].width as u64)
+                    .map(|row| {
+                        8 * batch.visible(row, cache.shape(layer).reach).len() as u64
+                            * buffers[query].width as u64
+                    })
                     .sum();
             }
-            Op::GatedActivation { gate, up } => {
-                // SAFETY: this kernel works on slices.
-                Self::for_rows(pool, rows, &buffers[gate], &buffers[up], |gate, up| unsafe {
-                    isa.run(Gate { gate, up })
-                });
+            Op::Activate { buffer, activation, times } => {
+                let times = times.map(|(times, first)| (&buffers[times], first));
+                activate(isa, pool, rows, &buffers[buffer], activation, times);
             }
-            Op::Add { input, sum } => {
-                // SAFETY: this kernel works on slices.
-                Self::for_rows(pool, rows, &buffers[sum], &buffers[input], |sum, input| unsafe {
-                    isa.run(Add { input, sum })
-                });
+            Op::Scale { buffer, by } => {
+                activate(isa, pool, rows, &buffers[buffer], Activation::Times(weights.vector(by)[0]), None);
+            }
+            // SAFETY: this kernel works on slices.
+            Op::Add { input, factor, sum } => {
+                for_row_pairs(pool, rows, &buffers[sum], &buffers[input], &|sum, input| unsafe {
+                    isa.run(Add { input, factor, sum })
+                })
+            }
+            Op::Convolve { state, buffer, taps } => {
+                self.states.convolve(pool, batch, state, &buffers[buffer], weights.vector(taps));
+            }
+            Op::Recur { state, mixed, decay, strength, rule, out } => {
+                let rows_of = [mixed, decay, strength, out].map(|buffer| &buffers[buffer]);
+                self.states.recur(pool, batch, state, rule, weights.vector(rule.rates), rows_of);
+                work = 16 * (rows * self.plan.states[state]) as u64;
+            }
+            Op::Experts { input, scores, experts, out } => {
+                let matrices = [experts.gate, experts.up, experts.down].map(|id| weights.matrix(id));
+                // Every layer's experts have one shape.
+                let consultation = match &mut self.consultation {
+                    Some(known) => known,
+                    room => {
+                        room.insert(Consultation::new(isa, buffers[input].width, matrices[2].weight.columns)?)
+                    }
+                };
+                let rows_of = [input, scores, out].map(|buffer| &buffers[buffer]);
+                work = consultation.run(pool, experts, matrices, rows, rows_of)?;
             }
         }
         self.next_op += 1;
@@ -225,20 +201,28 @@ impl Cpu {
     /// Runs the next products of `input` together, so that they share its quantisation and one barrier.
     fn multiply(&mut self, input: BufferId) -> Result<u64> {
         let rows = self.batch.rows.len();
-        let mut group: Vec<(WeightId, BufferId)> = Vec::new();
-        while let Some(&Op::MatMul { input: next, weight, out }) = self.plan.ops.get(self.next_op)
+        let mut group: Vec<(WeightId, Option<WeightId>, BufferId)> = Vec::new();
+        while let Some(&Op::MatMul { input: next, weight, bias, out }) = self.plan.ops.get(self.next_op)
             && next == input
-            && group.iter().all(|&(_, other)| other != out)
+            && group.iter().all(|&(.., other)| other != out)
         {
             assert!(out != input, "the buffers must differ");
             self.buffers[out].reserve(rows)?;
-            group.push((weight, out));
+            group.push((weight, bias, out));
             self.next_op += 1;
         }
         let products: Vec<_> =
-            group.iter().map(|&(weight, out)| (self.weights.matrix(weight), &self.buffers[out])).collect();
+            group.iter().map(|&(weight, _, out)| (self.weights.matrix(weight), &self.buffers[out])).collect();
         // SAFETY: the buffers all differ, as just checked, and no other work is under way.
         unsafe { self.matmul.run(&mut self.pool, &self.buffers[input], rows, &products)? };
+        for (bias, out) in group.iter().filter_map(|&(_, bias, out)| Some((self.weights.vector(bias?), out)))
+        {
+            let isa = self.isa;
+            // SAFETY: this kernel works on slices.
+            for_rows(&mut self.pool, rows, &self.buffers[out], &|_, sum| unsafe {
+                isa.run(Add { input: bias, factor: 1.0, sum })
+            });
+        }
         Ok(products
             .iter()
             .map(|(matrix, _)| rows as u64 * matrix.weight.rows as u64 * matrix.weight.columns as u64)
@@ -246,35 +230,37 @@ impl Cpu {
     }
 }
 
-impl Rotations {
-    fn of(&mut self, rope: Rope, weights: &Weights, batch: &Batch) -> &[[f32; 2]] {
-        if self.rope.replace(rope) != Some(rope) {
-            self.frequencies = rope.frequencies(rope.divisors.map(|id| weights.vector(id)));
-            self.table.clear();
+fn rotations<'a>(
+    known: &'a mut Vec<Rotations>,
+    rope: Rope,
+    weights: &Weights,
+    batch: &Batch,
+) -> &'a [[f32; 2]] {
+    let index = known.iter().position(|rotations| rotations.rope == rope).unwrap_or_else(|| {
+        let frequencies = rope.frequencies(rope.divisors.map(|id| weights.vector(id)));
+        known.push(Rotations { rope, frequencies, table: Vec::new() });
+        known.len() - 1
+    });
+    let Rotations { frequencies, table, .. } = &mut known[index];
+    if table.is_empty() {
+        for row in &batch.rows {
+            table.extend(frequencies.iter().map(|&frequency| rope.rotation(frequency, row.position)));
         }
-        if self.table.is_empty() {
-            for row in &batch.rows {
-                self.table.extend(
-                    self.frequencies.iter().map(|&frequency| rope::rotation(frequency, row.position)),
-                );
-            }
-        }
-        &self.table
     }
+    table
 }
 
 impl Backend for Cpu {
     fn load(&mut self, id: WeightId, first_row: usize, bytes: &[u8]) -> Result<()> {
-        match &mut self.weights.0[id] {
-            Stored::Matrix(matrix) => matrix.load(&mut self.pool, first_row, bytes),
-            Stored::Vector(values) => self.plan.weights[id].decode_vector(bytes, values),
-        }
+        self.weights.load(&self.plan, &mut self.pool, id, first_row, bytes)
     }
 
     fn submit(&mut self, batch: Batch) -> Result<()> {
         self.next_op = self.plan.ops.len();
-        self.cache.reserve(batch.pages_spanned())?;
-        self.rotations.table.clear();
+        let size = batch.spanned();
+        self.cache.reserve(size)?;
+        self.states.reserve(size.states)?;
+        self.rotations.iter_mut().for_each(|rotations| rotations.table.clear());
         self.batch = batch;
         self.next_op = 0;
         Ok(())
@@ -298,7 +284,16 @@ impl Backend for Cpu {
         unsafe { &mut logits.row_mut(output)[..logits.width] }
     }
 
+    fn handover(&self) -> Vec<Vec<f32>> {
+        let copy = |buffer: &Rows| {
+            // SAFETY: only `poll` writes the buffers.
+            let rows = (0..self.batch.rows.len()).map(|row| unsafe { &buffer.row(row)[..buffer.width] });
+            rows.collect::<Vec<_>>().concat()
+        };
+        self.plan.handover.iter().map(|&buffer| copy(&self.buffers[buffer])).collect()
+    }
+
     fn cache_bytes(&self) -> u64 {
-        self.cache.bytes()
+        self.cache.bytes() + self.states.bytes()
     }
 }

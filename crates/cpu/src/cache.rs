@@ -3,7 +3,11 @@
 //! A head's page of keys is one float panel, with a column for each position. Its page of values is a
 //! panel for every 16 dimensions, with a step for each position.
 
-use minnow_engine::{Result, pages::PAGE_TOKENS, spec::Heads};
+use minnow_engine::{
+    Result,
+    pages::{CacheSize, PAGE_TOKENS},
+    spec::{CacheShape, Heads},
+};
 
 use crate::{
     Isa,
@@ -15,11 +19,21 @@ use crate::{
 /// reads long runs of memory.
 const SLAB_PAGES: usize = SPAN_PAGES;
 
-pub struct Cache {
-    /// Each layer's heads, and where it starts in a slab.
-    layers: Vec<(Heads, usize)>,
-    slab_bytes: u64,
+#[derive(Default)]
+struct Slabs {
+    bytes_each: u64,
     slabs: Vec<Allocation>,
+}
+
+pub struct Cache {
+    /// Each layer's shape, and where it starts in a slab.
+    layers: Vec<(CacheShape, usize)>,
+    /// Of the layers with no window, and of those with one.
+    kinds: [Slabs; 2],
+}
+
+fn kind(shape: &CacheShape) -> usize {
+    shape.reach.window().is_some().into()
 }
 
 /// The size of one head's page of keys, or of values.
@@ -28,37 +42,41 @@ fn page_bytes(heads: &Heads) -> usize {
 }
 
 impl Cache {
-    pub fn new(shapes: &[Heads]) -> Self {
-        let mut slab_bytes = 0;
-        let place = |heads: &Heads| {
+    pub fn new(shapes: &[CacheShape]) -> Self {
+        let mut kinds = <[Slabs; 2]>::default();
+        let place = |shape: &CacheShape| {
+            let bytes = &mut kinds[kind(shape)].bytes_each;
             // If this wraps, a slab is too large to allocate, and the offset is never used.
-            let offset = slab_bytes as usize;
-            slab_bytes += (2 * SLAB_PAGES * heads.key_value) as u64 * page_bytes(heads) as u64;
-            (*heads, offset)
+            let offset = *bytes as usize;
+            *bytes += (2 * SLAB_PAGES * shape.heads.key_value) as u64 * page_bytes(&shape.heads) as u64;
+            (*shape, offset)
         };
-        Self { layers: shapes.iter().map(place).collect(), slab_bytes, slabs: Vec::new() }
+        Self { layers: shapes.iter().map(place).collect(), kinds }
     }
 
-    pub fn reserve(&mut self, pages: usize) -> Result<()> {
-        while self.slabs.len() * SLAB_PAGES < pages {
-            self.slabs.push(Allocation::zeroed(self.slab_bytes)?);
+    pub fn reserve(&mut self, size: CacheSize) -> Result<()> {
+        for (Slabs { bytes_each, slabs }, pages) in self.kinds.iter_mut().zip([size.pages, size.window_pages])
+        {
+            while *bytes_each > 0 && slabs.len() * SLAB_PAGES < pages {
+                slabs.push(Allocation::zeroed(*bytes_each)?);
+            }
         }
         Ok(())
     }
 
     pub fn bytes(&self) -> u64 {
-        self.slabs.len() as u64 * self.slab_bytes
+        self.kinds.iter().map(|kind| kind.slabs.len() as u64 * kind.bytes_each).sum()
     }
 
-    pub fn heads(&self, layer: usize) -> Heads {
+    pub fn shape(&self, layer: usize) -> CacheShape {
         self.layers[layer].0
     }
 
     /// The keys and the values of one head in one page.
     pub fn page(&self, layer: usize, head: usize, page: usize) -> [*mut u8; 2] {
-        let (heads, offset) = &self.layers[layer];
+        let (shape @ CacheShape { heads, .. }, offset) = &self.layers[layer];
         assert!(head < heads.key_value, "the head must exist");
-        let start = self.slabs[page / SLAB_PAGES].start().wrapping_add(*offset);
+        let start = self.kinds[kind(shape)].slabs[page / SLAB_PAGES].start().wrapping_add(*offset);
         [0, 1].map(|half| {
             start.wrapping_add(((2 * head + half) * SLAB_PAGES + page % SLAB_PAGES) * page_bytes(heads))
         })
@@ -77,7 +95,7 @@ impl Cache {
         rows: [&[f32]; 2],
     ) {
         const AT_ONCE: usize = 4 * PANEL;
-        let size = self.heads(layer).size;
+        let size = self.shape(layer).heads.size;
         let [keys, values] = self.page(layer, head, page).map(<*mut u8>::cast::<u16>);
         let [key, value] = rows.map(|row| row[head * size..][..size].chunks(AT_ONCE));
         let (mut key_halves, mut value_halves) = ([0; AT_ONCE], [0; AT_ONCE]);

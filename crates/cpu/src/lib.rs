@@ -9,12 +9,16 @@
 mod attention;
 mod backend;
 mod cache;
+mod experts;
 mod kernels;
 mod matmul;
 mod matrix;
 mod memory;
 mod pool;
+mod rows;
 mod simd;
+mod states;
+mod weights;
 
 pub use backend::Cpu;
 pub use pool::{Helper, MAX_THREADS, Pool};

@@ -24,7 +24,7 @@ use crate::{
     memory::Allocation,
 };
 
-/// Matrices share allocations of about this size: large enough for huge pages, and far below the
+/// Matrices share allocations of up to this size: large enough for huge pages, and far below the
 /// 2 GiB at which one allocation stops in wasm.
 const SLAB_BYTES: u64 = 256 << 20;
 
@@ -50,12 +50,20 @@ fn packed_bytes(weight: &Weight) -> u64 {
 
 impl Matrix {
     pub fn allocate_all(mut weights: &[Weight]) -> Result<Vec<Self>> {
+        let total: u64 = weights.iter().map(packed_bytes).sum();
+        ensure!(
+            usize::try_from(total).is_ok(),
+            OutOfMemory,
+            "the weights need {} MB, and WebAssembly can address only 4 GiB; use the GPU, or a smaller file",
+            total.div_ceil(1_000_000)
+        );
         let mut matrices = Vec::new();
         while !weights.is_empty() {
             let (mut count, mut bytes) = (0, 0);
-            while count < weights.len() && bytes < SLAB_BYTES {
-                bytes += packed_bytes(&weights[count]);
-                count += 1;
+            while let Some(next) = weights.get(count).map(packed_bytes)
+                && (count == 0 || bytes + next <= SLAB_BYTES)
+            {
+                (count, bytes) = (count + 1, bytes + next);
             }
             let (slab, mut offset) = (Arc::new(Allocation::uninitialised(bytes)?), 0);
             for &weight in &weights[..count] {
@@ -66,6 +74,19 @@ impl Matrix {
             weights = &weights[count..];
         }
         Ok(matrices)
+    }
+
+    /// Some whole panels of a loaded matrix, such as one expert's.
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        assert!(self.is_loaded() && rows.end <= self.weight.rows, "the rows must be loaded");
+        assert!(rows.start.is_multiple_of(PANEL), "the rows must start a panel");
+        Self {
+            weight: Weight { rows: rows.len(), ..self.weight },
+            slab: Arc::clone(&self.slab),
+            offset: self.offset + rows.start / PANEL * self.panel_bytes,
+            loaded_rows: rows.len(),
+            ..*self
+        }
     }
 
     pub fn panels(&self) -> usize {

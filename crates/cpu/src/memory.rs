@@ -2,6 +2,7 @@
 
 use std::{
     alloc::{Layout, alloc, dealloc},
+    ops::Range,
     ptr::NonNull,
     slice,
 };
@@ -97,6 +98,17 @@ impl Rows {
     pub fn at(&self, row: usize, end: usize) -> *mut f32 {
         assert!(row <= end && end * self.stride * 4 <= self.memory.len(), "rows must be reserved");
         self.memory.start().cast::<f32>().wrapping_add(row * self.stride)
+    }
+
+    /// Some columns of a row.
+    ///
+    /// # Safety
+    /// Nothing else uses them while the slice lives.
+    #[expect(clippy::mut_from_ref, reason = "threads share the matrix and take some columns each")]
+    pub unsafe fn columns_mut(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
+        assert!(columns.start <= columns.end && columns.end <= self.stride, "the columns must be in the row");
+        // SAFETY: inside the row, as just checked; the caller rules out other users.
+        unsafe { slice::from_raw_parts_mut(self.at(row, row + 1).add(columns.start), columns.len()) }
     }
 
     /// A row with its padding.

@@ -3,14 +3,16 @@
 use alloc::vec::Vec;
 use core::{
     any::Any,
+    ops::Range,
     task::{Poll, Waker},
 };
 
 use crate::{
     Result, Token,
     generation::Choice,
-    pages::{PAGE_TOKENS, PageId},
+    pages::{CacheSize, PAGE_TOKENS, PageId},
     plan::Plan,
+    spec::Reach,
     weights::WeightId,
 };
 
@@ -23,9 +25,32 @@ pub const LOAD_ROWS: usize = 16;
 pub struct Row {
     pub token: Token,
     pub position: u32,
-    /// An index into [`Batch::page_tables`].
+    /// An index into [`Batch::sequences`].
     pub sequence: usize,
     pub wants_logits: bool,
+}
+
+/// Where a sequence keeps what its later rows need.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Places {
+    /// The pages that hold its positions up to `end`.
+    pub pages: Vec<PageId>,
+    /// The same for layers with a window, which have pages of their own. An entry that no row of the batch can
+    /// see may name any page.
+    pub window_pages: Vec<PageId>,
+    /// The state that its first row continues. With none it starts from zeros.
+    pub state_before: Option<PageId>,
+    /// Where the state after its last row goes. It may be the same one.
+    pub state_after: PageId,
+    /// The position after its last row.
+    pub end: usize,
+}
+
+impl Places {
+    pub fn table(&self, reach: Reach) -> &[PageId] {
+        if reach.window().is_some() { &self.window_pages } else { &self.pages }
+    }
 }
 
 /// Rows from any number of sequences. Prefill, decode and a mix of the two are all batches.
@@ -34,8 +59,7 @@ pub struct Row {
 pub struct Batch {
     /// A sequence's rows are adjacent and in order.
     pub rows: Vec<Row>,
-    /// For each sequence, the pages that hold its positions up to its last row.
-    pub page_tables: Vec<Vec<PageId>>,
+    pub sequences: Vec<Places>,
     /// The rows of each [`Op::Receive`](crate::plan::Op::Receive).
     pub inputs: Vec<Vec<f32>>,
     /// Empty, or one for each output: the back end then gives tokens in place of logits.
@@ -46,25 +70,70 @@ pub struct Batch {
 
 impl Batch {
     /// Adds `tokens` from `position` on. The last `outputs` of them get logits.
-    pub fn push(&mut self, tokens: &[Token], position: usize, pages: &[PageId], outputs: usize) {
-        let sequence = self.page_tables.len();
-        self.page_tables.push(pages[..(position + tokens.len()).div_ceil(PAGE_TOKENS)].to_vec());
+    ///
+    /// Until the caller changes what this returns, windows use `pages` too, and the state is number 0.
+    pub fn push(
+        &mut self,
+        tokens: &[Token],
+        position: usize,
+        pages: &[PageId],
+        outputs: usize,
+    ) -> &mut Places {
+        let (sequence, end) = (self.sequences.len(), position + tokens.len());
         self.rows.extend(tokens.iter().enumerate().map(|(index, &token)| Row {
             token,
             position: (position + index) as u32,
             sequence,
             wants_logits: index + outputs >= tokens.len(),
         }));
+        let (pages, state_before) =
+            (pages[..end.div_ceil(PAGE_TOKENS)].to_vec(), (position > 0).then_some(0));
+        self.sequences.push(Places { window_pages: pages.clone(), pages, state_before, state_after: 0, end });
+        &mut self.sequences[sequence]
+    }
+
+    /// A batch of one sequence that has the whole cache to itself.
+    pub fn alone(tokens: &[Token], position: usize, outputs: usize, cache: CacheSize) -> Self {
+        let mut batch = Self::default();
+        let pages: Vec<_> = (0..(position + tokens.len()).div_ceil(PAGE_TOKENS) as PageId).collect();
+        let ring = cache.window_pages.max(1) as PageId;
+        batch.push(tokens, position, &pages, outputs).window_pages.iter_mut().for_each(|page| *page %= ring);
+        batch
     }
 
     /// The page and the slot in it where a sequence keeps `position`.
-    pub fn locate(&self, sequence: usize, position: usize) -> (usize, usize) {
-        (self.page_tables[sequence][position / PAGE_TOKENS] as usize, position % PAGE_TOKENS)
+    pub fn locate(&self, sequence: usize, position: usize, reach: Reach) -> (usize, usize) {
+        (self.sequences[sequence].table(reach)[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS)
     }
 
-    /// How many pages a back end needs to have for this batch.
-    pub fn pages_spanned(&self) -> usize {
-        self.page_tables.iter().flatten().max().map_or(0, |&last| last as usize + 1)
+    /// The positions that a row attends to.
+    pub fn visible(&self, row: &Row, reach: Reach) -> Range<usize> {
+        let end = row.position as usize + 1;
+        match reach {
+            Reach::Past => 0..end,
+            Reach::Window(size) => end.saturating_sub(size)..end,
+            Reach::Whole => 0..self.sequences[row.sequence].end,
+        }
+    }
+
+    /// Each sequence that has rows, with their numbers.
+    pub fn runs(&self) -> Vec<(&Places, Range<usize>)> {
+        let (mut runs, mut first) = (Vec::new(), 0);
+        for rows in self.rows.chunk_by(|a, b| a.sequence == b.sequence) {
+            runs.push((&self.sequences[rows[0].sequence], first..first + rows.len()));
+            first += rows.len();
+        }
+        runs
+    }
+
+    /// How large a cache this batch needs.
+    pub fn spanned(&self) -> CacheSize {
+        let count = |ids: &[PageId]| ids.iter().max().map_or(0, |&last| last as usize + 1);
+        self.sequences.iter().fold(CacheSize::default(), |size, places| CacheSize {
+            pages: size.pages.max(count(&places.pages)),
+            window_pages: size.window_pages.max(count(&places.window_pages)),
+            states: size.states.max(count(&[places.state_before.unwrap_or(0), places.state_after])),
+        })
     }
 }
 
@@ -75,8 +144,7 @@ pub struct Capacity {
     pub rows: usize,
     /// Rows that want logits, and also sequences.
     pub outputs: usize,
-    /// The pages of the cache.
-    pub pages: usize,
+    pub cache: CacheSize,
     /// Whether batches may bring [`Batch::choices`].
     pub chooses: bool,
 }
@@ -121,6 +189,12 @@ pub trait Backend: Any {
 
     /// The logits of the finished batch's `output`th row that wanted them.
     fn logits(&mut self, output: usize) -> &mut [f32];
+
+    /// Every row of the finished batch in each of [`Plan::handover`]. Only a back end that can run the first
+    /// layers of a split has them.
+    fn handover(&self) -> Vec<Vec<f32>> {
+        Vec::new()
+    }
 
     fn selection(&self) -> Selection {
         Selection::Logits

@@ -8,13 +8,13 @@
 
 extern crate alloc;
 
+pub mod activation;
 pub mod arch;
 pub mod backend;
 mod error;
 pub mod format;
 pub mod generation;
 pub mod gguf;
-mod miniature;
 pub mod pages;
 pub mod plan;
 pub mod reference;

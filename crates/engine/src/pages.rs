@@ -4,12 +4,52 @@ use alloc::{collections::BTreeMap, vec::Vec};
 
 use hashbrown::HashMap;
 
-use crate::Token;
+use crate::{Token, backend::MAX_CHAIN, scheduler::MAX_PROMPT_ROWS};
 
 pub type PageId = u32;
 
 /// Positions in a page.
 pub const PAGE_TOKENS: usize = 16;
+
+/// States beyond one for each sequence. They hold the snapshots that later prompts start from.
+const SPARE_STATES: usize = 2;
+
+/// How many of each kind of page there are. A recurrent state is managed as a page.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct CacheSize {
+    pub pages: usize,
+    pub window_pages: usize,
+    pub states: usize,
+}
+
+/// What a plan asks of the scheduler.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheNeeds {
+    /// The longest window of any layer.
+    pub window: Option<usize>,
+    pub has_state: bool,
+    /// Whether a sequence must come in one batch, with an output for every row.
+    pub is_whole: bool,
+}
+
+impl CacheNeeds {
+    /// Enough for `sequences` that have `context` positions between them.
+    pub fn size(&self, context: usize, sequences: usize) -> CacheSize {
+        let pages = context.div_ceil(PAGE_TOKENS);
+        // A sequence holds its window and its rows under way, and neither end need be that of a page.
+        let in_windows = |window: usize| {
+            sequences
+                .saturating_mul((window + MAX_CHAIN) / PAGE_TOKENS + 2)
+                .saturating_add(MAX_PROMPT_ROWS / PAGE_TOKENS + sequences)
+        };
+        CacheSize {
+            pages,
+            window_pages: self.window.map_or(0, |window| in_windows(window).min(pages)),
+            states: if self.has_state { sequences + SPARE_STATES } else { 0 },
+        }
+    }
+}
 
 /// Stands for a run of whole pages of tokens. Ids are never reused, so a match is exact: unlike a
 /// hash, it cannot collide.
@@ -46,10 +86,6 @@ impl PagePool {
             published: HashMap::new(),
             counter: 0,
         }
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.capacity
     }
 
     pub fn held(&self) -> usize {
@@ -93,15 +129,20 @@ impl PagePool {
         }
     }
 
+    /// The longer prefix, if a page continues `prefix` with `tokens`.
+    pub fn find(&self, prefix: Prefix, tokens: &[Token; PAGE_TOKENS]) -> Option<Prefix> {
+        self.published.get(&(prefix, *tokens)).map(|found| found.1)
+    }
+
     /// Takes a share of the page that continues `prefix` with `tokens`, if there is one.
-    pub fn share(&mut self, prefix: Prefix, tokens: &[Token; PAGE_TOKENS]) -> Option<(PageId, Prefix)> {
-        let (id, longer) = *self.published.get(&(prefix, *tokens))?;
+    pub fn share(&mut self, prefix: Prefix, tokens: &[Token; PAGE_TOKENS]) -> Option<PageId> {
+        let (id, _) = *self.published.get(&(prefix, *tokens))?;
         let page = &mut self.pages[id as usize];
         if page.holders == 0 {
             self.idle.remove(&page.released_at);
         }
         page.holders += 1;
-        Some((id, longer))
+        Some(id)
     }
 
     /// Offers a full page for sharing, unless another already has its contents. Returns the longer prefix.

@@ -1,10 +1,10 @@
-//! The tensors of a model, as an architecture claims them.
+//! The matrices and vectors that a plan uses, and where they lie in a file.
 
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::{borrow::Cow, string::String, vec::Vec};
 
-use crate::{Result, bail, ensure, error, format::TensorType, gguf::TensorInfo};
+use crate::{Result, ensure, format::TensorType};
 
-/// An index into [`Header::tensors`](crate::gguf::Header::tensors), and into [`Plan::weights`](crate::plan::Plan).
+/// An index into [`Plan::weights`](crate::plan::Plan).
 pub type WeightId = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,11 @@ impl Weight {
         self.row_bytes() as u64 * self.rows as u64
     }
 
+    pub fn loaded_bytes(&self) -> u64 {
+        let kind = if self.is_matrix { self.kind } else { TensorType::F32 };
+        kind.loaded_bytes(self.columns) as u64 * self.rows as u64
+    }
+
     /// Widens a vector to f32.
     pub fn decode_vector(&self, bytes: &[u8], out: &mut [f32]) -> Result<()> {
         self.kind.decode(bytes, &mut out[..self.columns]);
@@ -42,66 +47,34 @@ pub fn ensure_finite(is_finite: bool) -> Result<()> {
 /// Far above any real model's width or vocabulary, and low enough that a row's size fits 32 bits.
 pub const MAX_SIDE: usize = 1 << 22;
 
-/// Hands out tensors by name and shape, and notices any that nothing asked for.
-pub struct Claims<'a> {
-    tensors: &'a [TensorInfo],
-    by_name: BTreeMap<&'a str, WeightId>,
-    claimed: Vec<Option<Weight>>,
+/// A weight is some rows of a tensor, so that no back end needs to know which matrices a file has joined.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub tensor: String,
+    pub shard: usize,
+    pub offset: u64,
+    /// The rows come in runs of this many, which start `run_step` rows apart.
+    pub run_rows: usize,
+    pub run_step: usize,
 }
 
-impl<'a> Claims<'a> {
-    pub fn new(tensors: &'a [TensorInfo]) -> Result<Self> {
-        let mut by_name = BTreeMap::new();
-        for (id, TensorInfo { name, .. }) in tensors.iter().enumerate() {
-            ensure!(by_name.insert(&name[..], id).is_none(), CorruptModel, "tensor {name} appears twice");
+impl Source {
+    /// The offset of a row in the shard, and how many rows are adjacent from there on.
+    pub fn locate(&self, weight: &Weight, row: usize) -> (u64, usize) {
+        let (run, within) = (row / self.run_rows, row % self.run_rows);
+        let rows_before = run as u64 * self.run_step as u64 + within as u64;
+        (self.offset + rows_before * weight.row_bytes() as u64, self.run_rows - within)
+    }
+
+    /// All of the weight, from shards that are in memory.
+    pub fn read<'a>(&self, weight: &Weight, shards: &[&'a [u8]]) -> Cow<'a, [u8]> {
+        let run = |row| {
+            let (offset, rows) = self.locate(weight, row);
+            &shards[self.shard][offset as usize..][..rows * weight.row_bytes()]
+        };
+        match (0..weight.rows).step_by(self.run_rows).map(run).collect::<Vec<_>>()[..] {
+            [whole] => whole.into(),
+            ref runs => runs.concat().into(),
         }
-        Ok(Self { tensors, by_name, claimed: alloc::vec![None; tensors.len()] })
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.by_name.contains_key(name)
-    }
-
-    fn find(&self, name: &str) -> Result<WeightId> {
-        self.by_name.get(name).copied().ok_or_else(|| error!(CorruptModel, "tensor {name} is missing"))
-    }
-
-    pub fn rows(&self, name: &str) -> Result<usize> {
-        let rows = self.tensors[self.find(name)?].shape.get(1).copied().unwrap_or(1);
-        Ok(usize::try_from(rows).unwrap_or(usize::MAX))
-    }
-
-    pub fn matrix(&mut self, name: &str, columns: usize, rows: usize) -> Result<WeightId> {
-        self.claim(name, columns, rows, true)
-    }
-
-    pub fn vector(&mut self, name: &str, length: usize) -> Result<WeightId> {
-        self.claim(name, length, 1, false)
-    }
-
-    fn claim(&mut self, name: &str, columns: usize, rows: usize, is_matrix: bool) -> Result<WeightId> {
-        let id = self.find(name)?;
-        let TensorInfo { shape, kind, .. } = &self.tensors[id];
-        let expected = [columns as u64, rows as u64, 1, 1];
-        ensure!(
-            expected.iter().enumerate().all(|(axis, size)| shape.get(axis).unwrap_or(&1) == size),
-            CorruptModel,
-            "tensor {name} has the shape {shape:?}, but the metadata implies [{columns}, {rows}]"
-        );
-        ensure!(columns.max(rows) <= MAX_SIDE, UnsupportedModel, "tensor {name} is too large: {shape:?}");
-        self.claimed[id] = Some(Weight { kind: *kind, columns, rows, is_matrix });
-        Ok(id)
-    }
-
-    /// An unused tensor means that the model computes something the plan does not.
-    pub fn finish(self) -> Result<Vec<Weight>> {
-        if let Some(unused) = self.claimed.iter().position(Option::is_none) {
-            let name = &self.tensors[unused].name;
-            bail!(
-                UnsupportedModel,
-                "the model has a tensor that Minnow would not use, {name}, so it cannot run"
-            );
-        }
-        Ok(self.claimed.into_iter().flatten().collect())
     }
 }

@@ -163,9 +163,8 @@ impl Backend for Gpu {
         let mut values = vec![0.0; weight.columns];
         weight.decode_vector(bytes, &mut values)?;
         self.tables.learn(id, &values);
-        for slice in &self.memory.weights[id] {
-            self.device.handles.queue.write_buffer(&slice.buffer, 0, cast_slice(&values));
-        }
+        let start = WORD * self.memory.vector_start(id) as u64;
+        self.device.handles.queue.write_buffer(&self.memory.vectors, start, cast_slice(&values));
         Ok(())
     }
 

@@ -4,9 +4,10 @@ use std::future::poll_fn;
 
 use minnow_engine::{
     Result, Token,
-    backend::{Backend, Batch, Capacity},
+    backend::{Backend, Batch, Capacity, Selection},
     ensure,
     generation::{Random, Sampler, Sampling},
+    pages::CacheSize,
     plan::{Op, Plan},
     reference::Reference,
 };
@@ -23,12 +24,12 @@ async fn run(gpu: &mut Gpu, batch: Batch) -> Result<()> {
 
 pub async fn known_answer(device: Device, plan: Plan) -> Result<()> {
     const PAGES: usize = 6;
-    let mut gpu =
-        Gpu::new(&device, plan.clone(), Capacity { rows: 16, outputs: 16, pages: PAGES, chooses: true })?;
+    let cache = CacheSize { pages: PAGES, window_pages: PAGES, states: 2 };
+    let mut gpu = Gpu::new(&device, plan.clone(), Capacity { rows: 16, outputs: 16, cache, chooses: true })?;
     let (mut reference, mut random) = (Reference::new(plan.clone())?, Random::new(0));
-    for (id, weight) in plan.weights.iter().enumerate() {
-        let is_multiplied =
-            plan.ops.iter().any(|op| matches!(op, Op::MatMul { weight, .. } if *weight == id));
+    for (id, weight) in plan.weights.iter().enumerate().filter(|(_, weight)| weight.rows > 0) {
+        let mut products = plan.ops.iter().filter(|op| matches!(op, Op::MatMul { .. } | Op::Experts { .. }));
+        let is_multiplied = products.any(|op| op.weights().any(|weight| weight == id));
         let size = if is_multiplied { (weight.columns as f32).sqrt().recip() } else { 1.0 };
         let bytes = weight.kind.random(weight.columns * weight.rows, size, &mut random);
         gpu.load(id, 0, &bytes)?;
@@ -39,7 +40,7 @@ pub async fn known_answer(device: Device, plan: Plan) -> Result<()> {
     let tokens: Vec<Token> = (0..16).collect();
     let mut batches = [Batch::default(), Batch::default()];
     batches[0].push(&tokens, 0, &[0], 12);
-    batches[1].push(&tokens[..1], 16 * PAGES - 1, &[0; PAGES], 1);
+    batches[1].push(&tokens[..1], 16 * PAGES - 1, &[0; PAGES], 1).state_after = 1;
     for batch in &batches {
         run(&mut gpu, batch.clone()).await?;
         reference.run(batch.clone())?;
@@ -55,6 +56,9 @@ pub async fn known_answer(device: Device, plan: Plan) -> Result<()> {
         }
     }
 
+    if gpu.selection() == Selection::Logits {
+        return Ok(());
+    }
     let [_, mut batch] = batches;
     let sampler = Sampler::new(Sampling { temperature: 2.0, ..Sampling::default() }, &[]);
     let expected = sampler.choose(gpu.logits(0));

@@ -1,46 +1,67 @@
 //! Groups a plan's operations into the stages that one shader can do.
 
 use minnow_engine::{
-    plan::{BufferId, Op, Plan},
+    activation::Activation,
+    plan::{BufferId, Index, Op, Plan},
     rope::Rope,
-    spec::Norm,
+    spec::{DeltaRule, Experts, Norm, Scores},
     weights::WeightId,
 };
 
-/// With their outputs, the input and a norm's gains, three fill WebGPU's eight storage bindings.
+/// With their outputs, the input and the vectors, three fill WebGPU's eight storage bindings.
 pub const MAX_MATRICES: usize = 3;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub enum Finish {
     Store,
-    Add,
+    /// This many times the product is added.
+    Add(f32),
     /// The first product gates the second.
-    Gate,
+    Gate(Activation),
+}
+
+pub struct Output {
+    pub weight: WeightId,
+    pub bias: Option<WeightId>,
+    pub out: BufferId,
 }
 
 pub struct Products {
     pub input: BufferId,
     pub norm: Option<Norm>,
-    pub outputs: Vec<(WeightId, BufferId)>,
+    pub outputs: Vec<Output>,
     pub finish: Finish,
 }
 
+#[derive(Default)]
 pub struct RotateStore {
     pub rope: Option<Rope>,
-    /// The buffer to rotate in place, and its head size.
+    /// For each head of the query, the key and the value.
+    pub norms: [Option<Norm>; 3],
+    /// The buffer to change in place, and its head size.
     pub query: Option<(BufferId, usize)>,
     /// The cache, the key and the value.
     pub store: Option<(usize, BufferId, BufferId)>,
 }
 
+/// The arguments of the operations of the same names.
+pub enum Change {
+    Activate(Activation, Option<(BufferId, usize)>),
+    Add(BufferId, f32),
+    Scale(WeightId),
+}
+
 pub enum Stage {
-    Embed { table: WeightId, out: BufferId },
-    Norm { input: BufferId, norm: Norm, out: BufferId },
+    Embed { table: WeightId, index: Index, out: BufferId },
+    Norm { input: BufferId, norm: Norm, out: BufferId, added: Option<f32> },
     Products(Products),
     RotateStore(RotateStore),
-    Keep([BufferId; 2]),
-    Attention { cache: usize, query: BufferId, out: BufferId },
-    Elementwise { input: BufferId, out: BufferId, finish: Finish },
+    Keep,
+    Attention { cache: usize, query: BufferId, scores: Scores, out: BufferId },
+    Elementwise { out: BufferId, change: Change },
+    Convolve { state: usize, buffer: BufferId, taps: WeightId },
+    Recur { state: usize, inputs: [BufferId; 3], rule: DeltaRule, out: BufferId },
+    Experts { input: BufferId, scores: BufferId, experts: Experts, out: BufferId },
 }
 
 struct Fuser<'a> {
@@ -52,41 +73,46 @@ struct Fuser<'a> {
 pub fn stages(plan: &Plan, is_whole: &dyn Fn(WeightId) -> bool) -> Vec<Stage> {
     let (fuser, mut rest, mut stages) = (Fuser { plan, is_whole }, &plan.ops[..], Vec::new());
     while let [op, after @ ..] = rest {
+        let alone = |stage| (stage, after);
+        let elementwise = |out, change| alone(Stage::Elementwise { out, change });
         let (stage, after) = match *op {
             // The host writes it, before the pass.
             Op::Receive { .. } => {
                 rest = after;
                 continue;
             }
-            Op::Embed { table, out } => (Stage::Embed { table, out }, after),
-            Op::Norm { input, norm, out } => fuser
-                .normed_products(input, norm, out, after)
-                .unwrap_or((Stage::Norm { input, norm, out }, after)),
+            Op::Embed { table, index, out } => alone(Stage::Embed { table, index, out }),
+            Op::Norm { input, norm, out } => (fuser.heads_and_store(rest))
+                .or_else(|| fuser.normed_products(input, norm, out, after))
+                .unwrap_or_else(|| fuser.norm(input, norm, out, after)),
             Op::MatMul { input, .. } => {
                 let (products, after) = fuser.products(input, rest);
                 (Stage::Products(products), after)
             }
-            Op::Rope { buffer, head_size, rope } => {
-                let (store, after) = fuser.store_after(buffer, head_size, rope, after);
-                (
-                    Stage::RotateStore(RotateStore {
-                        rope: Some(rope),
-                        query: Some((buffer, head_size)),
-                        store,
-                    }),
-                    after,
-                )
+            Op::Rope { buffer, head_size, rope } => fuser.heads_and_store(rest).unwrap_or_else(|| {
+                let query = Some((buffer, head_size));
+                alone(Stage::RotateStore(RotateStore { rope: Some(rope), query, ..RotateStore::default() }))
+            }),
+            Op::CacheWrite { cache, key, value } => alone(Stage::RotateStore(RotateStore {
+                store: Some((cache, key, value)),
+                ..RotateStore::default()
+            })),
+            Op::KeepOutputRows => alone(Stage::Keep),
+            Op::Attention { cache, query, scores, out } => {
+                alone(Stage::Attention { cache, query, scores, out })
             }
-            Op::CacheWrite { cache, key, value } => (
-                Stage::RotateStore(RotateStore { rope: None, query: None, store: Some((cache, key, value)) }),
-                after,
-            ),
-            Op::KeepOutputRows { buffers } => (Stage::Keep(buffers), after),
-            Op::Attention { cache, query, out } => (Stage::Attention { cache, query, out }, after),
-            Op::GatedActivation { gate, up } => {
-                (Stage::Elementwise { input: up, out: gate, finish: Finish::Gate }, after)
+            Op::Activate { buffer, activation, times } => {
+                elementwise(buffer, Change::Activate(activation, times))
             }
-            Op::Add { input, sum } => (Stage::Elementwise { input, out: sum, finish: Finish::Add }, after),
+            Op::Add { input, factor, sum } => elementwise(sum, Change::Add(input, factor)),
+            Op::Scale { buffer, by } => elementwise(buffer, Change::Scale(by)),
+            Op::Convolve { state, buffer, taps } => alone(Stage::Convolve { state, buffer, taps }),
+            Op::Recur { state, mixed, decay, strength, rule, out } => {
+                alone(Stage::Recur { state, inputs: [mixed, decay, strength], rule, out })
+            }
+            Op::Experts { input, scores, experts, out } => {
+                alone(Stage::Experts { input, scores, experts, out })
+            }
         };
         stages.push(stage);
         rest = after;
@@ -94,43 +120,63 @@ pub fn stages(plan: &Plan, is_whole: &dyn Fn(WeightId) -> bool) -> Vec<Stage> {
     stages
 }
 
+/// Whether it is a plain root-mean-square norm of runs of `size`.
+fn is_plain(norm: Norm, size: usize) -> bool {
+    norm.size == size && !norm.is_centred && norm.bias.is_none()
+}
+
 impl Fuser<'_> {
     /// Whether nothing after this point needs what the buffer now holds.
     fn is_spent(&self, buffer: BufferId, later: &[Op]) -> bool {
-        let next_use = later.iter().find(|op| op.reads().contains(&buffer) || op.writes() == Some(buffer));
-        next_use.map_or(buffer != self.plan.logits, |op| !op.reads().contains(&buffer))
+        !self.plan.needs(buffer, later)
+    }
+
+    /// The factor and the sum, if `ops` start by adding `added` to a buffer other than `input`, and need it no more.
+    fn sum_after<'a>(
+        &self,
+        input: BufferId,
+        added: BufferId,
+        ops: &'a [Op],
+    ) -> Option<(f32, BufferId, &'a [Op])> {
+        let [Op::Add { input: next, factor, sum }, after @ ..] = ops else { return None };
+        (*next == added && *sum != input && self.is_spent(added, after)).then_some((*factor, *sum, after))
+    }
+
+    fn norm<'a>(&self, input: BufferId, norm: Norm, out: BufferId, ops: &'a [Op]) -> (Stage, &'a [Op]) {
+        match self.sum_after(input, out, ops) {
+            Some((factor, sum, after)) => (Stage::Norm { input, norm, out: sum, added: Some(factor) }, after),
+            None => (Stage::Norm { input, norm, out, added: None }, ops),
+        }
     }
 
     /// The products of `input` that `ops` start with, and the operations after them.
     fn products<'a>(&self, input: BufferId, mut ops: &'a [Op]) -> (Products, &'a [Op]) {
-        let mut outputs: Vec<(WeightId, BufferId)> = Vec::new();
-        while let [Op::MatMul { input: next, weight, out }, after @ ..] = ops
-            && *next == input
+        let mut outputs: Vec<Output> = Vec::new();
+        while let &[Op::MatMul { input: next, weight, bias, out }, ref after @ ..] = ops
+            && next == input
             && outputs.len() < MAX_MATRICES
             && outputs
                 .iter()
-                .all(|other| other.1 != *out && (self.is_whole)(other.0) && (self.is_whole)(*weight))
+                .all(|other| other.out != out && (self.is_whole)(other.weight) && (self.is_whole)(weight))
         {
-            outputs.push((*weight, *out));
+            outputs.push(Output { weight, bias, out });
             ops = after;
         }
-        let (finish, after) = match (&mut outputs[..], ops) {
-            ([(_, out)], [Op::Add { input: added, sum }, after @ ..])
-                if added == out && *sum != input && self.is_spent(*added, after) =>
-            {
-                *out = *sum;
-                (Finish::Add, after)
-            }
-            ([first, second], [Op::GatedActivation { gate, up }, after @ ..])
-                if (first.1, second.1) == (*gate, *up) && self.is_spent(*up, after) =>
-            {
-                // The second product writes the result.
-                (first.1, second.1) = (*up, *gate);
-                (Finish::Gate, after)
-            }
-            _ => (Finish::Store, ops),
-        };
-        (Products { input, norm: None, outputs, finish }, after)
+        let mut finish = Finish::Store;
+        if let [only] = &mut outputs[..]
+            && let Some((factor, sum, after)) = self.sum_after(input, only.out, ops)
+        {
+            (only.out, finish, ops) = (sum, Finish::Add(factor), after);
+        } else if let [first @ Output { bias: None, .. }, second @ Output { bias: None, .. }] =
+            &mut outputs[..]
+            && let &[Op::Activate { buffer, activation, times: Some((up, 0)) }, ref after @ ..] = ops
+            && (first.out, second.out) == (buffer, up)
+            && self.is_spent(up, after)
+        {
+            // The second product writes the result.
+            (first.out, second.out, finish, ops) = (up, buffer, Finish::Gate(activation), after);
+        }
+        (Products { input, norm: None, outputs, finish }, ops)
     }
 
     fn normed_products<'a>(
@@ -141,28 +187,41 @@ impl Fuser<'_> {
         ops: &'a [Op],
     ) -> Option<(Stage, &'a [Op])> {
         let (products, after) = self.products(normed, ops);
-        let writes_input = products.outputs.iter().any(|output| output.1 == input);
-        (!products.outputs.is_empty() && !writes_input && self.is_spent(normed, after))
+        let writes_input = products.outputs.iter().any(|output| output.out == input);
+        let suits = is_plain(norm, self.plan.buffers[input]) && norm.gains.is_some();
+        (suits && !products.outputs.is_empty() && !writes_input && self.is_spent(normed, after))
             .then_some((Stage::Products(Products { input, norm: Some(norm), ..products }), after))
     }
 
-    /// The cache write that follows a query's rotation, if its key is rotated in the same way.
-    fn store_after<'a>(
-        &self,
-        query: BufferId,
-        head_size: usize,
-        rope: Rope,
-        ops: &'a [Op],
-    ) -> (Option<(usize, BufferId, BufferId)>, &'a [Op]) {
-        if let [rotation, Op::CacheWrite { cache, key, value }, after @ ..] = ops
-            && *rotation == (Op::Rope { buffer: *key, head_size, rope })
-            && (self.plan.caches[*cache].size, self.plan.caches[*cache].query * head_size)
-                == (head_size, self.plan.buffers[query])
-            && (query != *key && query != *value && key != value)
-            && self.is_spent(*key, after)
-        {
-            return (Some((*cache, *key, *value)), after);
+    /// A cache write, with whatever norms and rotations of its heads and of a query's come just before it.
+    fn heads_and_store<'a>(&self, ops: &'a [Op]) -> Option<(Stage, &'a [Op])> {
+        let count = ops.iter().position(|op| !matches!(op, Op::Norm { .. } | Op::Rope { .. }))?;
+        let (mut before, &[Op::CacheWrite { cache, key, value }, ref after @ ..]) = ops.split_at(count)
+        else {
+            return None;
+        };
+        let (heads, query) = (self.plan.caches[cache].heads, before.first()?.writes()?);
+        let mut stage = RotateStore {
+            query: Some((query, heads.size)),
+            store: Some((cache, key, value)),
+            ..RotateStore::default()
+        };
+        for (slot, buffer) in stage.norms.iter_mut().zip([query, key, value]) {
+            if let &[Op::Norm { input, norm, out }, ref rest @ ..] = before
+                && [input, out] == [buffer; 2]
+                && is_plain(norm, heads.size)
+            {
+                (*slot, before) = (Some(norm), rest);
+            }
         }
-        (None, ops)
+        if let &[Op::Rope { rope, .. }, ..] = before
+            && before == [query, key].map(|buffer| Op::Rope { buffer, head_size: heads.size, rope })
+        {
+            (stage.rope, before) = (Some(rope), &[]);
+        }
+        let are_apart = query != key && query != value && key != value;
+        let suits = before.is_empty() && are_apart && self.plan.buffers[query] == heads.query_width();
+        (suits && self.is_spent(key, after) && self.is_spent(value, after))
+            .then_some((Stage::RotateStore(stage), after))
     }
 }

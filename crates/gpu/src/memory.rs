@@ -1,4 +1,4 @@
-//! The buffers of a plan: weights, activations and the cache.
+//! The buffers of a plan: weights, activations, the cache and recurrent states.
 
 use std::ops::Range;
 
@@ -7,9 +7,9 @@ use minnow_engine::{
     backend::Capacity,
     ensure,
     format::PART,
-    pages::PAGE_TOKENS,
+    pages::{CacheSize, PAGE_TOKENS},
     plan::{BufferId, Op, Plan},
-    spec::Heads,
+    spec::CacheShape,
     weights::{Weight, WeightId, ensure_finite},
 };
 use wgpu::{Buffer, BufferUsages};
@@ -85,8 +85,12 @@ pub struct CacheSlice {
 }
 
 pub struct Memory {
-    /// A vector is one slice of f32.
+    /// A vector has none.
     pub weights: Vec<Vec<MatrixSlice>>,
+    /// All of them as f32, so that a shader needs one binding for any number.
+    pub vectors: Buffer,
+    vector_starts: Vec<usize>,
+    pub states: Vec<Buffer>,
     pub buffers: Vec<Buffer>,
     pub caches: Vec<Vec<CacheSlice>>,
 }
@@ -95,10 +99,21 @@ impl Memory {
     pub fn new(allocator: &mut Allocator, plan: &Plan, capacity: Capacity) -> Result<Self> {
         let weights = plan.weights.iter().map(|weight| allocate_weight(allocator, weight));
         let weights = weights.collect::<Result<_>>()?;
-        let caches = plan.caches.iter().map(|heads| allocate_cache(allocator, heads, capacity.pages));
+        let caches = plan.caches.iter().map(|shape| allocate_cache(allocator, shape, capacity.cache));
         let caches = caches.collect::<Result<_>>()?;
+        let states = plan
+            .states
+            .iter()
+            .map(|floats| allocator.storage("the recurrent states", capacity.cache.states, 4 * floats));
+        let states = states.collect::<Result<_>>()?;
+        let mut vector_starts = vec![0usize];
+        for (id, weight) in plan.weights.iter().enumerate() {
+            let floats = if weight.is_matrix { 0 } else { weight.rows * stride(weight.columns) };
+            vector_starts.push(vector_starts[id].saturating_add(floats));
+        }
+        let vectors = allocator.storage("the gains and biases", vector_starts[plan.weights.len()], 4)?;
         // The logits are far wider than the rest, and have only the rows that were kept.
-        let with_all_rows = || plan.ops.iter().take_while(|op| !matches!(op, Op::KeepOutputRows { .. }));
+        let with_all_rows = || plan.ops.iter().take_while(|op| !matches!(op, Op::KeepOutputRows));
         let buffer = |(id, &width): (BufferId, &usize)| {
             let has_all_rows = with_all_rows().any(|op| op.writes() == Some(id));
             let rows = if has_all_rows { capacity.rows } else { capacity.outputs };
@@ -106,9 +121,17 @@ impl Memory {
         };
         Ok(Self {
             weights,
+            vectors,
+            vector_starts,
+            states,
             caches,
             buffers: plan.buffers.iter().enumerate().map(buffer).collect::<Result<_>>()?,
         })
+    }
+
+    /// In floats. With no vector, it is `ABSENT` in the shaders.
+    pub fn vector_start(&self, id: impl Into<Option<WeightId>>) -> usize {
+        id.into().map_or(u32::MAX as usize, |id| self.vector_starts[id])
     }
 
     /// Sends rows of a matrix, using `scratch` to repack them.
@@ -140,20 +163,26 @@ impl Memory {
     }
 
     pub fn cache_bytes(&self) -> u64 {
-        self.caches.iter().flatten().map(|slice| slice.keys.size() + slice.values.size()).sum()
+        let halves = self.caches.iter().flatten().flat_map(|slice| [&slice.keys, &slice.values]);
+        halves.chain(&self.states).map(Buffer::size).sum()
     }
 }
 
 fn allocate_weight(allocator: &mut Allocator, weight: &Weight) -> Result<Vec<MatrixSlice>> {
-    let row_bytes = if weight.is_matrix { Layout::of(weight).row_bytes } else { 4 * stride(weight.columns) };
-    let runs = allocator.split(weight.rows, row_bytes as u64, TILE_ROWS);
+    let row_bytes = Layout::of(weight).row_bytes;
+    let runs = allocator.split(if weight.is_matrix { weight.rows } else { 0 }, row_bytes as u64, TILE_ROWS);
     runs.map(|rows| {
         Ok(MatrixSlice { buffer: allocator.storage("the weights", rows.len(), row_bytes)?, rows })
     })
     .collect()
 }
 
-fn allocate_cache(allocator: &mut Allocator, heads: &Heads, pages: usize) -> Result<Vec<CacheSlice>> {
+fn allocate_cache(
+    allocator: &mut Allocator,
+    CacheShape { heads, reach }: &CacheShape,
+    size: CacheSize,
+) -> Result<Vec<CacheSlice>> {
+    let pages = if reach.window().is_some() { size.window_pages } else { size.pages };
     let page_bytes = PAGE_TOKENS * heads.size.next_multiple_of(8) * 2;
     let runs = allocator.split(heads.key_value, pages as u64 * page_bytes as u64, 1);
     runs.map(|heads| {

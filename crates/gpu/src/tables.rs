@@ -6,8 +6,9 @@ use minnow_engine::{
     backend::{Batch, Capacity, Row},
     ensure,
     generation::Choice,
+    pages::CacheNeeds,
     plan::{Op, Plan},
-    rope::{self, Rope},
+    rope::Rope,
     weights::WeightId,
 };
 use wgpu::{Buffer, BufferUsages};
@@ -26,7 +27,7 @@ pub const FEW_ROWS: usize = 8;
 pub const MAX_SPANS: usize = 32;
 const BLOCK: usize = 64;
 /// Rows that attend together in prefill.
-const ATTENTION_ROWS: usize = 8;
+pub const ATTENTION_ROWS: usize = 8;
 
 /// The size of a batch, which decides each dispatch's grid.
 #[derive(Clone, Copy, Default)]
@@ -37,6 +38,7 @@ pub struct Extent {
     /// Whether dropping rows moved any of these.
     pub has_moved: bool,
     pub choices: usize,
+    pub sequences: usize,
 }
 
 impl Extent {
@@ -57,12 +59,18 @@ pub struct Tables {
     pub rows: [Buffer; 2],
     pub pages: Buffer,
     pub choices: Buffer,
+    pub runs: Buffer,
+    needs: CacheNeeds,
     rotations: Vec<Rotations>,
 }
 
 impl Tables {
     pub fn new(allocator: &mut Allocator, plan: &Plan, capacity: Capacity) -> Result<Self> {
-        ensure!(capacity.rows <= MAX_ROWS, Internal, "a batch on the GPU has at most {MAX_ROWS} rows");
+        ensure!(
+            capacity.rows <= MAX_ROWS,
+            BackendUnavailable,
+            "the GPU embeds at most {MAX_ROWS} tokens at once, so it needs a smaller contextLength"
+        );
         let mut rotations: Vec<Rotations> = Vec::new();
         for op in &plan.ops {
             if let Op::Rope { rope, .. } = *op
@@ -76,7 +84,9 @@ impl Tables {
         Ok(Self {
             capacity,
             rows: [(); 2].map(|()| allocator.buffer("the rows", row_table_bytes, BufferUsages::UNIFORM)),
-            pages: allocator.storage("the page tables", capacity.outputs, 4 * capacity.pages)?,
+            pages: allocator.storage("the page tables", capacity.outputs, 2 * 4 * capacity.cache.pages)?,
+            runs: allocator.storage("the sequences", capacity.outputs, 16)?,
+            needs: plan.cache_needs(),
             choices: allocator.storage("the choices", capacity.outputs, 4 * CHOICE_WORDS)?,
             rotations,
         })
@@ -97,7 +107,16 @@ impl Tables {
     pub fn write(&self, queue: &wgpu::Queue, batch: &Batch) -> Result<[Extent; 2]> {
         let all: Vec<_> = batch.rows.iter().enumerate().collect();
         let kept: Vec<_> = all.iter().copied().filter(|(_, row)| row.wants_logits).collect();
-        let (pages, Capacity { rows, outputs, .. }) = (batch.page_tables.concat(), self.capacity);
+        let (Capacity { rows, outputs, cache, .. }, spanned) = (self.capacity, batch.spanned());
+        // Where each sequence's two page tables start.
+        let (mut pages, mut starts) = (Vec::new(), Vec::new());
+        for places in &batch.sequences {
+            let window_pages = if self.needs.window.is_some() { &places.window_pages[..] } else { &[] };
+            starts.push([&places.pages[..], window_pages].map(|table| {
+                pages.extend_from_slice(table);
+                (pages.len() - table.len()) as u32
+            }));
+        }
         let is_bounded = |choice: &Choice| {
             (1..=Choice::MAX_CANDIDATES).contains(&choice.candidates)
                 && choice.bias.len() <= Choice::MAX_BIASES
@@ -105,7 +124,10 @@ impl Tables {
         ensure!(
             all.len() <= rows
                 && kept.len() <= outputs
-                && batch.pages_spanned() <= self.capacity.pages
+                && batch.sequences.len() <= outputs
+                && spanned.pages <= cache.pages
+                && (self.needs.window.is_none() || spanned.window_pages <= cache.window_pages)
+                && (!self.needs.has_state || spanned.states <= cache.states)
                 && 4 * pages.len() as u64 <= self.pages.size()
                 && [0, kept.len()].contains(&batch.choices.len())
                 && batch.choices.iter().all(is_bounded),
@@ -119,15 +141,26 @@ impl Tables {
         };
         write(&self.pages, &pages);
         write(&self.choices, &batch.choices.iter().flat_map(choice_words).collect::<Vec<_>>());
-        for Rotations { frequencies, buffer, .. } in &self.rotations {
+        if self.needs.has_state {
+            let words = batch.runs().into_iter().flat_map(|(places, rows)| {
+                [
+                    rows.start as u32,
+                    rows.end as u32,
+                    places.state_before.unwrap_or(u32::MAX),
+                    places.state_after,
+                ]
+            });
+            write(&self.runs, &words.collect::<Vec<_>>());
+        }
+        for Rotations { rope, frequencies, buffer } in &self.rotations {
             let of_row = |row: &Row| {
                 let position = row.position;
-                frequencies.iter().flat_map(move |&frequency| rope::rotation(frequency, position))
+                frequencies.iter().flat_map(move |&frequency| rope.rotation(frequency, position))
             };
             write(buffer, &batch.rows.iter().flat_map(of_row).map(f32::to_bits).collect::<Vec<_>>());
         }
         Ok([(&all, &self.rows[0]), (&kept, &self.rows[1])].map(|(rows, buffer)| {
-            let (words, extent) = row_words(batch, rows);
+            let (words, extent) = row_words(batch, rows, &starts);
             write(buffer, &words);
             extent
         }))
@@ -135,21 +168,25 @@ impl Tables {
 }
 
 /// `rows` come with their numbers in the batch.
-fn row_words(batch: &Batch, rows: &[(usize, &Row)]) -> (Vec<u32>, Extent) {
-    let longest = rows.iter().map(|(_, row)| row.position as usize + 1).max().unwrap_or(1);
+fn row_words(batch: &Batch, rows: &[(usize, &Row)], table_starts: &[[u32; 2]]) -> (Vec<u32>, Extent) {
+    let longest = rows.iter().map(|(_, row)| batch.sequences[row.sequence].end).max().unwrap_or(1);
     let span = longest.div_ceil(MAX_SPANS).next_multiple_of(BLOCK);
-    let mut extent = Extent { rows: rows.len(), spans: 1, choices: batch.choices.len(), ..Extent::default() };
+    let mut extent = Extent {
+        rows: rows.len(),
+        spans: 1,
+        choices: batch.choices.len(),
+        sequences: batch.sequences.len(),
+        ..Extent::default()
+    };
     if extent.is_decode() {
         extent.spans = longest.div_ceil(span);
-    }
-    let mut table_starts = vec![0];
-    for table in &batch.page_tables {
-        table_starts.push(table_starts[table_starts.len() - 1] + table.len() as u32);
     }
 
     let mut words = vec![rows.len() as u32, extent.spans as u32, span as u32, batch.is_chained.into()];
     for (index, &(origin, row)) in rows.iter().enumerate() {
-        words.extend([row.token, row.position, table_starts[row.sequence], origin as u32, 0, 0, 0, 0]);
+        let ([pages, window_pages], end) =
+            (table_starts[row.sequence], batch.sequences[row.sequence].end as u32);
+        words.extend([row.token, row.position, pages, origin as u32, 0, 0, window_pages, end]);
         extent.has_moved |= origin != index;
     }
     let runs = rows.chunk_by(|(_, a), (_, b)| a.sequence == b.sequence && a.position + 1 == b.position);

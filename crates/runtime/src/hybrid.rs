@@ -44,7 +44,6 @@ impl Backend for Hybrid {
 
     fn submit(&mut self, mut batch: Batch) -> Result<()> {
         self.waiting = Some(batch.clone());
-        batch.rows.iter_mut().for_each(|row| row.wants_logits = true);
         batch.choices.clear();
         self.front.backend.submit(batch)
     }
@@ -54,9 +53,7 @@ impl Backend for Hybrid {
             ready!(self.front.backend.poll(waker))?;
         }
         if let Some(mut batch) = self.waiting.take() {
-            let mut residual = Vec::new();
-            (0..batch.rows.len()).for_each(|row| residual.extend_from_slice(self.front.backend.logits(row)));
-            batch.inputs = vec![residual];
+            batch.inputs = self.front.backend.handover();
             self.back.backend.submit(batch)?;
         }
         self.back.backend.poll(waker)

@@ -4,6 +4,7 @@
 
 mod active;
 mod chat;
+mod embedding;
 mod fields;
 pub mod hub;
 mod hybrid;
@@ -16,13 +17,13 @@ mod placement;
 mod reply;
 mod screen;
 
-pub use chat::{ChatTemplate, Message};
+pub use chat::{ChatTemplate, Conversation, Message};
 pub use fields::parse_json;
 pub use hub::shard_urls;
 pub use loader::{Loader, Parts, Read};
 pub use memory::MemoryPlan;
 pub use model::{Clock, Event, Model, RequestId};
-pub use options::{BackendChoice, Input, LoadOptions, Request, TokenizeOptions};
+pub use options::{BackendChoice, EmbedOptions, Input, LoadOptions, Request, TokenizeOptions};
 pub use placement::{Devices, MakeCpu, MakeGpu, Placement};
 pub use reply::Reply;
 pub use screen::Screen;

@@ -10,13 +10,15 @@ use minnow_engine::{
     Result, Token, arch,
     backend::{Backend, Batch, LOAD_ROWS, block_on},
     bail, ensure,
-    gguf::{Header, HeaderReader, TensorInfo, merge_shards},
-    pages::PAGE_TOKENS,
+    gguf::{Header, HeaderReader, merge_shards},
+    pages::{CacheNeeds, PAGE_TOKENS},
+    plan::Plan,
+    spec::Pooling,
     tokenizer::Tokenizer,
-    weights::{Weight, WeightId},
+    weights::{Source, Weight, WeightId},
 };
 
-use crate::{ChatTemplate, Devices, LoadOptions, Placement, placement::Placer};
+use crate::{ChatTemplate, Devices, LoadOptions, MemoryPlan, Placement, placement::Placer};
 
 /// Small enough to stay in the processor's cache between the read and the repacking.
 const WINDOW_BYTES: usize = 1 << 20;
@@ -41,6 +43,9 @@ pub struct Parts {
     pub parameters: u64,
     pub weight_bytes: u64,
     pub placement: Placement,
+    pub needs: CacheNeeds,
+    /// An embedding model has this, and gives no logits.
+    pub pooling: Option<Pooling>,
 }
 
 /// Stands in for a back end that is gone.
@@ -71,8 +76,9 @@ impl Backend for Vacant {
 struct Filling {
     parts: Parts,
     placer: Placer,
-    tensors: Vec<(TensorInfo, Weight)>,
-    next: WeightId,
+    /// Those that the model uses.
+    weights: Vec<(WeightId, Weight, Source)>,
+    next: usize,
     row: usize,
     /// What is left to run once the weights are in, last first.
     warm_up: Vec<Batch>,
@@ -180,7 +186,8 @@ impl Loader {
 }
 
 fn prepare(header: Header, options: &LoadOptions, devices: Devices) -> Result<Stage> {
-    let spec = arch::describe(&header)?;
+    let mut spec = arch::describe(&header)?;
+    spec.fit_context(MemoryPlan::wanted_context(spec.context_length, options));
     let tokenizer = Tokenizer::new(&header.metadata)?;
     ensure!(
         tokenizer.len() <= spec.vocabulary,
@@ -197,21 +204,38 @@ fn prepare(header: Header, options: &LoadOptions, devices: Devices) -> Result<St
             "the model has no chat template; give it a plain {{ prompt }}, or load it with a chatTemplate"
         )),
     };
-    let (parameters, architecture, weights) = (header.parameters(), spec.architecture, spec.weights.clone());
-    drop(header.metadata);
-    let mut placer = Placer::new(devices, options.clone(), spec)?;
+    let (parameters, architecture, pooling, plan) =
+        (header.parameters(), spec.architecture, spec.pooling(), Plan::new(&spec));
+    let check =
+        (options.wants_gpu() && devices.gpu.is_ok()).then(|| arch::miniature(&header, &spec)).transpose()?;
+    drop(header);
+    let (weight_bytes, needs, sources) =
+        (plan.weight_bytes(), plan.cache_needs(), mem::take(&mut spec.sources));
+    let mut placer = Placer::new(devices, options.clone(), spec, check)?;
     let (placement, backend) = placer.place()?;
-    let (warm_up, weight_bytes) = (warm_up(&placement), weights.iter().map(Weight::bytes).sum());
-    let parts = Parts { backend, tokenizer, template, architecture, parameters, weight_bytes, placement };
-    let tensors = header.tensors.into_iter().zip(weights).collect();
-    Ok(Stage::Weights(Box::new(Filling { parts, placer, tensors, next: 0, row: 0, warm_up })))
+    let warm_up = warm_up(&placement);
+    let parts = Parts {
+        backend,
+        tokenizer,
+        template,
+        architecture,
+        parameters,
+        weight_bytes,
+        placement,
+        needs,
+        pooling,
+    };
+    let weights = sources.into_iter().enumerate().map(|(id, source)| (id, plan.weights[id], source));
+    let weights = weights.filter(|(_, weight, _)| weight.rows > 0).collect();
+    Ok(Stage::Weights(Box::new(Filling { parts, placer, weights, next: 0, row: 0, warm_up })))
 }
 
 /// A token, so that a GPU has had all of the weights and run its shaders before it is trusted. In a browser the
 /// CPU gets a short prompt too, so that its kernels are optimised before the first request.
 fn warm_up(placement: &Placement) -> Vec<Batch> {
     let batch = |tokens: &[Token], end: usize| {
-        let mut batch = Batch::default();
+        let (mut batch, end) = (Batch::default(), end.min(placement.context_length));
+        let tokens = &tokens[..tokens.len().min(end)];
         // Every page is the same one, so the depth takes no memory.
         batch.push(tokens, end - tokens.len(), &[0; WARM_UP_PAGES], 1);
         batch
@@ -227,20 +251,17 @@ fn warm_up(placement: &Placement) -> Vec<Batch> {
 
 impl Filling {
     fn wanted(&self) -> Option<Read> {
-        let (tensor, weight) = self.tensors.get(self.next)?;
+        let (_, weight, source) = self.weights.get(self.next)?;
         let fitting = (WINDOW_BYTES / weight.row_bytes() / LOAD_ROWS).max(1) * LOAD_ROWS;
-        Some(Read {
-            shard: tensor.shard,
-            offset: tensor.offset + self.row as u64 * weight.row_bytes() as u64,
-            bytes: fitting.min(weight.rows - self.row) * weight.row_bytes(),
-        })
+        let (offset, adjacent) = source.locate(weight, self.row);
+        Some(Read { shard: source.shard, offset, bytes: fitting.min(adjacent) * weight.row_bytes() })
     }
 
     fn feed(&mut self, bytes: &[u8]) -> Result<()> {
-        let (tensor, weight) = &self.tensors[self.next];
-        let loaded = self.parts.backend.load(self.next, self.row, bytes);
+        let (id, weight, source) = &self.weights[self.next];
+        let loaded = self.parts.backend.load(*id, self.row, bytes);
         if let Err(cause) = loaded {
-            return self.start_again(cause.within(&format!("tensor {}", tensor.name)));
+            return self.start_again(cause.within(&format!("tensor {}", source.tensor)));
         }
         self.row += bytes.len() / weight.row_bytes();
         if self.row == weight.rows {
@@ -252,7 +273,7 @@ impl Filling {
     fn settle(&mut self, waker: &Waker) -> Poll<Result<()>> {
         loop {
             ready!(self.parts.backend.poll(waker))?;
-            let is_whole = self.next == self.tensors.len();
+            let is_whole = self.next == self.weights.len();
             let Some(batch) = self.warm_up.pop_if(|_| is_whole) else { return Poll::Ready(Ok(())) };
             self.parts.backend.submit(batch)?;
         }

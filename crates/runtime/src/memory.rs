@@ -16,40 +16,47 @@ const OVERHEAD_BYTES: u64 = 32 << 20;
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryPlan {
     pub context_length: usize,
-    pub cache_bytes_per_token: u64,
-    fixed_bytes: u64,
+    /// With the cache full.
+    pub bytes: u64,
 }
 
 impl MemoryPlan {
+    /// The context that the options ask for, of a model that allows `trained`.
+    pub fn wanted_context(trained: usize, options: &LoadOptions) -> usize {
+        options.context_length.unwrap_or(trained.min(DEFAULT_CONTEXT))
+    }
+
     /// `trained` is the longest context that the model allows.
     pub fn new(plan: &Plan, trained: usize, options: &LoadOptions) -> Result<Self> {
-        let wanted = options.context_length.unwrap_or(trained.min(DEFAULT_CONTEXT));
+        let wanted = Self::wanted_context(trained, options);
         ensure!(
             wanted <= trained,
             InvalidArgument,
             "contextLength is {wanted}, but the model allows at most {trained}"
         );
-        let least = Self {
-            context_length: options.context_length.unwrap_or(wanted.min(LEAST_CONTEXT)),
-            cache_bytes_per_token: plan.cache_bytes_per_token(),
-            fixed_bytes: plan.weight_bytes() + OVERHEAD_BYTES,
+        let fixed_bytes = plan.loaded_bytes() + OVERHEAD_BYTES;
+        let with = |context_length| Self {
+            context_length,
+            bytes: plan.cache_bytes(context_length, options.concurrency()).saturating_add(fixed_bytes),
         };
+        let mut least = with(options.context_length.unwrap_or(wanted.min(LEAST_CONTEXT)));
         let limit = options.memory_limit.unwrap_or(u64::MAX);
         ensure!(
-            least.bytes() <= limit,
+            least.bytes <= limit,
             OutOfMemory,
             "the model needs {} MB with a context of {}, but memoryLimit is {} MB; raise it, or use a smaller \
              model or contextLength",
-            least.bytes().div_ceil(1_000_000),
+            least.bytes.div_ceil(1_000_000),
             least.context_length,
             limit / 1_000_000
         );
-        let fitting = (limit - least.fixed_bytes) / least.cache_bytes_per_token;
-        Ok(Self { context_length: fitting.min(wanted as u64) as usize, ..least })
-    }
-
-    /// With the cache full.
-    pub fn bytes(&self) -> u64 {
-        self.cache_bytes_per_token.saturating_mul(self.context_length as u64).saturating_add(self.fixed_bytes)
+        // The longest that fits, a bit at a time.
+        for bit in (0..=wanted.ilog2()).rev() {
+            let longer = with(wanted.min(least.context_length + (1 << bit)));
+            if longer.bytes <= limit {
+                least = longer;
+            }
+        }
+        Ok(least)
     }
 }

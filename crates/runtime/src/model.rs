@@ -14,7 +14,8 @@ use minnow_engine::{
 };
 
 use crate::{
-    Input, LoadOptions, Parts, Reply, Request, TokenizeOptions, active::Active, loader::Vacant, pace::Pace,
+    EmbedOptions, Input, LoadOptions, Parts, Reply, Request, TokenizeOptions, active::Active,
+    embedding::pool, loader::Vacant, pace::Pace,
 };
 
 pub type RequestId = SequenceId;
@@ -29,13 +30,15 @@ pub enum Event {
     /// A token was chosen. Its text is empty while a character or a possible stop string is unfinished.
     Token(RequestId, String),
     Done(RequestId, Result<Reply>),
+    /// An embedding that fails ends with [`Event::Done`].
+    Embedded(RequestId, Vec<f32>),
     /// The GPU is gone. Requests wait until the host calls [`Model::resume`] or [`Model::abandon`].
     DeviceLost(Error),
 }
 
 /// A batch that the back end is working on.
 struct Flight {
-    /// Those whose requests still run, each with the number of its output if it has one.
+    /// Those whose requests still run, each with the number of its first output if it has any.
     shares: Vec<(Share, Option<usize>)>,
     rows: usize,
     has_choices: bool,
@@ -49,6 +52,7 @@ pub struct Model {
     clock: Clock,
     scheduler: Scheduler,
     requests: Vec<Active>,
+    embeddings: Vec<RequestId>,
     /// Oldest first. All but the first are chained.
     flights: VecDeque<Flight>,
     /// When the back end could start on the first of them.
@@ -62,8 +66,9 @@ impl Model {
         Self {
             waker: Waker::noop().clone(),
             clock,
-            scheduler: Scheduler::new(parts.placement.context_length, options.concurrency()),
+            scheduler: Scheduler::new(parts.needs, parts.placement.context_length, options.concurrency()),
             requests: Vec::new(),
+            embeddings: Vec::new(),
             flights: VecDeque::new(),
             started_at: 0.0,
             pace: Pace::new(parts.placement.gpu_layers > 0),
@@ -99,14 +104,24 @@ impl Model {
         Ok(tokens)
     }
 
-    /// Queues a request. Its `id` must not be that of one that is running.
-    pub fn start(&mut self, id: RequestId, request: Request) -> Result<()> {
-        let requested_at = (self.clock)();
+    fn ensure_room(&self) -> Result<()> {
         ensure!(
             self.scheduler.waiting() < MAX_WAITING,
             Busy,
             "{MAX_WAITING} requests are already waiting; let some finish first"
         );
+        Ok(())
+    }
+
+    /// Queues a request. Its `id` must not be that of one that is running.
+    pub fn start(&mut self, id: RequestId, request: Request) -> Result<()> {
+        let requested_at = (self.clock)();
+        ensure!(
+            self.parts.pooling.is_none(),
+            UnsupportedModel,
+            "this model makes embeddings, and cannot generate text; use embed"
+        );
+        self.ensure_room()?;
         let prompt = self.prompt(&request.input, request.thinking)?;
         let (tokenizer, context_length) = (&self.parts.tokenizer, self.parts.placement.context_length);
         ensure!(!prompt.is_empty(), InvalidArgument, "the prompt is empty");
@@ -127,10 +142,40 @@ impl Model {
         Ok(())
     }
 
+    /// Queues a text to embed, as a request.
+    pub fn start_embedding(&mut self, id: RequestId, text: &str, options: EmbedOptions) -> Result<()> {
+        ensure!(
+            self.parts.pooling.is_some(),
+            UnsupportedModel,
+            "this model generates text; embed needs an embedding model, such as all-MiniLM-L6-v2"
+        );
+        self.ensure_room()?;
+        let (tokenizer, limit) = (&self.parts.tokenizer, self.parts.placement.context_length);
+        let mut tokens = tokenizer.encode_document(text);
+        ensure!(!tokens.is_empty(), InvalidArgument, "the text is empty");
+        if let (true, Some(&last)) = (tokens.len() > limit, tokens.last()) {
+            ensure!(
+                options.truncate,
+                ContextOverflow,
+                "the text has {} tokens, and the context only {limit}; shorten it, or pass truncate: true",
+                tokens.len()
+            );
+            tokens.truncate(limit);
+            // The text's own are never control tokens, so this one closes it.
+            if tokenizer.is_control(last) {
+                tokens[limit - 1] = last;
+            }
+        }
+        self.embeddings.push(id);
+        self.scheduler.add(id, tokens, true);
+        Ok(())
+    }
+
     /// Drops a request. It gets no more events.
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.remove(id);
         self.requests.retain(|request| request.id != id);
+        self.embeddings.retain(|&other| other != id);
         self.flights.iter_mut().for_each(|flight| flight.shares.retain(|(share, _)| share.id != id));
         if self.flights.iter().all(|flight| flight.shares.is_empty()) {
             self.flights.clear();
@@ -138,7 +183,7 @@ impl Model {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.requests.is_empty()
+        self.requests.is_empty() && self.embeddings.is_empty()
     }
 
     /// Does a short piece of work. Call it until the model is idle.
@@ -183,7 +228,8 @@ impl Model {
     /// Fails every request. After a lost device, the next one gives [`Event::DeviceLost`] again.
     pub fn abandon(&mut self, error: &Error) -> Vec<Event> {
         self.is_lost = false;
-        self.fail(self.requests.iter().map(|request| request.id).collect(), error)
+        let ids = self.requests.iter().map(|request| request.id).chain(self.embeddings.iter().copied());
+        self.fail(ids.collect(), error)
     }
 
     /// Runs one request to its end, for callers that may block and have no other request.
@@ -199,6 +245,7 @@ impl Model {
                 match event {
                     Event::Token(_, text) => on_token(&text).inspect_err(|_| self.cancel(id))?,
                     Event::Done(_, result) => return result,
+                    Event::Embedded(..) => {}
                     Event::DeviceLost(error) => {
                         self.abandon(&error);
                         return Err(error);
@@ -243,15 +290,16 @@ impl Model {
     fn submit(&mut self, mut batch: Batch, shares: Vec<Share>) -> Result<()> {
         if self.parts.backend.selection() >= Selection::Tokens {
             // If one output needs its logits, all of them come back.
-            let choices = shares.iter().filter(|share| share.gives_logits).map(|share| self.choice(share.id));
+            let choices = shares.iter().filter(|share| share.outputs > 0).map(|share| self.choice(share.id));
             batch.choices = choices.collect::<Option<_>>().unwrap_or_default();
         }
-        let mut outputs = 0..;
+        let mut outputs = 0;
+        let numbered = |share: Share| {
+            outputs += share.outputs;
+            (share, (share.outputs > 0).then_some(outputs - share.outputs))
+        };
         self.flights.push_back(Flight {
-            shares: shares
-                .into_iter()
-                .map(|share| (share, share.gives_logits.then(|| outputs.next()).flatten()))
-                .collect(),
+            shares: shares.into_iter().map(numbered).collect(),
             rows: batch.rows.len(),
             has_choices: !batch.choices.is_empty(),
             is_chained: batch.is_chained,
@@ -272,6 +320,13 @@ impl Model {
         let mut events = Vec::new();
         for &(share, output) in &flight.shares {
             self.scheduler.complete(share);
+            if let (Some(pooling), Some(first)) = (self.parts.pooling, output) {
+                self.cancel(share.id);
+                events.push(match pool(&mut *self.parts.backend, pooling, first..first + share.outputs) {
+                    Ok(vector) => Event::Embedded(share.id, vector),
+                    Err(error) => Event::Done(share.id, Err(error)),
+                });
+            }
             let index = self.requests.iter().position(|request| request.id == share.id);
             let (Some(output), Some(index)) = (output, index) else { continue };
             let (request, Parts { backend, tokenizer, .. }) = (&mut self.requests[index], &mut self.parts);

@@ -35,6 +35,8 @@ pub struct LoadOptions {
     pub context_length: Option<usize>,
     pub max_concurrent: Option<usize>,
     pub memory_limit: Option<u64>,
+    /// For callers that make their own batches: the most rows that want logits in one.
+    pub outputs: Option<usize>,
     pub chat_template: Option<String>,
     /// One digest for each shard, in lower case. The host checks them, since it does the I/O.
     pub sha256: Vec<String>,
@@ -72,6 +74,7 @@ impl LoadOptions {
             context_length: fields.count("contextLength", 2..=ANY)?,
             max_concurrent: fields.count("maxConcurrent", 1..=256)?,
             memory_limit: fields.whole("memoryLimit", 1..=ANY)?.map(|bytes| bytes as u64),
+            outputs: None,
             chat_template: fields.text("chatTemplate")?.map(str::to_owned),
             sha256: fields.read("sha256", "64 hex digits, or a list of such", digests)?.unwrap_or_default(),
         };
@@ -229,6 +232,21 @@ impl TokenizeOptions {
             special: fields.flag("special")?.unwrap_or(false),
             bos: fields.flag("bos")?.unwrap_or(false),
         };
+        fields.finish()?;
+        Ok(options)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EmbedOptions {
+    /// Whether a text that is too long loses its end. Otherwise it is an error.
+    pub truncate: bool,
+}
+
+impl EmbedOptions {
+    pub fn from_json(options: &Value) -> Result<Self> {
+        let mut fields = Fields::new(options, "the options", "option")?;
+        let options = Self { truncate: fields.flag("truncate")?.unwrap_or(false) };
         fields.finish()?;
         Ok(options)
     }

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
-use minnow_engine::backend::MAX_CHAIN;
+use minnow_engine::{backend::MAX_CHAIN, scheduler::MAX_PROMPT_ROWS};
 
 /// More would share each unpacking further, but no longer fit the second cache.
 const CPU_PROMPT_ROWS: usize = 128;
-pub const GPU_PROMPT_ROWS: usize = 256;
 const MIN_PROMPT_ROWS: usize = 8;
 
 /// While a stream is running, prompts get about this long of each step.
@@ -45,7 +44,7 @@ impl Pace {
             (false, true) => rows_in(SHARED_STEP_MS).clamp(MIN_PROMPT_ROWS, CPU_PROMPT_ROWS),
             (true, _) => {
                 let rows = rows_in(if is_decoding { SHARED_STEP_MS } else { GPU_STEP_MS });
-                (rows - rows % GPU_TILE_ROWS).clamp(GPU_TILE_ROWS, GPU_PROMPT_ROWS)
+                (rows - rows % GPU_TILE_ROWS).clamp(GPU_TILE_ROWS, MAX_PROMPT_ROWS)
             }
         }
     }

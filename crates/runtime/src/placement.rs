@@ -4,15 +4,15 @@ use minnow_engine::{
     Error, ErrorCode, Result,
     backend::{Backend, Capacity, GpuJob},
     error,
-    pages::PAGE_TOKENS,
+    pages::{CacheNeeds, CacheSize, PAGE_TOKENS},
     plan::Plan,
+    scheduler::MAX_PROMPT_ROWS,
     spec::ModelSpec,
 };
 
 use crate::{
     BackendChoice, LoadOptions, MemoryPlan,
     hybrid::{Hybrid, Side},
-    pace::GPU_PROMPT_ROWS,
 };
 
 pub type MakeCpu = Box<dyn Fn(Plan) -> Result<Box<dyn Backend>>>;
@@ -38,6 +38,7 @@ pub struct Placement {
     /// The last ones. The output head goes with them.
     pub gpu_layers: usize,
     pub context_length: usize,
+    pub cache: CacheSize,
     /// Why it uses less of the GPU than was wanted.
     pub fallback_reason: Option<String>,
 }
@@ -56,6 +57,9 @@ pub struct Placer {
     devices: Devices,
     options: LoadOptions,
     spec: ModelSpec,
+    needs: CacheNeeds,
+    /// See [`GpuJob::check`].
+    check: Option<Plan>,
     /// The most layers that the GPU may yet get, and what lowered that.
     most: usize,
     cause: Option<Error>,
@@ -64,17 +68,39 @@ pub struct Placer {
 }
 
 impl Placer {
-    pub fn new(devices: Devices, options: LoadOptions, spec: ModelSpec) -> Result<Self> {
+    pub fn new(devices: Devices, options: LoadOptions, spec: ModelSpec, check: Option<Plan>) -> Result<Self> {
         let most = if options.wants_gpu() {
             options.gpu_layers.unwrap_or(usize::MAX).min(spec.layers.len())
         } else {
             0
         };
-        let mut placer = Self { devices, options, spec, most, cause: None, baseline_cause: None };
+        let needs = Plan::new(&spec).cache_needs();
+        let mut placer =
+            Self { devices, options, spec, needs, check, most, cause: None, baseline_cause: None };
         if let (Err(cause), 1..) = (&placer.devices.gpu, most) {
             placer.retreat(most, cause.clone())?;
         }
+        let usable = placer.cut_before(placer.most);
+        if usable < placer.most {
+            let least = (placer.most..).find(|&layers| placer.cut_before(layers) == layers).unwrap_or(0);
+            let cause = error!(
+                InvalidArgument,
+                "its last {least} layers share their caches, so gpuLayers cannot be {most}"
+            );
+            if !placer.allows(usable) {
+                return Err(cause);
+            }
+            (placer.most, placer.cause) = (usable, Some(cause));
+        }
         Ok(placer)
+    }
+
+    /// The most layers, up to `gpu_layers`, that the GPU can have apart from the others.
+    fn cut_before(&self, gpu_layers: usize) -> usize {
+        (0..=gpu_layers)
+            .rev()
+            .find(|layers| self.spec.can_cut_at(self.spec.layers.len() - layers))
+            .unwrap_or(0)
     }
 
     /// Takes note that a placement with `gpu_layers` failed. Gives the error back if there is no other to try.
@@ -88,7 +114,7 @@ impl Placer {
                 self.baseline_cause = Some(cause);
                 return Ok(());
             }
-            OutOfMemory => (gpu_layers * 3 / 4, OutOfMemory),
+            OutOfMemory => (self.cut_before(gpu_layers * 3 / 4), OutOfMemory),
             BackendUnavailable | DeviceLost | Internal => (0, BackendUnavailable),
             _ => return Err(cause),
         };
@@ -130,14 +156,16 @@ impl Placer {
                 plainer.map(|cause| format!("The GPU's optional features are not used: {cause}.")),
             ];
             let fallback_reason = reasons.into_iter().flatten().reduce(|first, second| first + " " + &second);
-            Placement { layers: self.spec.layers.len(), gpu_layers, context_length, fallback_reason }
+            let cache = self.needs.size(context_length, self.options.concurrency());
+            Placement { layers: self.spec.layers.len(), gpu_layers, context_length, cache, fallback_reason }
         };
         match self.context_length(self.most) {
             Ok(context) => {
                 Ok(placement(self.most, context, self.cause.as_ref().map(|cause| &cause.message[..])))
             }
             Err(error) => {
-                let fewer = (1..self.most).filter(|&layers| self.allows(layers));
+                let fewer =
+                    (1..self.most).filter(|&layers| self.allows(layers) && self.cut_before(layers) == layers);
                 let fitting = fewer.filter_map(|layers| Some((self.context_length(layers).ok()?, layers)));
                 let (context, layers) = fitting.max().ok_or(error)?;
                 Ok(placement(layers, context, Some("memoryLimit has no room for more")))
@@ -146,15 +174,19 @@ impl Placer {
     }
 
     fn make(&self, placement: &Placement) -> Result<Box<dyn Backend>> {
-        let outputs = self.options.concurrency();
-        let pages = placement.context_length.div_ceil(PAGE_TOKENS);
-        let capacity = Capacity { rows: GPU_PROMPT_ROWS + outputs, outputs, pages, chooses: true };
+        let (cache, chooses) = (placement.cache, self.spec.pooling().is_none());
+        let capacity = if self.needs.is_whole {
+            let rows = cache.pages * PAGE_TOKENS;
+            Capacity { rows, outputs: rows, cache, chooses }
+        } else {
+            let outputs = self.options.outputs.unwrap_or(self.options.concurrency());
+            Capacity { rows: MAX_PROMPT_ROWS + outputs, outputs, cache, chooses }
+        };
         let gpu = |plan| {
-            let check = Some(Plan::new(&self.spec.miniature()));
             self.devices.gpu.as_ref().map_err(Error::clone)?(GpuJob {
                 plan,
                 capacity,
-                check,
+                check: self.check.clone(),
                 is_baseline: self.baseline_cause.is_some(),
             })
         };

@@ -10,7 +10,6 @@ use minnow_engine::{
     ensure, error,
     format::TensorType,
     generation::{Sampler, Sampling, Settings},
-    pages::{PAGE_TOKENS, PageId},
     try_filled,
 };
 use minnow_gpu::{Gpu, KernelTime};
@@ -99,17 +98,15 @@ fn request(model: &Model, prompt: usize, tokens: usize) -> Request {
 fn profile_gpu(model: &mut Model, results: &[Value]) -> Result<Value> {
     const PROMPT_ROWS: usize = 128;
     let (weight_bytes, context) = (model.parts.weight_bytes, model.parts.placement.context_length);
-    let vocabulary = model.parts.tokenizer.len();
+    let (vocabulary, cache) = (model.parts.tokenizer.len(), model.parts.placement.cache);
     let Some(gpu) = (&mut *model.parts.backend as &mut dyn Any).downcast_mut::<Gpu>() else {
         return Ok(Value::Null);
     };
     let copy = gpu.device().copy_bandwidth()?;
     // At the depth of the first prompt.
     let end = results[0]["promptTokens"].as_u64().map_or(context, |tokens| tokens as usize);
-    let pages: Vec<_> = (0..end.div_ceil(PAGE_TOKENS) as PageId).collect();
     let mut kernels = |rows: usize| -> Result<Value> {
-        let mut batch = Batch::default();
-        batch.push(&vec![0; rows], end - rows, &pages, 1);
+        let mut batch = Batch::alone(&vec![0; rows], end - rows, 1, cache);
         batch.choices.extend(Sampler::new(Sampling::default(), &[]).choice(vocabulary, 0));
         gpu.run(batch)?;
         let describe = |KernelTime { name, dispatches, bytes, seconds }| {

@@ -6,13 +6,12 @@ use minnow_engine::{
     backend::Batch,
     ensure,
     generation::{log_normaliser, most_likely},
-    pages::{PAGE_TOKENS, PageId},
 };
 use minnow_runtime::Parts;
 
 use crate::Progress;
 
-/// Rows in a batch. It bounds the memory that logits take. Load the models with this as `max_concurrent`.
+/// Rows in a batch. It bounds the memory that logits take. Load the models with this as `outputs`.
 pub const ROWS: usize = 64;
 
 /// Tokens that the baseline finds less likely than this are left out of the divergence, as llama.cpp does.
@@ -44,6 +43,12 @@ pub fn evaluate(
     progress: Progress,
 ) -> Result<Scores> {
     let (context, tokenizer) = (model.placement.context_length, &model.tokenizer);
+    let embeds = model.pooling.or(baseline.as_ref().and_then(|parts| parts.pooling));
+    ensure!(
+        embeds.is_none(),
+        UnsupportedModel,
+        "an embedding model predicts no tokens, so it has no perplexity"
+    );
     let (bos, vocabulary) = (tokenizer.bos.filter(|_| tokenizer.adds_bos), tokenizer.len());
     ensure!(context >= 4, InvalidArgument, "a context of {context} leaves nothing to score; use 4 or more");
     if let Some(Parts { tokenizer: other, .. }) = baseline.as_deref() {
@@ -63,7 +68,6 @@ pub fn evaluate(
         tokens.len()
     );
 
-    let pages: Vec<PageId> = (0..context.div_ceil(PAGE_TOKENS) as PageId).collect();
     let (mut surprise, mut sums, mut scored_tokens) = (0.0, Comparison::default(), 0);
     for (index, chunk) in tokens.chunks_exact(context).take(chunks).enumerate() {
         let mut inputs = chunk[..context - 1].to_vec();
@@ -71,12 +75,9 @@ pub fn evaluate(
         for (first, rows) in (0..).step_by(ROWS).zip(inputs.chunks(ROWS)) {
             progress("Scoring", (index * context + first) as u64, (chunks * context) as u64);
             let scored = first.max(context / 2)..first + rows.len();
-            let mut batch = Batch::default();
-            batch.push(rows, first, &pages, scored.len());
-            if let Some(baseline) = &mut baseline {
-                baseline.backend.run(batch.clone())?;
+            for parts in baseline.as_deref_mut().into_iter().chain([&mut *model]) {
+                parts.backend.run(Batch::alone(rows, first, scored.len(), parts.placement.cache))?;
             }
-            model.backend.run(batch)?;
             for (output, position) in scored.enumerate() {
                 let next = chunk[position + 1] as usize;
                 let logprobs = to_logprobs(&mut model.backend.logits(output)[..vocabulary]);

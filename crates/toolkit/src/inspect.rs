@@ -36,11 +36,11 @@ pub fn inspect(files: &ModelFiles) -> Result<Value> {
         "tensorTypes": types,
     });
     match memory(&header) {
-        Ok((memory, trained)) => {
+        Ok((memory, per_token, trained)) => {
             report["maxContextLength"] = trained.into();
             report["contextLength"] = memory.context_length.into();
-            report["cacheBytesPerToken"] = memory.cache_bytes_per_token.into();
-            report["memoryBytes"] = memory.bytes().into();
+            report["cacheBytesPerToken"] = per_token.into();
+            report["memoryBytes"] = memory.bytes.into();
         }
         Err(error) => report["unsupported"] = error.message.into(),
     }
@@ -51,11 +51,13 @@ pub fn inspect(files: &ModelFiles) -> Result<Value> {
     Ok(report)
 }
 
-fn memory(header: &Header) -> Result<(MemoryPlan, usize)> {
+fn memory(header: &Header) -> Result<(MemoryPlan, u64, usize)> {
     let spec = arch::describe(header)?;
     Tokenizer::new(&header.metadata)?;
+    let plan = Plan::new(&spec);
     Ok((
-        MemoryPlan::new(&Plan::new(&spec), spec.context_length, &LoadOptions::default())?,
+        MemoryPlan::new(&plan, spec.context_length, &LoadOptions::default())?,
+        plan.cache_bytes_per_token(false),
         spec.context_length,
     ))
 }

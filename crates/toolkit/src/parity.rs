@@ -1,6 +1,6 @@
 //! Compares every back end on this machine with the reference, on a model's own weights and activations.
 
-use std::mem;
+use std::{borrow::Cow, mem};
 
 use minnow_cpu::{Cpu, Isa, Pool};
 use minnow_engine::{
@@ -8,8 +8,8 @@ use minnow_engine::{
     backend::{Backend, Batch, Capacity, GpuJob, LOAD_ROWS},
     ensure,
     generation::log_normaliser,
-    pages::{PAGE_TOKENS, PageId},
-    plan::{Op, Plan},
+    pages::CacheSize,
+    plan::{BufferId, Op, Plan},
     reference::Reference,
     tokenizer::Tokenizer,
 };
@@ -17,7 +17,7 @@ use minnow_gpu::Device;
 use minnow_runtime::MakeGpu;
 use serde_json::{Map, Value, json};
 
-use crate::{Progress, devices::on_gpu, open::ModelFiles};
+use crate::{Progress, devices::on_gpu, open::ModelFiles, system::MappedFile};
 
 /// Of a row's length. Sums in another order make far less.
 const OPERATION_LIMIT: f64 = 1e-4;
@@ -61,11 +61,17 @@ fn subjects(gpu: Option<&Device>, threads: usize) -> Vec<Subject> {
     cpus.chain(gpus).collect()
 }
 
+/// An operation, with the values that the reference had for it.
+struct Step {
+    op: Op,
+    inputs: Vec<(BufferId, Vec<f32>)>,
+}
+
 /// A plan, with what each of its [`Op::Receive`] gets.
 struct Trial<'a> {
     plan: Plan,
     inputs: Vec<Vec<f32>>,
-    weights: &'a [&'a [u8]],
+    weights: &'a [Cow<'a, [u8]>],
     tokens: &'a [Token],
 }
 
@@ -80,10 +86,12 @@ impl Trial<'_> {
         Ok(())
     }
 
+    fn cache(&self) -> CacheSize {
+        self.plan.cache_needs().size(self.tokens.len(), 1)
+    }
+
     fn batch(&self, first: usize, count: usize) -> Batch {
-        let pages: Vec<_> = (0..self.tokens.len().div_ceil(PAGE_TOKENS) as PageId).collect();
-        let mut batch = Batch::default();
-        batch.push(&self.tokens[first..][..count], first, &pages, count);
+        let mut batch = Batch::alone(&self.tokens[first..][..count], first, count, self.cache());
         for input in &self.inputs {
             let width = input.len() / self.tokens.len();
             batch.inputs.push(input[first * width..][..count * width].to_vec());
@@ -94,7 +102,8 @@ impl Trial<'_> {
     /// Every token's output.
     fn run(&self, backend: &mut dyn Backend) -> Result<Vec<f32>> {
         self.load(backend)?;
-        let (prompt, mut outputs) = (self.tokens.len().saturating_sub(DECODED).max(1), Vec::new());
+        let decoded = if self.plan.cache_needs().is_whole { 0 } else { DECODED };
+        let (prompt, mut outputs) = (self.tokens.len().saturating_sub(decoded).max(1), Vec::new());
         for (first, count) in [(0, prompt)].into_iter().chain((prompt..self.tokens.len()).map(|at| (at, 1))) {
             backend.run(self.batch(first, count))?;
             (0..count).for_each(|output| outputs.extend_from_slice(backend.logits(output)));
@@ -104,28 +113,30 @@ impl Trial<'_> {
 
     fn run_on(&self, subject: &Subject) -> Result<Vec<f32>> {
         let rows = self.tokens.len();
-        let capacity = Capacity { rows, outputs: rows, pages: rows.div_ceil(PAGE_TOKENS), chooses: false };
+        let capacity = Capacity { rows, outputs: rows, cache: self.cache(), chooses: false };
         let job = GpuJob { plan: self.plan.clone(), capacity, check: None, is_baseline: false };
         self.run(&mut *(subject.make)(job)?).map_err(|error| error.within(&subject.name))
     }
 
-    /// The last of `ops` alone, on the values that the reference holds.
-    fn isolate(&self, ops: &[Op], reference: &Reference, logits: usize) -> Self {
-        let mut needed: Vec<_> = ops.iter().flat_map(|op| op.reads()).collect();
-        let inputs = needed.iter().map(|&buffer| reference.buffer(buffer)).collect();
+    /// The last of `steps` alone.
+    fn isolate(&self, steps: &[&Step], logits: usize) -> Self {
+        let ops = steps.iter().map(|step| step.op);
+        let (mut needed, inputs): (Vec<_>, _) = steps.iter().flat_map(|step| step.inputs.clone()).unzip();
         let received = needed.iter().enumerate().map(|(index, &out)| Op::Receive { index, out });
         let mut plan =
-            Plan { ops: received.chain(ops.iter().copied()).collect(), logits, ..self.plan.clone() };
+            Plan { ops: received.chain(ops).collect(), logits, kept: Vec::new(), ..self.plan.clone() };
         needed.push(logits);
         plan.buffers
             .iter_mut()
             .enumerate()
             .filter(|(id, _)| !needed.contains(id))
             .for_each(|(_, width)| *width = 1);
-        let caches = mem::take(&mut plan.caches);
+        let (caches, states) = (mem::take(&mut plan.caches), mem::take(&mut plan.states));
         for op in &mut plan.ops {
             if let Op::CacheWrite { cache, .. } | Op::Attention { cache, .. } = op {
                 plan.caches = vec![caches[mem::take(cache)]];
+            } else if let Op::Convolve { state, .. } | Op::Recur { state, .. } = op {
+                plan.states = vec![states[mem::take(state)]];
             }
         }
         Self { plan: plan.without_unused_weights(), inputs, ..*self }
@@ -139,9 +150,13 @@ impl Trial<'_> {
             Op::Norm { .. } => "norm".into(),
             Op::Rope { .. } => "rope".into(),
             Op::CacheWrite { .. } | Op::Attention { .. } => "cache write, attention".into(),
-            Op::GatedActivation { .. } => "gated activation".into(),
+            Op::Activate { times: Some(_), .. } => "gated activation".into(),
+            Op::Activate { .. } | Op::Scale { .. } => "activation".into(),
+            Op::Convolve { .. } => "convolution".into(),
+            Op::Recur { .. } => "recurrence".into(),
+            Op::Experts { experts, .. } => typed("experts", experts.down),
             Op::Add { .. } => "add".into(),
-            Op::Receive { .. } | Op::KeepOutputRows { .. } => "rows".into(),
+            Op::Receive { .. } | Op::KeepOutputRows => "rows".into(),
         }
     }
 }
@@ -173,14 +188,20 @@ fn compare_operations(whole: &Trial, subjects: &mut [Subject], progress: Progres
     let mut reference = Reference::new(whole.plan.clone())?;
     whole.load(&mut reference)?;
     reference.submit(whole.batch(0, whole.tokens.len()))?;
-    let mut ops = Vec::new();
+    let mut cache_writes = Vec::new();
     for (index, &op) in whole.plan.ops.iter().enumerate() {
         progress("Comparing", index as u64, whole.plan.ops.len() as u64);
-        // A cache write shows only in the attention after it.
-        ops.extend(Some(op).filter(|op| !matches!(op, Op::KeepOutputRows { .. })));
-        let trial = op.writes().map(|out| whole.isolate(&mem::take(&mut ops), &reference, out));
+        let step = Step { op, inputs: op.reads().into_iter().map(|id| (id, reference.buffer(id))).collect() };
         reference.execute(op);
-        let Some(trial) = trial else { continue };
+        // A cache write shows only in the attention that reads it.
+        let trial = match (op, op.writes()) {
+            (Op::Attention { cache, out, .. }, _) => whole.isolate(&[&cache_writes[cache], &step], out),
+            (_, Some(out)) => whole.isolate(&[&step], out),
+            (_, None) => {
+                cache_writes.extend(op.remembers().then_some(step));
+                continue;
+            }
+        };
 
         let (expected, width) = (reference.buffer(trial.plan.logits), trial.plan.vocabulary());
         let worst_row = |found: Vec<f32>| {
@@ -188,7 +209,7 @@ fn compare_operations(whole: &Trial, subjects: &mut [Subject], progress: Progres
             rows.map(|(found, expected)| relative_error(found, expected)).fold(0.0, f64::max)
         };
         let mut rounding_error = 0.0;
-        if matches!(op, Op::MatMul { .. }) {
+        if matches!(op, Op::MatMul { .. } | Op::Experts { .. }) {
             let mut rounding = Reference::new(trial.plan.clone())?;
             rounding.rounds_activations = true;
             rounding_error = worst_row(trial.run(&mut rounding)?);
@@ -214,15 +235,15 @@ pub fn parity(
     progress: Progress,
 ) -> Result<Value> {
     let (header, mapped) = (files.header()?, files.map()?);
-    let plan = Plan::new(&arch::describe(&header)?);
+    let spec = arch::describe(&header)?;
     let mut known = Tokenizer::new(&header.metadata)?.encode(TEXT, false);
-    known.retain(|&token| (token as usize) < plan.vocabulary());
-    let tokens: Vec<_> = known.into_iter().cycle().take(tokens).collect();
+    known.retain(|&token| (token as usize) < spec.vocabulary);
+    let tokens: Vec<_> = known.into_iter().cycle().take(tokens.min(spec.context_length)).collect();
     ensure!(!tokens.is_empty(), CorruptModel, "the model's tokenizer gives no tokens");
-    let weights: Vec<_> = (header.tensors.iter())
-        .map(|tensor| &mapped[tensor.shard].bytes()[tensor.offset as usize..][..tensor.bytes as usize])
-        .collect();
-    let whole = Trial { plan, inputs: Vec::new(), weights: &weights, tokens: &tokens };
+    let shards: Vec<_> = mapped.iter().map(MappedFile::bytes).collect();
+    let weights: Vec<_> =
+        spec.sources.iter().zip(&spec.weights).map(|(source, weight)| source.read(weight, &shards)).collect();
+    let whole = Trial { plan: Plan::new(&spec), inputs: Vec::new(), weights: &weights, tokens: &tokens };
     let mut subjects = subjects(gpu.as_ref().ok(), threads);
     let expected = compare_operations(&whole, &mut subjects, progress)?;
 

@@ -11,7 +11,8 @@ use std::{
 use minnow_cpu::{Cpu, Isa};
 use minnow_engine::{Token, error, try_filled};
 use minnow_runtime::{
-    BackendChoice, Devices, Event, Input, LoadOptions, Model, Request, RequestId, TokenizeOptions, parse_json,
+    BackendChoice, Devices, EmbedOptions, Event, Input, LoadOptions, Model, Request, RequestId,
+    TokenizeOptions, parse_json,
 };
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
@@ -192,6 +193,11 @@ impl Engine {
         Ok(self.model.start(id, Request::from_json(&parse_json(input)?, &parse_json(options)?, seed)?)?)
     }
 
+    #[wasm_bindgen(js_name = startEmbedding)]
+    pub fn start_embedding(&mut self, id: RequestId, text: &str, options: &str) -> Result<(), Thrown> {
+        Ok(self.model.start_embedding(id, text, EmbedOptions::from_json(&parse_json(options)?)?)?)
+    }
+
     /// Frees the model, and lets the helpers return.
     pub fn dispose(self) {
         threads::dismiss();
@@ -230,6 +236,7 @@ fn to_messages(events: Vec<Event>) -> String {
     let message = |event| match event {
         Event::Token(id, text) => json!({ "type": "text", "id": id, "text": text }),
         Event::Done(id, Ok(reply)) => json!({ "type": "result", "id": id, "value": reply.to_json() }),
+        Event::Embedded(id, vector) => json!({ "type": "result", "id": id, "value": vector }),
         Event::Done(id, Err(error)) => {
             json!({ "type": "error", "id": id, "code": error.code.as_str(), "message": error.message })
         }

@@ -1,15 +1,15 @@
 //! Attention over paged caches, alone and inside whole models.
 
 use minnow_engine::{
-    arch::{self, synthetic},
+    arch::synthetic,
     format::TensorType,
     generation::Random,
-    gguf::{TensorInfo, read_header},
-    plan::{Op, Plan},
-    spec::Heads,
+    gguf::TensorInfo,
+    plan::{BufferId, Op},
+    spec::{CacheShape, Heads, Reach, Scores},
 };
 
-use crate::harness::{Case, Checked, Schedule, Subject, uniform};
+use crate::harness::{Case, Checked, Rounding, Schedule, Subject, uniform};
 
 /// Three sequences of these lengths: together, one row at a time, and in ragged steps.
 pub fn ragged(lengths: [usize; 3]) -> Vec<Schedule> {
@@ -25,11 +25,24 @@ pub fn ragged(lengths: [usize; 3]) -> Vec<Schedule> {
     vec![in_steps(lengths), in_steps([1, 1, 1]), in_steps([50, 1, 7]), in_steps([3, 2, 1])]
 }
 
+impl Case {
+    /// Adds a cache, a write to it and attention over it.
+    pub fn attend(&mut self, shape: CacheShape, cap: Option<f32>, [query, key, value]: [BufferId; 3]) {
+        let (scores, out) =
+            (Scores { cap, ..Scores::usual(shape.heads.size) }, self.buffer(shape.heads.query_width()));
+        self.plan.caches.push(shape);
+        self.plan.ops.extend([
+            Op::CacheWrite { cache: 0, key, value },
+            Op::Attention { cache: 0, query, scores, out },
+        ]);
+    }
+}
+
 pub fn attention(subjects: &[Subject]) -> Checked {
     const TOKENS: usize = 101;
     let (mut random, mut compared) = (Random::new(5), 0);
     // The sharpness scales the scores, from an even mix to one position taking everything.
-    let shapes = [
+    let plain = [
         (1, 1, 2, 1.0),
         (8, 4, 8, 0.1),
         (6, 2, 64, 3.0),
@@ -37,23 +50,32 @@ pub fn attention(subjects: &[Subject]) -> Checked {
         (5, 1, 128, 3.0),
         (50, 1, 16, 3.0),
     ];
-    for (query, key_value, size, sharpness) in shapes {
+    let unusual = [
+        ((1, 1, 2, 1.0), Reach::Window(1), None),
+        ((8, 4, 8, 3.0), Reach::Window(21), Some(0.5)),
+        ((2, 1, 8, 3000.0), Reach::Window(150), Some(50.0)),
+        ((3, 1, 8, 3.0), Reach::Whole, None),
+        ((1, 1, 512, 3.0), Reach::Window(12), None),
+    ];
+    for ((query, key_value, size, sharpness), reach, cap) in
+        plain.map(|shape| (shape, Reach::Past, None)).into_iter().chain(unusual)
+    {
         let mut case = Case::default();
         let mut input = |heads: usize, scale: f32| {
             case.input(heads * size, &uniform(TOKENS * heads * size, scale, &mut random))
         };
-        let (queries, key, value) = (input(query, sharpness), input(key_value, 2.0), input(key_value, 2.0));
-        let out = case.buffer(query * size);
-        case.plan.caches.push(Heads { query, key_value, size });
-        case.plan.ops.extend([
-            Op::CacheWrite { cache: 0, key, value },
-            Op::Attention { cache: 0, query: queries, out },
-        ]);
+        let inputs = [input(query, sharpness), input(key_value, 2.0), input(key_value, 2.0)];
+        case.attend(CacheShape { heads: Heads { query, key_value, size }, reach }, cap, inputs);
+        let schedules = match reach {
+            Reach::Whole => vec![vec![vec![140, 3, 17]], vec![vec![0, 3, 0], vec![140, 0, 17]]],
+            _ if size > 256 => ragged([21, 3, 9]),
+            _ => ragged([290, 17, 129]),
+        };
         compared += case.check(
             subjects,
-            &format!("attention {query}/{key_value}×{size}"),
+            &format!("attention {query}/{key_value}×{size}, {reach:?}"),
             1e-4,
-            &ragged([290, 17, 129]),
+            &schedules,
         )?;
     }
 
@@ -61,12 +83,8 @@ pub fn attention(subjects: &[Subject]) -> Checked {
     for values in [[1e9, -65_519.0, 65_504.0, 2049.0], [3e-8, -6.1e-5, 1.1e-7, 2.9e-8]] {
         let mut case = Case::default();
         let (value, zeros) = (case.input(4, &values), case.input(4, &[0.0; 4]));
-        let out = case.buffer(4);
-        case.plan.caches.push(Heads { query: 1, key_value: 1, size: 4 });
-        case.plan.ops.extend([
-            Op::CacheWrite { cache: 0, key: zeros, value },
-            Op::Attention { cache: 0, query: zeros, out },
-        ]);
+        let heads = Heads { query: 1, key_value: 1, size: 4 };
+        case.attend(CacheShape { heads, reach: Reach::Past }, None, [zeros, zeros, value]);
         compared += case.check(subjects, &format!("cache of {values:?}"), 1e-6, &[vec![vec![1]]])?;
     }
     Ok(compared)
@@ -80,23 +98,16 @@ pub fn model(kind: TensorType, retype: impl Fn(&str) -> Option<TensorType>) -> m
             *tensor = TensorInfo::new(tensor.name.clone(), tensor.shape.clone(), kind)?;
         }
     }
-    let file = synthetic::file(header, 6)?;
-    let header = read_header(&file)?;
-    let bytes = |tensor: &TensorInfo| file[tensor.offset as usize..][..tensor.bytes as usize].to_vec();
-    Ok(Case {
-        plan: Plan::new(&arch::describe(&header)?),
-        weights: header.tensors.iter().map(bytes).collect(),
-        rounds_activations: false,
-    })
+    Case::of_file(&synthetic::file(header, 6)?, 0)
 }
 
 /// Checks what a back end fuses and drops. One that rounds differs more: an activation may round the other way.
 pub fn check_model(mut case: Case, subjects: &[Subject], name: &str) -> Checked {
     let is_quantised = case.plan.weights.iter().any(|weight| weight.kind.block().0 > 1);
     let mut compared = 0;
-    for alike in subjects.chunk_by(|a, b| a.rounds_activations == b.rounds_activations) {
-        case.rounds_activations = is_quantised && alike[0].rounds_activations;
-        let tolerance = if case.rounds_activations { 0.1 } else { 3e-3 };
+    for alike in subjects.chunk_by(|a, b| a.rounding == b.rounding) {
+        case.rounds_activations = is_quantised && alike[0].rounding == Rounding::Always;
+        let tolerance = if is_quantised && alike[0].rounding != Rounding::Never { 0.1 } else { 3e-3 };
         compared += case.check(alike, &format!("{name} model"), tolerance, &ragged([21, 3, 9]))?;
     }
     Ok(compared)

@@ -1,11 +1,12 @@
 use minnow_cpu::{Cpu, Isa, Pool};
 use minnow_engine::{
-    Token,
+    Token, arch,
     backend::{Backend, Batch, LOAD_ROWS},
     format::TensorType,
     generation::Random,
+    gguf::read_header,
     pages::{PAGE_TOKENS, PageId},
-    plan::{BufferId, Op, Plan},
+    plan::{BufferId, Index, Op, Plan},
     reference::Reference,
     weights::{Weight, WeightId},
 };
@@ -21,8 +22,17 @@ pub struct Subject {
     pub make: Make,
     /// Whether every schedule must give the same bits.
     pub is_invariant: bool,
-    /// Whether products with quantised weights may round their inputs to int8.
-    pub rounds_activations: bool,
+    pub rounding: Rounding,
+}
+
+/// Whether products with quantised weights round their inputs to int8.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rounding {
+    Never,
+    /// As [`Reference::rounds_activations`] does.
+    Always,
+    /// In some batches only, and with finer steps. That is nearer to the exact reference than to the rounding one.
+    Sometimes,
 }
 
 /// Every instruction set of this processor.
@@ -32,7 +42,7 @@ pub fn processors() -> Vec<Subject> {
         // Where threads cannot start, as in wasm, the caller takes every share.
         make: Box::new(move |plan, index| Ok(Box::new(Cpu::new(plan, isa, Pool::spawn(1 + index % 3))?))),
         is_invariant: true,
-        rounds_activations: true,
+        rounding: Rounding::Always,
     };
     Isa::available().into_iter().map(subject).collect()
 }
@@ -58,6 +68,22 @@ pub fn float_bytes(values: &[f32]) -> Vec<u8> {
 }
 
 impl Case {
+    pub fn of_file(file: &[u8], context_length: usize) -> minnow_engine::Result<Self> {
+        let mut spec = arch::describe(&read_header(file)?)?;
+        spec.fit_context(context_length);
+        let plan = Plan::new(&spec);
+        let weights = spec
+            .sources
+            .iter()
+            .zip(&plan.weights)
+            .map(|(source, weight)| source.read(weight, &[file]).into());
+        Ok(Self { weights: weights.collect(), plan, rounds_activations: false })
+    }
+
+    pub fn vector(&mut self, values: &[f32]) -> WeightId {
+        self.weight(TensorType::F32, values.len(), false, float_bytes(values))
+    }
+
     pub fn weight(&mut self, kind: TensorType, columns: usize, is_matrix: bool, bytes: Vec<u8>) -> WeightId {
         self.plan.weights.push(Weight { kind, columns, rows: bytes.len() / kind.bytes(columns), is_matrix });
         self.weights.push(bytes);
@@ -73,7 +99,7 @@ impl Case {
 
     pub fn embed(&mut self, kind: TensorType, width: usize, bytes: Vec<u8>) -> BufferId {
         let (table, out) = (self.weight(kind, width, true, bytes), self.buffer(width));
-        self.plan.ops.push(Op::Embed { table, out });
+        self.plan.ops.push(Op::Embed { table, index: Index::Token, out });
         out
     }
 
@@ -95,13 +121,22 @@ impl Case {
             (0..pages_each).rev().map(|page| (page * sequences + sequence) as PageId).collect::<Vec<_>>()
         };
         let (mut positions, mut outputs) = (vec![0; sequences], vec![Vec::new(); sequences]);
-        for step in schedule {
+        // A window has no more pages than it needs, and uses them over and over.
+        let most_rows = schedule.iter().flatten().max().copied().unwrap_or(0);
+        let ring = (self.plan.cache_needs().window.unwrap_or(0) + most_rows).div_ceil(PAGE_TOKENS) + 1;
+        let mut states: Vec<Option<PageId>> = vec![None; sequences];
+        for (number, step) in schedule.iter().enumerate() {
             let (mut batch, mut owners) = (Batch::default(), Vec::new());
             for (sequence, &rows) in step.iter().enumerate().filter(|&(_, &rows)| rows > 0) {
                 let first = positions[sequence];
                 let ids: Vec<_> =
                     (first..first + rows).map(|position| ((position + sequence) % tokens) as Token).collect();
-                batch.push(&ids, first, &pages(sequence), rows);
+                let places = batch.push(&ids, first, &pages(sequence), rows);
+                let in_ring = |page| (page % ring * sequences + sequence) as PageId;
+                places.window_pages = (0..places.pages.len()).map(in_ring).collect();
+                // A state stays where it is in some steps, and moves in others.
+                places.state_after = (2 * sequence + number / 2 % 2) as PageId;
+                places.state_before = states[sequence].replace(places.state_after);
                 positions[sequence] += rows;
                 owners.extend(std::iter::repeat_n(sequence, rows));
             }

@@ -3,9 +3,11 @@
 //! It is a library so that the same checks run natively, under an emulator, as wasm in a browser, and on a GPU.
 
 pub mod attention;
+pub mod experts;
 pub mod harness;
 pub mod products;
 pub mod rows;
+pub mod states;
 
 use harness::{Checked, Subject, processors};
 
@@ -30,6 +32,9 @@ checks!(
     products::rounded_activations,
     rows::embeddings,
     rows::row_operations,
+    states::convolutions,
+    states::recurrences,
+    experts::mixtures,
     attention::attention,
     attention::whole_models
 );

@@ -15,7 +15,7 @@ pub fn product(kind: TensorType, columns: usize, weights: Vec<u8>, inputs: &[f32
     let input = case.input(columns, inputs);
     let weight = case.weight(kind, columns, true, weights);
     let out = case.buffer(case.plan.weights[weight].rows);
-    case.plan.ops.push(Op::MatMul { input, weight, out });
+    case.plan.ops.push(Op::MatMul { input, weight, bias: None, out });
     case
 }
 

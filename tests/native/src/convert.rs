@@ -146,7 +146,7 @@ fn checkpoints_that_would_be_misread_are_refused() {
     };
     check(|it| it.config["model_type"] = json!("gpt2"), UnsupportedModel, "\"gpt2\"");
     check(|it| it.config["hidden_act"] = json!("gelu"), UnsupportedModel, "gelu");
-    check(|it| it.config["rope_scaling"] = json!({ "type": "yarn" }), UnsupportedModel, "yarn");
+    check(|it| it.config["rope_scaling"] = json!({ "type": "dynamic" }), UnsupportedModel, "dynamic");
     check(|it| it.config["hidden_size"] = json!("32"), CorruptModel, "hidden_size");
     check(|it| it.config["intermediate_size"] = json!(32), CorruptModel, "shape");
     check(|it| it.config["vocab_size"] = json!(2), CorruptModel, "token 2");
@@ -157,7 +157,7 @@ fn checkpoints_that_would_be_misread_are_refused() {
     );
     check(|it| drop(it.shapes.remove("lm_head.weight")), CorruptModel, "no output head");
     check(
-        |it| drop(it.shapes.insert("model.layers.0.self_attn.q_proj.bias".into(), vec![16])),
+        |it| drop(it.shapes.insert("model.layers.0.input_layernorm.bias".into(), vec![16])),
         UnsupportedModel,
         "bias",
     );

@@ -70,6 +70,22 @@ fn huge_counts_are_refused_before_anything_is_allocated() {
 }
 
 #[test]
+fn headers_past_the_limits_are_refused_from_their_first_bytes() {
+    // The file is large enough to hold whatever its header claims.
+    let read = |tensors: u64, keys: u64, value: &[&[u8]]| {
+        let start =
+            [&b"GGUF\x03\0\0\0"[..], &tensors.to_le_bytes(), &keys.to_le_bytes(), b"\x01\0\0\0\0\0\0\0a"];
+        HeaderReader::new(1 << 40).feed(&[start.concat(), value.concat(), vec![0; 64]].concat())
+    };
+    let [string, list] = [ValueType::String, ValueType::Array].map(|kind| (kind as u32).to_le_bytes());
+    assert_eq!(read(65_536, 65_536, &[&string, &(127u64 << 20).to_le_bytes()]), Ok(None));
+    assert_refused(read(0, 1, &[&string, &(128u64 << 20).to_le_bytes()]), CorruptModel, "limit of 128 MiB");
+    assert_refused(read(65_537, 0, &[]), CorruptModel, "65537 tensors");
+    assert_refused(read(0, 65_537, &[]), CorruptModel, "65537 keys");
+    assert_refused(read(0, 1, &[&list, &list, &1u64.to_le_bytes()]), UnsupportedModel, "nested lists");
+}
+
+#[test]
 fn any_shard_names_the_rest() {
     assert_eq!(
         shard_names("a/m-00002-of-00002.gguf"),

@@ -2,9 +2,11 @@
 
 #![cfg(test)]
 
+mod architectures;
 mod chat;
 mod convert;
 mod formats;
+mod fuzzing;
 mod gguf;
 mod gpu;
 mod hub;

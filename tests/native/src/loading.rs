@@ -56,11 +56,11 @@ fn models_that_cannot_run_are_refused_at_load() {
     };
     check(|header| header.metadata.set("general.architecture", "mamba"), UnsupportedModel, "\"mamba\"");
     check(|header| header.metadata.set("tokenizer.ggml.model", "t5"), UnsupportedModel, "\"t5\"");
-    check(|header| header.metadata.set("llama.rope.scaling.type", "yarn"), UnsupportedModel, "yarn");
+    check(|header| header.metadata.set("llama.rope.scaling.type", "dynamic"), UnsupportedModel, "dynamic");
     check(|header| header.metadata.set("llama.expert_count", 8), UnsupportedModel, "experts");
     check(|header| header.metadata.set("llama.attention.head_count", 0), CorruptModel, "head_count");
     check(|header| header.metadata.set("llama.attention.head_count_kv", 3), CorruptModel, "cannot share");
-    check(|header| header.metadata.set("llama.block_count", 60_000_000), CorruptModel, "blk.2.attn_norm");
+    check(|header| header.metadata.set("llama.block_count", 60_000_000), CorruptModel, "blk.2.attn_q");
     check(|header| header.metadata.set("llama.block_count", 1), UnsupportedModel, "blk.1.");
     check(|header| header.metadata.set("llama.embedding_length", "64"), CorruptModel, "embedding_length");
     check(|header| header.metadata.set("llama.feed_forward_length", 128), CorruptModel, "shape");
@@ -146,7 +146,7 @@ fn load_options_are_checked() {
     check(json!({ "backend": "webgpu", "gpuLayers": 0 }), InvalidArgument, "gpuLayers");
     check(json!({ "sha256": "abc" }), InvalidArgument, "64 hex digits");
     check(json!({ "draft": "lookup" }), InvalidArgument, "not supported");
-    check(json!({ "chatTemplate": "{% if" }), Template, "syntax");
+    check(json!({ "chatTemplate": "{% if" }), Template, "line 1: a tag is not closed");
     check(json!({ "memoryLimit": 1_000_000 }), OutOfMemory, "memoryLimit is 1 MB");
 }
 

@@ -29,7 +29,7 @@ pub fn drain(model: &mut Model, count: usize) -> Vec<Option<Reply>> {
                 Event::Done(id, reply) => {
                     assert_eq!(replies[id as usize].insert(reply.unwrap()).text, texts[id as usize]);
                 }
-                Event::DeviceLost(error) => panic!("{error}"),
+                other => panic!("{other:?}"),
             }
         }
     }

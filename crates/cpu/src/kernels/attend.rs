@@ -3,14 +3,14 @@
 //! Spans have fixed bounds, each is computed alone, and they are merged in order. So the result is the
 //! same whether one thread does them all or they are shared out.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, ops::Range};
 
-use minnow_engine::{format::F16, pages::PAGE_TOKENS};
+use minnow_engine::{activation::Curve, format::F16, pages::PAGE_TOKENS};
 
 use super::{
     PANEL,
     float::{Panels, Product},
-    rowwise::{Exp2, load, reduce, store},
+    rowwise::{Activate, Exp2, load, reduce, store},
 };
 use crate::{
     memory::CACHE_LINE,
@@ -31,8 +31,10 @@ pub struct Attend<'a> {
     /// Rows of `head_size`, already scaled so that a score is a power of two.
     pub queries: &'a [f32],
     pub head_size: usize,
-    /// How many of the span's positions each query may see.
-    pub visible: &'a [usize],
+    /// Which of the span's positions each query may see.
+    pub visible: &'a [Range<usize>],
+    /// Limits the scores.
+    pub cap: Option<Curve>,
     pub keys: &'a [*const u8],
     pub values: &'a [*const u8],
     /// Room for a row of `SPAN` for each query.
@@ -46,7 +48,7 @@ impl Kernel for Attend<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         const { assert!(PAGE_TOKENS == PANEL, "a page of keys is one panel") };
-        let Self { queries, head_size, visible, keys, values, scores, partials } = self;
+        let Self { queries, head_size, visible, cap, keys, values, scores, partials } = self;
         let (rows, pages, padded) = (visible.len(), keys.len(), head_size.next_multiple_of(PANEL));
         let (scores, partials) =
             (&mut scores[..rows * SPAN], &mut partials[..rows * (padded + PARTIAL_TAIL)]);
@@ -78,9 +80,14 @@ impl Kernel for Attend<'_> {
 
         let exp2 = Exp2::new(simd);
         let tails = partials.chunks_exact_mut(padded + PARTIAL_TAIL).map(|partial| &mut partial[padded..]);
-        for ((scores, &visible), tail) in scores.chunks_exact_mut(SPAN).zip(visible).zip(tails) {
+        for ((scores, visible), tail) in scores.chunks_exact_mut(SPAN).zip(visible).zip(tails) {
             let scores = &mut scores[..pages * PAGE_TOKENS];
-            scores[visible..].fill(f32::MIN);
+            if let Some(curve) = cap {
+                // SAFETY: this kernel works on slices.
+                unsafe { simd.enter(Activate { values: scores, curve, times: None }) };
+            }
+            scores[..visible.start].fill(f32::MIN);
+            scores[visible.end..].fill(f32::MIN);
             let mut highest = simd.splat_f32(f32::MIN);
             for scores in scores.chunks_exact(S::LANES) {
                 highest = simd.max(highest, load(simd, scores));

@@ -21,6 +21,7 @@ pub mod float;
 pub mod layout;
 pub mod quant;
 pub mod quantize;
+pub mod recur;
 pub mod rowwise;
 mod terms;
 pub mod tiling;

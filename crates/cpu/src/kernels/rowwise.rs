@@ -2,6 +2,8 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
+use minnow_engine::{activation::Curve, spec};
+
 use crate::simd::{Kernel, Simd};
 
 /// Adding this to a small float leaves it, rounded, in the low bits of the sum.
@@ -71,13 +73,12 @@ pub fn reduce<S: Simd>(simd: S, vector: S::V, combine: impl Fn(f32, f32) -> f32)
     lanes[0]
 }
 
+/// Normalises each run of `values`, which has no padding. The vectors are as long as a run.
 pub struct Norm<'a> {
-    pub input: &'a [f32],
-    pub gains: &'a [f32],
-    /// The width without padding.
-    pub width: usize,
-    pub epsilon: f32,
-    pub out: &'a mut [f32],
+    pub values: &'a mut [f32],
+    pub norm: spec::Norm,
+    pub gains: Option<&'a [f32]>,
+    pub bias: Option<&'a [f32]>,
 }
 
 impl Kernel for Norm<'_> {
@@ -85,44 +86,67 @@ impl Kernel for Norm<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let inputs = self.input.chunks_exact(S::LANES);
-        let mut squares = simd.splat(0);
-        for input in inputs.clone() {
-            squares = simd.mul_add(load(simd, input), load(simd, input), squares);
-        }
-        let mean = reduce(simd, squares, |a, b| a + b) / self.width as f32;
-        let scale = simd.splat_f32((mean + self.epsilon).sqrt().recip());
-        for ((input, gains), out) in
-            inputs.zip(self.gains.chunks_exact(S::LANES)).zip(self.out.chunks_exact_mut(S::LANES))
-        {
-            store(simd, out, simd.mul(simd.mul(load(simd, input), scale), load(simd, gains)));
+        let spec::Norm { size, epsilon, is_centred, .. } = self.norm;
+        for run in self.values.chunks_exact_mut(size) {
+            if is_centred {
+                let mean = run.iter().sum::<f32>() / size as f32;
+                run.iter_mut().for_each(|x| *x -= mean);
+            }
+            let scale = (dot(simd, run, run) / size as f32 + epsilon).sqrt().recip();
+            match self.gains {
+                Some(gains) => run.iter_mut().zip(gains).for_each(|(x, gain)| *x = *x * scale * gain),
+                None => run.iter_mut().for_each(|x| *x *= scale),
+            }
+            run.iter_mut().zip(self.bias.unwrap_or_default()).for_each(|(x, bias)| *x += bias);
         }
     }
 }
 
-/// `gate = silu(gate) × up`.
-pub struct Gate<'a> {
-    pub gate: &'a mut [f32],
-    pub up: &'a [f32],
+#[inline(always)]
+pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+    let (left, right) = (left.chunks_exact(S::LANES), right.chunks_exact(S::LANES));
+    let rest: f32 = left.remainder().iter().zip(right.remainder()).map(|(x, y)| x * y).sum();
+    let mut sums = simd.splat(0);
+    for (left, right) in left.zip(right) {
+        sums = simd.mul_add(load(simd, left), load(simd, right), sums);
+    }
+    reduce(simd, sums, |a, b| a + b) + rest
 }
 
-impl Kernel for Gate<'_> {
+/// `values = curve(values) × times`.
+pub struct Activate<'a> {
+    pub values: &'a mut [f32],
+    pub curve: Curve,
+    pub times: Option<&'a [f32]>,
+}
+
+impl Kernel for Activate<'_> {
     type Output = ();
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let exp2 = Exp2::new(simd);
+        let (exp2, curve) = (Exp2::new(simd), self.curve);
         let (one, lowest, to_power) = (simd.splat_f32(1.0), simd.splat_f32(-80.0), simd.splat_f32(-LOG2_E));
-        for (gate, up) in self.gate.chunks_exact_mut(S::LANES).zip(self.up.chunks_exact(S::LANES)) {
-            let x = load(simd, gate);
-            let divisor = simd.add(one, exp2.of(simd.mul(simd.max(x, lowest), to_power)));
-            store(simd, gate, simd.mul(simd.div(x, divisor), load(simd, up)));
+        let (slope, height, floor) =
+            (simd.splat_f32(curve.slope), simd.splat_f32(curve.height), simd.splat_f32(curve.floor));
+        let (linear, cubic) = (simd.splat_f32(curve.linear), simd.splat_f32(curve.cubic));
+        for (index, values) in self.values.chunks_exact_mut(S::LANES).enumerate() {
+            let x = load(simd, values);
+            let inner = simd.mul(x, simd.mul_add(simd.mul(x, cubic), x, linear));
+            let divisor = simd.add(one, exp2.of(simd.mul(simd.max(inner, lowest), to_power)));
+            let mut result = simd.add(simd.div(simd.mul_add(x, slope, height), divisor), floor);
+            if let Some(times) = self.times {
+                result = simd.mul(result, load(simd, &times[index * S::LANES..]));
+            }
+            store(simd, values, result);
         }
     }
 }
 
+/// `sum += factor × input`.
 pub struct Add<'a> {
     pub input: &'a [f32],
+    pub factor: f32,
     pub sum: &'a mut [f32],
 }
 
@@ -131,8 +155,9 @@ impl Kernel for Add<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
+        let factor = simd.splat_f32(self.factor);
         for (sum, input) in self.sum.chunks_exact_mut(S::LANES).zip(self.input.chunks_exact(S::LANES)) {
-            store(simd, sum, simd.add(load(simd, sum), load(simd, input)));
+            store(simd, sum, simd.mul_add(load(simd, input), factor, load(simd, sum)));
         }
     }
 }

@@ -119,6 +119,10 @@ impl Array {
         Self { kind: ValueType::I32, bytes, ends: Vec::new() }
     }
 
+    pub fn of_bools(values: impl IntoIterator<Item = bool>) -> Self {
+        Self { kind: ValueType::Bool, bytes: values.into_iter().map(u8::from).collect(), ends: Vec::new() }
+    }
+
     pub fn of_f32(values: impl IntoIterator<Item = f32>) -> Self {
         Self { kind: ValueType::F32, ..Self::of_i32(values.into_iter().map(|value| value.to_bits() as i32)) }
     }

@@ -14,7 +14,7 @@ mod wordpiece;
 
 use alloc::{string::String, vec::Vec};
 
-pub use guard::{Caution, TextGuard};
+pub use guard::TextGuard;
 pub use pretokenize::PreTokenizer;
 pub use specials::TRIM_KEYS;
 pub use vocabulary::TokenKind;
@@ -171,9 +171,9 @@ impl Tokenizer {
         tokens
     }
 
-    /// A guard for `texts`, which are about to be put through a template.
-    pub fn guard<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Result<TextGuard<'_>> {
-        TextGuard::new(&self.control, texts)
+    /// A guard for `texts`, which are all that a prompt is made of.
+    pub fn guard<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Result<TextGuard> {
+        TextGuard::new(texts)
     }
 
     /// Encodes with control tokens, except for those in text that `guard` protected.

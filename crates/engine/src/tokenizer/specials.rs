@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Bounds the work at each position of a text. Real special tokens are under 100 bytes.
-pub const MAX_BYTES: usize = 256;
+const MAX_BYTES: usize = 256;
 /// Bounds the trie. Gemma 3, with its 6,000 spare tokens, has about 80 kB.
 const MAX_TOTAL_BYTES: usize = 4 << 20;
 
@@ -56,35 +56,38 @@ impl Specials {
         Ok(trie)
     }
 
-    /// The longest token at the start of `text` with its length, and whether the text ended inside the trie.
-    #[inline(never)]
-    pub fn walk(&self, text: &[u8]) -> (Option<(Token, usize)>, bool) {
+    /// The longest token at the start of `text`, with its length.
+    fn longest(&self, text: &str) -> Option<(Token, usize)> {
         let (mut node, mut longest) = (0, None);
-        for (at, &byte) in text.iter().enumerate() {
-            let Some(&child) = self.children.get(&(node, byte)) else { return (longest, false) };
+        for (at, byte) in text.bytes().enumerate() {
+            let Some(&child) = self.children.get(&(node, byte)) else { break };
             node = child;
             longest = self.tokens[node as usize].map(|token| (token, at + 1)).or(longest);
         }
-        (longest, node != 0)
+        longest
     }
 
-    /// Splits at the leftmost, longest tokens, but not at one whose first character `mark` follows.
+    /// Splits at the leftmost, longest tokens that have no part between a pair of `mark`s.
     #[inline(never)]
     pub fn split<'a>(&self, text: &'a str, mark: Option<char>, emit: &mut dyn FnMut(Segment<'a>)) {
-        let mut start = 0;
+        let is_blank = |letter: char| letter.is_whitespace() || Some(letter) == mark;
+        let (mut start, mut is_marked) = (0, false);
         for (at, first) in text.char_indices() {
+            is_marked ^= Some(first) == mark;
             if at >= start
-                && let (Some((token, length)), _) = self.walk(&text.as_bytes()[at..])
-                && mark.is_none_or(|mark| !text[at + first.len_utf8()..].starts_with(mark))
+                && !is_marked
+                && let Some((token, length)) = self.longest(&text[at..])
+                && mark.is_none_or(|mark| !text[at..at + length].contains(mark))
             {
                 let [trims_before, trims_after] = self.trims[token as usize];
                 let (before, after) = (&text[start..at], &text[at + length..]);
-                let before = if trims_before { before.trim_end() } else { before };
+                let before = if trims_before { before.trim_end_matches(is_blank) } else { before };
                 if !before.is_empty() {
                     emit(Segment::Text(before));
                 }
                 emit(Segment::Special(token));
-                start = text.len() - if trims_after { after.trim_start() } else { after }.len();
+                start =
+                    text.len() - if trims_after { after.trim_start_matches(is_blank) } else { after }.len();
             }
         }
         if start < text.len() {

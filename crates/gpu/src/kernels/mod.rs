@@ -1,20 +1,23 @@
 //! Turns each stage into dispatches: a shader with its constants, its buffers and its grid.
 
 mod attention;
+mod experts;
 mod products;
 mod rows;
 mod selection;
+mod states;
 
 use std::collections::BTreeMap;
 
 use minnow_engine::{
     Result,
+    activation::Activation,
     backend::Capacity,
     error,
     format::TensorType,
     plan::{BufferId, Plan},
 };
-use minnow_shaders::{BATCH, NO_SUBGROUPS, NUMBERS, REDUCE, SUBGROUPS, Shader};
+use minnow_shaders::{ACTIVATION, BATCH, NO_SUBGROUPS, NUMBERS, REDUCE, SUBGROUPS, Shader};
 use wgpu::{Buffer, BufferUsages};
 
 use crate::{
@@ -75,6 +78,7 @@ struct Builder<'a> {
     /// By their contents, which layers share.
     shapes: BTreeMap<Vec<u32>, Buffer>,
     tripled: Vec<TensorType>,
+    consultation: Option<experts::Scratch>,
     /// Outputs for the matrices that a shader has room for and does not use.
     spares: [Buffer; 2],
     program: Program,
@@ -94,17 +98,35 @@ impl Program {
         let stages = fuse::stages(plan, &|id| memory.weights[id].len() == 1);
         let (shapes, tripled) = (BTreeMap::new(), products::tripled(plan, &stages));
         let spares = [(); 2].map(|()| allocator.buffer("a spare", 0, BufferUsages::STORAGE));
-        let mut builder =
-            Builder { plan, capacity, allocator, memory, tables, partials, shapes, tripled, spares, program };
+        let mut builder = Builder {
+            plan,
+            capacity,
+            allocator,
+            memory,
+            tables,
+            partials,
+            shapes,
+            tripled,
+            consultation: None,
+            spares,
+            program,
+        };
         for stage in stages {
             match stage {
-                Stage::Embed { table, out } => builder.embed(table, out),
-                Stage::Norm { input, norm, out } => builder.norm(input, norm, out),
+                Stage::Embed { table, index, out } => builder.embed(table, index, out),
+                Stage::Norm { input, norm, out, added } => builder.norm(input, norm, out, added),
                 Stage::Products(products) => builder.products(&products),
                 Stage::RotateStore(stage) => builder.rotate_store(&stage),
-                Stage::Keep(buffers) => builder.keep(buffers),
-                Stage::Attention { cache, query, out } => builder.attention(cache, query, out),
-                Stage::Elementwise { input, out, finish } => builder.elementwise(input, out, finish),
+                Stage::Keep => builder.keep(),
+                Stage::Attention { cache, query, scores, out } => {
+                    builder.attention(cache, query, scores, out)
+                }
+                Stage::Elementwise { out, change } => builder.elementwise(out, change),
+                Stage::Convolve { state, buffer, taps } => builder.convolve(state, buffer, taps),
+                Stage::Recur { state, inputs, rule, out } => builder.recur(state, inputs, rule, out),
+                Stage::Experts { input, scores, experts, out } => {
+                    builder.experts(input, scores, experts, out)
+                }
             }?;
         }
         builder.selection()?;
@@ -126,11 +148,40 @@ impl Kernel {
         self.buffers.push((variable.to_string(), buffer.clone()));
         self
     }
+
+    /// Adds the function `activate`.
+    fn activation(&mut self, activation: Activation) -> &mut Shader {
+        let curve = activation.curve();
+        self.shader
+            .float("slope", curve.slope)
+            .float("height", curve.height)
+            .float("linear_term", curve.linear)
+            .float("cubic", curve.cubic)
+            .float("floor_term", curve.floor)
+            .include(ACTIVATION)
+    }
+}
+
+/// One of the plan's buffers, or one of the GPU's own.
+#[derive(Clone)]
+struct Rows {
+    buffer: Buffer,
+    width: usize,
+}
+
+impl Rows {
+    fn quads(&self) -> usize {
+        stride(self.width) / 4
+    }
 }
 
 impl Builder<'_> {
     fn stride(&self, buffer: BufferId) -> usize {
         stride(self.plan.buffers[buffer])
+    }
+
+    fn rows(&self, buffer: BufferId) -> Rows {
+        Rows { buffer: self.memory.buffers[buffer].clone(), width: self.plan.buffers[buffer] }
     }
 
     /// Starts a kernel. One that reduces across threads must define `THREADS`.
@@ -148,7 +199,8 @@ impl Builder<'_> {
             shader.include(if has_subgroups { SUBGROUPS } else { NO_SUBGROUPS }).include(REDUCE);
         }
         let batch = ("batch".into(), self.tables.rows[usize::from(self.program.drops_rows)].clone());
-        Kernel { name: name.to_string(), shader, buffers: vec![batch], bytes: 0 }
+        let vectors = ("vectors".into(), self.memory.vectors.clone());
+        Kernel { name: name.to_string(), shader, buffers: vec![batch, vectors], bytes: 0 }
     }
 
     fn add(&mut self, kernel: Kernel, grid: impl Fn(Extent) -> [usize; 3] + 'static) -> Result<()> {

@@ -1,47 +1,53 @@
 //! Reads a checkpoint's `config.json`.
 
-use std::f64::consts::TAU;
-
 use minnow_engine::{
     Result,
-    arch::{self, Architecture, Dimensions},
-    bail, ensure, error,
-    gguf::Metadata,
+    arch::{self, Architecture, Dimensions, Role},
+    ensure, error,
+    gguf::{self, Metadata},
+    spec::{Body, ModelSpec, Scores},
     weights::MAX_SIDE,
 };
 use serde_json::Value;
 
+use super::families::Family;
+
 pub struct Config {
+    pub family: &'static Family,
     pub architecture: &'static Architecture,
     pub dimensions: Dimensions,
     pub ties_embeddings: bool,
+    /// Of the text model, with the family's defaults.
     pub json: Value,
-    scaling: Scaling,
+    pub metadata: Metadata,
+    /// Tensors that follow from the configuration.
+    pub derived: Vec<(Role, Vec<f32>)>,
 }
 
-enum Scaling {
-    None,
-    Linear(f64),
-    /// Slow rotations are stretched by `factor`, fast ones are kept, and those between are blended.
-    Banded {
-        factor: f64,
-        slow_turns: f64,
-        fast_turns: f64,
-        original_context: f64,
-    },
-}
-
-fn number(json: &Value, key: &str, default: Option<f64>) -> Result<f64> {
+pub fn number(json: &Value, key: &str, default: Option<f64>) -> Result<f64> {
     let found = if json[key].is_null() { default } else { json[key].as_f64() };
     found
         .filter(|&number| number > 0.0)
         .ok_or_else(|| error!(CorruptModel, "config.json needs a positive number for {key}"))
 }
 
-fn size(json: &Value, key: &str, default: Option<u32>) -> Result<u32> {
+pub fn size(json: &Value, key: &str, default: Option<u32>) -> Result<u32> {
     let size = number(json, key, default.map(f64::from))?;
     ensure!(size.fract() == 0.0 && size <= MAX_SIDE as f64, CorruptModel, "config.json has {size} for {key}");
     Ok(size as u32)
+}
+
+/// Far above any real model's, so that lists for each layer stay small.
+const MAX_LAYERS: u32 = 4096;
+
+/// The text model's settings, over those of a model that wraps it, over the defaults.
+fn text_settings(json: &Value, mut settings: Value) -> Value {
+    for source in [json, &json["text_config"]] {
+        for (key, value) in source.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            settings[key] = value.clone();
+        }
+    }
+    settings
 }
 
 impl Config {
@@ -49,84 +55,115 @@ impl Config {
         let model_type = json["model_type"]
             .as_str()
             .ok_or_else(|| error!(CorruptModel, "config.json has no model_type"))?;
-        let architecture = arch::for_checkpoint(model_type)?;
-        let activation = json["hidden_act"].as_str().unwrap_or("silu");
-        ensure!(activation == "silu", UnsupportedModel, "the activation \"{activation}\" is not supported");
-        // Newer checkpoints gather the rotary settings under one key.
-        let rope = if json["rope_parameters"].is_object() {
-            &json["rope_parameters"]
-        } else {
-            &json["rope_scaling"]
-        };
-        let is_usual = |settings: &Value| {
-            settings["rope_interleaved"] != true
-                && settings["partial_rotary_factor"].as_f64().unwrap_or(1.0) == 1.0
+        let family = Family::of(model_type)?;
+        let json = text_settings(json, (family.defaults)());
+        let activation = json["hidden_activation"].as_str().or(json["hidden_act"].as_str());
+        if let Some(name) = activation.filter(|name| !name.starts_with(family.activation)) {
+            return Err(error!(UnsupportedModel, "the activation \"{name}\" is not supported"));
+        }
+        let (width, heads) = (size(&json, "hidden_size", None)?, size(&json, "num_attention_heads", None)?);
+        let epsilon = ["norm_eps", "layer_norm_eps"].into_iter().find(|key| !json[key].is_null());
+        let dimensions = Dimensions {
+            layers: size(&json, "num_hidden_layers", None)?,
+            width,
+            hidden: size(&json, "intermediate_size", None)?,
+            heads,
+            key_value_heads: size(&json, "num_key_value_heads", Some(heads))?,
+            head_size: size(&json, "head_dim", Some(width / heads))?,
+            vocabulary: size(&json, "vocab_size", None)?,
+            context: size(&json, "max_position_embeddings", Some(2048))?,
+            rope_base: number(&json, "rope_theta", Some(10_000.0))? as f32,
+            epsilon: number(&json, epsilon.unwrap_or("rms_norm_eps"), Some(1e-6))? as f32,
         };
         ensure!(
-            is_usual(json) && is_usual(rope),
-            UnsupportedModel,
-            "interleaved or partial rotary embeddings cannot be converted"
+            dimensions.layers <= MAX_LAYERS,
+            CorruptModel,
+            "config.json has {} layers",
+            dimensions.layers
         );
-        let scaling = match rope["rope_type"].as_str().or(rope["type"].as_str()) {
-            None | Some("default") => Scaling::None,
-            Some("linear") => Scaling::Linear(number(rope, "factor", None)?),
-            Some("llama3") => Scaling::Banded {
-                factor: number(rope, "factor", None)?,
-                slow_turns: number(rope, "low_freq_factor", None)?,
-                fast_turns: number(rope, "high_freq_factor", None)?,
-                original_context: number(rope, "original_max_position_embeddings", None)?,
-            },
-            Some(other) => bail!(UnsupportedModel, "\"{other}\" rope scaling is not supported"),
-        };
-        let (width, heads) = (size(json, "hidden_size", None)?, size(json, "num_attention_heads", None)?);
-        let dimensions = Dimensions {
-            layers: size(json, "num_hidden_layers", None)?,
-            width,
-            hidden: size(json, "intermediate_size", None)?,
-            heads,
-            key_value_heads: size(json, "num_key_value_heads", Some(heads))?,
-            head_size: size(json, "head_dim", Some(width / heads))?,
-            vocabulary: size(json, "vocab_size", None)?,
-            context: size(json, "max_position_embeddings", Some(2048))?,
-            rope_base: number(rope, "rope_theta", Some(number(json, "rope_theta", Some(10_000.0))?))? as f32,
-            epsilon: number(json, "rms_norm_eps", Some(1e-6))? as f32,
-        };
-        Ok(Self {
+        let architecture = arch::named(family.architecture)?;
+        let mut config = Self {
+            family,
             architecture,
             dimensions,
-            ties_embeddings: json["tie_word_embeddings"] == true,
-            json: json.clone(),
-            scaling,
-        })
+            ties_embeddings: json.get("tie_embedding").unwrap_or(&json["tie_word_embeddings"]) == true,
+            json,
+            metadata: dimensions.metadata(architecture),
+            derived: Vec::new(),
+        };
+        (family.configure)(&mut config)?;
+        Ok(config)
     }
 
-    pub fn metadata(&self) -> Metadata {
-        let mut metadata = self.dimensions.metadata(self.architecture);
-        if let Scaling::Linear(factor) = self.scaling {
-            metadata.set(&format!("{}.rope.scaling.type", self.architecture.name), "linear");
-            metadata.set(&format!("{}.rope.scaling.factor", self.architecture.name), factor as f32);
+    /// Sets a key under the architecture's prefix.
+    pub fn set(&mut self, key: &str, value: impl Into<gguf::Value>) {
+        self.metadata.set(&format!("{}.{key}", self.architecture.name), value);
+    }
+
+    /// Copies sizes, each from a key of `config.json` to one of GGUF.
+    pub fn copy_sizes(&mut self, keys: &[(&str, &str)]) -> Result<()> {
+        keys.iter().try_for_each(|(from, to)| size(&self.json, from, None).map(|size| self.set(to, size)))
+    }
+
+    /// The same for numbers, where they are set.
+    pub fn copy_numbers(&mut self, keys: &[(&str, &str)]) -> Result<()> {
+        for (from, to) in keys {
+            if !self.json[from].is_null() {
+                self.set(to, number(&self.json, from, None)? as f32);
+            }
         }
-        metadata
+        Ok(())
     }
 
-    /// What each rotary pair's frequency is divided by, where that differs between pairs.
-    pub fn rope_divisors(&self) -> Result<Option<Vec<f32>>> {
-        let Scaling::Banded { factor, slow_turns, fast_turns, original_context } = self.scaling else {
-            return Ok(None);
+    /// Whether each layer has full attention. If `layer_types` does not say, `otherwise` does.
+    pub fn full_layers(&self, otherwise: impl Fn(usize) -> bool) -> Vec<bool> {
+        let is_full = |layer: usize| {
+            self.json["layer_types"][layer].as_str().map_or(otherwise(layer), |kind| kind == "full_attention")
         };
-        ensure!(
-            slow_turns < fast_turns,
-            CorruptModel,
-            "config.json has a low_freq_factor that is not below high_freq_factor"
-        );
-        let Dimensions { head_size, rope_base, .. } = self.dimensions;
-        let divisor = |pair: u32| {
-            let turns = original_context
-                * f64::from(rope_base).powf(-2.0 * f64::from(pair) / f64::from(head_size))
-                / TAU;
-            let kept = ((turns - slow_turns) / (fast_turns - slow_turns)).clamp(0.0, 1.0);
-            (kept + (1.0 - kept) / factor).recip() as f32
-        };
-        Ok(Some((0..head_size / 2).map(divisor).collect()))
+        (0..self.dimensions.layers as usize).map(is_full).collect()
+    }
+
+    /// GGUF leaves some settings to the architecture. A checkpoint that differs in one would run, and be wrong.
+    pub fn check_against(&self, spec: &ModelSpec) -> Result<()> {
+        let has_window =
+            size(&self.json, "sliding_window", None).is_ok_and(|size| size < self.dimensions.context);
+        for (index, layer) in spec.layers.iter().enumerate() {
+            let (attention, kind) = (layer.attention(), self.json["layer_types"][index].as_str());
+            let is_windowed = attention.is_some_and(|attention| attention.cache.reach.window().is_some());
+            let agreements = [
+                (
+                    "layer_types",
+                    kind.is_none_or(|kind| match layer.blocks[0].body {
+                        Body::Convolution { .. } => kind == "conv",
+                        Body::Recurrence(_) => kind == "linear_attention",
+                        _ => {
+                            is_windowed == (has_window && kind == "sliding_attention")
+                                && kind.ends_with("_attention")
+                        }
+                    }),
+                ),
+                (
+                    "no_rope_layers",
+                    self.json["no_rope_layers"][index].as_u64().is_none_or(|has_rope| {
+                        attention.is_some_and(|attention| attention.rope.is_some() == (has_rope == 1))
+                    }),
+                ),
+                (
+                    "query_pre_attn_scalar",
+                    self.json["query_pre_attn_scalar"].as_f64().is_none_or(|size| {
+                        attention.is_some_and(|attention| {
+                            attention.scores.scale == Scores::usual(size as usize).scale
+                        })
+                    }),
+                ),
+            ];
+            if let Some((key, _)) = agreements.iter().find(|(_, agrees)| !agrees) {
+                return Err(error!(
+                    UnsupportedModel,
+                    "GGUF cannot express what {key} in config.json says of layer {index}"
+                ));
+            }
+        }
+        Ok(())
     }
 }

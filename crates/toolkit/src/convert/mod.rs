@@ -2,6 +2,9 @@
 
 mod checkpoint;
 mod config;
+mod families;
+mod rope;
+mod tensors;
 mod vocabulary;
 
 use std::path::Path;
@@ -11,13 +14,14 @@ use minnow_engine::{
     arch::{self, Role},
     bail, ensure,
     format::TensorType,
-    gguf::{ALIGNMENT, Header, TensorInfo, write_header},
+    gguf::{Header, write_header},
     tokenizer::Tokenizer,
 };
 
 use self::{
     checkpoint::{Checkpoint, Tensor},
     config::Config,
+    tensors::Place,
 };
 use crate::{Progress, files::Output};
 
@@ -39,8 +43,11 @@ pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress
     // Whatever can fail without the weights does so before they are downloaded.
     let mut output = Output::create(target)?;
     let checkpoint = Checkpoint::open(source)?;
-    let config = Config::read(&checkpoint.required_json("config.json", progress)?)?;
-    let mut metadata = config.metadata();
+    let mut config = Config::read(&checkpoint.required_json("config.json", progress)?)?;
+    if let Some(pooling) = pooling(&checkpoint, progress)? {
+        config.set("pooling_type", pooling);
+    }
+    let mut metadata = config.metadata.clone();
     metadata.set("general.name", checkpoint.name.as_str());
     metadata.set("general.file_type", file_type);
     metadata.set("general.quantization_version", 2);
@@ -48,82 +55,56 @@ pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress
     Tokenizer::new(&metadata)?;
 
     let files = checkpoint.weight_files(progress)?;
-    let divisors = config
-        .rope_divisors()?
-        .map(|values| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
-    let mut sources = Vec::new();
-    for (name, tensor) in checkpoint::tensors(&files)? {
-        match Role::of_checkpoint_tensor(&name) {
-            Some((Role::Output, _)) if config.ties_embeddings => {}
-            Some((role, layer)) => sources.push((layer, role, tensor)),
-            // Older checkpoints save this table, which follows from the configuration.
-            None if name.ends_with("rotary_emb.inv_freq") => {}
-            None => bail!(UnsupportedModel, "the checkpoint has a tensor that Minnow would not use, {name}"),
-        }
+    let mut sources = tensors::arrange(&config, checkpoint::tensors(&files)?)?;
+    let to_bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+    let derived: Vec<_> = config.derived.iter().map(|(role, values)| (*role, to_bytes(values))).collect();
+    for (role, bytes) in &derived {
+        let tensor = Tensor { kind: TensorType::F32, shape: vec![bytes.len() as u64 / 4], bytes };
+        sources.insert(Place::outside_layers(*role), vec![tensor]);
     }
-    sources.extend(divisors.as_deref().map(|bytes| {
-        (
-            None,
-            Role::RopeDivisors,
-            Tensor { kind: TensorType::F32, shape: vec![bytes.len() as u64 / 4], bytes },
-        )
-    }));
-    sources.sort_by_key(|&(layer, role, _)| (layer, role));
+    let tensors =
+        sources.iter().map(|(place, stack)| place.describe(&config, stack, kind)).collect::<Result<_>>()?;
+    let mut header = Header { metadata, tensors };
+    let spec = arch::describe(&header)?;
+    config.check_against(&spec)?;
     ensure!(
-        config.ties_embeddings || sources.iter().any(|source| source.1 == Role::Output),
+        config.ties_embeddings
+            || spec.pooling().is_some()
+            || sources.keys().any(|place| place.role == Role::Output),
         CorruptModel,
         "the checkpoint has no output head, and config.json does not tie it to the embeddings"
     );
-
-    let head = if config.ties_embeddings { Role::Embedding } else { Role::Output };
-    let describe = |(layer, role, tensor): &(Option<usize>, Role, Tensor)| {
-        TensorInfo::new(
-            role.name(layer.unwrap_or(0)),
-            tensor.shape.clone(),
-            stored_type(kind, &tensor.shape, *role == head),
-        )
-    };
-    let mut header = Header { metadata, tensors: sources.iter().map(describe).collect::<Result<_>>()? };
-    arch::describe(&header)?;
     output.write(&write_header(&mut header))?;
 
     let (mut written, total) = (0, header.tensors.iter().map(|tensor| tensor.bytes).sum());
-    for ((_, role, source), info) in sources.iter().zip(&header.tensors) {
-        let interleaves =
-            config.architecture.interleaves_rotary_rows && matches!(role, Role::Query | Role::Key);
-        let head_size = interleaves.then_some(config.dimensions.head_size as usize);
-        write_tensor(source, info, head_size, &mut output).map_err(|error| error.within(&info.name))?;
+    for ((place, stack), info) in sources.iter().zip(&header.tensors) {
+        place.write(&config, stack, info, &mut output).map_err(|error| error.within(&info.name))?;
         written += info.bytes;
         progress("Converting", written, total);
     }
     output.finish().map(|()| header)
 }
 
-fn stored_type(wanted: TensorType, shape: &[u64], is_output_head: bool) -> TensorType {
-    match wanted {
-        _ if shape.len() < 2 => TensorType::F32,
-        _ if !shape[0].is_multiple_of(wanted.block().0 as u64) => TensorType::F16,
-        // Its errors reach the logits directly.
-        TensorType::Q4_0 if is_output_head => TensorType::Q8_0,
-        _ => wanted,
+/// GGUF's number for how a sentence-transformers checkpoint pools.
+fn pooling(checkpoint: &Checkpoint, progress: Progress) -> Result<Option<u32>> {
+    let mut pooling = None;
+    for module in checkpoint.json("modules.json", progress)?.as_array().into_iter().flatten() {
+        match module["type"].as_str().and_then(|path| path.rsplit('.').next()) {
+            Some("Transformer" | "Normalize") => {}
+            Some("Pooling") => {
+                let settings = checkpoint.required_json("1_Pooling/config.json", progress)?;
+                let mut modes: Vec<_> = settings["pooling_mode"].as_str().into_iter().collect();
+                let flags = settings.as_object().into_iter().flatten().filter(|(_, value)| **value == true);
+                modes.extend(flags.filter_map(|(key, _)| key.strip_prefix("pooling_mode_")));
+                pooling = Some(match modes[..] {
+                    ["mean" | "mean_tokens"] => 1,
+                    ["cls" | "cls_token"] => 2,
+                    ["lasttoken"] => 3,
+                    _ => bail!(UnsupportedModel, "the pooling {modes:?} is not supported"),
+                });
+            }
+            _ => bail!(UnsupportedModel, "the module {} is not supported", module["type"]),
+        }
     }
-}
-
-/// With a `head_size`, row `i` of a head and row `i + head_size / 2` become neighbours.
-fn write_tensor(
-    source: &Tensor,
-    info: &TensorInfo,
-    head_size: Option<usize>,
-    output: &mut Output,
-) -> Result<()> {
-    let mut values = vec![0.0; info.shape[0] as usize];
-    let (row_bytes, mut encoded) = (source.kind.bytes(values.len()), Vec::new());
-    for row in 0..source.bytes.len() / row_bytes {
-        let from = head_size.map_or(row, |size| row - row % size + row % size / 2 + row % 2 * (size / 2));
-        source.kind.decode(&source.bytes[from * row_bytes..][..row_bytes], &mut values);
-        encoded.clear();
-        info.kind.encode(&values, &mut encoded)?;
-        output.write(&encoded)?;
-    }
-    output.write(&vec![0; (info.bytes.next_multiple_of(ALIGNMENT) - info.bytes) as usize])
+    Ok(pooling)
 }

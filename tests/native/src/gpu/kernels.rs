@@ -2,22 +2,34 @@
 
 use minnow_conformance::{
     attention::{attention, check_model, model, ragged},
-    harness::{Case, Checked, Subject, schedules, uniform},
+    experts::mixtures,
+    harness::{Case, Checked, Rounding, Subject, schedules, uniform},
     products::{product, products_of},
     rows::{embeddings, row_operations},
+    states::{convolutions, recurrences},
 };
 use minnow_engine::{
     backend::{Backend, Batch, Capacity},
     format::TensorType::{self, *},
     generation::{Choice, Random, Sampler, Sampling},
+    pages::CacheSize,
     plan::{Op, Plan},
-    spec::Heads,
+    spec::{CacheShape, Heads, Reach},
 };
 use minnow_gpu::{Device, Features, Gpu};
 
 use super::{open, translation::translate_all};
 
-const ROOMY: Capacity = Capacity { rows: 512, outputs: 512, pages: 96, chooses: false };
+const fn capacity(rows: usize, pages: usize) -> Capacity {
+    Capacity {
+        rows,
+        outputs: rows,
+        cache: CacheSize { pages, window_pages: pages, states: 6 },
+        chooses: false,
+    }
+}
+
+const ROOMY: Capacity = capacity(512, 96);
 
 fn subject(device: &Device, capacity: Capacity) -> Subject {
     let (device, features) = (device.clone(), device.features);
@@ -25,7 +37,7 @@ fn subject(device: &Device, capacity: Capacity) -> Subject {
         name: features.describe(),
         make: Box::new(move |plan, _| Ok(Box::new(Gpu::new(&device, plan, capacity)?))),
         is_invariant: false,
-        rounds_activations: features.packed_dot,
+        rounding: if features.packed_dot { Rounding::Sometimes } else { Rounding::Never },
     }
 }
 
@@ -65,6 +77,24 @@ fn rows_and_attention() {
     });
 }
 
+#[test]
+fn states_and_experts() {
+    on_variants(ROOMY, None, |subjects| {
+        // The packed dot changes none of these.
+        let subjects = &subjects[..subjects.len().min(2)];
+        Ok(convolutions(subjects)? + recurrences(subjects)? + mixtures(subjects)?)
+    });
+}
+
+#[test]
+fn every_architecture_agrees_with_transformers_and_llama_cpp() {
+    let Some(device) = open(Features::ALL) else { return };
+    let subject = subject(&device, capacity(70, 15));
+    // In one batch, and in ragged steps of a few rows.
+    crate::architectures::all().iter().for_each(|tiny| tiny.check(&subject, &[0, 3]));
+    translate_all(&device.shaders());
+}
+
 /// A shader is the same text for each of its matrices, so one model with mixed types covers the fusions.
 fn mixed_model() -> Case {
     let kinds = [("attn_q", Q4K), ("attn_k", Q5_0), ("attn_v", Q6K), ("ffn_gate", Q8_0), ("ffn_down", F16)];
@@ -78,10 +108,9 @@ fn fused_kernels_in_a_whole_model() {
 
 #[test]
 fn a_model_whose_matrices_and_cache_are_all_split() {
-    let capacity = Capacity { rows: 33, outputs: 33, pages: 30, chooses: false };
     // Room for 128 rows of a matrix, for one head of the cache, and no more.
-    on_variants(capacity, Some(40_000), |subjects| {
-        check_model(model(Q8_0, |_| None).unwrap(), &subjects[..1], "split")
+    on_variants(capacity(33, 30), Some(40_000), |subjects| {
+        Ok(check_model(model(Q8_0, |_| None).unwrap(), subjects, "split")? + mixtures(&subjects[..1])?)
     });
 }
 
@@ -93,10 +122,9 @@ fn a_matrix_over_the_binding_limit_and_the_grid_limit() {
     assert!(weights.len() > 128 << 20);
     let case = product(F32, columns, weights, &uniform(columns, 1.0, &mut random));
     let Some(plain) = open(Features::default()) else { return };
-    let capacity = Capacity { rows: 9, outputs: 9, pages: 1, chooses: false };
     // The first slice alone has one panel more than a side of the grid.
     for rows in [1, 9] {
-        case.check(&[subject(&plain, capacity)], "huge", 2e-5, &[vec![vec![rows]]]).unwrap();
+        case.check(&[subject(&plain, capacity(9, 1))], "huge", 2e-5, &[vec![vec![rows]]]).unwrap();
     }
 }
 
@@ -123,14 +151,13 @@ fn subgroups_change_no_bit() {
     let Some(full) = open(Features { subgroups: true, ..Features::default() }) else { return };
     let mut random = Random::new(9);
     let mut attends = Case::default();
-    let [query, key, value] =
+    let inputs =
         [6, 2, 2].map(|heads| attends.input(heads * 64, &uniform(50 * heads * 64, 2.0, &mut random)));
-    let out = attends.buffer(6 * 64);
-    attends.plan.caches.push(Heads { query: 6, key_value: 2, size: 64 });
-    attends
-        .plan
-        .ops
-        .extend([Op::CacheWrite { cache: 0, key, value }, Op::Attention { cache: 0, query, out }]);
+    attends.attend(
+        CacheShape { heads: Heads { query: 6, key_value: 2, size: 64 }, reach: Reach::Past },
+        None,
+        inputs,
+    );
     let multiplies =
         product(Q4_0, 2048, Q4_0.random(2048 * 40, 1.0, &mut random), &uniform(2048, 1.0, &mut random));
     for (case, schedule) in [(&attends, &ragged([90, 9, 1])[3]), (&multiplies, &schedules(2)[0])] {
@@ -146,15 +173,9 @@ fn tokens_are_chosen_as_the_sampler_chooses_them() {
     const WIDTH: usize = 5000;
     const OUTPUTS: usize = 40;
     let Some(device) = open(Features::default()) else { return };
-    let ops = vec![
-        Op::Receive { index: 0, out: 0 },
-        Op::Receive { index: 0, out: 1 },
-        Op::KeepOutputRows { buffers: [0, 1] },
-    ];
-    let plan = Plan { ops, buffers: vec![WIDTH; 2], ..Plan::default() };
-    let mut gpu =
-        Gpu::new(&device, plan, Capacity { rows: OUTPUTS, outputs: OUTPUTS, pages: 3, chooses: true })
-            .unwrap();
+    let ops = vec![Op::Receive { index: 0, out: 0 }, Op::KeepOutputRows];
+    let plan = Plan { ops, buffers: vec![WIDTH], kept: vec![0], ..Plan::default() };
+    let mut gpu = Gpu::new(&device, plan, Capacity { chooses: true, ..capacity(OUTPUTS, 3) }).unwrap();
     let mut random = Random::new(10);
     for round in 0..5 {
         let (mut batch, mut all, mut expected) = (Batch::default(), Vec::new(), Vec::new());

@@ -1,6 +1,6 @@
 //! Whole requests on the GPU and on a split, against the CPU.
 
-use minnow_engine::{arch::synthetic, format::TensorType};
+use minnow_engine::{ErrorCode, arch::synthetic, format::TensorType};
 use minnow_gpu::Features;
 use minnow_runtime::{Model, Reply, Request};
 use minnow_toolkit::devices::on_gpu;
@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use super::{load_on, open};
 use crate::{
+    architectures::{self, requests::embed},
     requests::drain,
-    support::{assert_close, generate, load},
+    support::{assert_close, assert_refused, generate, load},
 };
 
 /// Floats, so that the CPU rounds nothing and both choose the same tokens.
@@ -99,5 +100,73 @@ fn requests_may_come_and_go_while_tokens_are_under_way() {
             }
         }
         assert_eq!(replies.map(Option::unwrap), [expected[2].clone(), expected[1].clone()]);
+    }
+}
+
+#[test]
+fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
+    let Some(device) = open(Features::ALL) else { return };
+    let ask = |index: usize| {
+        let prompt: Vec<_> = (0..40 + 9 * index).map(|at| at * at % 61).collect();
+        let options = json!({ "maxTokens": 24, "temperature": 0, "ignoreEos": true });
+        Request::from_json(&json!({ "tokens": prompt }), &options, 0).unwrap()
+    };
+    for (name, gpu_layers) in [("gemma4", 5), ("gemma4", 4), ("qwen35", 4), ("lfm2", 1), ("qwen3moe", 2)] {
+        let file = architectures::file(name);
+        let mut model =
+            load_on(on_gpu(device.clone()), file, json!({ "gpuLayers": gpu_layers, "maxConcurrent": 2 }))
+                .unwrap();
+        assert_eq!(
+            (model.parts.placement.gpu_layers, &model.parts.placement.fallback_reason),
+            (gpu_layers, &None)
+        );
+        (0..3).for_each(|index| model.start(index as u32, ask(index)).unwrap());
+        let (replies, mut cpu) = (drain(&mut model, 3), load(&[file], Value::Null).unwrap());
+        assert!(replies[2].as_ref().unwrap().cached_tokens > 0, "{name}");
+        for (index, reply) in replies.into_iter().enumerate() {
+            assert_eq!(
+                reply.unwrap().tokens,
+                cpu.generate(0, ask(index), |_| Ok(())).unwrap().tokens,
+                "{name}"
+            );
+        }
+    }
+
+    let split = |backend| {
+        load_on(
+            on_gpu(device.clone()),
+            architectures::file("gemma4"),
+            json!({ "backend": backend, "gpuLayers": 3 }),
+        )
+    };
+    assert!(
+        split("auto")
+            .unwrap()
+            .parts
+            .placement
+            .fallback_reason
+            .is_some_and(|why| why.contains("last 4 layers"))
+    );
+    assert_refused(split("webgpu"), ErrorCode::InvalidArgument, "last 4 layers");
+}
+
+#[test]
+fn embeddings_are_those_of_the_cpu() {
+    let Some(device) = open(Features::ALL) else { return };
+    let (file, long) = (architectures::file("bert"), "aab".repeat(128));
+    let texts = ["ab", &long, "baa"];
+    let expected = embed(&mut load(&[file], Value::Null).unwrap(), &texts, false).unwrap();
+    for gpu_layers in [2, 1] {
+        let mut model =
+            load_on(on_gpu(device.clone()), file, json!({ "backend": "webgpu", "gpuLayers": gpu_layers }))
+                .unwrap();
+        for (found, expected) in embed(&mut model, &texts, false).unwrap().iter().zip(&expected) {
+            assert_close(
+                found.iter().zip(expected).map(|(x, y)| f64::from(x * y)).sum(),
+                1.0,
+                1e-5,
+                "cosine",
+            );
+        }
     }
 }

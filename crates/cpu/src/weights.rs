@@ -1,0 +1,72 @@
+//! A plan's weights, in the forms that the kernels read.
+
+use minnow_engine::{
+    Result,
+    plan::{Op, Plan},
+    try_filled,
+    weights::WeightId,
+};
+
+use crate::{Pool, matrix::Matrix, simd::MAX_LANES};
+
+enum Stored {
+    Matrix(Matrix),
+    /// Padded like a row.
+    Vector(Vec<f32>),
+}
+
+pub struct Weights(Vec<Stored>);
+
+impl Weights {
+    pub fn new(plan: &Plan) -> Result<Self> {
+        let shapes: Vec<_> = plan.weights.iter().copied().filter(|weight| weight.is_matrix).collect();
+        let mut matrices = Matrix::allocate_all(&shapes)?.into_iter();
+        let mut weights = Vec::new();
+        for weight in &plan.weights {
+            weights.push(match weight.is_matrix.then(|| matrices.next()).flatten() {
+                Some(matrix) => Stored::Matrix(matrix),
+                None => Stored::Vector(try_filled(0.0, weight.columns.next_multiple_of(MAX_LANES))?),
+            });
+        }
+        Ok(Self(weights))
+    }
+
+    pub fn load(
+        &mut self,
+        plan: &Plan,
+        pool: &mut Pool,
+        id: WeightId,
+        first_row: usize,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let values = match &mut self.0[id] {
+            Stored::Matrix(matrix) => return matrix.load(pool, first_row, bytes),
+            Stored::Vector(values) => values,
+        };
+        plan.weights[id].decode_vector(bytes, values)?;
+        for op in &plan.ops {
+            // A row of weights for each tap, so that they load as vectors.
+            if let Op::Convolve { buffer, taps, .. } = *op
+                && taps == id
+            {
+                let (width, length) = (plan.buffers[buffer], plan.weights[id].columns);
+                *values = (0..length).map(|at| values[at % width * (length / width) + at / width]).collect();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn matrix(&self, id: WeightId) -> &Matrix {
+        match &self.0[id] {
+            Stored::Matrix(matrix) => matrix,
+            Stored::Vector(_) => unreachable!("the plan multiplies only by matrices"),
+        }
+    }
+
+    pub fn vector(&self, id: WeightId) -> &[f32] {
+        match &self.0[id] {
+            Stored::Vector(values) => values,
+            Stored::Matrix(_) => unreachable!("the plan scales only by vectors"),
+        }
+    }
+}

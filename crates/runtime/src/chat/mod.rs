@@ -1,0 +1,96 @@
+//! Renders a conversation with a Jinja template, as Hugging Face's `apply_chat_template` does.
+
+mod input;
+mod jinja;
+
+use minnow_engine::{Result, Token, tokenizer::Tokenizer};
+use serde_json::Value as Json;
+
+use self::jinja::{Budget, Template, Text, Value};
+
+/// What a template may spend: this much, and more for a longer conversation. Templates look through the
+/// messages once for each of them, and copy a text many times.
+const BASE_BUDGET: usize = 64 << 20;
+const BUDGET_PER_MESSAGE: usize = 256 << 10;
+const BUDGET_PER_INPUT_BYTE: usize = 128;
+const MAX_BUDGET: usize = 1 << 30;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+}
+
+/// What a template is given, in the shapes that transformers takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conversation<'a> {
+    pub messages: &'a [Json],
+    pub tools: Option<&'a [Json]>,
+    pub thinking: Option<bool>,
+    pub unix_ms: f64,
+}
+
+pub struct ChatTemplate(Template);
+
+impl ChatTemplate {
+    pub fn new(source: &str) -> Result<Self> {
+        jinja::parse(source).map(Self)
+    }
+
+    /// The prompt for the assistant's next turn. `ends` are the texts of BOS and EOS.
+    pub fn render(&self, conversation: &Conversation, ends: [&str; 2]) -> Result<String> {
+        self.render_text(conversation, ends).map(|text| String::from(&text[..]))
+    }
+
+    fn render_text(&self, conversation: &Conversation, ends: [&str; 2]) -> Result<Text> {
+        let mut reader = input::Reader::default();
+        let mut context = vec![
+            ("messages", reader.messages(conversation.messages)?),
+            ("tools", conversation.tools.map_or(Ok(Value::None), |tools| reader.list(tools))?),
+            ("documents", Value::None),
+            ("add_generation_prompt", Value::Bool(true)),
+            ("bos_token", Value::text(ends[0], false)),
+            ("eos_token", Value::text(ends[1], false)),
+        ];
+        context.extend(conversation.thinking.map(|thinking| ("enable_thinking", Value::Bool(thinking))));
+        let units = BASE_BUDGET
+            .saturating_add(conversation.messages.len().saturating_mul(BUDGET_PER_MESSAGE))
+            .saturating_add(reader.bytes.saturating_mul(BUDGET_PER_INPUT_BYTE));
+        jinja::render(&self.0, &context, conversation.unix_ms, &Budget::new(units.min(MAX_BUDGET)))
+    }
+
+    /// Renders and tokenizes. Only the template's own text, and the usual roles, can give control tokens.
+    pub fn encode_conversation(
+        &self,
+        tokenizer: &Tokenizer,
+        conversation: &Conversation,
+    ) -> Result<Vec<Token>> {
+        let [bos, eos] = [tokenizer.bos, tokenizer.eos].map(|token| {
+            token.map(|token| String::from_utf8_lossy(tokenizer.piece(token))).unwrap_or_default()
+        });
+        let text = self.render_text(conversation, [&bos, &eos])?;
+        let guard = tokenizer.guard([&text[..]].into_iter())?;
+        let mut prompt = String::new();
+        for (run, is_foreign) in text.runs() {
+            if is_foreign { prompt += &guard.protect(run) } else { prompt += run }
+        }
+        Ok(tokenizer.encode_guarded(&prompt, Some(&guard)))
+    }
+
+    /// [`encode_conversation`](Self::encode_conversation) for plain messages.
+    pub fn encode(
+        &mut self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        thinking: Option<bool>,
+        unix_ms: f64,
+    ) -> Result<Vec<Token>> {
+        let json =
+            |Message { role, content }: &Message| serde_json::json!({ "role": role, "content": content });
+        let messages: Vec<_> = messages.iter().map(json).collect();
+        self.encode_conversation(
+            tokenizer,
+            &Conversation { messages: &messages, tools: None, thinking, unix_ms },
+        )
+    }
+}

@@ -1,0 +1,221 @@
+//! Gives a checkpoint's tensors their names, orders and values in GGUF.
+
+use std::collections::BTreeMap;
+
+use minnow_engine::{
+    Result,
+    arch::Role,
+    bail, ensure,
+    format::TensorType,
+    gguf::{ALIGNMENT, TensorInfo},
+};
+
+use super::{
+    checkpoint::Tensor,
+    config::{Config, size},
+};
+use crate::files::Output;
+
+/// What wraps the text model's own names.
+const WRAPPERS: [&str; 4] = ["model.", "language_model.", "bert.", "encoder."];
+
+/// Other senses, and heads for other tasks.
+const UNUSED: [&str; 9] = [
+    "vision_tower.",
+    "multi_modal_projector.",
+    "visual.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+    "mtp.",
+    "pooler.",
+    "cls.",
+];
+
+fn unwrapped(mut name: &str) -> &str {
+    while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+        name = inner;
+    }
+    name
+}
+
+fn is_used(name: &str) -> bool {
+    !UNUSED.iter().any(|start| unwrapped(name).starts_with(start)) && !name.ends_with("rotary_emb.inv_freq")
+}
+
+/// Which tensor of GGUF. They are written in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    layer: Option<usize>,
+    pub role: Role,
+    is_bias: bool,
+}
+
+/// With the number of its expert, or 0.
+fn place(config: &Config, name: &str) -> Option<(Place, usize)> {
+    let numbered = |name: &'_ str, starts: &[&str]| {
+        let (number, rest) = starts.iter().find_map(|start| name.strip_prefix(start))?.split_once('.')?;
+        Some((number.parse::<usize>().ok()?, rest.to_owned()))
+    };
+    let name = unwrapped(name);
+    let (layer, name) = numbered(name, &["layers.", "layer."])
+        .map_or((None, name.into()), |(layer, rest)| (Some(layer), rest));
+    let (expert, name) = numbered(&name, &["mlp.experts."])
+        .map_or((0, name), |(expert, rest)| (expert, format!("mlp.experts.{rest}")));
+    let (name, is_bias) = match name.rsplit_once('.') {
+        Some((stem, ending @ ("weight" | "bias" | "gamma" | "beta"))) => (stem, ending.starts_with('b')),
+        _ => (&name[..], false),
+    };
+    let role = if name == "post_attention_layernorm" {
+        config.family.second_norm
+    } else {
+        Role::of_checkpoint_tensor(name)?
+    };
+    (layer.is_some() == role.is_in_layer()).then_some((Place { layer, role, is_bias }, expert))
+}
+
+/// Each tensor of GGUF, with the checkpoint's that are stacked in it.
+pub fn arrange<'a>(
+    config: &Config,
+    tensors: Vec<(String, Tensor<'a>)>,
+) -> Result<BTreeMap<Place, Vec<Tensor<'a>>>> {
+    let mut found = BTreeMap::new();
+    for (name, tensor) in tensors.into_iter().filter(|(name, _)| is_used(name)) {
+        let Some(place) = place(config, &name) else {
+            bail!(UnsupportedModel, "the checkpoint has a tensor that Minnow would not use, {name}");
+        };
+        ensure!(
+            found.insert(place, (name.clone(), tensor)).is_none(),
+            CorruptModel,
+            "tensor {name} appears twice"
+        );
+    }
+    let mut arranged = BTreeMap::<_, Vec<Tensor>>::new();
+    for ((place, expert), (name, tensor)) in found {
+        let stack = arranged.entry(place).or_default();
+        let is_alike = stack.first().is_none_or(|first| first.shape == tensor.shape);
+        ensure!(
+            expert == stack.len() && is_alike,
+            CorruptModel,
+            "tensor {name} does not follow the experts before it"
+        );
+        stack.push(tensor);
+    }
+    arranged.retain(|place, _| !(config.ties_embeddings && place.role == Role::Output));
+    Ok(arranged)
+}
+
+/// Reads runs of `across × down` items, each `grain` long, by columns and not by rows. It starts at `first`.
+#[derive(Clone, Copy)]
+struct Transposition {
+    first: usize,
+    across: usize,
+    down: usize,
+    grain: usize,
+}
+
+impl Transposition {
+    const NONE: Self = Self { first: 0, across: 1, down: 1, grain: 1 };
+
+    fn source(self, index: usize) -> usize {
+        let Some(offset) = index.checked_sub(self.first) else { return index };
+        let within = offset / self.grain % (self.across * self.down);
+        index - within * self.grain + (within % self.across * self.down + within / self.across) * self.grain
+    }
+}
+
+impl Place {
+    pub fn outside_layers(role: Role) -> Self {
+        Self { layer: None, role, is_bias: false }
+    }
+
+    pub fn describe(self, config: &Config, stack: &[Tensor], wanted: TensorType) -> Result<TensorInfo> {
+        use Role::*;
+        let mut shape = stack[0].shape.clone();
+        if matches!(self.role, ConvolutionTaps | RecurrenceTaps) && shape.get(1) == Some(&1) {
+            shape.remove(1);
+        }
+        shape
+            .extend(matches!(self.role, ExpertGates | ExpertUps | ExpertDowns).then_some(stack.len() as u64));
+        let head = if config.ties_embeddings { Embedding } else { Output };
+        let kind = match wanted {
+            _ if shape.len() < 2 => TensorType::F32,
+            // They are small and sensitive, and llama.cpp takes them in no other type.
+            _ if matches!(self.role, ConvolutionTaps | RecurrenceTaps | Router | Positions | Segments) => {
+                TensorType::F32
+            }
+            _ if !shape[0].is_multiple_of(wanted.block().0 as u64) => TensorType::F16,
+            // Its errors reach the logits directly.
+            TensorType::Q4_0 if self.role == head => TensorType::Q8_0,
+            _ => wanted,
+        };
+        let layer = self.layer.unwrap_or(0);
+        TensorInfo::new(
+            if self.is_bias { self.role.bias_name(layer) } else { self.role.name(layer) },
+            shape,
+            kind,
+        )
+    }
+
+    /// The order of a product's outputs, and that of its inputs.
+    fn orders(self, config: &Config) -> Result<[Transposition; 2]> {
+        use Role::*;
+        let none = Transposition::NONE;
+        if config.architecture.interleaves_rotary_rows && matches!(self.role, Query | Key) {
+            return Ok([
+                Transposition { across: 2, down: config.dimensions.head_size as usize / 2, ..none },
+                none,
+            ]);
+        }
+        if config.json["linear_num_key_heads"].is_null() {
+            return Ok([none; 2]);
+        }
+        // A checkpoint groups the value heads by their key head. In GGUF they take the key heads in turn.
+        let count = |key| size(&config.json, key, None).map(|size| size as usize);
+        let (keys, grain) = (count("linear_num_key_heads")?, count("linear_key_head_dim")?);
+        let heads = Transposition { across: keys, down: count("linear_num_value_heads")? / keys, ..none };
+        Ok(match self.role {
+            QueryKeyValue | RecurrenceTaps => {
+                [Transposition { first: 2 * keys * grain, grain, ..heads }, none]
+            }
+            RecurrenceGate => [Transposition { grain, ..heads }, none],
+            RecurrenceDecay | RecurrenceStrength | RecurrenceRates | RecurrenceBias => [heads, none],
+            RecurrenceOutput => [none, Transposition { grain, ..heads }],
+            _ => [none; 2],
+        })
+    }
+
+    /// `info` has passed the architecture's checks.
+    pub fn write(
+        self,
+        config: &Config,
+        stack: &[Tensor],
+        info: &TensorInfo,
+        output: &mut Output,
+    ) -> Result<()> {
+        let [outputs, inputs] = self.orders(config)?;
+        let [rows, columns] = if info.shape.len() == 1 { [inputs, outputs] } else { [outputs, inputs] };
+        let is_shifted = config.family.shifts_norms
+            && info.name.ends_with("norm.weight")
+            && self.role != Role::RecurrenceNorm;
+        let change = |x: f32| match self.role {
+            Role::RecurrenceRates => -x.exp(),
+            _ if is_shifted => x + 1.0,
+            _ => x,
+        };
+        let (mut stored, mut encoded) = (vec![0.0; info.shape[0] as usize], Vec::new());
+        let (order, mut values): (Vec<_>, _) =
+            ((0..stored.len()).map(|at| columns.source(at)).collect(), stored.clone());
+        for source in stack {
+            let row_bytes = source.kind.bytes(stored.len());
+            for row in 0..source.bytes.len() / row_bytes {
+                source.kind.decode(&source.bytes[rows.source(row) * row_bytes..][..row_bytes], &mut stored);
+                values.iter_mut().zip(&order).for_each(|(value, &from)| *value = change(stored[from]));
+                encoded.clear();
+                info.kind.encode(&values, &mut encoded)?;
+                output.write(&encoded)?;
+            }
+        }
+        output.write(&vec![0; (info.bytes.next_multiple_of(ALIGNMENT) - info.bytes) as usize])
+    }
+}

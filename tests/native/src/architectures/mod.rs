@@ -1,0 +1,91 @@
+//! A tiny model of each architecture, converted from a checkpoint whose results transformers and llama.cpp gave.
+
+pub mod agreement;
+pub mod requests;
+
+use std::{fs, sync::OnceLock};
+
+use minnow_engine::format::TensorType;
+use minnow_toolkit::convert::convert;
+use safetensors::{Dtype, tensor::TensorView};
+use serde_json::Value;
+
+use crate::support::recorded;
+
+pub struct Tiny {
+    pub name: &'static str,
+    pub file: Vec<u8>,
+    record: &'static Value,
+}
+
+fn records() -> &'static Value {
+    static RECORDS: OnceLock<Value> = OnceLock::new();
+    RECORDS.get_or_init(|| recorded("architectures.json"))
+}
+
+/// As the recording script makes them.
+fn weights(name: &str, count: usize, centre: f64, spread: f64) -> Vec<u8> {
+    let mut crc = flate2::Crc::new();
+    crc.update(name.as_bytes());
+    let weight = |index: u32| {
+        let mut bits = index.wrapping_mul(0x9e37_79b9).wrapping_add(crc.sum());
+        for (shift, factor) in [(16, 0x85eb_ca6b), (13, 0xc2b2_ae35)] {
+            bits = (bits ^ (bits >> shift)).wrapping_mul(factor);
+        }
+        (centre + spread * (f64::from(bits >> 8) / f64::from(1 << 23) - 1.0)) as f32
+    };
+    (0..count as u32).flat_map(|index| weight(index).to_le_bytes()).collect()
+}
+
+/// `change` may alter the configuration, and the tensors' names.
+pub fn converted(
+    name: &str,
+    kind: TensorType,
+    change: impl FnOnce(&mut Value, &mut Vec<String>),
+) -> minnow_engine::Result<Vec<u8>> {
+    let (record, mut config) = (&records()["models"][name], records()["common"].clone());
+    config.as_object_mut().unwrap().extend(record["config"].as_object().unwrap().clone());
+    let (mut names, mut tensors) = (Vec::new(), Vec::new());
+    for (description, layers) in record["tensors"].as_object().unwrap() {
+        let [pattern, shape, centre, spread] = description.split(' ').collect::<Vec<_>>()[..] else {
+            panic!()
+        };
+        let shape: Vec<usize> = shape.split('x').map(|side| side.parse().unwrap()).collect();
+        for name in layers.as_str().unwrap().chars().map(|layer| pattern.replace('#', &layer.to_string())) {
+            tensors.push((
+                shape.clone(),
+                weights(&name, shape.iter().product(), centre.parse().unwrap(), spread.parse().unwrap()),
+            ));
+            names.push(name);
+        }
+    }
+    change(&mut config, &mut names);
+    let views = tensors
+        .iter()
+        .cycle()
+        .map(|(shape, bytes)| TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    fs::write(path("model.safetensors"), safetensors::serialize(names.iter().zip(views), None).unwrap())
+        .unwrap();
+    fs::write(path("config.json"), config.to_string()).unwrap();
+    fs::write(path("tokenizer.json"), records()["tokenizer"].to_string()).unwrap();
+    convert(folder.path().to_str().unwrap(), &path("model.gguf"), kind, &mut |_, _, _| ())?;
+    Ok(fs::read(path("model.gguf")).unwrap())
+}
+
+pub fn all() -> &'static [Tiny] {
+    static MODELS: OnceLock<Vec<Tiny>> = OnceLock::new();
+    MODELS.get_or_init(|| {
+        let tiny = |(name, record): (&'static String, _)| Tiny {
+            name,
+            file: converted(name, TensorType::F32, |_, _| ()).unwrap(),
+            record,
+        };
+        records()["models"].as_object().unwrap().iter().map(tiny).collect()
+    })
+}
+
+pub fn file(name: &str) -> &'static [u8] {
+    &all().iter().find(|tiny| tiny.name == name).unwrap().file
+}

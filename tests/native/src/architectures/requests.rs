@@ -1,0 +1,211 @@
+//! Whole requests on models with windows and states, and embeddings.
+
+use minnow_engine::{
+    ErrorCode::*,
+    Result,
+    format::TensorType,
+    generation::Random,
+    gguf::{Header, TensorInfo, read_header},
+};
+use minnow_runtime::{EmbedOptions, Event, Model, Request};
+use serde_json::{Value, json};
+
+use super::{all, converted, file};
+use crate::{
+    requests::drain,
+    support::{assemble, assert_refused, generate, load, tensor_bytes},
+};
+
+const WITH_MEMORY: [&str; 5] = ["mistral", "gemma3", "gemma4", "lfm2", "qwen35"];
+
+fn tokens(count: usize, seed: u64) -> Vec<usize> {
+    let mut random = Random::new(seed);
+    (0..count).map(|_| random.below(64)).collect()
+}
+
+fn options(cache_prompt: bool) -> Value {
+    json!({ "maxTokens": 20, "temperature": 0, "ignoreEos": true, "logprobs": 1, "cachePrompt": cache_prompt })
+}
+
+#[test]
+fn a_chats_next_turn_reuses_the_last_and_changes_no_bit() {
+    for name in WITH_MEMORY {
+        let [mut warm, mut cold] = [(); 2].map(|()| load(&[file(name)], Value::Null).unwrap());
+        let mut prompt = tokens(300, 1);
+        for turn in 0..4 {
+            let reply = generate(&mut warm, json!({ "tokens": prompt }), options(true)).unwrap();
+            assert_eq!(
+                reply.logprobs,
+                generate(&mut cold, json!({ "tokens": prompt }), options(false)).unwrap().logprobs
+            );
+            assert!(
+                turn == 0 || prompt.len() - reply.cached_tokens <= 64,
+                "{name} reused {}",
+                reply.cached_tokens
+            );
+            // As a template that drops the start of the last reply's reasoning.
+            prompt.truncate(prompt.len() - 4);
+            prompt.extend(tokens(40, turn));
+        }
+    }
+}
+
+#[test]
+fn requests_that_share_and_preempt_equal_those_alone() {
+    for name in WITH_MEMORY {
+        let request = |index: usize, caches| {
+            let prompt = [tokens(50, 1), tokens(1 + 17 * (index % 4), index as u64)].concat();
+            Request::from_json(&json!({ "tokens": prompt }), &options(caches), 0).unwrap()
+        };
+        let mut model = load(&[file(name)], json!({ "contextLength": 208, "threads": 2 })).unwrap();
+        (0..9).for_each(|index| model.start(index as u32, request(index, true)).unwrap());
+        let replies: Vec<_> = drain(&mut model, 9).into_iter().map(Option::unwrap).collect();
+        assert!(replies.iter().any(|reply| reply.cached_tokens > 0), "{name}");
+        for (index, together) in replies.into_iter().enumerate() {
+            assert_eq!(
+                together.logprobs,
+                model.generate(0, request(index, false), |_| Ok(())).unwrap().logprobs,
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_windows_cache_stops_growing() {
+    let mut model = load(&[file("mistral")], json!({ "maxConcurrent": 1 })).unwrap();
+    let mut bytes_after = |length| {
+        generate(&mut model, json!({ "tokens": tokens(length, length as u64) }), options(true)).unwrap();
+        model.parts.backend.cache_bytes()
+    };
+    // Two layers of two heads of 16.
+    assert_eq!([500, 2000].map(&mut bytes_after), [384 * 2 * 2 * 16 * 4; 2]);
+}
+
+#[test]
+fn every_architecture_runs_when_quantised() {
+    for tiny in all().iter().filter(|tiny| tiny.name != "bert") {
+        let top = |file: &[u8]| {
+            let asked = json!({ "maxTokens": 1, "logprobs": 64 });
+            let reply =
+                generate(&mut load(&[file], Value::Null).unwrap(), json!({ "tokens": tokens(9, 3) }), asked);
+            let mut top = reply.unwrap().logprobs.unwrap().remove(0).top;
+            top.sort_by_key(|entry| entry.0);
+            top
+        };
+        let (exact, rounded) =
+            (top(&tiny.file), top(&converted(tiny.name, TensorType::Q8_0, |_, _| ()).unwrap()));
+        let divergence: f32 = exact.iter().zip(&rounded).map(|(a, b)| a.1.exp() * (a.1 - b.1)).sum();
+        assert!(exact != rounded && divergence < 0.01, "{}: {divergence}", tiny.name);
+    }
+}
+
+fn changed(name: &str, change: impl FnOnce(&mut Header)) -> Vec<u8> {
+    let original = read_header(file(name)).unwrap();
+    let mut header = original.clone();
+    change(&mut header);
+    let is_new = |name: &str| original.tensors.iter().all(|tensor| tensor.name != name);
+    assemble(header, |tensor| {
+        if is_new(tensor) { vec![0xff; 32] } else { tensor_bytes(file(name), &original, tensor).to_vec() }
+    })
+}
+
+#[test]
+fn tensors_that_published_files_have_and_do_not_use_are_skipped() {
+    let extra = |name: &str| TensorInfo::new(name.into(), vec![8], TensorType::F32).unwrap();
+    let guessing = changed("qwen35", |header| {
+        header.metadata.set("qwen35.block_count", 5);
+        header.metadata.set("qwen35.nextn_predict_layers", 1);
+        header.tensors.push(extra("blk.4.nextn.enorm.weight"));
+    });
+    let borrowing = changed("gemma4", |header| header.tensors.push(extra("blk.4.attn_k_norm.weight")));
+    for (name, with_extra) in [("qwen35", guessing), ("gemma4", borrowing)] {
+        let ask = |file: &[u8]| {
+            generate(&mut load(&[file], Value::Null).unwrap(), json!({ "tokens": [1, 2] }), options(false))
+        };
+        assert_eq!(ask(&with_extra).unwrap().logprobs, ask(file(name)).unwrap().logprobs);
+    }
+}
+
+#[test]
+fn damage_to_any_architectures_settings_never_panics() {
+    let mut refused = 0;
+    for tiny in all() {
+        let header = read_header(&tiny.file).unwrap();
+        let own = header
+            .metadata
+            .0
+            .keys()
+            .filter(|key| !key.starts_with("tokenizer") && !key.starts_with("general"));
+        for (key, value) in own.flat_map(|key| [0, 1, 3, 1 << 22, u32::MAX].map(|value| (key, value))) {
+            let damaged = changed(tiny.name, |header| header.metadata.set(key, value));
+            let outcome = load(&[&damaged], Value::Null).and_then(|mut model| match model.parts.pooling {
+                Some(_) => embed(&mut model, &["ab"], false).map(drop),
+                None => {
+                    generate(&mut model, json!({ "tokens": [1, 2] }), json!({ "maxTokens": 2 })).map(drop)
+                }
+            });
+            assert!(
+                outcome.as_ref().err().is_none_or(|error| error.code != Internal),
+                "{key} = {value}: {outcome:?}"
+            );
+            refused += usize::from(outcome.is_err());
+        }
+    }
+    assert!(refused > 500, "{refused}");
+}
+
+pub fn embed(model: &mut Model, texts: &[&str], truncate: bool) -> Result<Vec<Vec<f32>>> {
+    let mut vectors = vec![Vec::new(); texts.len()];
+    (0..).zip(texts).try_for_each(|(id, text)| model.start_embedding(id, text, EmbedOptions { truncate }))?;
+    while !model.is_idle() {
+        for event in model.step() {
+            match event {
+                Event::Embedded(id, vector) => vectors[id as usize] = vector,
+                Event::Done(_, Err(error)) => return Err(error),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+    Ok(vectors)
+}
+
+#[test]
+fn embeddings_are_unit_vectors_whatever_comes_with_them() {
+    let long = "aab".repeat(100);
+    let texts = ["a", &long, "ba", &long[..200], "bb", "aabb"];
+    let pooled = |name: &'static str, pooling: u32| {
+        changed(name, |header| header.metadata.set(&format!("{name}.pooling_type"), pooling))
+    };
+    for file in [pooled("bert", 1), pooled("bert", 2), pooled("qwen3", 1), pooled("qwen3", 3)] {
+        let mut model = load(&[&file], Value::Null).unwrap();
+        let together = embed(&mut model, &texts, false).unwrap();
+        for (index, (text, vector)) in texts.iter().zip(&together).enumerate() {
+            assert_eq!(&embed(&mut model, &[text], false).unwrap()[0], vector);
+            assert!(
+                (vector.iter().map(|x| x * x).sum::<f32>() - 1.0).abs() < 1e-5
+                    && !together[..index].contains(vector)
+            );
+        }
+        assert_refused(
+            generate(&mut model, json!({ "tokens": [1] }), Value::Null),
+            UnsupportedModel,
+            "use embed",
+        );
+    }
+    assert_refused(load(&[&pooled("bert", 4)], Value::Null), UnsupportedModel, "rerankers");
+}
+
+#[test]
+fn a_text_that_cannot_be_embedded_is_refused() {
+    let mut model = load(&[file("bert")], json!({ "contextLength": 20 })).unwrap();
+    let [fitting, long] = [20, 21].map(|count| "a".repeat(count));
+    assert_refused(embed(&mut model, &[&long], false), ContextOverflow, "21 tokens");
+    assert_eq!(embed(&mut model, &[&long], true).unwrap(), embed(&mut model, &[&fitting], false).unwrap());
+    assert_refused(embed(&mut model, &[""], false), InvalidArgument, "empty");
+    assert_refused(
+        embed(&mut load(&[file("qwen3")], Value::Null).unwrap(), &["a"], false),
+        UnsupportedModel,
+        "embedding model",
+    );
+}
