@@ -2,7 +2,7 @@
 
 import { MinnowError, messageOf } from "./errors.js";
 import type { Call, FromWorker, Methods, SharedModule, ToWorker } from "./protocol.js";
-import type { ModelInfo, Progress } from "./types.js";
+import type { ModelInfo, Progress, ToolCallPiece } from "./types.js";
 
 /** A helper that has not started by then is done without. */
 const HELPER_START_MS = 15_000;
@@ -10,6 +10,8 @@ const HELPER_START_MS = 15_000;
 export interface Listeners {
   signal?: AbortSignal | undefined;
   onText?: ((text: string) => void) | undefined;
+  onReasoning?: ((text: string) => void) | undefined;
+  onToolCall?: ((piece: ToolCallPiece) => void) | undefined;
   onProgress?: ((progress: Progress) => void) | undefined;
 }
 
@@ -121,6 +123,12 @@ export class Connection {
         break;
       case "text":
         this.#pending.get(message.id)?.onText?.(message.text);
+        break;
+      case "reasoning":
+        this.#pending.get(message.id)?.onReasoning?.(message.text);
+        break;
+      case "tool-call":
+        this.#pending.get(message.id)?.onToolCall?.(message.piece);
         break;
       case "progress":
         this.#pending.get(message.id)?.onProgress?.(message.progress);

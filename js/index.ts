@@ -1,3 +1,4 @@
 export { type ErrorCode, MinnowError } from "./errors.js";
 export { load } from "./load.js";
+export { sessions } from "./saved-sessions.js";
 export type * from "./types.js";

@@ -1,7 +1,12 @@
 // The messages between the page and its workers. Options travel as JSON, which the engine checks.
 
 import type { ErrorCode } from "./errors.js";
-import type { ModelInfo, Progress, Reply, Stats } from "./types.js";
+import type { ModelInfo, Progress, Reply, Stats, ToolCallPiece } from "./types.js";
+
+/** The page reads a saved session's history, and the worker does the rest. */
+export const SESSIONS_FOLDER = "sessions-v1";
+export const HISTORY_FILES = ["history.json", "history-copy.json"];
+export const CACHE_FILE = "cache";
 
 export type Files =
   | { kind: "hub"; name: string }
@@ -9,11 +14,19 @@ export type Files =
   | { kind: "urls"; urls: string[] }
   | { kind: "blobs"; blobs: Blob[] };
 
-export interface LoadRequest {
+/** Where one model or adapter comes from. */
+export interface Delivery {
   files: Files;
-  options: string;
   headers: [string, string][];
   cache: boolean;
+}
+
+export interface LoadRequest {
+  model: Delivery;
+  draft: Delivery | undefined;
+  /** In the order of their names in `options`. */
+  adapters: Delivery[];
+  options: string;
   simd: ModelInfo["simd"];
   /** Whether to use a build with shared memory. */
   shared: boolean;
@@ -27,7 +40,10 @@ export interface Methods {
   embed: [{ text: string; options: string }, number[]];
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
-  countTokens: [string, number];
+  countTokens: [{ input: string; options: string }, number];
+  /** Both take the name of the session's folder. */
+  restoreSession: [string, null];
+  saveSession: [{ id: string; history: string; input: string; options: string }, null];
   stats: [null, Stats];
   dispose: [null, null];
 }
@@ -48,7 +64,8 @@ export type ToWorker =
 export type FromWorker =
   | { type: "result"; id: number; value: unknown }
   | { type: "error"; id: number; code: ErrorCode; message: string }
-  | { type: "text"; id: number; text: string }
+  | { type: "text" | "reasoning"; id: number; text: string }
+  | { type: "tool-call"; id: number; piece: ToolCallPiece }
   | { type: "progress"; id: number; progress: Progress }
   | { type: "start-helpers"; count: number; shared: SharedModule }
   | { type: "info"; info: ModelInfo }

@@ -1,9 +1,8 @@
+import type { Stream } from "./requests.js";
 import type { Reply, ReplyStream } from "./types.js";
 
-/** `run` starts a request that gives its text to `onText`, and that ends when `controller` aborts. */
-export function createStream(
-  run: (onText: (text: string) => void, controller: AbortController) => Promise<Reply>,
-): ReplyStream {
+/** `run` starts a request that gives the stream its text, and that ends when the stream's signal aborts. */
+export function createStream(run: (stream: Stream) => Promise<Reply>): ReplyStream {
   const abort = new AbortController();
   let isCancelled = false;
   let queue: ReadableStreamDefaultController<string>;
@@ -16,7 +15,7 @@ export function createStream(
       abort.abort(reason);
     },
   });
-  const reply = run((text) => queue.enqueue(text), abort);
+  const reply = run({ onText: (text) => queue.enqueue(text), signal: abort.signal });
   // This also marks `reply` as handled, for callers who read only the stream.
   reply.then(
     () => isCancelled || queue.close(),

@@ -27,7 +27,12 @@ export interface LoadOptions {
   maxConcurrent?: number;
   /** Bytes, for each of the CPU and the GPU. It shortens the default context, and then splits the layers. */
   memoryLimit?: number;
-  kvCache?: "f16";
+  /** `"q8_0"` halves the cache's memory for almost no loss. Default: `"f16"`. */
+  kvCache?: "f16" | "q8_0" | "q4_0";
+  /** A smaller model of the same family that guesses the next tokens, or `"lookup"` to guess from the context. */
+  draft?: Source;
+  /** LoRA adapters in GGUF, by the names that requests choose them with. */
+  adapters?: Readonly<Record<string, Source>>;
   /** Jinja text that replaces the file's template. */
   chatTemplate?: string;
   /** The file's hex digest, or one for each shard. */
@@ -54,7 +59,42 @@ export interface ModelInfo {
 export interface Message {
   role: "system" | "developer" | "user" | "assistant" | "tool";
   content: string;
+  /** Only an assistant's message has these two. */
+  reasoning?: string;
+  toolCalls?: readonly ToolCall[];
+  /** The call that a tool's message answers. */
+  toolCallId?: string;
 }
+
+export type JsonSchema = boolean | { readonly [keyword: string]: unknown };
+
+export interface ToolDefinition {
+  name: string;
+  description?: string;
+  /** The schema of an object. */
+  parameters?: Exclude<JsonSchema, boolean>;
+}
+
+/** It may be wrapped as in OpenAI's requests. */
+export type Tool = ToolDefinition | { type: "function"; function: ToolDefinition };
+
+export interface ToolCall {
+  id: string;
+  name: string;
+  arguments: unknown;
+}
+
+export interface ToolCallPiece {
+  /** Which of the reply's calls. */
+  index: number;
+  id: string;
+  name: string;
+  /** The next part of the arguments' JSON. */
+  arguments: string;
+}
+
+/** What a conversation does when the context is full: lose its oldest turns, or fail with `context-overflow`. */
+export type Overflow = "drop-oldest" | "error";
 
 /** One user message, a conversation, or, with no template applied, a prompt or its tokens. */
 export type Input = string | readonly Message[] | { prompt: string } | { tokens: ArrayLike<number> };
@@ -80,6 +120,26 @@ export interface GenerateOptions {
   ignoreEos?: boolean;
   /** Reports each token's log-probability, with this many alternatives. */
   logprobs?: number;
+  /** The answer is JSON that fits this schema. */
+  schema?: JsonSchema;
+  /** The whole answer matches this regular expression. */
+  regex?: string;
+  /** The answer fits this grammar, in Lark's syntax. */
+  grammar?: string;
+  tools?: readonly Tool[];
+  /** Default: `"auto"`. */
+  toolChoice?:
+    | "auto"
+    | "none"
+    | "required"
+    | { name: string }
+    | { type: "function"; function: { name: string } };
+  /** One of the names that `load` was given. */
+  adapter?: string;
+  /** Default: `"error"`, or the session's. */
+  overflow?: Overflow;
+  onReasoning?: (text: string) => void;
+  onToolCall?: (piece: ToolCallPiece) => void;
   /** Passed to the chat template as `enable_thinking`. */
   thinking?: boolean;
   /** Whether to reuse, and keep, the cache of a prompt's start. Default: `true`. */
@@ -97,6 +157,15 @@ export interface Reply {
   /** Without the end token. */
   tokens: number[];
   finishReason: "stop" | "length" | "tool_calls";
+  /** With `schema`, if the answer is whole. */
+  json?: unknown;
+  reasoning?: string;
+  /** Those that are whole. */
+  toolCalls?: ToolCall[];
+  /** How many of the oldest messages after the system's were left out, if any were. */
+  droppedMessages?: number;
+  /** With a `draft`: how many guesses were checked, and how many were right. */
+  speculation?: { draftedTokens: number; acceptedTokens: number };
   logprobs?: (TokenLogprob & { top: TokenLogprob[] })[];
   usage: { promptTokens: number; cachedTokens: number; completionTokens: number };
   timings: { firstTokenMs: number; prefillTokensPerSecond: number; decodeTokensPerSecond: number };
@@ -121,6 +190,65 @@ export interface Stats {
   /** The size of the engine's wasm memory, which never shrinks. What is on the GPU is not in it. */
   memoryBytes: number;
   cacheBytes: number;
+  /** Pages of 16 tokens. Those that are only kept for reuse are not `used`. */
+  cachePages: { used: number; total: number };
+  /** Requests. */
+  running: number;
+  waiting: number;
+  /** Of the last 1,024 of each. */
+  firstTokenMs: Percentiles;
+  betweenTokensMs: Percentiles;
+}
+
+export interface Percentiles {
+  p50: number;
+  p95: number;
+  p99: number;
+}
+
+export interface SessionOptions {
+  /** It replaces that of a saved history, as `tools` do. */
+  system?: string;
+  tools?: readonly Tool[];
+  /** Default: `"drop-oldest"`. */
+  overflow?: Overflow;
+  /** A name under which the history and the cache outlive the page. */
+  persist?: string;
+}
+
+/** A user's message, or any messages to add, such as tools' results. */
+export type SessionInput = string | Message | readonly Message[];
+
+/** Turns run one after another. One that fails or is aborted leaves the history as it was. */
+export interface Session extends AsyncDisposable {
+  readonly messages: readonly Message[];
+  /** The tokens of the last turn's prompt and reply. */
+  readonly tokenCount: number;
+  generate(input: SessionInput, options?: GenerateOptions): Promise<Reply>;
+  stream(input: SessionInput, options?: GenerateOptions): ReplyStream;
+  /** A session that goes on from this history by itself, and shares its cache. It is not saved, unless told to be. */
+  clone(changes?: SessionOptions): OpeningSession;
+  /** Aborts its turns. What is saved stays. */
+  dispose(): Promise<void>;
+}
+
+/** It can be used at once. Await it to see a saved history and the first token count. */
+export type OpeningSession = Session & PromiseLike<Session>;
+
+export interface SavedSession {
+  name: string;
+  /** Milliseconds since 1970. */
+  savedAt: number;
+  messageCount: number;
+  tokenCount: number;
+  bytes: number;
+}
+
+export interface SavedSessions {
+  /** The latest first. */
+  list(): Promise<SavedSession[]>;
+  /** Resolves to whether there was one. */
+  remove(name: string): Promise<boolean>;
 }
 
 export interface Model extends AsyncDisposable {
@@ -128,12 +256,13 @@ export interface Model extends AsyncDisposable {
   readonly info: Readonly<ModelInfo>;
   generate(input: Input, options?: GenerateOptions): Promise<Reply>;
   stream(input: Input, options?: GenerateOptions): ReplyStream;
+  session(options?: SessionOptions): OpeningSession;
   /** For embedding models: a vector of length 1 for each text, in order. */
   embed(texts: string | readonly string[], options?: EmbedOptions): Promise<Float32Array[]>;
   tokenize(text: string, options?: TokenizeOptions): Promise<number[]>;
   detokenize(tokens: ArrayLike<number>): Promise<string>;
   /** The prompt tokens that `generate` would use for this input. */
-  countTokens(input: Input): Promise<number>;
+  countTokens(input: Input, options?: Pick<GenerateOptions, "tools" | "thinking">): Promise<number>;
   stats(): Promise<Stats>;
   /** Frees the workers and their memory. Requests in progress reject with `disposed`. */
   dispose(): Promise<void>;

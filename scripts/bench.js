@@ -7,7 +7,7 @@ import { browserContestants } from "./bench/browsers.js";
 import { BASELINE, contest } from "./bench/contest.js";
 import { llamaCpp, minnowNative } from "./bench/native.js";
 import { buildCommand, buildPackage, prepare } from "./lib/build.js";
-import { convertSmolLM2, quantiseWithLlamaCpp } from "./lib/models.js";
+import { convertSmolLM2, quantisedSmolLM2 } from "./lib/models.js";
 import { fail } from "./lib/shell.js";
 
 const USUAL = [BASELINE, "native", "chromium", "simd128", "one-thread", "wllama"];
@@ -41,14 +41,14 @@ if (!names.every((name) => NAMES.includes(name))) fail(`--only takes some of ${N
 prepare();
 await buildPackage();
 const command = buildCommand();
-/** @param {string} size */
-const q4km = (size) =>
-  quantiseWithLlamaCpp(convertSmolLM2(command, size, "F16"), "Q4_K_M") ??
-  fail("install micromamba, which gets llama-quantize, or name some files");
 const files =
   positionals.length > 0
     ? positionals.map((file) => resolve(process.env.INIT_CWD ?? ".", file))
-    : [convertSmolLM2(command, "360M", "Q4_0"), q4km("360M"), q4km("1.7B")];
+    : [
+        convertSmolLM2(command, "360M", "Q4_0"),
+        quantisedSmolLM2(command, "360M"),
+        quantisedSmolLM2(command, "1.7B"),
+      ];
 
 const inBrowsers = await browserContestants(files);
 try {

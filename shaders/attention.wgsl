@@ -10,8 +10,6 @@ const MASKED = -1e30f;
 
 // [rows][query_stride]
 @group(0) @binding(#) var<storage, read> query: array<f32>;
-@group(0) @binding(#) var<storage, read> keys: array<vec4u>;
-@group(0) @binding(#) var<storage, read> values: array<vec2u>;
 // [rows][query_stride]
 @group(0) @binding(#) var<storage, read_write> output: array<f32>;
 // [rows][heads][spans][size + 2] A span's weighted sum, then its highest score and its total weight.
@@ -21,7 +19,7 @@ const MASKED = -1e30f;
 var<workgroup> queries$: array<vec4f, DIMENSIONS>;
 var<workgroup> shares$: array<vec4f, THREADS>;
 // end
-var<workgroup> value_starts: array<u32, THREADS>;
+var<workgroup> places: array<u32, THREADS>;
 
 struct Bunch {
     rows: vec4u,
@@ -120,12 +118,12 @@ fn main(group: Group, @builtin(local_invocation_index) thread: u32) {
         var scores$ = vec4f();
         // end
         if position < end {
-            let start = page_start(last, position, id.x / shape.group_tiles);
-            value_starts[thread] = 2 * (start + position % PAGE_TOKENS * OCTETS);
+            let place = find_place(last, position, id.x / shape.group_tiles);
+            places[thread] = place;
             for (var octet = 0u; octet < OCTETS; octet++) {
-                let key = keys[start + octet * PAGE_TOKENS + position % PAGE_TOKENS];
+                let key = read_key(place, octet);
                 // each bunch
-                scores$ = score$(score$(scores$, 8 * octet, from_halves(key.xy)), 8 * octet + 4, from_halves(key.zw));
+                scores$ = score$(score$(scores$, 8 * octet, key[0]), 8 * octet + 4, key[1]);
                 // end
             }
         }
@@ -146,7 +144,7 @@ fn main(group: Group, @builtin(local_invocation_index) thread: u32) {
         workgroupBarrier();
         if quad < 2 * OCTETS {
             for (var index = thread % SHARERS; index < min(THREADS, end - first); index += SHARERS) {
-                let value = from_halves(values[value_starts[index] + quad]);
+                let value = read_value(places[index], quad);
                 // each bunch
                 let share$ = shares$[index];
                 sums$ += mat4x4f(share$ * value.x, share$ * value.y, share$ * value.z, share$ * value.w);

@@ -12,8 +12,6 @@ const THREADS = 64u;
 // Both [rows][key_stride].
 @group(0) @binding(#) var<storage, read> key: array<f32>;
 @group(0) @binding(#) var<storage, read> value: array<f32>;
-@group(0) @binding(#) var<storage, read_write> keys: array<u32>;
-@group(0) @binding(#) var<storage, read_write> values: array<u32>;
 // end
 
 // A head of odd size repeats its last dimension.
@@ -85,15 +83,14 @@ fn store(group: Group, thread: u32, start: u32, row: Row) {
         }
         scales = norm_scales(group, thread, squares, epsilons);
     }
-    let page = page_start(row, row.position, group.id.x);
-    let slot = row.position % PAGE_TOKENS;
+    let place = find_place(row, row.position, group.id.x);
     for (var pair = thread; 2 * pair < shape.size; pair += THREADS) {
         let at = neighbours(pair);
         let turned = vec2f(turned_key(start, row.origin, at.x), turned_key(start, row.origin, at.y));
         let plain = gained(vec2f(value[start + at.x], value[start + at.y]), shape.value_gains, at);
-        keys[(page + pair / 4 * PAGE_TOKENS + slot) * 4 + pair % 4] = to_halves(scales.x * turned);
-        values[(page + slot * OCTETS) * 4 + pair] = to_halves(scales.y * plain);
+        put_pair(place, pair, scales.x * turned, scales.y * plain);
     }
+    finish_place(place, thread);
 }
 // end
 

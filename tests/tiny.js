@@ -2,7 +2,7 @@
 
 import { execFileSync } from "node:child_process";
 import { writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { crc32 } from "node:zlib";
 import { recorded, scratchFolder, testFiles } from "./support.js";
 
@@ -36,13 +36,29 @@ function safetensors(tensors) {
   return Buffer.concat([Buffer.from(BigUint64Array.of(BigInt(text.length)).buffer), text, ...data]);
 }
 
-/** Takes one of `tiny.models`, or something like it. Gives the path of a GGUF file in F32. */
-export function convertTiny({ config, tensors }) {
+/** Gives the path of a GGUF file in F32, converted from a folder of these files. */
+function convert(files, ...more) {
   const folder = scratchFolder();
-  writeFileSync(join(folder, "config.json"), JSON.stringify({ ...tiny.common, ...config }));
-  writeFileSync(join(folder, "tokenizer.json"), JSON.stringify(tiny.tokenizer));
-  writeFileSync(join(folder, "model.safetensors"), safetensors(tensors));
+  for (const [name, content] of Object.entries(files))
+    writeFileSync(join(folder, name), Buffer.isBuffer(content) ? content : JSON.stringify(content));
   const file = join(folder, "model.gguf");
-  execFileSync(testFiles.command, ["convert", folder, "-o", file, "--type", "f32"], { stdio: "pipe" });
+  execFileSync(testFiles.command, ["convert", folder, "-o", file, "--type", "f32", ...more], {
+    stdio: "pipe",
+  });
   return file;
+}
+
+/** Takes one of `tiny.models`, or something like it. */
+export function convertTiny({ config, tensors }) {
+  return convert({
+    "config.json": { ...tiny.common, ...config },
+    "tokenizer.json": tiny.tokenizer,
+    "model.safetensors": safetensors(tensors),
+  });
+}
+
+export function convertTinyAdapter(name) {
+  const { settings, tensors } = recorded("adapters.json").adapters[name];
+  const files = { "adapter_config.json": settings, "adapter_model.safetensors": safetensors(tensors) };
+  return convert(files, "--base", dirname(convertTiny(tiny.models[name])));
 }

@@ -3,6 +3,7 @@
 import type { FromWorker, Methods } from "../protocol.js";
 import type { Engine } from "../wasm/plain.js";
 import { toMinnowError } from "./failure.js";
+import { Grammars } from "./grammars.js";
 import type { Loaded } from "./loading.js";
 
 /** A message waits about this long. Each return to the event loop leaves the helpers idle for a moment. */
@@ -15,7 +16,7 @@ const PAUSE_MS = 0.02;
 /** A device that is lost this often without giving a token is not asked for again. */
 const MAX_LOSSES = 3;
 
-type Message = Extract<FromWorker, { id: number }> | { type: "lost" };
+type Message = Extract<FromWorker, { id: number }> | { type: "lost" } | { type: "copied"; id: number };
 
 export class Driver {
   readonly engine: Engine;
@@ -25,6 +26,10 @@ export class Driver {
   /** Unlike a timer, a message to oneself is never delayed or throttled. */
   readonly #wakeUp = new MessageChannel();
   readonly #streaming = new Set<number>();
+  readonly #awaitingGrammars = new Set<number>();
+  /** While their module is being fetched. */
+  #grammars: Promise<void> | undefined;
+  readonly #copies = new Map<number, () => void>();
   /** Something to sleep on, if the threads fill every core. */
   readonly #sleepCell: Int32Array | undefined;
   /** Whether a turn is due, or under way. */
@@ -43,10 +48,32 @@ export class Driver {
     this.#wakeUp.port1.onmessage = () => this.#takeTurn().catch((error) => this.#isDisposed || crash(error));
   }
 
-  start(id: number, { input, options, streams }: Methods["generate"][0]): void {
-    this.engine.start(id, input, options);
-    if (streams) this.#streaming.add(id);
+  async start(id: number, request: Methods["generate"][0]): Promise<void> {
+    if (this.engine.start(id, request.input, request.options)) {
+      if (request.streams) this.#streaming.add(id);
+      return this.#wake();
+    }
+    this.#awaitingGrammars.add(id);
+    this.#grammars ??= Grammars.load()
+      .then((grammars) => void (this.#isDisposed || this.engine.useGrammars(grammars)))
+      .finally(() => {
+        this.#grammars = undefined;
+      });
+    let isWanted: boolean;
+    try {
+      await this.#grammars;
+    } finally {
+      isWanted = this.#awaitingGrammars.delete(id);
+    }
+    if (isWanted && !this.#isDisposed) return this.start(id, request);
+  }
+
+  /** `begin` queues the saving or restoring of a cache. Resolves when that has ended, well or not. */
+  copy(id: number, begin: (engine: Engine) => void): Promise<void> {
+    if (this.#isDisposed) return Promise.resolve();
+    begin(this.engine);
     this.#wake();
+    return new Promise((resolve) => this.#copies.set(id, resolve));
   }
 
   embed(id: number, { text, options }: Methods["embed"][0]): void {
@@ -62,6 +89,7 @@ export class Driver {
   cancel(id: number): void {
     this.engine.cancel(id);
     this.#streaming.delete(id);
+    this.#awaitingGrammars.delete(id);
     // The work that the turn is waiting for may have been dropped.
     this.#loaded.bell.ring();
   }
@@ -98,9 +126,14 @@ export class Driver {
     let hasPosted = false;
     for (const message of messages) {
       if (message.type === "lost") continue;
+      if (message.type === "copied") {
+        this.#copies.get(message.id)?.();
+        this.#copies.delete(message.id);
+        continue;
+      }
       this.#losses = 0;
-      if (message.type !== "text") this.#streaming.delete(message.id);
-      else if (message.text === "" || !this.#streaming.has(message.id)) continue;
+      if (message.type === "result" || message.type === "error") this.#streaming.delete(message.id);
+      else if (("text" in message && message.text === "") || !this.#streaming.has(message.id)) continue;
       this.#post(message);
       hasPosted = true;
     }

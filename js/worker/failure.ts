@@ -8,7 +8,3 @@ export function toMinnowError(thrown: unknown): MinnowError | undefined {
   }
   return undefined;
 }
-
-export function isNamed(thrown: unknown, ...names: string[]): boolean {
-  return thrown instanceof DOMException && names.includes(thrown.name);
-}

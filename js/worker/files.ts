@@ -1,6 +1,6 @@
 // Gets a model's shards from the store or the network, and keeps only those that prove good.
 
-import type { LoadRequest } from "../protocol.js";
+import type { Delivery } from "../protocol.js";
 import { download, fetchText } from "./download.js";
 import { toMinnowError } from "./failure.js";
 import type { Bindings } from "./module.js";
@@ -13,7 +13,7 @@ function isDamage(thrown: unknown): boolean {
 
 /** Runs `use` on the shards. If it finds a stored copy damaged, it runs again on a new download. */
 export async function withShards<T>(
-  { files, headers, cache }: LoadRequest,
+  { files, headers, cache }: Delivery,
   bindings: Bindings,
   report: (loaded: number, total: number) => void,
   use: (shards: Shard[]) => Promise<T>,

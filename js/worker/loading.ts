@@ -3,12 +3,12 @@
 import { MinnowError } from "../errors.js";
 import type { LoadRequest, SharedModule } from "../protocol.js";
 import type { ModelInfo, Progress } from "../types.js";
-import type { Engine, Loader } from "../wasm/plain.js";
+import type { Engine, Loader, Options } from "../wasm/plain.js";
 import { toMinnowError } from "./failure.js";
 import { withShards } from "./files.js";
 import { Bell, type Opened, openGpu, release } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
-import type { Shard } from "./shard.js";
+import { detach, type Shard } from "./shard.js";
 
 const REPORT_EVERY_MS = 50;
 const VERIFY_BYTES = 1 << 20;
@@ -102,6 +102,14 @@ async function feed(
   }
 }
 
+/** It reads the header here, where a stored copy that is damaged can still be fetched again. */
+async function takeAdapter([shard, ...others]: Shard[], bindings: Bindings): Promise<Shard> {
+  if (!shard || others.length > 0) throw new MinnowError("invalid-argument", "an adapter must be one file");
+  const start = new Uint8Array(Math.min(VERIFY_BYTES, shard.size));
+  bindings.checkStart(start.subarray(0, await shard.read(start, 0)), shard.size);
+  return detach(shard);
+}
+
 function describe(engine: Engine, request: LoadRequest, threads: number, wantedThreads: number): ModelInfo {
   const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<ModelInfo, "threads" | "simd">;
   const reasons = fallbackReason ? [fallbackReason] : [];
@@ -127,6 +135,29 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
   // They start while the files are fetched.
   const helpers = request.shared ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
 
+  /** Runs `finish` on a loader that has all of `shards`. */
+  async function read<T>(
+    shards: Shard[],
+    settings: Options,
+    gpu: Opened,
+    finish: (loader: Loader) => T,
+  ): Promise<T> {
+    const sizes = Float64Array.from(shards, (shard) => shard.size);
+    const [device, whyNot] = typeof gpu === "string" ? [undefined, gpu] : [gpu, ""];
+    const loader = new bindings.Loader(sizes, settings, 1 + (await helpers), device, whyNot);
+    await feed(loader, shards, { memory, bell }, reporter(host, "load"));
+    return finish(loader);
+  }
+
+  // One at a time and before the model, so that no worker holds one file's lock while it waits for another's.
+  const adapters: Shard[] = [];
+  for (const adapter of request.adapters)
+    adapters.push(
+      await withShards(adapter, bindings, reporter(host, "download"), (shards) =>
+        takeAdapter(shards, bindings),
+      ),
+    );
+
   /** Runs `finish` on a loader that has the whole model. */
   async function fill<T>(opening: Promise<Opened> | string, finish: (loader: Loader) => T): Promise<T> {
     // Only a back end that was named holds up the download.
@@ -134,14 +165,10 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     if (typeof early === "string")
       throw new MinnowError("backend-unavailable", `${early}; use the back end "auto" or "cpu"`);
     try {
-      return await withShards(request, bindings, reporter(host, "download"), async (shards) => {
+      return await withShards(request.model, bindings, reporter(host, "download"), async (shards) => {
         if (options.sha256.length > 0)
           await verify(shards, options.sha256, bindings, reporter(host, "verify"));
-        const [sizes, gpu] = [Float64Array.from(shards, (shard) => shard.size), await opening];
-        const [device, whyNot] = typeof gpu === "string" ? [undefined, gpu] : [gpu, ""];
-        const loader = new bindings.Loader(sizes, options, 1 + (await helpers), device, whyNot);
-        await feed(loader, shards, { memory, bell }, reporter(host, "load"));
-        return finish(loader);
+        return read([...shards, ...adapters], options, await opening, finish);
       });
     } finally {
       void release(opening);
@@ -150,6 +177,11 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
 
   const openDevice = () => (options.wantsGpu ? openGpu(options.needsGpu, bell) : "");
   const engine = await fill(openDevice(), (loader) => loader.finish());
+  if (request.draft) {
+    await withShards(request.draft, bindings, reporter(host, "download"), (shards) =>
+      read(shards, options.forDraft(engine), "", (loader) => loader.draftFor(engine)),
+    );
+  }
   const threads = 1 + (await helpers);
   options.keepContext(engine);
   return {

@@ -6,6 +6,7 @@ import { Driver } from "./driver.js";
 import { toMinnowError } from "./failure.js";
 import { loadModel } from "./loading.js";
 import { joinModule } from "./module.js";
+import { withCache, writeHistory } from "./sessions.js";
 
 declare const self: DedicatedWorkerGlobalScope;
 
@@ -35,7 +36,8 @@ async function answer(call: Call): Promise<unknown> {
     return loaded.info();
   }
   if (!driver) throw new MinnowError("disposed", "no model is loaded");
-  const { engine, memory } = driver;
+  const running = driver;
+  const { engine, memory } = running;
   switch (call.type) {
     case "generate":
       return driver.start(call.id, call.argument);
@@ -46,9 +48,23 @@ async function answer(call: Call): Promise<unknown> {
     case "detokenize":
       return engine.detokenize(call.argument);
     case "countTokens":
-      return engine.countTokens(call.argument);
+      return engine.countTokens(call.argument.input, call.argument.options);
+    case "restoreSession":
+      await withCache(call.argument, (file) =>
+        running.copy(call.id, () => engine.startRestoring(call.id, file)),
+      );
+      return null;
+    case "saveSession": {
+      const { id, history, input, options } = call.argument;
+      await writeHistory(id, history);
+      // A template that refuses the history says so at the next turn.
+      await withCache(id, (file) =>
+        running.copy(call.id, () => engine.startSaving(call.id, input, options, file)),
+      ).catch((error: unknown) => toMinnowError(error) ?? Promise.reject(error));
+      return null;
+    }
     case "stats":
-      return { memoryBytes: memory.buffer.byteLength, cacheBytes: engine.cacheBytes() };
+      return { memoryBytes: memory.buffer.byteLength, ...JSON.parse(engine.stats()) };
     case "dispose":
       driver.dispose();
       driver = undefined;

@@ -56,3 +56,11 @@ export function blobSink(): Sink {
     finish: () => blobShard(new Blob([...blobs, ...chunks])),
   };
 }
+
+/** A copy that outlives the shard's file handle. */
+export async function detach(shard: Shard): Promise<Shard> {
+  const [sink, window] = [blobSink(), new Uint8Array(Math.min(BLOB_BYTES, shard.size))];
+  for (let offset = 0; offset < shard.size; offset += window.length)
+    sink.write(window.subarray(0, await shard.read(window, offset)));
+  return sink.finish();
+}

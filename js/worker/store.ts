@@ -4,15 +4,11 @@
 // That file is written last: a folder without a valid one is an unfinished download.
 
 import { MinnowError, messageOf } from "../errors.js";
-import { isNamed } from "./failure.js";
+import { folderName, isNamed, openFolder, whenUnlocked } from "../opfs.js";
 import { type Shard, type Sink, unreadable } from "./shard.js";
 
 const VERSION = 1;
 const ENTRY = "entry.json";
-
-/** A worker that was just terminated keeps its files locked for a moment. */
-const UNLOCK_TRIES = 100;
-const UNLOCK_PAUSE_MS = 50;
 
 interface Entry {
   version: typeof VERSION;
@@ -28,18 +24,6 @@ function cannotStore(cause: unknown): MinnowError {
     "quota",
     `the browser cannot store the model (${messageOf(cause)}); free some space, or load it with cache: false`,
   );
-}
-
-async function whenUnlocked<T>(action: () => Promise<T>): Promise<T> {
-  for (let tries = 1; ; tries++) {
-    try {
-      return await action();
-    } catch (error) {
-      if (tries === UNLOCK_TRIES || !isNamed(error, "NoModificationAllowedError", "InvalidStateError"))
-        throw error;
-      await new Promise((resolve) => setTimeout(resolve, UNLOCK_PAUSE_MS));
-    }
-  }
 }
 
 function storedShard(handle: FileSystemSyncAccessHandle): Shard {
@@ -93,19 +77,11 @@ export class Slot {
     try {
       if (!navigator.locks || !("createSyncAccessHandle" in FileSystemFileHandle.prototype))
         throw new Error("no storage");
-      const minnow = await (await navigator.storage.getDirectory()).getDirectoryHandle("minnow", {
-        create: true,
-      });
-      root = await minnow.getDirectoryHandle(`v${VERSION}`, { create: true });
+      root = await openFolder([`v${VERSION}`], true);
     } catch {
       return use(undefined);
     }
-    const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", new TextEncoder().encode(key)));
-    const slot = new Slot(
-      root,
-      Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join(""),
-      key,
-    );
+    const slot = new Slot(root, await folderName(key), key);
     return navigator.locks.request(lockName(slot.#id), () => use(slot).finally(() => slot.#closeFiles()));
   }
 

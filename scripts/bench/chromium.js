@@ -16,7 +16,7 @@ async function processes(page) {
  * A new browser works on its own interface for a while, which would count against the contestant.
  * @param {Page} page
  */
-async function waitUntilQuiet(page) {
+export async function waitUntilQuiet(page) {
   let before = 0;
   for (let tries = 0; tries < 40; tries++) {
     await page.waitForTimeout(500);

@@ -15,7 +15,7 @@ export const BASELINE = "llama.cpp";
  * @param {(number | undefined)[]} samples
  * @returns {number} NaN if there are none.
  */
-function median(samples) {
+export function median(samples) {
   const sorted = samples.filter((sample) => sample !== undefined).toSorted((a, b) => a - b);
   return ((sorted[(sorted.length - 1) >> 1] ?? Number.NaN) + (sorted[sorted.length >> 1] ?? Number.NaN)) / 2;
 }

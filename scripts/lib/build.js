@@ -103,6 +103,24 @@ function buildModule(name, crate, kind) {
   if (existsSync(stamp) && readFileSync(stamp, "utf8") === digest) return;
   say(`building ${name}.wasm`);
   const compiled = compileWasm(crate, kind);
+  mkdirSync(folder, { recursive: true });
+  // Its exports are plain, and need no script.
+  if (name === "grammar") copyFileSync(compiled, join(folder, "module_bg.wasm"));
+  else bind(compiled, folder);
+  runPackage("binaryen/bin/wasm-opt", [
+    ...WASM_OPT,
+    join(folder, "module_bg.wasm"),
+    "-o",
+    join(folder, "module.wasm"),
+  ]);
+  writeFileSync(stamp, digest);
+}
+
+/**
+ * @param {string} compiled
+ * @param {string} folder
+ */
+function bind(compiled, folder) {
   run("cargo", [
     "run",
     "--quiet",
@@ -117,13 +135,6 @@ function buildModule(name, crate, kind) {
     folder,
     "module",
   ]);
-  runPackage("binaryen/bin/wasm-opt", [
-    ...WASM_OPT,
-    join(folder, "module_bg.wasm"),
-    "-o",
-    join(folder, "module.wasm"),
-  ]);
-  writeFileSync(stamp, digest);
 }
 
 const WASM_OPT = [
@@ -134,21 +145,20 @@ const WASM_OPT = [
   "--strip-producers",
 ];
 
-/** Each module's name, and the script that binds it. */
+/** Each module's name, its crate, and the script that binds it. */
 const MODULES = [
-  ["gpu", "gpu"],
-  ["simd128", "plain"],
-  ["relaxed", "plain"],
-  ["simd128-threads", "threads"],
-  ["relaxed-threads", "threads"],
+  ["gpu", "minnow-wasm-gpu", "gpu"],
+  ["simd128", "minnow-wasm", "plain"],
+  ["relaxed", "minnow-wasm", "plain"],
+  ["grammar", "minnow-wasm-grammar"],
+  ["simd128-threads", "minnow-wasm", "threads"],
+  ["relaxed-threads", "minnow-wasm", "threads"],
 ];
 
 /** @param {boolean} threads */
 export function buildModules(threads) {
-  for (const [name = ""] of MODULES.filter(([, glue]) => (glue === "threads") === threads)) {
-    const crate = name === "gpu" ? "minnow-wasm-gpu" : "minnow-wasm";
+  for (const [name = "", crate = ""] of MODULES.filter(([, , glue]) => (glue === "threads") === threads))
     buildModule(name, crate, { relaxed: name.startsWith("relaxed"), threads });
-  }
 }
 
 export async function buildPackage() {
@@ -156,11 +166,12 @@ export async function buildPackage() {
   const [types, output] = [join(root, "js", "wasm"), join(root, "dist", "wasm")];
   rmSync(join(root, "dist"), { recursive: true, force: true });
   for (const folder of [types, output]) mkdirSync(folder, { recursive: true });
-  for (const [name = "", glue] of MODULES) {
+  for (const [name = "", , glue] of MODULES) {
     const [folder, script] = [join(targetFolder, "modules", name), join(output, `${glue}.js`)];
+    copyFileSync(join(folder, "module.wasm"), join(output, `${name}.wasm`));
+    if (!glue) continue;
     if (existsSync(script) && !readFileSync(script).equals(readFileSync(join(folder, "module.js"))))
       fail(`the two ${glue} builds have different bindings, so they cannot share one`);
-    copyFileSync(join(folder, "module.wasm"), join(output, `${name}.wasm`));
     copyFileSync(join(folder, "module.js"), script);
     copyFileSync(join(folder, "module.d.ts"), join(types, `${glue}.d.ts`));
   }

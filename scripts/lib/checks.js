@@ -16,7 +16,12 @@ const packages = (...names) => names.flatMap((name) => ["--package", `minnow-${n
 
 export function lintRust() {
   run("cargo", ["clippy", "--locked", "--workspace", "--all-targets", ...STRICT]);
-  const wasm = ["--locked", "--target", WASM_TARGET, ...packages("wasm", "wasm-gpu", "conformance")];
+  const wasm = [
+    "--locked",
+    "--target",
+    WASM_TARGET,
+    ...packages("wasm", "wasm-gpu", "wasm-grammar", "conformance"),
+  ];
   for (const features of ["", "relaxed"]) {
     run("cargo", ["clippy", ...wasm, "--features", features, ...STRICT], {
       env: { RUSTFLAGS: "-Ctarget-feature=+simd128" },
@@ -74,7 +79,10 @@ function makeModels() {
 }
 
 export function testNatively() {
-  const untested = ["xtask", "minnow-wasm", "minnow-wasm-gpu"].flatMap((name) => ["--exclude", name]);
+  const untested = ["xtask", "minnow-wasm", "minnow-wasm-gpu", "minnow-wasm-grammar"].flatMap((name) => [
+    "--exclude",
+    name,
+  ]);
   const cargo = ["--locked", "--target-dir", targetFolder, "--workspace", ...untested];
   // The tests of the command need the binary, which `cargo test` does not build.
   run("cargo", ["build", ...cargo, "--all-targets"]);

@@ -51,3 +51,15 @@ export function quantiseWithLlamaCpp(source, type) {
   renameSync(`${file}.part`, file);
   return file;
 }
+
+/**
+ * Gives the path of a SmolLM2 in Q4_K_M.
+ * @param {string} command The `minnow` command.
+ * @param {string} size
+ */
+export function quantisedSmolLM2(command, size) {
+  return (
+    quantiseWithLlamaCpp(convertSmolLM2(command, size, "F16"), "Q4_K_M") ??
+    fail("install micromamba, which gets llama-quantize, or name some files")
+  );
+}

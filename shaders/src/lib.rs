@@ -20,10 +20,13 @@ macro_rules! files {
 
 files! {
     ACTIVATION = "activation",
+    ADAPT = "adapt",
     ATTENTION = "attention",
     BATCH = "batch",
     BLEND = "blend",
     CACHE = "cache",
+    CACHE_F16 = "cache_f16",
+    CACHE_QUANT = "cache_quant",
     CONTEST = "contest",
     CONVOLVE = "convolve",
     DRAW = "draw",

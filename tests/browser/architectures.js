@@ -3,29 +3,43 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { recorded } from "../support.js";
-import { convertTiny, tiny } from "../tiny.js";
+import { convertTiny, convertTinyAdapter, tiny } from "../tiny.js";
 
 /** The native tests' bound on a log-probability. */
 const TOLERANCE = 0.02;
 
-/** Runs the recorded sequences together, and compares their last rows with transformers'. */
-export async function assertAgrees(page, name, options) {
-  const file = readFileSync(convertTiny(tiny.models[name])).toString("base64");
+/** For a server to intercept: /tiny/NAME is a tiny model, and /tiny/adapter is one for llama-3.2. */
+export function serveTiny(request, response) {
+  const name = /^\/tiny\/(.*)/.exec(request.url)?.[1];
+  if (name)
+    response.end(
+      readFileSync(name === "adapter" ? convertTinyAdapter("llama-3.2") : convertTiny(tiny.models[name])),
+    );
+  return Boolean(name);
+}
+
+export function assertAdapts(page, options) {
+  const sample = recorded("adapters.json").adapters["llama-3.2"].peft;
+  return assertAgrees(page, "llama-3.2", { ...options, adapters: { a: "/tiny/adapter" } }, sample);
+}
+
+/** Runs the recorded sequences together, and compares their last rows with the recording's `sample`. */
+export async function assertAgrees(page, name, options, sample = tiny.models[name].transformers) {
   const replies = await page.evaluate(
-    async ([file, lengths, options]) => {
-      const model = await load(`data:;base64,${file}`, options);
+    async ([name, lengths, options]) => {
+      const model = await load(`/tiny/${name}`, options);
       const ask = (length, first) =>
         model.generate(
           { tokens: Array.from({ length }, (_, position) => first + position) },
-          { temperature: 0, maxTokens: 2, ignoreEos: true, logprobs: 64 },
+          { temperature: 0, maxTokens: 2, ignoreEos: true, logprobs: 64, adapter: options.adapters && "a" },
         );
       const replies = await Promise.all(lengths.map(ask));
       await model.dispose();
       return replies;
     },
-    [file, tiny.lengths, { contextLength: tiny.context, ...options }],
+    [name, tiny.lengths, { contextLength: tiny.context, ...options }],
   );
-  const expected = tiny.models[name].transformers.split(" ");
+  const expected = sample.split(" ");
   let row = -1;
   for (const [index, { logprobs }] of replies.entries()) {
     row += tiny.lengths[index];

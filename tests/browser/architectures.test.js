@@ -3,11 +3,11 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { tiny } from "../tiny.js";
-import { assertAgrees, assertEmbeds } from "./architectures.js";
+import { assertAgrees, assertEmbeds, serveTiny } from "./architectures.js";
 import { modelUrl, openPage } from "./support.js";
 
 test("every architecture that generates gives transformers' log-probabilities", async (t) => {
-  const { page } = await openPage(t);
+  const { page } = await openPage(t, { intercept: serveTiny });
   for (const name of Object.keys(tiny.models).filter((name) => name !== "bert"))
     await assertAgrees(page, name, { threads: 2 });
 });

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import { needsData } from "../support.js";
-import { assertAgrees, assertEmbeds } from "./architectures.js";
+import { assertAdapts, assertAgrees, assertEmbeds, serveTiny } from "./architectures.js";
 import { spyOnGpu } from "./gpu-spy.js";
 import { openPage } from "./support.js";
 
@@ -176,9 +176,41 @@ test("a prompt that always resets the device ends on the CPU", needsData, async 
 
 // Between them, these use every shader that llama does not.
 test("experts, states, windows and embeddings are right on webgpu", async (t) => {
-  const { page } = await openPage(t, { withGpu: true });
+  const { page } = await openPage(t, { withGpu: true, intercept: serveTiny });
   for (const name of ["qwen3moe", "qwen35", "gemma4"]) await assertAgrees(page, name, { backend: "webgpu" });
   await assertEmbeds(t, page, { backend: "webgpu" }, 2);
+});
+
+test("an adapter, guesses, a regex and a saved q8_0 cache work on webgpu", async (t) => {
+  const { page } = await openPage(t, { withGpu: true, intercept: serveTiny });
+  await assertAdapts(page, { backend: "webgpu" });
+  const [cpu, gpu] = await page.evaluate(async () => {
+    const chatTemplate = "{% for m in messages %}{{ m.content }}{% endfor %}";
+    const found = [];
+    for (const backend of ["cpu", "webgpu"]) {
+      const replies = [];
+      for (const options of [{ regex: "(ab){20}" }, { logitBias: { 1: 99 } }]) {
+        const model = await load("/tiny/llama-3.2", {
+          backend,
+          chatTemplate,
+          draft: "lookup",
+          kvCache: "q8_0",
+          contextLength: 256,
+        });
+        replies.push(
+          await model
+            .session({ persist: backend })
+            .generate("a".repeat(40), { temperature: 0, maxTokens: 41, logprobs: 0, ...options }),
+        );
+        await model.dispose();
+      }
+      found.push(replies);
+    }
+    return found;
+  });
+  assert.deepEqual([gpu[0].text, gpu[1].tokens], ["ab".repeat(20), cpu[1].tokens]);
+  assert.ok(gpu[1].usage.cachedTokens >= 32 && gpu[1].speculation.acceptedTokens > 0);
+  assert.ok(Math.abs(gpu[1].logprobs[0].logprob - cpu[1].logprobs[0].logprob) < 0.02);
 });
 
 const FAULTS = [

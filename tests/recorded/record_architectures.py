@@ -251,9 +251,10 @@ def post(url: str, body: dict) -> dict:
         return json.load(reply)
 
 
-def by_llama_cpp(tools: Path, model: Path, embeds: bool) -> np.ndarray:
+def by_llama_cpp(tools: Path, model: Path, embeds: bool, *options: str) -> np.ndarray:
     rows = []
-    with llama_server(tools, model, *(["--embeddings", "--pooling", "none"] if embeds else [])) as url:
+    options += ("--embeddings", "--pooling", "none") if embeds else ()
+    with llama_server(tools, model, *options) as url:
         for tokens in sequences():
             if embeds:
                 rows += post(f"{url}/embeddings", {"input": tokens})[0]["embedding"]

@@ -37,7 +37,7 @@ export class Chat {
     this.#send.disabled = !model;
   }
 
-  #add(kind: "user" | "assistant" | "error", text: string): HTMLElement {
+  #add(kind: "user" | "assistant" | "reasoning" | "error", text: string): HTMLElement {
     const paragraph = create("p", text);
     paragraph.className = kind;
     this.#log.append(paragraph);
@@ -83,7 +83,16 @@ export class Chat {
   }
 
   async #stream(model: Model, input: Input, answer: HTMLElement, signal: AbortSignal): Promise<Reply> {
-    const stream = model.stream(input, { signal });
+    let reasoning: HTMLElement | undefined;
+    const onReasoning = (piece: string) => {
+      if (!reasoning) {
+        reasoning = this.#add("reasoning", "");
+        answer.before(reasoning);
+        this.#speed.textContent = "Reasoning…";
+      }
+      reasoning.append(piece);
+    };
+    const stream = model.stream(input, { signal, onReasoning });
     const startedAt = performance.now();
     let [firstAt, pieces] = [0, 0];
     this.#speed.textContent = "Reading the prompt…";

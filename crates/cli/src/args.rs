@@ -3,7 +3,7 @@
 use std::{num::NonZero, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand};
-use minnow_engine::{Result, format::TensorType};
+use minnow_engine::{Result, cache::CacheType, format::TensorType};
 use minnow_runtime::LoadOptions;
 use minnow_toolkit::parity::MAX_TOKENS;
 use serde_json::json;
@@ -22,7 +22,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Chat with a model, or continue a text
-    Run(Run),
+    Run(Box<Run>),
     /// Show a model's metadata, its tensor types and the memory it needs
     Inspect { model: String },
     /// Print the token ids of a text, with no BOS and no special tokens
@@ -31,7 +31,7 @@ pub enum Command {
         #[arg(long)]
         file: PathBuf,
     },
-    /// Write a safetensors checkpoint (a folder, or hf:owner/repo) as GGUF
+    /// Write a safetensors checkpoint or a peft adapter (a folder, or hf:owner/repo) as GGUF
     Convert {
         checkpoint: String,
         #[arg(short, long)]
@@ -39,6 +39,9 @@ pub enum Command {
         /// f16, q8_0, q4_0, bf16 or f32
         #[arg(long = "type", value_name = "TYPE", default_value = "f16", value_parser = tensor_type)]
         kind: TensorType,
+        /// For an adapter, the checkpoint that it changes [default: the one that it names]
+        #[arg(long, value_name = "CHECKPOINT")]
+        base: Option<String>,
     },
     /// Measure perplexity, and the KL divergence from a baseline
     Eval(Eval),
@@ -59,6 +62,9 @@ pub struct Device {
     /// [default: one for each core, up to 8]
     #[arg(long, value_name = "N")]
     threads: Option<u32>,
+    /// How keys and values are stored [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = CacheType::NAMES)]
+    kv_cache: Option<String>,
     /// Keep the weights out of swap
     #[arg(long)]
     pub mlock: bool,
@@ -73,6 +79,7 @@ impl Device {
             },
             "gpuLayers": self.gpu_layers,
             "threads": self.threads,
+            "kvCache": self.kv_cache,
             "contextLength": context,
             "chatTemplate": chat_template,
         }))
@@ -118,6 +125,36 @@ pub struct Run {
     /// With --json, report each token's log-probability and N alternatives
     #[arg(long, value_name = "N")]
     pub logprobs: Option<u32>,
+    /// A JSON Schema that the answer must fit
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["regex", "grammar"])]
+    pub schema: Option<PathBuf>,
+    /// A regular expression that the whole answer must match
+    #[arg(long, conflicts_with = "grammar", allow_hyphen_values = true)]
+    pub regex: Option<String>,
+    /// A grammar, in Lark's syntax, that the answer must fit
+    #[arg(long, value_name = "FILE")]
+    pub grammar: Option<PathBuf>,
+    /// A JSON list of tools that the model may call
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub tools: Option<PathBuf>,
+    /// auto, none, required, or a tool's name [default: auto]
+    #[arg(long, value_name = "CHOICE", requires = "tools")]
+    pub tool_choice: Option<String>,
+    /// Whether a model that can reason does [default: its template's]
+    #[arg(long, value_name = "BOOL", conflicts_with = "raw")]
+    pub thinking: Option<bool>,
+    /// A smaller model that guesses the next tokens, or `lookup` to guess from the context
+    #[arg(long, value_name = "MODEL")]
+    pub draft: Option<String>,
+    /// A LoRA adapter in GGUF
+    #[arg(long, value_name = "FILE")]
+    pub adapter: Option<String>,
+    /// Continue the conversation in this file, and keep its cache in FILE.cache
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub session: Option<PathBuf>,
+    /// What a conversation does when the context is full
+    #[arg(long, value_parser = ["drop-oldest", "error"], default_value = "drop-oldest")]
+    pub overflow: String,
     /// Tokens of context [default: the model's, up to 4096]
     #[arg(long, value_name = "N")]
     pub context: Option<u32>,

@@ -13,7 +13,7 @@ use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
     Progress,
     bench::{Benchmark, synthetic_model},
-    convert::convert,
+    convert::convert_with_base,
     devices::{open_gpu, thread_count},
     eval::{self, evaluate},
     files::{Output, abandon_outputs_and_exit, read_text},
@@ -47,7 +47,7 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
     let progress: Progress = &mut |label, done, total| bars.update(label, done, total);
     let (result, describe): (Value, fn(&Value) -> String) = match command {
         Command::Run(args) => {
-            let chat = run::Chat::open(args, progress)?;
+            let chat = run::Chat::open(*args, progress)?;
             drop(bars);
             return chat.run(json);
         }
@@ -57,8 +57,8 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
             let tokenizer = Tokenizer::new(&ModelFiles::find(&model, progress)?.header()?.metadata)?;
             (json!({ "tokens": tokenizer.encode(&text, false) }), report::tokens)
         }
-        Command::Convert { checkpoint, output, kind } => {
-            let header = convert(&checkpoint, &output, kind, progress)?;
+        Command::Convert { checkpoint, output, kind, base } => {
+            let header = convert_with_base(&checkpoint, base.as_deref(), &output, kind, progress)?;
             let bytes = std::fs::metadata(&output).map_or(0, |file| file.len());
             let result = json!({ "path": output.to_string_lossy(), "type": kind.name(), "parameters": header.parameters(), "bytes": bytes });
             (result, report::conversion)
@@ -80,8 +80,11 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
 fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {
     let (options, text) = (args.device.options(Some(args.context), None)?, read_text(&args.text)?);
     let options = LoadOptions { max_concurrent: Some(1), outputs: Some(eval::ROWS), ..options };
-    let mut load = |name: &String| ModelFiles::find(name, progress)?.load(&options);
-    let (mut model, mut baseline) = (load(&args.model)?, args.baseline.as_ref().map(load).transpose()?);
+    let mut model = ModelFiles::find(&args.model, progress)?.load(&options)?;
+    // So that a quantised cache counts as part of the difference.
+    let exact = LoadOptions { cache_type: Default::default(), ..options };
+    let mut baseline =
+        args.baseline.as_ref().map(|name| ModelFiles::find(name, progress)?.load(&exact)).transpose()?;
     if args.device.mlock {
         system::lock_memory()?;
     }

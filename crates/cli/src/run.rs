@@ -6,8 +6,14 @@ use std::{
 };
 
 use minnow_engine::{Result, error};
-use minnow_runtime::{Model, Reply, Request};
-use minnow_toolkit::{Progress, files::read_text, open::ModelFiles, system};
+use minnow_runtime::{Drafting, Event, LoadOptions, Model, Reply, Request};
+use minnow_toolkit::{
+    Progress,
+    files::{read_json, read_text},
+    open::ModelFiles,
+    session::SavedSession,
+    system,
+};
 use serde_json::{Value, json};
 
 use crate::{args::Run, terminal::print};
@@ -17,6 +23,20 @@ pub struct Chat {
     options: Value,
     model: Model,
     history: Vec<Value>,
+    session: Option<SavedSession>,
+}
+
+fn system_messages(messages: &[Value]) -> usize {
+    messages
+        .iter()
+        .take_while(|message| message["role"] == "system" || message["role"] == "developer")
+        .count()
+}
+
+/// The id of the last reply's first call that has no result yet.
+fn unanswered_call(messages: &[Value]) -> Option<Value> {
+    let results = messages.iter().rev().take_while(|message| message["role"] == "tool").count();
+    Some(messages.iter().rev().nth(results)?["toolCalls"].get(results)?["id"].clone())
 }
 
 fn input_error(cause: io::Error) -> minnow_engine::Error {
@@ -35,22 +55,50 @@ impl Chat {
             "stop": args.stop,
             "maxTokens": args.max_tokens,
             "logprobs": args.logprobs,
+            "schema": args.schema.as_deref().map(read_json).transpose()?,
+            "regex": args.regex,
+            "grammar": args.grammar.as_deref().map(read_text).transpose()?,
+            "tools": args.tools.as_deref().map(read_json).transpose()?,
+            "toolChoice": args.tool_choice.as_deref().map(|choice| match choice {
+                "auto" | "none" | "required" => json!(choice),
+                name => json!({ "name": name }),
+            }),
+            "thinking": args.thinking,
+            "adapter": args.adapter,
+            "overflow": args.overflow,
         });
         // Checked before a download that may be long.
         Request::from_json(&json!(""), &options, 0)?;
-        let load_options =
-            args.device.options(args.context, args.chat_template.as_deref().map(read_text).transpose()?)?;
-        let parts = ModelFiles::find(&args.model, progress)?.load(&load_options)?;
-        if let (false, Err(cause)) = (args.raw, &parts.template) {
+        let session = args.session.clone().map(SavedSession);
+        let mut history = session.as_ref().map_or(Ok(Vec::new()), SavedSession::messages)?;
+        if let Some(text) = &args.system {
+            history.splice(..system_messages(&history), [json!({ "role": "system", "content": text })]);
+        }
+        let load_options = LoadOptions {
+            draft: args
+                .draft
+                .as_ref()
+                .map(|name| if name == "lookup" { Drafting::Lookup } else { Drafting::Model }),
+            adapters: args.adapter.iter().cloned().collect(),
+            ..args.device.options(args.context, args.chat_template.as_deref().map(read_text).transpose()?)?
+        };
+        let mut find = |name: Option<&String>| name.map(|name| ModelFiles::find(name, progress)).transpose();
+        let (draft, adapter) =
+            (find(args.draft.as_ref().filter(|name| *name != "lookup"))?, find(args.adapter.as_ref())?);
+        let mut model = ModelFiles::find(&args.model, progress)?.open(
+            &load_options,
+            draft.as_ref(),
+            adapter.as_slice(),
+        )?;
+        if let (false, Err(cause)) = (args.raw, &model.parts.template) {
             return Err(error!(Template, "{cause} (here, --raw and --chat-template do that)"));
         }
-        parts.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
-        let model = Model::new(parts, &load_options, system::now_ms);
+        model.parts.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
         if args.device.mlock {
             system::lock_memory()?;
         }
-        let history = args.system.iter().map(|text| json!({ "role": "system", "content": text })).collect();
-        Ok(Self { args, options, model, history })
+        session.iter().try_for_each(|session| session.restore(&mut model))?;
+        Ok(Self { args, options, model, history, session })
     }
 
     pub fn run(mut self, json: bool) -> Result<()> {
@@ -76,13 +124,30 @@ impl Chat {
 
     fn answer(&mut self, text: &str, json: bool) -> Result<Reply> {
         let mut messages = self.history.clone();
-        messages.push(json!({ "role": "user", "content": text }));
+        messages.push(match unanswered_call(&messages) {
+            Some(id) => json!({ "role": "tool", "content": text, "toolCallId": id }),
+            None => json!({ "role": "user", "content": text }),
+        });
         let input = if self.args.raw { json!({ "prompt": text }) } else { json!(messages) };
         let request = Request::from_json(&input, &self.options, RandomState::new().hash_one(0))?;
-        let reply = self.model.generate(0, request, |piece| if json { Ok(()) } else { print(piece) })?;
-        print(&if json { format!("{}\n", reply.to_json()) } else { "\n".into() })?;
-        messages.push(json!({ "role": "assistant", "content": reply.text }));
+        let reply = self.model.generate_with(0, request, |event| match event {
+            Event::Token(_, piece) if !json => print(piece),
+            Event::Reasoning(_, piece) if !json => {
+                eprint!("{piece}");
+                Ok(())
+            }
+            _ => Ok(()),
+        })?;
+        let calls: String = reply.tool_calls.iter().map(|call| format!("{}\n", call.to_json())).collect();
+        let end = if reply.text.is_empty() && !calls.is_empty() { "" } else { "\n" };
+        print(&if json { format!("{}\n", reply.to_json()) } else { format!("{end}{calls}") })?;
+        let system = system_messages(&messages);
+        messages.drain(system..system + reply.dropped_messages);
+        messages.push(reply.to_message());
         self.history = messages;
+        self.session
+            .iter()
+            .try_for_each(|session| session.save(&mut self.model, &self.history, &self.options))?;
         Ok(reply)
     }
 }

@@ -11,6 +11,8 @@ use minnow_engine::{
     Result,
     activation::Activation,
     backend::Batch,
+    cache::CacheType,
+    format::PART,
     pages::PAGE_TOKENS,
     spec::{Heads, Reach, Scores},
 };
@@ -37,6 +39,7 @@ struct Scratch {
     queries: Vec<f32>,
     visible: Vec<Range<usize>>,
     scores: Vec<f32>,
+    widened: Vec<f32>,
 }
 
 pub struct Attention {
@@ -141,6 +144,9 @@ impl Attention {
             scratch.queries.extend(queries.iter().map(|query| query * scale));
         }
         scratch.scores.resize(task.queries(tile) * SPAN, 0.0);
+        if task.cache.kind != CacheType::F16 {
+            scratch.widened.resize(SPAN * task.heads().size.next_multiple_of(PART), 0.0);
+        }
         scratch
     }
 }
@@ -198,7 +204,7 @@ impl Task<'_> {
     }
 
     fn attend(&self, isa: Isa, tile: &Tile, span: usize, scratch: &mut Scratch, partials: &mut [f32]) {
-        let Scratch { queries, visible, scores } = scratch;
+        let Scratch { queries, visible, scores, widened } = scratch;
         let heads = self.heads();
         visible.clear();
         visible.extend(
@@ -213,10 +219,22 @@ impl Task<'_> {
                 self.cache.page(self.layer, tile.head, page as usize).map(<*mut u8>::cast_const);
         }
         let (keys, values) = (&keys[..pages], &values[..pages]);
+        let (kind, head_size) = (self.cache.kind, heads.size);
         let cap = self.scores.cap.map(|cap| Activation::Cap(cap * LOG2_E).curve());
         // SAFETY: the pointers are the cache's own, for a head of this size.
         unsafe {
-            isa.run(Attend { queries, head_size: heads.size, visible, cap, keys, values, scores, partials })
+            isa.run(Attend {
+                queries,
+                head_size,
+                visible,
+                cap,
+                keys,
+                values,
+                kind,
+                widened,
+                scores,
+                partials,
+            })
         }
     }
 

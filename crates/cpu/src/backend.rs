@@ -5,7 +5,8 @@ use std::task::{Poll, Waker};
 use minnow_engine::{
     Result,
     activation::Activation,
-    backend::{Backend, Batch},
+    backend::{Backend, Batch, ensure_whole_copy},
+    pages::Slot,
     plan::{BufferId, Op, Plan},
     rope::Rope,
     weights::WeightId,
@@ -13,6 +14,7 @@ use minnow_engine::{
 
 use crate::{
     Isa, Pool,
+    adapt::Adapter,
     attention::{Attention, Task},
     cache::Cache,
     experts::Consultation,
@@ -46,6 +48,8 @@ pub struct Cpu {
     attention: Attention,
     states: States,
     consultation: Option<Consultation>,
+    adapter: Option<Adapter>,
+    copies: Vec<Vec<u8>>,
     rotations: Vec<Rotations>,
     batch: Batch,
     next_op: usize,
@@ -57,11 +61,13 @@ impl Cpu {
             isa,
             weights: Weights::new(&plan)?,
             buffers: plan.buffers.iter().map(|&width| Rows::new(width)).collect::<Result<_>>()?,
-            cache: Cache::new(&plan.caches),
+            cache: Cache::new(&plan.caches, plan.cache_type),
             matmul: MatMul::new(isa)?,
             attention: Attention::new(isa, pool.threads())?,
             states: States::new(isa, &plan.states),
             consultation: None,
+            adapter: None,
+            copies: Vec::new(),
             rotations: Vec::new(),
             batch: Batch::default(),
             next_op: plan.ops.len(),
@@ -101,6 +107,13 @@ impl Cpu {
                 });
             }
             Op::MatMul { input, .. } => return self.multiply(input),
+            Op::Adapt { input, adaptation, sum } => {
+                let adapter = match &mut self.adapter {
+                    Some(known) => known,
+                    room => room.insert(Adapter::new(isa)?),
+                };
+                work = adapter.run(pool, weights, batch, adaptation, [&buffers[input], &buffers[sum]])?;
+            }
             Op::Rope { buffer, head_size, rope } => {
                 let table = rotations(&mut self.rotations, rope, weights, batch);
                 for_rows(pool, rows, &buffers[buffer], &|row, heads| {
@@ -167,8 +180,8 @@ impl Cpu {
             Op::Scale { buffer, by } => {
                 activate(isa, pool, rows, &buffers[buffer], Activation::Times(weights.vector(by)[0]), None);
             }
-            // SAFETY: this kernel works on slices.
             Op::Add { input, factor, sum } => {
+                // SAFETY: this kernel works on slices.
                 for_row_pairs(pool, rows, &buffers[sum], &buffers[input], &|sum, input| unsafe {
                     isa.run(Add { input, factor, sum })
                 })
@@ -196,6 +209,16 @@ impl Cpu {
         }
         self.next_op += 1;
         Ok(work)
+    }
+
+    /// Drops any batch that was abandoned, so that `poll` does not go on with it.
+    fn regions(&mut self, slot: Slot) -> Result<Vec<&mut [u8]>> {
+        self.next_op = self.plan.ops.len();
+        match slot {
+            Slot::Page(page) => self.cache.regions(false, page as usize),
+            Slot::WindowPage(page) => self.cache.regions(true, page as usize),
+            Slot::State(state) => self.states.regions(state as usize),
+        }
     }
 
     /// Runs the next products of `input` together, so that they share its quantisation and one barrier.
@@ -291,6 +314,25 @@ impl Backend for Cpu {
             rows.collect::<Vec<_>>().concat()
         };
         self.plan.handover.iter().map(|&buffer| copy(&self.buffers[buffer])).collect()
+    }
+
+    fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
+        self.copies = slots.iter().map(|&slot| Ok(self.regions(slot)?.concat())).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn copies(&mut self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.copies)
+    }
+
+    fn copy_in(&mut self, slot: Slot, mut bytes: &[u8]) -> Result<()> {
+        let regions = self.regions(slot)?;
+        ensure_whole_copy(bytes.len() == regions.iter().map(|region| region.len()).sum())?;
+        for region in regions {
+            region.copy_from_slice(&bytes[..region.len()]);
+            bytes = &bytes[region.len()..];
+        }
+        Ok(())
     }
 
     fn cache_bytes(&self) -> u64 {

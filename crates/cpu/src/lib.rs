@@ -6,6 +6,7 @@
 #![expect(unsafe_code, reason = "the kernels work through vector intrinsics and raw pointers")]
 #![expect(clippy::needless_range_loop, reason = "kernels index register arrays by loops that must unroll")]
 
+mod adapt;
 mod attention;
 mod backend;
 mod cache;

@@ -8,6 +8,7 @@ use std::{
     hint,
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
+    rc::Rc,
     sync::{
         Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*},
@@ -145,7 +146,11 @@ impl Shared {
     }
 }
 
-pub struct Pool(Arc<Shared>);
+/// Its clones share its threads. None can leave the thread that made it, so one loop runs at a time.
+#[derive(Clone)]
+pub struct Pool(Rc<Owner>);
+
+struct Owner(Arc<Shared>);
 
 /// One of a pool's other threads, to be run on a thread that the host provides.
 pub struct Helper {
@@ -154,7 +159,7 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// Works until the pool is dropped.
+    /// Works until the pool and its clones are dropped.
     pub fn run(self) {
         let (offer, mut seen) = (&self.shared.offer.0, 0);
         while !offer.closed.load(SeqCst) {
@@ -172,7 +177,7 @@ impl Pool {
         let portions = (0..threads).map(|_| Line::default()).collect();
         let shared = Arc::new(Shared { portions, ..Shared::default() });
         let helpers = (1..threads).map(|thread| Helper { shared: Arc::clone(&shared), thread }).collect();
-        (Self(shared), helpers)
+        (Self(Rc::new(Owner(shared))), helpers)
     }
 
     /// A pool on threads of the operating system. Any that it refuses are done without.
@@ -185,13 +190,13 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.0.portions.len()
+        self.0.0.portions.len()
     }
 
     /// Calls `body(items, thread)` on ranges that cover `0..count` once, of `grain` items or more
     /// where there are that many. No two calls at once have the same `thread`.
     pub fn for_each(&mut self, count: usize, grain: usize, body: &Body) {
-        let (shared, threads) = (&*self.0, self.threads());
+        let (shared, threads) = (&*self.0.0, self.threads());
         if count <= grain.max(1) || threads == 1 {
             return body(0..count, 0);
         }
@@ -216,7 +221,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for Owner {
     fn drop(&mut self) {
         self.0.offer.0.closed.store(true, SeqCst);
         self.0.work.0.notify();

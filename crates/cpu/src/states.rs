@@ -1,6 +1,6 @@
 //! What convolutions and recurrences keep for each sequence, and the sharing out of their work.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use minnow_engine::{
     Result,
@@ -50,6 +50,14 @@ impl States {
 
     pub fn bytes(&self) -> u64 {
         4 * self.floats() as u64 * self.states.len() as u64
+    }
+
+    /// The bytes of a state, in every layer.
+    pub fn regions(&mut self, state: usize) -> Result<Vec<&mut [u8]>> {
+        self.reserve(state + 1)?;
+        // SAFETY: `self` is borrowed exclusively while the slice lives, and any bytes make floats.
+        let bytes = |row: &Rows| unsafe { slice::from_raw_parts_mut(row.at(0, 1).cast(), 4 * row.width) };
+        Ok(self.states.get(state).map(bytes).into_iter().collect())
     }
 
     /// Some of a layer's floats in the state that a sequence writes, set to those that it continues.

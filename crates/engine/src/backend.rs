@@ -9,8 +9,10 @@ use core::{
 
 use crate::{
     Result, Token,
+    adapter::AdapterId,
+    bail, ensure,
     generation::Choice,
-    pages::{CacheSize, PAGE_TOKENS, PageId},
+    pages::{CacheSize, PAGE_TOKENS, PageId, Slot},
     plan::Plan,
     spec::Reach,
     weights::WeightId,
@@ -45,6 +47,7 @@ pub struct Places {
     pub state_after: PageId,
     /// The position after its last row.
     pub end: usize,
+    pub adapter: AdapterId,
 }
 
 impl Places {
@@ -88,7 +91,13 @@ impl Batch {
         }));
         let (pages, state_before) =
             (pages[..end.div_ceil(PAGE_TOKENS)].to_vec(), (position > 0).then_some(0));
-        self.sequences.push(Places { window_pages: pages.clone(), pages, state_before, state_after: 0, end });
+        self.sequences.push(Places {
+            window_pages: pages.clone(),
+            pages,
+            state_before,
+            end,
+            ..Places::default()
+        });
         &mut self.sequences[sequence]
     }
 
@@ -104,6 +113,10 @@ impl Batch {
     /// The page and the slot in it where a sequence keeps `position`.
     pub fn locate(&self, sequence: usize, position: usize, reach: Reach) -> (usize, usize) {
         (self.sequences[sequence].table(reach)[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS)
+    }
+
+    pub fn adapter(&self, row: &Row) -> AdapterId {
+        self.sequences[row.sequence].adapter
     }
 
     /// The positions that a row attends to.
@@ -208,11 +221,32 @@ pub trait Backend: Any {
     /// The bytes allocated for the cache so far.
     fn cache_bytes(&self) -> u64;
 
+    /// Starts to copy slots out, while no batch is under way. Once `poll` is ready, [`copies`](Self::copies) has them.
+    fn copy_out(&mut self, _slots: &[Slot]) -> Result<()> {
+        bail!(Internal, "this back end cannot save its cache")
+    }
+
+    /// Their layout is the back end's own.
+    fn copies(&mut self) -> Vec<Vec<u8>> {
+        Vec::new()
+    }
+
+    /// Fills a slot with a copy from a back end of the same kind and plan, while no batch is under way.
+    fn copy_in(&mut self, _slot: Slot, _bytes: &[u8]) -> Result<()> {
+        bail!(Internal, "this back end cannot restore its cache")
+    }
+
     /// Runs a batch to its end, for callers that may block.
     fn run(&mut self, batch: Batch) -> Result<()> {
         self.submit(batch)?;
         block_on(|waker| self.poll(waker))
     }
+}
+
+/// The error for bytes that do not fill a slot exactly.
+pub fn ensure_whole_copy(is_whole: bool) -> Result<()> {
+    ensure!(is_whole, Integrity, "the saved cache has another layout");
+    Ok(())
 }
 
 /// Polls until there is a result. Outside a browser, each poll works or waits, so this does not spin.

@@ -9,8 +9,10 @@
 extern crate alloc;
 
 pub mod activation;
+pub mod adapter;
 pub mod arch;
 pub mod backend;
+pub mod cache;
 mod error;
 pub mod format;
 pub mod generation;

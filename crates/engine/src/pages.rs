@@ -4,15 +4,25 @@ use alloc::{collections::BTreeMap, vec::Vec};
 
 use hashbrown::HashMap;
 
-use crate::{Token, backend::MAX_CHAIN, scheduler::MAX_PROMPT_ROWS};
+use crate::{Token, adapter::AdapterId, backend::MAX_CHAIN, scheduler::MAX_PROMPT_ROWS};
 
 pub type PageId = u32;
 
 /// Positions in a page.
 pub const PAGE_TOKENS: usize = 16;
 
-/// States beyond one for each sequence. They hold the snapshots that later prompts start from.
-const SPARE_STATES: usize = 2;
+/// States beyond one for each sequence. They hold the snapshots that later prompts start from, and the state to go
+/// back to after a wrong guess.
+const SPARE_STATES: usize = 3;
+
+/// What a back end can copy out and in: one page of every layer that has that kind, or one state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub enum Slot {
+    Page(PageId),
+    WindowPage(PageId),
+    State(PageId),
+}
 
 /// How many of each kind of page there are. A recurrent state is managed as a page.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +65,13 @@ impl CacheNeeds {
 /// hash, it cannot collide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Prefix(u64);
+
+impl Prefix {
+    /// No tokens yet. An adapter changes every page, so each has a start of its own.
+    pub fn empty(adapter: AdapterId) -> Self {
+        Self(u64::MAX - u64::from(adapter))
+    }
+}
 
 type Key = (Prefix, [Token; PAGE_TOKENS]);
 

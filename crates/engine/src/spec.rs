@@ -4,6 +4,8 @@ use alloc::vec::Vec;
 
 use crate::{
     activation::Activation,
+    adapter::Adaptation,
+    cache::CacheType,
     rope::Rope,
     weights::{Source, Weight, WeightId},
 };
@@ -25,6 +27,9 @@ pub struct ModelSpec {
     pub weights: Vec<Weight>,
     /// One for each weight.
     pub sources: Vec<Source>,
+    /// These two are chosen at load.
+    pub adaptations: Vec<Adaptation>,
+    pub cache_type: CacheType,
 }
 
 #[derive(Clone, Copy, Debug)]

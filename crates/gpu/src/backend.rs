@@ -10,8 +10,9 @@ use std::{
 use bytemuck::{cast_slice, cast_slice_mut};
 use minnow_engine::{
     Result, Token,
-    backend::{Backend, Batch, Capacity, GpuJob, MAX_CHAIN, Selection},
+    backend::{Backend, Batch, Capacity, GpuJob, MAX_CHAIN, Selection, ensure_whole_copy},
     ensure,
+    pages::Slot,
     plan::{Op, Plan},
     weights::WeightId,
 };
@@ -21,7 +22,7 @@ use crate::{
     Device,
     check::known_answer,
     kernels::Program,
-    memory::{Allocator, Memory, stride},
+    memory::{Allocator, Memory, Region, stride},
     receipt::{Caught, Receipt, catching},
     tables::{Extent, Tables},
 };
@@ -32,11 +33,12 @@ const UPLOAD_BYTES: usize = 64 << 20;
 /// A mapped range's size is a multiple of this.
 const WORD: u64 = 4;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Answer {
     Nothing,
     Tokens,
     Logits,
+    /// Slots of these sizes.
+    Copies(Vec<usize>),
 }
 
 type Check = Pin<Box<dyn Future<Output = Result<()>>>>;
@@ -57,6 +59,7 @@ pub struct Gpu {
     logits_readback: Buffer,
     tokens: Vec<Token>,
     logits: Vec<f32>,
+    copies: Vec<Vec<u8>>,
     /// From making the buffers and pipelines. The next submission reports them.
     caught: Vec<Caught>,
     unsubmitted_bytes: usize,
@@ -102,6 +105,7 @@ impl Gpu {
             flights: VecDeque::new(),
             tokens: Vec::new(),
             logits: Vec::new(),
+            copies: Vec::new(),
             caught: Vec::new(),
             unsubmitted_bytes: 0,
             scratch: Vec::new(),
@@ -212,6 +216,11 @@ impl Backend for Gpu {
                 Answer::Tokens => {
                     self.tokens.extend(bytes.as_chunks().0.iter().copied().map(Token::from_le_bytes))
                 }
+                Answer::Copies(sizes) => {
+                    let mut rest = bytes;
+                    self.copies =
+                        sizes.iter().map(|&size| rest.split_off(..size).unwrap_or(&[]).to_vec()).collect();
+                }
                 Answer::Logits => {
                     self.logits.resize(bytes.len() / 4, 0.0);
                     cast_slice_mut(&mut self.logits).copy_from_slice(bytes);
@@ -237,6 +246,47 @@ impl Backend for Gpu {
 
     fn chosen(&self) -> &[Token] {
         &self.tokens
+    }
+
+    fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
+        self.flights.clear();
+        let regions: Vec<_> = slots.iter().map(|&slot| self.memory.regions(&self.plan, slot)).collect();
+        let sizes: Vec<usize> =
+            regions.iter().map(|slot| slot.iter().map(|region| region.bytes).sum()).collect();
+        let size = (sizes.iter().sum::<usize>() as u64).max(WORD);
+        let (mut receipt, caught) =
+            catching(&self.device, &[ErrorFilter::OutOfMemory, ErrorFilter::Validation], || {
+                let (device, usage) =
+                    (&self.device.handles.device, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+                let descriptor =
+                    wgpu::BufferDescriptor { label: Some("a copy"), size, usage, mapped_at_creation: false };
+                let (readback, mut end) = (device.create_buffer(&descriptor), 0);
+                let mut encoder = device.create_command_encoder(&Default::default());
+                for &Region { buffer, start, bytes } in regions.iter().flatten() {
+                    encoder.copy_buffer_to_buffer(buffer, start, &readback, end, bytes as u64);
+                    end += bytes as u64;
+                }
+                Receipt::submit(&self.device, encoder.finish(), &readback, size)
+            });
+        receipt.caught = caught;
+        self.flights.push_back((receipt, Answer::Copies(sizes)));
+        Ok(())
+    }
+
+    fn copies(&mut self) -> Vec<Vec<u8>> {
+        mem::take(&mut self.copies)
+    }
+
+    fn copy_in(&mut self, slot: Slot, mut bytes: &[u8]) -> Result<()> {
+        self.flights.clear();
+        let regions = self.memory.regions(&self.plan, slot);
+        ensure_whole_copy(bytes.len() == regions.iter().map(|region| region.bytes).sum())?;
+        self.unsubmitted_bytes += bytes.len();
+        for region in regions {
+            self.device.handles.queue.write_buffer(region.buffer, region.start, &bytes[..region.bytes]);
+            bytes = &bytes[region.bytes..];
+        }
+        Ok(())
     }
 
     fn cache_bytes(&self) -> u64 {

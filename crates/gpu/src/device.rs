@@ -10,6 +10,9 @@ use std::{
 use minnow_engine::{Result, ensure, error};
 use minnow_shaders::{Access, Shader};
 
+/// A buffer that is as large as the device allows can still fail, since browsers pad it.
+const LARGEST_SLICE: u64 = 512 << 20;
+
 /// Larger bindings would gain nothing, and their indexes could pass 32 bits.
 const MAX_BINDING_BYTES: u64 = 1 << 30;
 
@@ -66,7 +69,7 @@ impl Drop for Handles {
 pub struct Device {
     pub(crate) handles: Rc<Handles>,
     pub features: Features,
-    /// A larger matrix or cache is split. It starts as the device's limit.
+    /// A larger matrix or cache is split. It is within the device's limit.
     pub binding_bytes: u64,
 }
 
@@ -117,7 +120,7 @@ impl Device {
         device.on_uncaptured_error(Arc::new(move |error| drop(recorded.set(error.to_string()))));
         let handles =
             Rc::new(Handles { device, queue, fault, binding_bytes, info, pipelines: RefCell::default() });
-        Ok(Self { handles, features, binding_bytes })
+        Ok(Self { handles, features, binding_bytes: binding_bytes.min(LARGEST_SLICE) })
     }
 
     /// The baseline, and then each set of features that leads to other shaders.

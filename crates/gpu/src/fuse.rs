@@ -2,6 +2,7 @@
 
 use minnow_engine::{
     activation::Activation,
+    adapter::Adaptation,
     plan::{BufferId, Index, Op, Plan},
     rope::Rope,
     spec::{DeltaRule, Experts, Norm, Scores},
@@ -55,6 +56,7 @@ pub enum Stage {
     Embed { table: WeightId, index: Index, out: BufferId },
     Norm { input: BufferId, norm: Norm, out: BufferId, added: Option<f32> },
     Products(Products),
+    Adapt { input: BufferId, adaptation: Adaptation, sum: BufferId },
     RotateStore(RotateStore),
     Keep,
     Attention { cache: usize, query: BufferId, scores: Scores, out: BufferId },
@@ -97,6 +99,7 @@ pub fn stages(plan: &Plan, is_whole: &dyn Fn(WeightId) -> bool) -> Vec<Stage> {
                 store: Some((cache, key, value)),
                 ..RotateStore::default()
             })),
+            Op::Adapt { input, adaptation, sum } => alone(Stage::Adapt { input, adaptation, sum }),
             Op::KeepOutputRows => alone(Stage::Keep),
             Op::Attention { cache, query, scores, out } => {
                 alone(Stage::Attention { cache, query, scores, out })

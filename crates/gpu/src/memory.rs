@@ -5,9 +5,10 @@ use std::ops::Range;
 use minnow_engine::{
     Result,
     backend::Capacity,
+    cache::CacheType,
     ensure,
     format::PART,
-    pages::{CacheSize, PAGE_TOKENS},
+    pages::{CacheSize, PAGE_TOKENS, Slot},
     plan::{BufferId, Op, Plan},
     spec::CacheShape,
     weights::{Weight, WeightId, ensure_finite},
@@ -82,6 +83,15 @@ pub struct CacheSlice {
     pub heads: Range<usize>,
     pub keys: Buffer,
     pub values: Buffer,
+    /// Of a page of the keys, and of the values.
+    page_bytes: [usize; 2],
+}
+
+/// Some bytes of a buffer.
+pub struct Region<'a> {
+    pub buffer: &'a Buffer,
+    pub start: u64,
+    pub bytes: usize,
 }
 
 pub struct Memory {
@@ -99,7 +109,8 @@ impl Memory {
     pub fn new(allocator: &mut Allocator, plan: &Plan, capacity: Capacity) -> Result<Self> {
         let weights = plan.weights.iter().map(|weight| allocate_weight(allocator, weight));
         let weights = weights.collect::<Result<_>>()?;
-        let caches = plan.caches.iter().map(|shape| allocate_cache(allocator, shape, capacity.cache));
+        let caches =
+            plan.caches.iter().map(|shape| allocate_cache(allocator, shape, plan.cache_type, capacity.cache));
         let caches = caches.collect::<Result<_>>()?;
         let states = plan
             .states
@@ -162,6 +173,28 @@ impl Memory {
         Ok(())
     }
 
+    /// Where a slot is. Its bytes have the same order however the cache is sliced.
+    pub fn regions(&self, plan: &Plan, slot: Slot) -> Vec<Region<'_>> {
+        let (Slot::Page(id) | Slot::WindowPage(id) | Slot::State(id)) = slot;
+        let region = |buffer, bytes: usize| Region { buffer, start: u64::from(id) * bytes as u64, bytes };
+        if let Slot::State(_) = slot {
+            return self
+                .states
+                .iter()
+                .zip(&plan.states)
+                .map(|(buffer, floats)| region(buffer, 4 * floats))
+                .collect();
+        }
+        let mut regions = Vec::new();
+        for (slices, shape) in self.caches.iter().zip(&plan.caches) {
+            if shape.reach.window().is_some() == matches!(slot, Slot::WindowPage(_)) {
+                regions.extend(slices.iter().map(|slice| region(&slice.keys, slice.page_bytes[0])));
+                regions.extend(slices.iter().map(|slice| region(&slice.values, slice.page_bytes[1])));
+            }
+        }
+        regions
+    }
+
     pub fn cache_bytes(&self) -> u64 {
         let halves = self.caches.iter().flatten().flat_map(|slice| [&slice.keys, &slice.values]);
         halves.chain(&self.states).map(Buffer::size).sum()
@@ -180,14 +213,20 @@ fn allocate_weight(allocator: &mut Allocator, weight: &Weight) -> Result<Vec<Mat
 fn allocate_cache(
     allocator: &mut Allocator,
     CacheShape { heads, reach }: &CacheShape,
+    kind: CacheType,
     size: CacheSize,
 ) -> Result<Vec<CacheSlice>> {
     let pages = if reach.window().is_some() { size.window_pages } else { size.pages };
-    let page_bytes = PAGE_TOKENS * heads.size.next_multiple_of(8) * 2;
-    let runs = allocator.split(heads.key_value, pages as u64 * page_bytes as u64, 1);
+    let head_bytes = match kind {
+        CacheType::F16 => [kind.head_bytes(heads.size.next_multiple_of(8)); 2],
+        // The keys have the values' scales too.
+        _ => [4, 0].map(|scales| heads.size.div_ceil(PART) * (PART * kind.bits() / 8 + scales)),
+    };
+    let runs = allocator.split(heads.key_value, pages as u64 * (PAGE_TOKENS * head_bytes[0]) as u64, 1);
     runs.map(|heads| {
-        let mut half = || allocator.storage("a head's keys", pages, heads.len() * page_bytes);
-        Ok(CacheSlice { keys: half()?, values: half()?, heads })
+        let page_bytes = head_bytes.map(|bytes| heads.len() * PAGE_TOKENS * bytes);
+        let [keys, values] = page_bytes.map(|bytes| allocator.storage("a head's keys", pages, bytes));
+        Ok(CacheSlice { keys: keys?, values: values?, page_bytes, heads })
     })
     .collect()
 }

@@ -3,6 +3,7 @@
 use bytemuck::cast_slice;
 use minnow_engine::{
     Result,
+    adapter::NO_ADAPTER,
     backend::{Batch, Capacity, Row},
     ensure,
     generation::Choice,
@@ -39,6 +40,8 @@ pub struct Extent {
     pub has_moved: bool,
     pub choices: usize,
     pub sequences: usize,
+    /// A bit for each adapter that a row has. The lowest, for the model itself, is always set.
+    pub adapters: u32,
 }
 
 impl Extent {
@@ -60,6 +63,7 @@ pub struct Tables {
     pub pages: Buffer,
     pub choices: Buffer,
     pub runs: Buffer,
+    pub adapters: Buffer,
     needs: CacheNeeds,
     rotations: Vec<Rotations>,
 }
@@ -86,6 +90,7 @@ impl Tables {
             rows: [(); 2].map(|()| allocator.buffer("the rows", row_table_bytes, BufferUsages::UNIFORM)),
             pages: allocator.storage("the page tables", capacity.outputs, 2 * 4 * capacity.cache.pages)?,
             runs: allocator.storage("the sequences", capacity.outputs, 16)?,
+            adapters: allocator.storage("the rows' adapters", capacity.rows, 4)?,
             needs: plan.cache_needs(),
             choices: allocator.storage("the choices", capacity.outputs, 4 * CHOICE_WORDS)?,
             rotations,
@@ -141,6 +146,9 @@ impl Tables {
         };
         write(&self.pages, &pages);
         write(&self.choices, &batch.choices.iter().flat_map(choice_words).collect::<Vec<_>>());
+        if batch.sequences.iter().any(|places| places.adapter != NO_ADAPTER) {
+            write(&self.adapters, &batch.rows.iter().map(|row| batch.adapter(row)).collect::<Vec<_>>());
+        }
         if self.needs.has_state {
             let words = batch.runs().into_iter().flat_map(|(places, rows)| {
                 [
@@ -176,6 +184,7 @@ fn row_words(batch: &Batch, rows: &[(usize, &Row)], table_starts: &[[u32; 2]]) -
         spans: 1,
         choices: batch.choices.len(),
         sequences: batch.sequences.len(),
+        adapters: rows.iter().fold(1, |set, (_, row)| set | 1 << batch.adapter(row)),
         ..Extent::default()
     };
     if extent.is_decode() {

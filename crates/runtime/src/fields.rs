@@ -5,6 +5,9 @@ use std::ops::RangeInclusive;
 use minnow_engine::{Error, Result, bail, error};
 use serde_json::{Map, Value};
 
+/// The end of a range that has none.
+pub const ANY: i64 = i64::MAX;
+
 pub fn parse_json(text: &str) -> Result<Value> {
     serde_json::from_str(text).map_err(|cause| error!(InvalidArgument, "the arguments are not JSON: {cause}"))
 }
@@ -21,6 +24,11 @@ pub fn wrong(name: &str, expected: &str, found: &Value) -> Error {
 /// A whole number, which JavaScript may have written as a float.
 pub fn whole(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| value.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 9e18).map(|x| x as i64))
+}
+
+pub fn one_or_more<T>(value: &Value, read: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    items.iter().map(|item| read(item.as_str()?)).collect()
 }
 
 pub struct Fields<'a> {
@@ -62,6 +70,14 @@ impl<'a> Fields<'a> {
         self.read(name, "a string", Value::as_str)
     }
 
+    /// Errors name the item that has them.
+    pub fn list<T>(&mut self, name: &'static str, read: fn(&Value) -> Result<T>) -> Result<Vec<T>> {
+        let items = self.read(name, "a list", Value::as_array)?.into_iter().flatten().enumerate();
+        items
+            .map(|(index, item)| read(item).map_err(|error| error.within(&format!("{name}[{index}]"))))
+            .collect()
+    }
+
     pub fn choice(&mut self, name: &'static str, choices: &[&str]) -> Result<Option<&'a str>> {
         let expected = format!("one of {choices:?}");
         self.read(name, &expected, |value| value.as_str().filter(|text| choices.contains(text)))
@@ -83,16 +99,6 @@ impl<'a> Fields<'a> {
     pub fn number(&mut self, name: &'static str, range: RangeInclusive<f32>) -> Result<Option<f32>> {
         let expected = format!("a number from {} to {}", range.start(), range.end());
         self.read(name, &expected, |value| value.as_f64().map(|x| x as f32).filter(|x| range.contains(x)))
-    }
-
-    /// Refuses names that the interface reserves and this version does not implement.
-    pub fn reserve(&self, names: &[&str]) -> Result<()> {
-        let is_set =
-            |name: &str| self.object.and_then(|object| object.get(name)).is_some_and(|x| !x.is_null());
-        match names.iter().find(|name| is_set(name)) {
-            Some(name) => bail!(InvalidArgument, "the {} {name} is not supported in this version", self.noun),
-            None => Ok(()),
-        }
     }
 
     pub fn finish(self) -> Result<()> {

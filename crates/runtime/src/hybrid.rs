@@ -6,7 +6,8 @@ use std::task::{Poll, Waker, ready};
 
 use minnow_engine::{
     Result, Token,
-    backend::{Backend, Batch, Selection},
+    backend::{Backend, Batch, Selection, ensure_whole_copy},
+    pages::Slot,
     plan::Plan,
     weights::WeightId,
 };
@@ -69,6 +70,30 @@ impl Backend for Hybrid {
 
     fn chosen(&self) -> &[Token] {
         self.back.backend.chosen()
+    }
+
+    fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
+        self.waiting = None;
+        self.front.backend.copy_out(slots)?;
+        self.back.backend.copy_out(slots)
+    }
+
+    /// The size of the front's part, and then both parts.
+    fn copies(&mut self) -> Vec<Vec<u8>> {
+        let join = |(front, back): (Vec<u8>, Vec<u8>)| {
+            [&(front.len() as u32).to_le_bytes()[..], &front, &back].concat()
+        };
+        self.front.backend.copies().into_iter().zip(self.back.backend.copies()).map(join).collect()
+    }
+
+    fn copy_in(&mut self, slot: Slot, bytes: &[u8]) -> Result<()> {
+        self.waiting = None;
+        let parts = bytes
+            .split_first_chunk()
+            .and_then(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));
+        let Some((front, back)) = parts else { return ensure_whole_copy(false) };
+        self.front.backend.copy_in(slot, front)?;
+        self.back.backend.copy_in(slot, back)
     }
 
     fn cache_bytes(&self) -> u64 {

@@ -7,9 +7,11 @@ use std::{
 };
 
 use minnow_engine::{
-    Result, Token, arch,
+    Error, ErrorCode, Result, Token, arch,
     backend::{Backend, Batch, LOAD_ROWS, block_on},
-    bail, ensure,
+    bail,
+    cache::CacheType,
+    ensure,
     gguf::{Header, HeaderReader, merge_shards},
     pages::{CacheNeeds, PAGE_TOKENS},
     plan::Plan,
@@ -17,6 +19,8 @@ use minnow_engine::{
     tokenizer::Tokenizer,
     weights::{Source, Weight, WeightId},
 };
+
+use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
 use crate::{ChatTemplate, Devices, LoadOptions, MemoryPlan, Placement, placement::Placer};
 
@@ -46,6 +50,11 @@ pub struct Parts {
     pub needs: CacheNeeds,
     /// An embedding model has this, and gives no logits.
     pub pooling: Option<Pooling>,
+    pub cache_type: CacheType,
+    /// Their names, from adapter 1 on.
+    pub adapters: Vec<String>,
+    /// A hash of all that was read of the model, and then one for each adapter.
+    pub fingerprints: Vec<u64>,
 }
 
 /// Stands in for a back end that is gone.
@@ -80,6 +89,8 @@ struct Filling {
     weights: Vec<(WeightId, Weight, Source)>,
     next: usize,
     row: usize,
+    /// Of the weights so far.
+    fingerprints: Vec<u64>,
     /// What is left to run once the weights are in, last first.
     warm_up: Vec<Batch>,
 }
@@ -92,16 +103,18 @@ enum Stage {
 
 pub struct Loader {
     sizes: Vec<u64>,
+    /// Of the headers.
+    fingerprints: Vec<u64>,
     options: LoadOptions,
     stage: Stage,
 }
 
 impl Loader {
-    /// `sizes` are those of the shards, in any order.
+    /// `sizes` are those of the shards, in any order, and then one for each adapter.
     pub fn new(sizes: Vec<u64>, options: LoadOptions, devices: Devices) -> Result<Self> {
-        let Some(&first) = sizes.first() else { bail!(InvalidArgument, "no model file was given") };
-        let stage = Stage::Headers { done: Vec::new(), reader: HeaderReader::new(first), devices };
-        Ok(Self { sizes, options, stage })
+        ensure!(sizes.len() > options.adapters.len(), InvalidArgument, "no model file was given");
+        let stage = Stage::Headers { done: Vec::new(), reader: HeaderReader::new(sizes[0]), devices };
+        Ok(Self { sizes, fingerprints: vec![0; 1 + options.adapters.len()], options, stage })
     }
 
     /// Ready when the back end can take more, or has warmed up. If the GPU fails, the weights start again elsewhere.
@@ -133,26 +146,36 @@ impl Loader {
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> Result<()> {
-        let is_whole = self.wanted().is_some_and(|read| read.bytes == bytes.len());
-        ensure!(is_whole, CorruptModel, "the file changed while it was being read; load it again");
+        let Some(Read { shard, .. }) = self.wanted().filter(|read| read.bytes == bytes.len()) else {
+            bail!(CorruptModel, "the file changed while it was being read; load it again");
+        };
+        let shards = self.sizes.len() - self.options.adapters.len();
+        let adapter = (shard + 1).saturating_sub(shards);
+        let name = adapter.checked_sub(1).map(|index| &self.options.adapters[index]);
         self.stage = match mem::replace(&mut self.stage, Stage::Failed) {
             Stage::Headers { mut done, mut reader, devices } => {
-                let (shard, shards) = (done.len(), self.sizes.len());
-                let fed = reader.feed(bytes);
-                if let Some(header) = fed.map_err(|error| {
-                    if shards > 1 { error.within(&format!("shard {}", shard + 1)) } else { error }
+                self.fingerprints[adapter] = hash(bytes, self.fingerprints[adapter]);
+                if let Some(header) = reader.feed(bytes).map_err(|error| match name {
+                    Some(name) => of_adapter(name, error),
+                    None if shards > 1 => error.within(&format!("shard {}", shard + 1)),
+                    None => error,
                 })? {
                     done.push(header);
                     reader = HeaderReader::new(self.sizes.get(done.len()).copied().unwrap_or(0));
                 }
-                if done.len() < shards {
+                if done.len() < self.sizes.len() {
                     Stage::Headers { done, reader, devices }
                 } else {
-                    prepare(merge_shards(done)?, &self.options, devices)?
+                    let adapters = done.split_off(shards);
+                    prepare(merge_shards(done)?, (shards..).zip(adapters), &self.options, devices)?
                 }
             }
             Stage::Weights(mut filling) => {
-                filling.feed(bytes)?;
+                filling.fingerprints[adapter] = hash(bytes, filling.fingerprints[adapter]);
+                filling.feed(bytes).map_err(|error| match name {
+                    Some(name) if error.code == ErrorCode::CorruptModel => of_adapter(name, error),
+                    _ => error,
+                })?;
                 Stage::Weights(filling)
             }
             Stage::Failed => Stage::Failed,
@@ -179,14 +202,39 @@ impl Loader {
 
     pub fn finish(self) -> Result<Parts> {
         match self.stage {
-            Stage::Weights(filling) if filling.wanted().is_none() => Ok(filling.parts),
+            Stage::Weights(filling) if filling.wanted().is_none() => {
+                let both = self.fingerprints.iter().zip(filling.fingerprints);
+                let fingerprints =
+                    both.map(|(header, weights)| hash(&header.to_le_bytes(), weights)).collect();
+                Ok(Parts { fingerprints, ..filling.parts })
+            }
             _ => bail!(Internal, "the model has not finished loading"),
         }
     }
 }
 
-fn prepare(header: Header, options: &LoadOptions, devices: Devices) -> Result<Stage> {
+/// Its code must not make the host think that the model's own file is damaged.
+fn of_adapter(name: &str, error: Error) -> Error {
+    Error { code: ErrorCode::InvalidArgument, ..error.within(&format!("the adapter \"{name}\"")) }
+}
+
+/// Each adapter's header comes with the number of its file.
+fn prepare(
+    header: Header,
+    adapters: impl Iterator<Item = (usize, Header)>,
+    options: &LoadOptions,
+    devices: Devices,
+) -> Result<Stage> {
     let mut spec = arch::describe(&header)?;
+    spec.cache_type = options.cache_type;
+    for ((id, name), (shard, adapter)) in (1..).zip(&options.adapters).zip(adapters) {
+        spec.adapt(&header.tensors, &adapter, id, shard).map_err(|error| of_adapter(name, error))?;
+    }
+    ensure!(
+        spec.pooling().is_none() || (options.adapters.is_empty() && options.draft.is_none()),
+        InvalidArgument,
+        "an embedding model takes no adapters and no draft"
+    );
     spec.fit_context(MemoryPlan::wanted_context(spec.context_length, options));
     let tokenizer = Tokenizer::new(&header.metadata)?;
     ensure!(
@@ -224,10 +272,14 @@ fn prepare(header: Header, options: &LoadOptions, devices: Devices) -> Result<St
         placement,
         needs,
         pooling,
+        cache_type: options.cache_type,
+        adapters: options.adapters.clone(),
+        fingerprints: Vec::new(),
     };
+    let fingerprints = vec![0; 1 + options.adapters.len()];
     let weights = sources.into_iter().enumerate().map(|(id, source)| (id, plan.weights[id], source));
     let weights = weights.filter(|(_, weight, _)| weight.rows > 0).collect();
-    Ok(Stage::Weights(Box::new(Filling { parts, placer, weights, next: 0, row: 0, warm_up })))
+    Ok(Stage::Weights(Box::new(Filling { parts, placer, weights, next: 0, row: 0, fingerprints, warm_up })))
 }
 
 /// A token, so that a GPU has had all of the weights and run its shaders before it is trusted. In a browser the
@@ -279,10 +331,11 @@ impl Filling {
         }
     }
 
-    fn start_again(&mut self, cause: minnow_engine::Error) -> Result<()> {
+    fn start_again(&mut self, cause: Error) -> Result<()> {
         self.parts.backend = Box::new(Vacant);
         self.placer.retreat(self.parts.placement.gpu_layers, cause)?;
         (self.parts.placement, self.parts.backend) = self.placer.place()?;
+        self.fingerprints.fill(0);
         (self.next, self.row, self.warm_up) = (0, 0, warm_up(&self.parts.placement));
         Ok(())
     }

@@ -23,7 +23,7 @@ pub struct MemoryPlan {
 impl MemoryPlan {
     /// The context that the options ask for, of a model that allows `trained`.
     pub fn wanted_context(trained: usize, options: &LoadOptions) -> usize {
-        options.context_length.unwrap_or(trained.min(DEFAULT_CONTEXT))
+        options.context_length.unwrap_or(trained.min(options.default_context.unwrap_or(DEFAULT_CONTEXT)))
     }
 
     /// `trained` is the longest context that the model allows.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use minnow_engine::{backend::MAX_CHAIN, scheduler::MAX_PROMPT_ROWS};
 
 /// More would share each unpacking further, but no longer fit the second cache.
-const CPU_PROMPT_ROWS: usize = 128;
+pub const CPU_PROMPT_ROWS: usize = 128;
 const MIN_PROMPT_ROWS: usize = 8;
 
 /// While a stream is running, prompts get about this long of each step.

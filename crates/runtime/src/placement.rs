@@ -179,7 +179,7 @@ impl Placer {
             let rows = cache.pages * PAGE_TOKENS;
             Capacity { rows, outputs: rows, cache, chooses }
         } else {
-            let outputs = self.options.outputs.unwrap_or(self.options.concurrency());
+            let outputs = self.options.outputs();
             Capacity { rows: MAX_PROMPT_ROWS + outputs, outputs, cache, chooses }
         };
         let gpu = |plan| {

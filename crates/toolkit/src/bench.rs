@@ -86,12 +86,10 @@ fn spread(samples: &[f64]) -> Value {
 /// A request that always runs to its end and never meets the cache. The content does not affect speed.
 fn request(model: &Model, prompt: usize, tokens: usize) -> Request {
     let vocabulary = model.parts.tokenizer.len();
-    Request {
-        input: Input::Tokens((0..prompt).map(|index| ((100 + index * 7919) % vocabulary) as Token).collect()),
-        settings: Settings { max_tokens: Some(tokens), ignore_eos: true, ..Settings::default() },
-        thinking: None,
-        cache_prompt: false,
-    }
+    let input =
+        Input::Tokens((0..prompt).map(|index| ((100 + index * 7919) % vocabulary) as Token).collect());
+    let settings = Settings { max_tokens: Some(tokens), ignore_eos: true, ..Settings::default() };
+    Request { cache_prompt: false, ..Request::new(input, settings) }
 }
 
 /// For a model that is wholly on the GPU: its kernels' times, and its reads as a share of a plain copy's.

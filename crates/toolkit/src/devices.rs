@@ -27,11 +27,9 @@ pub fn on_gpu(device: Device) -> MakeGpu {
 }
 
 /// Opens the GPU only if the options want it.
-pub fn devices(options: &LoadOptions) -> Devices {
-    let threads = thread_count(options);
-    let mut devices = Devices::cpu_only(Box::new(move |plan| {
-        Ok(Box::new(Cpu::new(plan, Isa::best(), Pool::spawn(threads))?))
-    }));
+pub fn devices(options: &LoadOptions, pool: Pool) -> Devices {
+    let mut devices =
+        Devices::cpu_only(Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), pool.clone())?))));
     if options.wants_gpu() {
         devices.gpu = open_gpu(options.backend == BackendChoice::Gpu).map(on_gpu);
     }

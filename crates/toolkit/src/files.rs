@@ -43,6 +43,11 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
 }
 
+pub fn read_json(path: &Path) -> Result<serde_json::Value> {
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|cause| error!(InvalidArgument, "{} is not JSON: {cause}", path.display()))
+}
+
 fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
     static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
     PATHS.lock().unwrap_or_else(PoisonError::into_inner)

@@ -2,13 +2,20 @@
 
 use std::{fs, path::PathBuf};
 
+use minnow_cpu::Pool;
 use minnow_engine::{
-    Error, ErrorCode, Result,
+    Error, ErrorCode, Result, ensure,
     gguf::{Header, merge_shards, read_header, shard_names},
 };
-use minnow_runtime::{LoadOptions, Loader, Parts, Screen, hub::HubName, shard_urls};
+use minnow_runtime::{LoadOptions, Loader, Model, Parts, Screen, hub::HubName, shard_urls};
 
-use crate::{Progress, devices::devices, download, system::MappedFile};
+use crate::{
+    Progress,
+    devices::{devices, thread_count},
+    download,
+    grammars::LocalCompiler,
+    system::{MappedFile, now_ms},
+};
 
 pub struct ModelFiles {
     name: String,
@@ -63,9 +70,38 @@ impl ModelFiles {
     }
 
     pub fn load(&self, options: &LoadOptions) -> Result<Parts> {
-        let files = self.map()?;
+        self.load_with(&[], options, Pool::spawn(thread_count(options)))
+    }
+
+    /// With all that the options name: a `draft` model if they want one, and the files of their `adapters`.
+    pub fn open(&self, options: &LoadOptions, draft: Option<&Self>, adapters: &[Self]) -> Result<Model> {
+        // Two pools would take turns, and each one's idle threads would spin in the other's way.
+        let pool = Pool::spawn(thread_count(options));
+        let mut model = Model::new(self.load_with(adapters, options, pool.clone())?, options, now_ms);
+        model.compiler = Some(Box::<LocalCompiler>::default());
+        if let Some(draft) = draft {
+            model.use_draft(draft.load_with(
+                &[],
+                &options.for_draft(model.parts.placement.context_length),
+                pool,
+            )?)?;
+        }
+        Ok(model)
+    }
+
+    fn load_with(&self, adapters: &[Self], options: &LoadOptions, pool: Pool) -> Result<Parts> {
+        let mut files = self.map()?;
+        for adapter in adapters {
+            ensure!(
+                adapter.paths.len() == 1,
+                InvalidArgument,
+                "{}: an adapter must be one file",
+                adapter.name
+            );
+            files.extend(adapter.map()?);
+        }
         let shards: Vec<_> = files.iter().map(MappedFile::bytes).collect();
-        Loader::load_slices(&shards, options.clone(), devices(options), |read| {
+        Loader::load_slices(&shards, options.clone(), devices(options, pool), |read| {
             files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
         })
         .map_err(|error| self.blame(error))

@@ -147,6 +147,7 @@ impl Trial<'_> {
         match op {
             Op::Embed { table, .. } => typed("embed", table),
             Op::MatMul { weight, .. } => typed("matmul", weight),
+            Op::Adapt { .. } => "adapter".into(),
             Op::Norm { .. } => "norm".into(),
             Op::Rope { .. } => "rope".into(),
             Op::CacheWrite { .. } | Op::Attention { .. } => "cache write, attention".into(),

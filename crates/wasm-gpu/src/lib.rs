@@ -108,6 +108,20 @@ impl Backend {
         Ok(self.0.poll(&waker())?.is_ready().then(|| self.0.chosen().to_vec()))
     }
 
+    #[wasm_bindgen(js_name = copyOut)]
+    pub fn copy_out(&mut self, slots: &[u8]) -> Result<(), Thrown> {
+        Ok(self.0.copy_out(&postcard::from_bytes::<Vec<_>>(slots)?)?)
+    }
+
+    pub fn copies(&mut self) -> Vec<js_sys::Uint8Array> {
+        self.0.copies().iter().map(|bytes| bytes[..].into()).collect()
+    }
+
+    #[wasm_bindgen(js_name = copyIn)]
+    pub fn copy_in(&mut self, slot: &[u8], bytes: &[u8]) -> Result<(), Thrown> {
+        Ok(self.0.copy_in(postcard::from_bytes(slot)?, bytes)?)
+    }
+
     pub fn logits(&mut self, output: usize) -> Vec<f32> {
         self.0.logits(output).to_vec()
     }

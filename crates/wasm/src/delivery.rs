@@ -1,6 +1,6 @@
 //! What the worker needs to find, download and verify a model's files.
 
-use minnow_engine::error;
+use minnow_engine::{error, gguf::HeaderReader};
 use minnow_runtime::hub::HubName;
 use sha2::{Digest as _, Sha256};
 use wasm_bindgen::prelude::*;
@@ -26,6 +26,16 @@ pub fn hub_shard_urls(name: &str, listing: &str) -> Result<Vec<String>, Thrown> 
 #[wasm_bindgen(js_name = shardUrls)]
 pub fn shard_urls(url: &str) -> Vec<String> {
     minnow_runtime::shard_urls(url)
+}
+
+/// Checks a file of `size` bytes as far as its `start` shows.
+#[wasm_bindgen(js_name = checkStart)]
+pub fn check_start(start: &[u8], size: f64) -> Result<(), Thrown> {
+    let mut reader = HeaderReader::new(size as u64);
+    while let Some(bytes) = start.get(reader.wanted().start as usize..reader.wanted().end as usize)
+        && reader.feed(bytes)?.is_none()
+    {}
+    Ok(())
 }
 
 #[wasm_bindgen]

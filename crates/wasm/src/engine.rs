@@ -17,7 +17,12 @@ use minnow_runtime::{
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 
-use crate::{Thrown, gpu, threads};
+use crate::{
+    Thrown, gpu,
+    grammars::{Grammars, RemoteCompiler},
+    storage::File,
+    threads,
+};
 
 #[wasm_bindgen]
 extern "C" {
@@ -69,6 +74,11 @@ impl Options {
     #[wasm_bindgen(getter, js_name = needsGpu)]
     pub fn needs_gpu(&self) -> bool {
         self.0.backend == BackendChoice::Gpu
+    }
+
+    #[wasm_bindgen(js_name = forDraft)]
+    pub fn for_draft(&self, engine: &Engine) -> Self {
+        Self(self.0.for_draft(engine.model.parts.placement.context_length))
     }
 
     /// For loading the engine's model again.
@@ -143,6 +153,11 @@ impl Loader {
         Ok(Engine { model, woken })
     }
 
+    #[wasm_bindgen(js_name = draftFor)]
+    pub fn draft_for(self, engine: &mut Engine) -> Result<(), Thrown> {
+        Ok(engine.model.use_draft(self.loader.finish()?)?)
+    }
+
     /// Gives the model to an engine whose device was lost.
     pub fn restore(self, engine: &mut Engine) -> Result<(), Thrown> {
         Ok(engine.model.resume(self.loader.finish()?)?)
@@ -170,9 +185,8 @@ impl Engine {
         info.to_string()
     }
 
-    #[wasm_bindgen(js_name = cacheBytes)]
-    pub fn cache_bytes(&self) -> f64 {
-        self.model.parts.backend.cache_bytes() as f64
+    pub fn stats(&self) -> String {
+        self.model.stats().to_string()
     }
 
     pub fn tokenize(&self, text: &str, options: &str) -> Result<Vec<Token>, Thrown> {
@@ -184,13 +198,38 @@ impl Engine {
     }
 
     #[wasm_bindgen(js_name = countTokens)]
-    pub fn count_tokens(&mut self, input: &str) -> Result<usize, Thrown> {
-        Ok(self.model.prompt(&Input::from_json(&parse_json(input)?)?, None)?.len())
+    pub fn count_tokens(&self, input: &str, options: &str) -> Result<usize, Thrown> {
+        Ok(self.model.prompt(&request(input, options)?)?.len())
     }
 
-    pub fn start(&mut self, id: RequestId, input: &str, options: &str) -> Result<(), Thrown> {
-        let seed = (js_sys::Math::random() * (1u64 << 53) as f64) as u64;
-        Ok(self.model.start(id, Request::from_json(&parse_json(input)?, &parse_json(options)?, seed)?)?)
+    #[wasm_bindgen(js_name = useGrammars)]
+    pub fn use_grammars(&mut self, grammars: Grammars) {
+        self.model.compiler = Some(Box::new(RemoteCompiler(grammars.into())));
+    }
+
+    /// Starts nothing, and returns false, if the request needs grammars and there are none yet.
+    pub fn start(&mut self, id: RequestId, input: &str, options: &str) -> Result<bool, Thrown> {
+        let request = request(input, options)?;
+        if request.is_constrained() && self.model.compiler.is_none() {
+            return Ok(false);
+        }
+        Ok(self.model.start(id, request).map(|()| true)?)
+    }
+
+    #[wasm_bindgen(js_name = startSaving)]
+    pub fn start_saving(
+        &mut self,
+        id: RequestId,
+        input: &str,
+        options: &str,
+        file: File,
+    ) -> Result<(), Thrown> {
+        Ok(self.model.start_saving(id, &request(input, options)?, Box::new(file))?)
+    }
+
+    #[wasm_bindgen(js_name = startRestoring)]
+    pub fn start_restoring(&mut self, id: RequestId, file: File) {
+        self.model.start_restoring(id, Box::new(file));
     }
 
     #[wasm_bindgen(js_name = startEmbedding)]
@@ -232,9 +271,20 @@ impl Engine {
     }
 }
 
+fn request(input: &str, options: &str) -> Result<Request, Thrown> {
+    let seed = (js_sys::Math::random() * (1u64 << 53) as f64) as u64;
+    Ok(Request::from_json(&parse_json(input)?, &parse_json(options)?, seed)?)
+}
+
 fn to_messages(events: Vec<Event>) -> String {
     let message = |event| match event {
         Event::Token(id, text) => json!({ "type": "text", "id": id, "text": text }),
+        Event::Reasoning(id, text) => json!({ "type": "reasoning", "id": id, "text": text }),
+        Event::ToolCall { id, index, call_id, name, arguments } => {
+            let piece = json!({ "index": index, "id": call_id, "name": name, "arguments": arguments });
+            json!({ "type": "tool-call", "id": id, "piece": piece })
+        }
+        Event::Copied(id, _) => json!({ "type": "copied", "id": id }),
         Event::Done(id, Ok(reply)) => json!({ "type": "result", "id": id, "value": reply.to_json() }),
         Event::Embedded(id, vector) => json!({ "type": "result", "id": id, "value": vector }),
         Event::Done(id, Err(error)) => {

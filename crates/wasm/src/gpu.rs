@@ -6,6 +6,7 @@ use minnow_engine::{
     Error, Result, Token,
     backend::{Backend, Batch, Selection},
     error,
+    pages::Slot,
     weights::WeightId,
 };
 use minnow_runtime::MakeGpu;
@@ -30,6 +31,12 @@ extern "C" {
     fn poll(this: &Handle) -> std::result::Result<Option<Vec<Token>>, JsValue>;
     #[wasm_bindgen(method)]
     fn logits(this: &Handle, output: usize) -> Vec<f32>;
+    #[wasm_bindgen(method, catch, js_name = copyOut)]
+    fn copy_out(this: &Handle, slots: &[u8]) -> std::result::Result<(), JsValue>;
+    #[wasm_bindgen(method)]
+    fn copies(this: &Handle) -> Vec<js_sys::Uint8Array>;
+    #[wasm_bindgen(method, catch, js_name = copyIn)]
+    fn copy_in(this: &Handle, slot: &[u8], bytes: &[u8]) -> std::result::Result<(), JsValue>;
     #[wasm_bindgen(method, catch)]
     fn free(this: &Handle) -> std::result::Result<(), JsValue>;
 }
@@ -96,6 +103,18 @@ impl Backend for Remote {
 
     fn chosen(&self) -> &[Token] {
         &self.chosen
+    }
+
+    fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
+        self.handle.copy_out(&postcard::to_allocvec(slots).map_err(garbled)?).map_err(to_error)
+    }
+
+    fn copies(&mut self) -> Vec<Vec<u8>> {
+        self.handle.copies().iter().map(js_sys::Uint8Array::to_vec).collect()
+    }
+
+    fn copy_in(&mut self, slot: Slot, bytes: &[u8]) -> Result<()> {
+        self.handle.copy_in(&postcard::to_allocvec(&slot).map_err(garbled)?, bytes).map_err(to_error)
     }
 
     fn cache_bytes(&self) -> u64 {

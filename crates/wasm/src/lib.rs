@@ -3,6 +3,8 @@
 mod delivery;
 mod engine;
 mod gpu;
+mod grammars;
+mod storage;
 mod threads;
 
 use minnow_engine::Error;

@@ -1,6 +1,9 @@
 //! Hands a pool's helpers to the workers that share this module's memory.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::{
+    cell::RefCell,
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+};
 
 use minnow_cpu::{Helper, Pool};
 use wasm_bindgen::prelude::*;
@@ -17,26 +20,32 @@ fn offer() -> MutexGuard<'static, Offer> {
     OFFER.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn pool(threads: usize) -> Pool {
-    let (pool, helpers) = Pool::new(threads);
-    offer().helpers = helpers;
-    OFFERED.notify_all();
-    pool
+thread_local! {
+    static POOL: RefCell<Option<Pool>> = const { RefCell::new(None) };
 }
 
-/// Works for each pool in turn, and returns once dismissed. A load that is tried again makes a second pool.
+/// A model, its draft, and any second try at loading either, all get the same one.
+pub fn pool(threads: usize) -> Pool {
+    let start = || {
+        let (pool, helpers) = Pool::new(threads);
+        offer().helpers = helpers;
+        OFFERED.notify_all();
+        pool
+    };
+    POOL.with_borrow_mut(|pool| pool.get_or_insert_with(start).clone())
+}
+
+/// Works for the pool, if there comes to be one, and returns once dismissed.
 #[wasm_bindgen]
 pub fn help() {
-    loop {
-        let is_waiting = |offer: &mut Offer| offer.helpers.is_empty() && !offer.is_dismissed;
-        let next =
-            OFFERED.wait_while(offer(), is_waiting).unwrap_or_else(PoisonError::into_inner).helpers.pop();
-        let Some(helper) = next else { return };
-        helper.run();
-    }
+    let is_waiting = |offer: &mut Offer| offer.helpers.is_empty() && !offer.is_dismissed;
+    let helper =
+        OFFERED.wait_while(offer(), is_waiting).unwrap_or_else(PoisonError::into_inner).helpers.pop();
+    helper.into_iter().for_each(Helper::run);
 }
 
 pub fn dismiss() {
+    POOL.take();
     offer().is_dismissed = true;
     OFFERED.notify_all();
 }

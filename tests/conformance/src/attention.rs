@@ -2,6 +2,7 @@
 
 use minnow_engine::{
     arch::synthetic,
+    cache::CacheType,
     format::TensorType,
     generation::Random,
     gguf::TensorInfo,
@@ -88,6 +89,30 @@ pub fn attention(subjects: &[Subject]) -> Checked {
         compared += case.check(subjects, &format!("cache of {values:?}"), 1e-6, &[vec![vec![1]]])?;
     }
     Ok(compared)
+}
+
+/// Heads that fill part of a block, several blocks, and the most that a GPU takes.
+pub fn quantised_caches(subjects: &[Subject]) -> Checked {
+    let mut random = Random::new(6);
+    let check = |(kind, size, reach, lengths)| {
+        let (mut case, heads) = (Case::default(), Heads { query: 4, key_value: 2, size });
+        let inputs = [4, 2, 2].map(|heads| {
+            let mut values = uniform(41 * heads * size, 2.0, &mut random);
+            // The first token's scales are zero.
+            values[..heads * size].fill(0.0);
+            case.input(heads * size, &values)
+        });
+        case.attend(CacheShape { heads, reach }, None, inputs);
+        case.plan.cache_type = kind;
+        case.check(subjects, &format!("{kind:?} cache of {size}"), 1e-4, &ragged(lengths))
+    };
+    let cases = [
+        (CacheType::Q8_0, 6, Reach::Past, [21, 3, 9]),
+        (CacheType::Q8_0, 64, Reach::Past, [140, 3, 17]),
+        (CacheType::Q4_0, 80, Reach::Window(21), [140, 3, 17]),
+        (CacheType::Q4_0, 512, Reach::Past, [10, 1, 2]),
+    ];
+    cases.map(check).into_iter().sum()
 }
 
 /// A model of two layers with random weights. `retype` may change the types of its matrices.

@@ -36,6 +36,7 @@ checks!(
     states::recurrences,
     experts::mixtures,
     attention::attention,
+    attention::quantised_caches,
     attention::whole_models
 );
 

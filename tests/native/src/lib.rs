@@ -17,6 +17,8 @@ mod pool;
 mod requests;
 mod sampling;
 mod scheduling;
+mod serving;
+mod structure;
 mod support;
 mod tokenizers;
 mod vocabularies;

@@ -145,7 +145,7 @@ fn load_options_are_checked() {
     check(json!({ "backend": "webgpu" }), BackendUnavailable, "WebGPU");
     check(json!({ "backend": "webgpu", "gpuLayers": 0 }), InvalidArgument, "gpuLayers");
     check(json!({ "sha256": "abc" }), InvalidArgument, "64 hex digits");
-    check(json!({ "draft": "lookup" }), InvalidArgument, "not supported");
+    check(json!({ "adapters": ["a", "a"] }), InvalidArgument, "same name");
     check(json!({ "chatTemplate": "{% if" }), Template, "line 1: a tag is not closed");
     check(json!({ "memoryLimit": 1_000_000 }), OutOfMemory, "memoryLimit is 1 MB");
 }

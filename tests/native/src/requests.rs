@@ -1,5 +1,5 @@
 use minnow_engine::{ErrorCode::*, generation::FinishReason};
-use minnow_runtime::{Event, Input, Model, Reply, Request, TokenizeOptions};
+use minnow_runtime::{Event, Model, Reply, Request, TokenizeOptions};
 use serde_json::{Value, json};
 
 use crate::support::{assert_refused, generate, load, tiny_file};
@@ -83,7 +83,7 @@ fn replies_end_for_the_right_reason() {
         (reply.finish_reason, reply.tokens.len(), reply.text)
     };
     let (letter, end) = ((3 + b'x').to_string(), "2");
-    assert_eq!(ask(json!({ "logitBias": { end: 99 } })), (FinishReason::Stop, 0, "".into()));
+    assert_eq!(ask(json!({ "logitBias": { end: 99 } })), (FinishReason::End, 0, "".into()));
     assert_eq!(
         ask(json!({ "logitBias": { &letter: 99 }, "maxTokens": 2 })),
         (FinishReason::Length, 2, "xx".into())
@@ -100,10 +100,10 @@ fn replies_end_for_the_right_reason() {
 
 #[test]
 fn a_prompt_gets_one_bos() {
-    let mut model = tiny(Value::Null);
-    let mut starts = |input: Value| {
+    let model = tiny(Value::Null);
+    let starts = |input: Value| {
         model
-            .prompt(&Input::from_json(&input).unwrap(), None)
+            .prompt(&Request::from_json(&input, &Value::Null, 0).unwrap())
             .unwrap()
             .iter()
             .take_while(|&&id| id == 1)
@@ -111,7 +111,7 @@ fn a_prompt_gets_one_bos() {
     };
     assert_eq!(
         [json!("hi"), json!({ "prompt": "hi" }), json!({ "prompt": "<s>hi" }), json!({ "tokens": [9] })]
-            .map(&mut starts),
+            .map(starts),
         [1, 1, 1, 0]
     );
     assert_eq!(model.tokenize("</s>", TokenizeOptions { special: true, bos: true }), [1, 2]);
@@ -146,7 +146,7 @@ fn bad_requests_are_refused_and_the_next_one_works() {
         (json!({ "stop": [""] }), "stop"),
         (json!({ "logitBias": { "300": 1 } }), "token 300"),
         (json!({ "logitBias": { "word": 1 } }), "logitBias"),
-        (json!({ "schema": {} }), "not supported"),
+        (json!({ "overflow": "wrap" }), "drop-oldest"),
     ];
     for (options, cause) in options {
         assert_refused(generate(&mut model, json!("hi"), options), InvalidArgument, cause);

@@ -7,7 +7,7 @@ use minnow_engine::{
     backend::{Batch, MAX_CHAIN},
     generation::Random,
     pages::{CacheNeeds, CacheSize},
-    scheduler::{Scheduler, Share},
+    scheduler::{Reuse, Scheduler, Share},
     spec::Reach,
 };
 
@@ -62,7 +62,11 @@ fn simulate(needs: CacheNeeds, context: usize, seed: u64) -> usize {
             let end = length + random.below((context - length).min(60));
             let tokens: Vec<_> =
                 (0..end).map(|at| if at < common { 7 } else { random.below(2) as Token }).collect();
-            scheduler.add(step, tokens[..length].to_vec(), random.below(4) > 0);
+            scheduler.add(
+                step,
+                tokens[..length].to_vec(),
+                Reuse { shares_pages: random.below(4) > 0, adapter: 0 },
+            );
             live.insert(step, (tokens, length));
         } else if step >= 40 && live.is_empty() {
             break;
@@ -102,7 +106,7 @@ fn simulate(needs: CacheNeeds, context: usize, seed: u64) -> usize {
                 scheduler.remove(share.id);
                 live.remove(&share.id);
             } else if share.outputs > 0 {
-                scheduler.append(share.id, tokens[*known]);
+                scheduler.append(share.id, &tokens[*known..=*known]);
                 *known += 1;
             }
         }

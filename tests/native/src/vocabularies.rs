@@ -66,6 +66,15 @@ pub fn small_vocabulary(family: &str) -> Metadata {
     converted(&tokenizer_json(family)).unwrap()
 }
 
+pub fn with_control_tokens(family: &str, texts: &[&str]) -> Metadata {
+    let mut tokenizer = tokenizer_json(family);
+    let added = (ROWS - texts.len()..)
+        .zip(texts)
+        .map(|(id, text)| json!({ "id": id, "content": text, "special": true }));
+    tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
+    converted(&tokenizer).unwrap()
+}
+
 #[test]
 fn converted_tokenizers_agree_with_hugging_faces() {
     let recorded = recorded("tokenizers.json");

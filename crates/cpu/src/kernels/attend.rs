@@ -3,14 +3,20 @@
 //! Spans have fixed bounds, each is computed alone, and they are merged in order. So the result is the
 //! same whether one thread does them all or they are shared out.
 
-use std::{marker::PhantomData, ops::Range};
+use std::{array, marker::PhantomData, ops::Range};
 
-use minnow_engine::{activation::Curve, format::F16, pages::PAGE_TOKENS};
+use minnow_engine::{
+    activation::Curve,
+    cache::CacheType,
+    format::{F16, F32, PART},
+    pages::PAGE_TOKENS,
+};
 
 use super::{
     PANEL,
     float::{Panels, Product},
     rowwise::{Activate, Exp2, load, reduce, store},
+    widen::Widen,
 };
 use crate::{
     memory::CACHE_LINE,
@@ -37,6 +43,9 @@ pub struct Attend<'a> {
     pub cap: Option<Curve>,
     pub keys: &'a [*const u8],
     pub values: &'a [*const u8],
+    pub kind: CacheType,
+    /// For a quantised cache, room for a span of the head, padded to whole blocks.
+    pub widened: &'a mut [f32],
     /// Room for a row of `SPAN` for each query.
     pub scores: &'a mut [f32],
     pub partials: &'a mut [f32],
@@ -48,35 +57,18 @@ impl Kernel for Attend<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         const { assert!(PAGE_TOKENS == PANEL, "a page of keys is one panel") };
-        let Self { queries, head_size, visible, cap, keys, values, scores, partials } = self;
+        let Self { queries, head_size, visible, cap, keys, values, kind, widened, scores, partials } = self;
         let (rows, pages, padded) = (visible.len(), keys.len(), head_size.next_multiple_of(PANEL));
         let (scores, partials) =
             (&mut scores[..rows * SPAN], &mut partials[..rows * (padded + PARTIAL_TAIL)]);
 
         // SAFETY: the caller vouches for the pages.
-        unsafe { fetch(keys, values, PAGE_TOKENS * padded * 2) };
+        unsafe { fetch(keys, values, PAGE_TOKENS * kind.head_bytes(padded)) };
 
-        let keys = Panels {
-            starts: keys,
-            panel_step: 1,
-            piece_step: 0,
-            panel_bytes: 0,
-            count: pages,
-            pieces: 1,
-            depth: head_size,
-        };
+        let mut pages_of = Half { kind, head_size, widened, are_keys: true };
+        let queries = (queries[..rows * head_size].as_ptr(), head_size);
         // SAFETY: the caller vouches for the pages, and the slicing for the rows.
-        unsafe {
-            simd.enter(Product::<F16> {
-                panels: keys,
-                input: queries[..rows * head_size].as_ptr(),
-                input_stride: head_size,
-                rows,
-                out: scores.as_mut_ptr(),
-                out_stride: SPAN,
-                format: PhantomData,
-            });
-        }
+        unsafe { pages_of.multiply(simd, keys, queries, rows, (scores.as_mut_ptr(), SPAN)) };
 
         let exp2 = Exp2::new(simd);
         let tails = partials.chunks_exact_mut(padded + PARTIAL_TAIL).map(|partial| &mut partial[padded..]);
@@ -102,27 +94,73 @@ impl Kernel for Attend<'_> {
             tail[..2].copy_from_slice(&[highest, reduce(simd, total, |a, b| a + b)]);
         }
 
-        let panel_bytes = PAGE_TOKENS * PANEL * 2;
-        let values = Panels {
-            starts: values,
-            panel_step: 0,
-            piece_step: 1,
-            panel_bytes,
-            count: padded / PANEL,
-            pieces: pages,
-            depth: PAGE_TOKENS,
-        };
+        pages_of.are_keys = false;
+        let out = (partials.as_mut_ptr(), padded + PARTIAL_TAIL);
         // SAFETY: as above. Slots that a query may not see hold finite values, and have a weight of zero.
+        unsafe { pages_of.multiply(simd, values, (scores.as_ptr(), SPAN), rows, out) };
+    }
+}
+
+/// The keys of a span, or its values.
+struct Half<'a> {
+    kind: CacheType,
+    head_size: usize,
+    widened: &'a mut [f32],
+    are_keys: bool,
+}
+
+impl Half<'_> {
+    /// # Safety
+    /// As for [`Product`], whose input and output come with their strides.
+    #[inline(always)]
+    unsafe fn multiply<S: Simd>(
+        &mut self,
+        simd: S,
+        pages: &[*const u8],
+        (input, input_stride): (*const f32, usize),
+        rows: usize,
+        (out, out_stride): (*mut f32, usize),
+    ) {
+        let Self { kind, head_size, are_keys, .. } = *self;
+        let panels = |starts, float_bytes: usize| {
+            let keys = Panels {
+                starts,
+                panel_step: 1,
+                piece_step: 0,
+                panel_bytes: 0,
+                count: pages.len(),
+                pieces: 1,
+                depth: head_size,
+            };
+            let (panel_bytes, count) = (PAGE_TOKENS * PANEL * float_bytes, head_size.div_ceil(PANEL));
+            let values = Panels {
+                starts,
+                panel_step: 0,
+                piece_step: 1,
+                panel_bytes,
+                count,
+                pieces: pages.len(),
+                depth: PAGE_TOKENS,
+            };
+            if are_keys { keys } else { values }
+        };
+        if kind == CacheType::F16 {
+            let (panels, format) = (panels(pages, 2), PhantomData::<F16>);
+            // SAFETY: the caller's promise.
+            return unsafe {
+                simd.enter(Product { panels, input, input_stride, rows, out, out_stride, format })
+            };
+        }
+        let (blocks, page_floats) =
+            (head_size.div_ceil(PART), head_size.next_multiple_of(PART) * PAGE_TOKENS);
+        let widened = self.widened[..pages.len() * page_floats].as_mut_ptr();
+        let starts: [_; SPAN_PAGES] =
+            array::from_fn(|page| widened.wrapping_add(page * page_floats).cast_const().cast());
+        let (panels, format) = (panels(&starts, 4), PhantomData::<F32>);
+        // SAFETY: the caller's promise, and the slicing above for the widened pages.
         unsafe {
-            simd.enter(Product::<F16> {
-                panels: values,
-                input: scores.as_ptr(),
-                input_stride: SPAN,
-                rows,
-                out: partials.as_mut_ptr(),
-                out_stride: padded + PARTIAL_TAIL,
-                format: PhantomData,
-            });
+            simd.enter(Widen { kind, pages, blocks, are_keys, out: widened });
+            simd.enter(Product { panels, input, input_stride, rows, out, out_stride, format });
         }
     }
 }
@@ -136,10 +174,10 @@ impl Kernel for Attend<'_> {
 unsafe fn fetch(keys: &[*const u8], values: &[*const u8], bytes: usize) {
     let mut seen = 0;
     for (keys, values) in keys.iter().zip(values) {
-        for at in (0..bytes).step_by(4 * CACHE_LINE) {
+        for at in (0..bytes - bytes % (4 * CACHE_LINE)).step_by(4 * CACHE_LINE) {
             unroll!(4, line in 4 => {
                 let at = at + line * CACHE_LINE;
-                // SAFETY: the caller's promise; a page is a whole number of these groups of lines.
+                // SAFETY: the caller's promise, and only whole groups of lines are read.
                 seen ^= unsafe { *keys.add(at) ^ *values.add(at) };
             });
         }

@@ -25,6 +25,7 @@ pub mod recur;
 pub mod rowwise;
 mod terms;
 pub mod tiling;
+pub mod widen;
 
 /// Matrices are stored in panels of this many rows, interleaved so that a vector holds one lane from
 /// each of several rows. A product then needs no sum across lanes.

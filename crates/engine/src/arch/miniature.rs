@@ -6,6 +6,7 @@ use core::mem::discriminant;
 use super::{Claims, named};
 use crate::{
     Result,
+    cache::CacheType,
     gguf::{Array, Header, Metadata, Value},
     plan::{Op, Plan},
     spec::{ModelSpec, Scores},
@@ -60,6 +61,8 @@ pub fn miniature(header: &Header, spec: &ModelSpec) -> Result<Plan> {
         None => architecture.build(&metadata, Claims::new(&header.tensors, true)?)?,
     };
     keep_differing_layers(&mut small);
+    // Four bits would amplify rounding, and they take the same shaders as eight.
+    small.cache_type = if spec.cache_type == CacheType::F16 { CacheType::F16 } else { CacheType::Q8_0 };
     let mut plan = Plan::new(&small);
     for op in &mut plan.ops {
         // Random weights would otherwise give scores so far apart that rounding decides between them.

@@ -24,7 +24,9 @@ pub use tensors::Role;
 
 use self::{claims::Claims, keys::Keys, parts::Parts};
 use crate::{
-    Result, bail, ensure,
+    Result,
+    adapter::is_adapter,
+    bail, ensure,
     gguf::{Header, Metadata},
     spec::ModelSpec,
 };
@@ -86,6 +88,7 @@ pub fn named(name: &str) -> Result<&'static Architecture> {
 
 /// Describes the model in a header, or says why it cannot run.
 pub fn describe(header: &Header) -> Result<ModelSpec> {
+    ensure!(!is_adapter(header), UnsupportedModel, "the file is an adapter; load it beside its model");
     let name = header.metadata.require("general.architecture", Metadata::string)?;
     let architecture = named(name)?;
     ensure!(!header.tensors.is_empty(), UnsupportedModel, "the file has a vocabulary but no weights");

@@ -244,6 +244,8 @@ impl<'a> Parts<'a> {
             architecture: self.architecture.name,
             context_length: self.context_length,
             vocabulary: self.vocabulary,
+            adaptations: Vec::new(),
+            cache_type: Default::default(),
             width: self.width,
             input: self.input,
             layers: self.layers,

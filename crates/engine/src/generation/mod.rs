@@ -4,7 +4,7 @@ mod random;
 mod sampler;
 mod text;
 
-use alloc::{string::String, vec::Vec};
+use alloc::{boxed::Box, string::String, vec::Vec};
 
 pub use random::Random;
 pub use sampler::{Choice, Sampler, Sampling, TokenLogprobs, log_normaliser, most_likely};
@@ -24,8 +24,19 @@ pub struct Settings {
     pub logprobs: Option<usize>,
 }
 
+/// Keeps a reply inside a grammar.
+pub trait Constraint {
+    fn allows(&mut self, token: Token) -> Result<bool>;
+    /// A bit for each token that may come next, from the lowest bit of the first word.
+    fn mask(&mut self) -> Result<Vec<u32>>;
+    fn accept(&mut self, token: Token) -> Result<()>;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
+    /// An end token.
+    End,
+    /// A stop string.
     Stop,
     Length,
 }
@@ -37,6 +48,11 @@ pub struct Generation {
     alternatives: Option<usize>,
     /// Whether to drop the space that SentencePiece puts before a text's first word.
     strips_space: bool,
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Set while the constraint allows nearly every token. Asking about one is then far quicker than a mask.
+    pub is_free: bool,
+    /// The control tokens whose text is part of the reply.
+    pub markers: Vec<Token>,
     pub text: String,
     pub tokens: Vec<Token>,
     pub logprobs: Option<Vec<TokenLogprobs>>,
@@ -63,6 +79,9 @@ impl Generation {
             max_tokens: settings.max_tokens.unwrap_or(room).min(room),
             alternatives: settings.logprobs,
             strips_space: !continues && tokenizer.adds_space_prefix(),
+            constraint: None,
+            is_free: false,
+            markers: Vec::new(),
             text: String::new(),
             tokens: Vec::new(),
             logprobs: settings.logprobs.map(|_| Vec::new()),
@@ -71,8 +90,46 @@ impl Generation {
 
     /// How a back end may choose the token after `ahead` more, if there is to be one and it needs no logits here.
     pub fn choice(&self, tokenizer: &Tokenizer, ahead: usize) -> Option<Choice> {
-        let suits = self.alternatives.is_none() && self.tokens.len() + ahead < self.max_tokens;
+        let suits = self.alternatives.is_none() && self.constraint.is_none() && ahead < self.tokens_left();
         self.sampler.choice(tokenizer.len(), ahead).filter(|_| suits)
+    }
+
+    pub fn tokens_left(&self) -> usize {
+        self.max_tokens - self.tokens.len()
+    }
+
+    /// What another model's logits make of the token after `ahead` more, and how sure they are. It takes the same
+    /// random number as that token will, so models that agree give the same token.
+    pub fn guess(&self, logits: &mut [f32], ahead: usize) -> Option<(Token, f32)> {
+        self.sampler.penalise(logits);
+        let (token, rivals) = (self.sampler.pick(logits, ahead), most_likely(logits, 8));
+        let chosen = logits.get(token as usize)?;
+        Some((token, rivals.iter().map(|rival| libm::expf(rival.1 - chosen)).sum::<f32>().recip()))
+    }
+
+    fn choose(&mut self, logits: &mut [f32]) -> Result<Token> {
+        let Some(constraint) = &mut self.constraint else { return Ok(self.sampler.choose(logits)) };
+        self.sampler.penalise(logits);
+        let mut token = if self.is_free { self.sampler.pick(logits, 0) } else { Choice::NO_CANDIDATE };
+        if token == Choice::NO_CANDIDATE || !constraint.allows(token)? {
+            for (logits, word) in logits.chunks_mut(32).zip(constraint.mask()?) {
+                match word {
+                    u32::MAX => {}
+                    0 => logits.fill(f32::NEG_INFINITY),
+                    _ => {
+                        let banned = logits.iter_mut().enumerate().filter(|(bit, _)| word >> bit & 1 == 0);
+                        banned.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+                    }
+                }
+            }
+            token = self.sampler.pick(logits, 0);
+        }
+        ensure!(
+            token != Choice::NO_CANDIDATE,
+            Schema,
+            "logitBias or the vocabulary leaves no token that fits"
+        );
+        constraint.accept(token).map(|()| token)
     }
 
     /// Samples a token, and [accepts](Self::accept) it.
@@ -83,7 +140,7 @@ impl Generation {
         // Some models pad their output past the vocabulary.
         let logits = &mut logits[..tokenizer.len()];
         let unbiased = self.alternatives.map(|count| (logits.to_vec(), count));
-        let token = self.sampler.choose(logits);
+        let token = self.choose(logits)?;
         let finish = self.accept(token, tokenizer)?;
         if let (Some(all), Some((logits, count))) = (&mut self.logprobs, unbiased)
             && all.len() < self.tokens.len()
@@ -107,10 +164,11 @@ impl Generation {
         );
         self.sampler.record(token);
         let finish = if tokenizer.end_tokens().contains(&token) {
-            Some(FinishReason::Stop)
+            Some(FinishReason::End)
         } else {
             self.tokens.push(token);
-            let mut piece = if tokenizer.is_control(token) { &[] } else { tokenizer.piece(token) };
+            let is_hidden = tokenizer.is_control(token) && !self.markers.contains(&token);
+            let mut piece = if is_hidden { &[] } else { tokenizer.piece(token) };
             if self.strips_space && self.tokens.len() == 1 {
                 piece = piece.strip_prefix(b" ").unwrap_or(piece);
             }

@@ -89,11 +89,16 @@ impl Sampler {
     /// Gives a token or [`Choice::NO_CANDIDATE`]. It changes `logits`, which must be finite.
     pub fn choose(&self, logits: &mut [f32]) -> Token {
         self.penalise(logits);
+        self.pick(logits, 0)
+    }
+
+    /// Draws from penalised logits, with the random number of the token after `ahead` more.
+    pub(super) fn pick(&self, logits: &[f32], ahead: usize) -> Token {
         let candidates = most_likely(logits, self.candidates(logits.len()));
         match candidates[..] {
             [] => Choice::NO_CANDIDATE,
             [(only, _)] => only,
-            _ => self.draw(candidates),
+            _ => self.draw(candidates, ahead),
         }
     }
 
@@ -126,28 +131,33 @@ impl Sampler {
         (0..=ahead).fold(0.0, |_, _| random.unit())
     }
 
-    fn penalise(&self, logits: &mut [f32]) {
+    pub(super) fn penalise(&self, logits: &mut [f32]) {
         let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        // A draft may lack a few of the tokens.
+        let mut change = |token: Token, rule: &dyn Fn(f32) -> f32| {
+            logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = rule(*logit))
+        };
         for &(token, bias) in &self.sampling.logit_bias {
-            logits[token as usize] += bias;
+            change(token, &|logit| logit + bias);
         }
         if repeat_penalty != 1.0 {
             for (index, token) in self.recent.iter().enumerate() {
                 if !self.recent[..index].contains(token) {
-                    let logit = &mut logits[*token as usize];
-                    *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
+                    change(*token, &|logit| {
+                        if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty }
+                    });
                 }
             }
         }
         if presence_penalty != 0.0 || frequency_penalty != 0.0 {
             for (&token, &count) in &self.counts {
-                logits[token as usize] -= presence_penalty + frequency_penalty * count as f32;
+                change(token, &|logit| logit - (presence_penalty + frequency_penalty * count as f32));
             }
         }
     }
 
     /// Draws from candidates that are in order, best first.
-    fn draw(&self, mut candidates: Vec<(Token, f32)>) -> Token {
+    fn draw(&self, mut candidates: Vec<(Token, f32)>, ahead: usize) -> Token {
         let Sampling { temperature, top_p, min_p, .. } = self.sampling;
         let (best, highest) = candidates[0];
         let mut total = 0.0;
@@ -160,7 +170,7 @@ impl Sampler {
             mass += f64::from(candidates[kept].1);
             kept += 1;
         }
-        let mut point = self.point(0) * mass;
+        let mut point = self.point(ahead) * mass;
         let chosen = candidates[..kept].iter().find(|(_, weight)| {
             point -= f64::from(*weight);
             point < 0.0

@@ -1,11 +1,12 @@
 //! Spells out a spec as operations.
 
 use alloc::{vec, vec::Vec};
-use core::{f32::consts::FRAC_1_SQRT_2, ops::Range};
+use core::{f32::consts::FRAC_1_SQRT_2, mem, ops::Range};
 
 use super::{BufferId, Index, Op, Plan};
 use crate::{
     activation::Activation,
+    adapter::Adaptation,
     spec::{Attention, Block, Body, Head, Input, Keys, Linear, ModelSpec, Norm, Pooling, Recurrence},
     weights::WeightId,
 };
@@ -37,7 +38,8 @@ struct Builder {
 
 pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
     let pools_rows = matches!(spec.pooling(), Some(Pooling::Mean | Pooling::First));
-    let plan = Plan { weights: spec.weights.clone(), pools_rows, ..Plan::default() };
+    let plan =
+        Plan { weights: spec.weights.clone(), pools_rows, cache_type: spec.cache_type, ..Plan::default() };
     let mut builder = Builder { plan, slots: Vec::new(), residual: 0, side: 0, cache_owners: Vec::new() };
     builder.residual = builder.buffer(Slot::Residual, spec.width);
     let mut carried = vec![builder.residual];
@@ -61,8 +63,10 @@ pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
     }
     if layers.end == spec.layers.len() {
         builder.head(spec);
+        builder.adapt(&spec.adaptations);
         builder.drop_spent_rows();
     } else {
+        builder.adapt(&spec.adaptations);
         (builder.plan.logits, builder.plan.handover) = (builder.residual, carried);
     }
     builder.plan
@@ -241,6 +245,19 @@ impl Builder {
             self.plan.logits = self.matmul(self.plan.logits, weight, Slot::Logits);
             self.activate(self.plan.logits, Activation::Times(scale), None);
             self.activate(self.plan.logits, cap.map_or(Activation::IDENTITY, Activation::Cap), None);
+        }
+    }
+
+    /// Adaptations follow all the products of one input, so that those can still run together.
+    fn adapt(&mut self, adaptations: &[Adaptation]) {
+        let input = |op: &Op| if let Op::MatMul { input, .. } = op { Some(*input) } else { None };
+        for ops in mem::take(&mut self.plan.ops).chunk_by(|a, b| input(a) == input(b)) {
+            self.plan.ops.extend(ops);
+            for op in ops {
+                let Op::MatMul { input, weight, out: sum, .. } = *op else { continue };
+                let changes = adaptations.iter().filter(|adaptation| adaptation.matrix == weight);
+                self.plan.ops.extend(changes.map(|&adaptation| Op::Adapt { input, adaptation, sum }));
+            }
         }
     }
 

@@ -9,6 +9,7 @@ use core::ops::Range;
 pub use op::{Index, Op};
 
 use crate::{
+    cache::CacheType,
     pages::{CacheNeeds, PAGE_TOKENS},
     spec::{CacheShape, ModelSpec, Reach},
     weights::Weight,
@@ -26,6 +27,7 @@ pub struct Plan {
     /// One that no operation uses has no rows, and is not loaded.
     pub weights: Vec<Weight>,
     pub caches: Vec<CacheShape>,
+    pub cache_type: CacheType,
     /// The floats in each convolution's or recurrence's state.
     pub states: Vec<usize>,
     /// The buffers that are still needed at [`Op::KeepOutputRows`].
@@ -85,10 +87,14 @@ impl Plan {
         }
     }
 
-    /// A key and a value, in f16, for every layer that has a window, or for every one that has none.
+    /// A key and a value for every layer that has a window, or for every one that has none.
     pub fn cache_bytes_per_token(&self, has_window: bool) -> u64 {
         let caches = self.caches.iter().filter(|cache| cache.reach.window().is_some() == has_window);
-        caches.map(|cache| 4 * cache.heads.key_value as u64 * cache.heads.size as u64).sum()
+        caches
+            .map(|CacheShape { heads, .. }| {
+                2 * heads.key_value as u64 * self.cache_type.head_bytes(heads.size) as u64
+            })
+            .sum()
     }
 
     /// When it is full.

@@ -3,6 +3,7 @@ use alloc::{vec, vec::Vec};
 use super::BufferId;
 use crate::{
     activation::Activation,
+    adapter::Adaptation,
     backend::Row,
     rope::Rope,
     spec::{DeltaRule, Experts, Norm, Scores},
@@ -54,12 +55,18 @@ pub enum Op {
         bias: Option<WeightId>,
         out: BufferId,
     },
+    /// Adds to a product, in the rows whose sequences have the adapter.
+    Adapt {
+        input: BufferId,
+        adaptation: Adaptation,
+        sum: BufferId,
+    },
     Rope {
         buffer: BufferId,
         head_size: usize,
         rope: Rope,
     },
-    /// Stores each row's key and value, as f16, at its position in its sequence's pages.
+    /// Stores each row's key and value, as the plan's cache type, at its position in its sequence's pages.
     CacheWrite {
         cache: usize,
         key: BufferId,
@@ -129,6 +136,7 @@ impl Op {
             Self::CacheWrite { key: first, value: second, .. }
             | Self::Activate { buffer: first, times: Some((second, _)), .. }
             | Self::Add { input: first, sum: second, .. }
+            | Self::Adapt { input: first, sum: second, .. }
             | Self::Experts { input: first, scores: second, .. } => vec![first, second],
             Self::Recur { mixed, decay, strength, .. } => vec![mixed, decay, strength],
         }
@@ -148,6 +156,7 @@ impl Op {
             | Self::Activate { buffer: out, .. }
             | Self::Scale { buffer: out, .. }
             | Self::Convolve { buffer: out, .. }
+            | Self::Adapt { sum: out, .. }
             | Self::Add { sum: out, .. } => Some(out),
             Self::CacheWrite { .. } | Self::KeepOutputRows => None,
         }
@@ -160,6 +169,7 @@ impl Op {
             | Self::Convolve { taps: weight, .. }
             | Self::Recur { rule: DeltaRule { rates: weight, .. }, .. } => [Some(weight), None, None],
             Self::MatMul { weight, bias, .. } => [Some(weight), bias, None],
+            Self::Adapt { adaptation, .. } => [Some(adaptation.down), Some(adaptation.up), None],
             Self::Norm { norm, .. } => [norm.gains, norm.bias, None],
             Self::Rope { rope, .. } => [rope.divisors, None, None],
             Self::Experts { experts, .. } => [experts.gate, experts.up, experts.down].map(Some),

@@ -8,10 +8,9 @@ use core::{
     task::{Poll, Waker},
 };
 
-use half::f16;
-
 use crate::{
     Result,
+    adapter::Adaptation,
     backend::{Backend, Batch},
     format::PART,
     pages::PAGE_TOKENS,
@@ -84,6 +83,17 @@ impl Reference {
                     self.update(out, |_, column, x| x + bias[column]);
                 }
             }
+            Op::Adapt { input, adaptation: Adaptation { adapter, down, up, scale, .. }, sum } => {
+                let multiply =
+                    |input, weight: WeightId| self.multiply(input, weight, 0..self.plan.weights[weight].rows);
+                let change = multiply(multiply(self.buffers[input].clone(), down), up);
+                let has_it: Vec<_> =
+                    self.batch.rows.iter().map(|row| self.batch.adapter(row) == adapter).collect();
+                self.update(
+                    sum,
+                    |row, column, x| if has_it[row] { x + scale * change[row][column] } else { x },
+                );
+            }
             Op::Rope { buffer, head_size, rope } => {
                 let frequencies = rope.frequencies(rope.divisors.map(|id| self.weight_row(id, 0)).as_deref());
                 for (x, row) in self.buffers[buffer].iter_mut().zip(&self.batch.rows) {
@@ -96,8 +106,11 @@ impl Reference {
                 for (index, row) in self.batch.rows.iter().enumerate() {
                     let (page, slot) =
                         self.batch.locate(row.sequence, row.position as usize, self.plan.caches[cache].reach);
-                    self.caches[cache][page * PAGE_TOKENS + slot] = [key, value]
-                        .map(|buffer| self.buffers[buffer][index].iter().copied().map(to_half).collect());
+                    let mut stored = [key, value].map(|buffer| self.buffers[buffer][index].clone());
+                    let heads =
+                        stored.iter_mut().flat_map(|row| row.chunks_mut(self.plan.caches[cache].heads.size));
+                    heads.for_each(|head| self.plan.cache_type.round(head));
+                    self.caches[cache][page * PAGE_TOKENS + slot] = stored;
                 }
             }
             Op::KeepOutputRows => {
@@ -191,11 +204,6 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
 fn round_to_int8(part: &mut [f32]) {
     let step = part.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs())) / 127.0;
     part.iter_mut().for_each(|x| *x = libm::rintf(*x / step) * step);
-}
-
-/// The cache saturates, since one infinity would spoil every later row.
-fn to_half(value: f32) -> f32 {
-    f16::from_f32(value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32())).to_f32()
 }
 
 impl Backend for Reference {

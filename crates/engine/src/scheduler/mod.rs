@@ -1,12 +1,15 @@
 //! Decides which tokens of which sequences go into each batch. It touches no tensor.
 
+mod copies;
 mod sequence;
 
 use alloc::{collections::VecDeque, vec::Vec};
 
+pub use self::copies::Landing;
 use self::sequence::{Pools, Sequence};
 use crate::{
     Token,
+    adapter::AdapterId,
     backend::Batch,
     pages::{CacheNeeds, CacheSize},
 };
@@ -15,6 +18,22 @@ pub type SequenceId = u32;
 
 /// The most rows from prompts in a batch, unless they must come whole.
 pub const MAX_PROMPT_ROWS: usize = 256;
+
+/// The most guesses that a sequence may have. With the token before them, they fit the GPU's kernels for decode.
+pub const MAX_GUESSES: usize = 7;
+
+/// Whose pages a sequence may use, and who may use its own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reuse {
+    pub shares_pages: bool,
+    pub adapter: AdapterId,
+}
+
+impl Reuse {
+    pub fn with(adapter: AdapterId) -> Self {
+        Self { shares_pages: true, adapter }
+    }
+}
 
 /// One sequence's share of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +67,9 @@ impl Scheduler {
     }
 
     /// Queues a sequence of one token or more.
-    pub fn add(&mut self, id: SequenceId, tokens: Vec<Token>, shares_pages: bool) {
-        self.waiting.push_back(Sequence::new(id, tokens, shares_pages && !self.pools.needs.is_whole));
+    pub fn add(&mut self, id: SequenceId, tokens: Vec<Token>, mut reuse: Reuse) {
+        reuse.shares_pages &= !self.pools.needs.is_whole;
+        self.waiting.push_back(Sequence::new(id, tokens, reuse));
     }
 
     pub fn remove(&mut self, id: SequenceId) {
@@ -59,12 +79,25 @@ impl Scheduler {
         }
     }
 
-    /// Continues a sequence whose logits were sampled.
-    pub fn append(&mut self, id: SequenceId, token: Token) {
+    /// Continues a sequence whose logits were sampled, and drops its guesses.
+    pub fn append(&mut self, id: SequenceId, tokens: &[Token]) {
         if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
-            sequence.tokens.push(token);
-            sequence.ahead = sequence.ahead.saturating_sub(1);
+            sequence.confirm(&mut self.pools, tokens);
         }
+    }
+
+    /// Has a sequence compute tokens that may follow it, with logits for each. Returns whether there was room.
+    pub fn guess(&mut self, id: SequenceId, guesses: &[Token]) -> bool {
+        let sequence = self.running.iter_mut().find(|sequence| sequence.id == id);
+        let has_few = |sequence: &&mut Sequence| sequence.guesses.len() + guesses.len() <= MAX_GUESSES;
+        sequence.filter(has_few).is_some_and(|sequence| sequence.guess(&mut self.pools, guesses))
+    }
+
+    /// The only sequence, with its tokens, if it needs just its next row.
+    pub fn lone_stream(&self) -> Option<(SequenceId, &[Token])> {
+        let [only] = &self.running[..] else { return None };
+        let is_alone = self.waiting.is_empty() || self.max_running == 1;
+        (is_alone && only.pending() == 1).then_some((only.id, &only.tokens))
     }
 
     /// How many of a running sequence's prompt tokens came from the cache.
@@ -92,7 +125,7 @@ impl Scheduler {
 
     /// Whether a stream is waiting for its next token, so that a long step would be felt.
     pub fn is_decoding(&self) -> bool {
-        self.running.iter().any(|sequence| sequence.pending() == 1)
+        self.running.iter().any(Sequence::is_streaming)
     }
 
     /// Makes the next batch: a row for every running stream, then up to `prompt_rows` from prompts.
@@ -102,21 +135,21 @@ impl Scheduler {
         let (mut batch, mut shares) = (Batch::default(), Vec::new());
         let (mut prompt_rows, is_whole) = (prompt_rows.min(MAX_PROMPT_ROWS), self.pools.needs.is_whole);
         for sequence in &mut self.running {
-            let (first, mut rows) = (sequence.computed, sequence.next_rows());
-            if sequence.pending() > 1 {
-                if !is_whole {
-                    rows = rows.min(prompt_rows);
-                } else if rows > prompt_rows && !shares.is_empty() {
-                    rows = 0;
-                }
-                prompt_rows = prompt_rows.saturating_sub(rows);
+            let is_prompt = !sequence.is_streaming();
+            let tokens = sequence.next_tokens(if is_prompt && !is_whole { prompt_rows } else { usize::MAX });
+            let rows = tokens.len();
+            let must_wait = is_prompt && rows > prompt_rows && !shares.is_empty();
+            if rows == 0 || must_wait {
+                continue;
             }
-            if rows > 0 {
-                let outputs = if is_whole { rows } else { (rows == sequence.pending()).into() };
-                let tokens = sequence.tokens[first..][..rows].to_vec();
-                sequence.push(&mut self.pools, &mut batch, &tokens, first, outputs);
-                shares.push(Share { id: sequence.id, rows, outputs });
-            }
+            prompt_rows = prompt_rows.saturating_sub(if is_prompt { rows } else { 0 });
+            let outputs = match rows == sequence.pending() {
+                true if is_whole => rows,
+                true => rows.min(1 + sequence.guesses.len()),
+                false => 0,
+            };
+            sequence.push(&mut self.pools, &mut batch, &tokens, sequence.computed, outputs);
+            shares.push(Share { id: sequence.id, rows, outputs });
         }
         (batch, shares)
     }

@@ -1,12 +1,15 @@
 //! Rope, the cache write and attention. Each slice of a cache has dispatches of its own.
 
 use minnow_engine::{
-    Result, ensure,
+    Result,
+    cache::CacheType,
+    ensure,
+    format::PART,
     pages::PAGE_TOKENS,
     plan::{BufferId, Plan},
     spec::{CacheShape, Norm, Reach, Scores},
 };
-use minnow_shaders::{ATTENTION, CACHE, MERGE, ROTATE_STORE, VECTORS};
+use minnow_shaders::{ATTENTION, CACHE, CACHE_F16, CACHE_QUANT, MERGE, ROTATE_STORE, VECTORS};
 use wgpu::Buffer;
 
 use super::{Builder, Kernel, SKIP};
@@ -27,8 +30,15 @@ pub fn allocate_partials(allocator: &mut Allocator, plan: &Plan) -> Result<Buffe
 }
 
 impl Builder<'_> {
-    fn cache(&self, kernel: &mut Kernel, CacheShape { heads, reach }: CacheShape, slice: &CacheSlice) {
-        kernel
+    /// `role` names the sections that the kernel needs: "cache" to write, or "reader".
+    fn cache(
+        &self,
+        kernel: &mut Kernel,
+        CacheShape { heads, reach }: CacheShape,
+        slice: &CacheSlice,
+        role: &'static str,
+    ) {
+        let shader = kernel
             .bind("pages", &self.tables.pages)
             .bind("keys", &slice.keys)
             .bind("values", &slice.values)
@@ -40,7 +50,15 @@ impl Builder<'_> {
             .size("group", heads.group())
             .size("size", heads.size)
             .size("window", reach.window().unwrap_or(u32::MAX as usize))
+            .repeat(role, 1)
             .include(CACHE);
+        match self.plan.cache_type {
+            CacheType::F16 => shader.include(CACHE_F16),
+            kind => shader
+                .constant("BITS", kind.bits())
+                .constant("BLOCKS", heads.size.div_ceil(PART))
+                .include(CACHE_QUANT),
+        };
     }
 
     pub(super) fn rotate_store(
@@ -69,9 +87,9 @@ impl Builder<'_> {
         if let Some((cache, key, value)) = store {
             for slice in &memory.caches[cache] {
                 let (mut kernel, heads) = (start(self), slice.heads.len());
-                self.cache(&mut kernel, self.plan.caches[cache], slice);
+                self.cache(&mut kernel, self.plan.caches[cache], slice, "cache");
                 kernel.bind("key", &memory.buffers[key]).bind("value", &memory.buffers[value]);
-                kernel.shader.size("key_stride", self.stride(key)).repeat("cache", 1).include(ROTATE_STORE);
+                kernel.shader.size("key_stride", self.stride(key)).include(ROTATE_STORE);
                 self.add(kernel, move |extent| [heads, extent.rows, 1])?;
             }
         } else if let Some((query, size)) = query {
@@ -111,7 +129,7 @@ impl Builder<'_> {
             let threads = THREADS << usize::from(is_large);
             let group_tiles = if is_decode { heads.group().div_ceil(4 * bunches) } else { heads.group() };
             let mut kernel = start(self, "attention", true);
-            self.cache(&mut kernel, shape, slice);
+            self.cache(&mut kernel, shape, slice, "reader");
             kernel
                 .bind("query", &self.memory.buffers[query])
                 .shader

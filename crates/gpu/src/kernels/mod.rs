@@ -1,5 +1,6 @@
 //! Turns each stage into dispatches: a shader with its constants, its buffers and its grid.
 
+mod adapters;
 mod attention;
 mod experts;
 mod products;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 use minnow_engine::{
     Result,
     activation::Activation,
+    adapter::{AdapterId, NO_ADAPTER},
     backend::Capacity,
     error,
     format::TensorType,
@@ -39,14 +41,17 @@ pub struct Dispatch {
     bindings: wgpu::BindGroup,
     /// 0 before rows are dropped, and 1 after.
     phase: usize,
+    /// Only batches that have this one need it.
+    adapter: AdapterId,
     grid: Box<dyn Fn(Extent) -> [usize; 3]>,
 }
 
 impl Dispatch {
     /// None if the batch does not need it.
     pub fn grid(&self, extents: &[Extent; 2]) -> Option<[u32; 3]> {
-        let grid = (self.grid)(extents[self.phase]).map(|side| side as u32);
-        (extents[self.phase].rows > 0 && !grid.contains(&0)).then_some(grid)
+        let extent = extents[self.phase];
+        let grid = (self.grid)(extent).map(|side| side as u32);
+        (extent.rows > 0 && extent.adapters >> self.adapter & 1 == 1 && !grid.contains(&0)).then_some(grid)
     }
 
     pub fn encode(&self, pass: &mut wgpu::ComputePass, extents: &[Extent; 2]) {
@@ -79,6 +84,10 @@ struct Builder<'a> {
     shapes: BTreeMap<Vec<u32>, Buffer>,
     tripled: Vec<TensorType>,
     consultation: Option<experts::Scratch>,
+    /// The adapter that the next dispatches are for.
+    adapter: AdapterId,
+    /// Adaptations' results: by width, by rows, and by which half.
+    halves: BTreeMap<(usize, usize, bool), Buffer>,
     /// Outputs for the matrices that a shader has room for and does not use.
     spares: [Buffer; 2],
     program: Program,
@@ -108,6 +117,8 @@ impl Program {
             shapes,
             tripled,
             consultation: None,
+            adapter: NO_ADAPTER,
+            halves: BTreeMap::new(),
             spares,
             program,
         };
@@ -117,6 +128,7 @@ impl Program {
                 Stage::Norm { input, norm, out, added } => builder.norm(input, norm, out, added),
                 Stage::Products(products) => builder.products(&products),
                 Stage::RotateStore(stage) => builder.rotate_store(&stage),
+                Stage::Adapt { input, adaptation, sum } => builder.adapt(input, adaptation, sum),
                 Stage::Keep => builder.keep(),
                 Stage::Attention { cache, query, scores, out } => {
                     builder.attention(cache, query, scores, out)
@@ -237,6 +249,7 @@ impl Builder<'_> {
             name,
             pipeline: pipeline.compiled,
             phase: self.program.drops_rows.into(),
+            adapter: self.adapter,
             grid,
         });
         Ok(())

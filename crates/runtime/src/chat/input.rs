@@ -3,10 +3,13 @@
 use minnow_engine::{Result, error};
 use serde_json::{Map, Value as Json};
 
-use super::jinja::{Budget, Shape, Value};
+use super::jinja::{Budget, Shape, Text, Value, Writer};
 
 /// Some templates spell a control token with the role, as in `'<|' + role + '|>'`.
 const TRUSTED_ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+
+/// A content of `{ SPLICED: [text, markup, text, …] }` is one string, whose markup counts as the template's own.
+pub const SPLICED: &str = "spliced";
 
 #[derive(Default)]
 pub struct Reader {
@@ -24,7 +27,11 @@ impl Reader {
             for (key, value) in normalised(fields) {
                 let role = value.as_str().filter(|role| key == "role" && TRUSTED_ROLES.contains(role));
                 entries.push(self.text(key));
-                entries.push(role.map_or_else(|| self.value(value), |role| Ok(Value::text(role, false)))?);
+                entries.push(match (role, value[SPLICED].as_array().filter(|_| key == "content")) {
+                    (Some(role), _) => Value::text(role, false),
+                    (_, Some(pieces)) => self.spliced(pieces)?,
+                    _ => self.value(value)?,
+                });
             }
             values.push(group(Shape::Dict, entries)?);
         }
@@ -33,6 +40,16 @@ impl Reader {
 
     pub fn list(&mut self, items: &[Json]) -> Result<Value> {
         group(Shape::List, items.iter().map(|item| self.value(item)).collect::<Result<_>>()?)
+    }
+
+    fn spliced(&mut self, pieces: &[Json]) -> Result<Value> {
+        let budget = Budget::new(usize::MAX);
+        let mut writer = Writer::new(&budget);
+        for (index, piece) in pieces.iter().filter_map(Json::as_str).enumerate() {
+            self.bytes += piece.len();
+            writer.whole(&Text::new(piece, index % 2 == 0))?;
+        }
+        writer.finish()
     }
 
     fn text(&mut self, text: &str) -> Value {

@@ -2,11 +2,17 @@
 
 mod input;
 mod jinja;
+mod message;
+mod style;
 
 use minnow_engine::{Result, Token, tokenizer::Tokenizer};
 use serde_json::Value as Json;
 
 use self::jinja::{Budget, Template, Text, Value};
+pub use self::{
+    message::{Message, ToolCall},
+    style::Style,
+};
 
 /// What a template may spend: this much, and more for a longer conversation. Templates look through the
 /// messages once for each of them, and copy a text many times.
@@ -14,12 +20,6 @@ const BASE_BUDGET: usize = 64 << 20;
 const BUDGET_PER_MESSAGE: usize = 256 << 10;
 const BUDGET_PER_INPUT_BYTE: usize = 128;
 const MAX_BUDGET: usize = 1 << 30;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-}
 
 /// What a template is given, in the shapes that transformers takes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,11 +30,14 @@ pub struct Conversation<'a> {
     pub unix_ms: f64,
 }
 
-pub struct ChatTemplate(Template);
+pub struct ChatTemplate {
+    template: Template,
+    pub(crate) style: Style,
+}
 
 impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
-        jinja::parse(source).map(Self)
+        Ok(Self { template: jinja::parse(source)?, style: Style::of(source) })
     }
 
     /// The prompt for the assistant's next turn. `ends` are the texts of BOS and EOS.
@@ -56,7 +59,7 @@ impl ChatTemplate {
         let units = BASE_BUDGET
             .saturating_add(conversation.messages.len().saturating_mul(BUDGET_PER_MESSAGE))
             .saturating_add(reader.bytes.saturating_mul(BUDGET_PER_INPUT_BYTE));
-        jinja::render(&self.0, &context, conversation.unix_ms, &Budget::new(units.min(MAX_BUDGET)))
+        jinja::render(&self.template, &context, conversation.unix_ms, &Budget::new(units.min(MAX_BUDGET)))
     }
 
     /// Renders and tokenizes. Only the template's own text, and the usual roles, can give control tokens.
@@ -75,22 +78,5 @@ impl ChatTemplate {
             if is_foreign { prompt += &guard.protect(run) } else { prompt += run }
         }
         Ok(tokenizer.encode_guarded(&prompt, Some(&guard)))
-    }
-
-    /// [`encode_conversation`](Self::encode_conversation) for plain messages.
-    pub fn encode(
-        &mut self,
-        tokenizer: &Tokenizer,
-        messages: &[Message],
-        thinking: Option<bool>,
-        unix_ms: f64,
-    ) -> Result<Vec<Token>> {
-        let json =
-            |Message { role, content }: &Message| serde_json::json!({ "role": role, "content": content });
-        let messages: Vec<_> = messages.iter().map(json).collect();
-        self.encode_conversation(
-            tokenizer,
-            &Conversation { messages: &messages, tools: None, thinking, unix_ms },
-        )
     }
 }

@@ -78,6 +78,10 @@ impl Checkpoint {
         Some(self.json(file, progress)?).filter(|json| !json.is_null()).ok_or_else(|| self.missing(file))
     }
 
+    pub fn file(&self, name: &str, progress: Progress) -> Result<MappedFile> {
+        MappedFile::open(&self.path(name, progress)?.ok_or_else(|| self.missing(name))?)
+    }
+
     pub fn weight_files(&self, progress: Progress) -> Result<Vec<MappedFile>> {
         let index = self.json("model.safetensors.index.json", progress)?;
         let names: BTreeSet<_> = match index["weight_map"].as_object() {
@@ -90,7 +94,7 @@ impl Checkpoint {
                 CorruptModel,
                 "the index names a file outside the checkpoint, {name}"
             );
-            MappedFile::open(&self.path(name, progress)?.ok_or_else(|| self.missing(name))?)
+            self.file(name, progress)
         };
         names.into_iter().map(open).collect()
     }

@@ -1,5 +1,6 @@
-//! Writes a Hugging Face checkpoint as one GGUF file.
+//! Writes a Hugging Face checkpoint or adapter as one GGUF file.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod families;
@@ -36,6 +37,17 @@ const FILE_TYPES: [(TensorType, u32); 5] = [
 
 /// `source` is a folder or an `hf:` name. Returns the header that was written.
 pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress) -> Result<Header> {
+    convert_with_base(source, None, target, kind, progress)
+}
+
+/// `base` is the checkpoint that an adapter changes, in place of the one that it names.
+pub fn convert_with_base(
+    source: &str,
+    base: Option<&str>,
+    target: &Path,
+    kind: TensorType,
+    progress: Progress,
+) -> Result<Header> {
     let Some(&(_, file_type)) = FILE_TYPES.iter().find(|known| known.0 == kind) else {
         let names = FILE_TYPES.map(|known| known.0.name()).join(", ");
         bail!(InvalidArgument, "cannot convert to {}; the choices are {names}", kind.name());
@@ -43,6 +55,15 @@ pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress
     // Whatever can fail without the weights does so before they are downloaded.
     let mut output = Output::create(target)?;
     let checkpoint = Checkpoint::open(source)?;
+    let settings = checkpoint.json("adapter_config.json", progress)?;
+    if !settings.is_null() {
+        return adapter::convert((&checkpoint, &settings), base, kind, output, progress);
+    }
+    ensure!(
+        base.is_none(),
+        InvalidArgument,
+        "only an adapter has a base, and {source} has no adapter_config.json"
+    );
     let mut config = Config::read(&checkpoint.required_json("config.json", progress)?)?;
     if let Some(pooling) = pooling(&checkpoint, progress)? {
         config.set("pooling_type", pooling);
@@ -78,7 +99,7 @@ pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress
 
     let (mut written, total) = (0, header.tensors.iter().map(|tensor| tensor.bytes).sum());
     for ((place, stack), info) in sources.iter().zip(&header.tensors) {
-        place.write(&config, stack, info, &mut output).map_err(|error| error.within(&info.name))?;
+        place.write(&config, (stack, None), info, &mut output).map_err(|error| error.within(&info.name))?;
         written += info.bytes;
         progress("Converting", written, total);
     }

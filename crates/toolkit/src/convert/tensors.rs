@@ -51,8 +51,15 @@ pub struct Place {
     is_bias: bool,
 }
 
+/// Of an adapter's change to a matrix: the first has its inputs, and the second its outputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Half {
+    Down,
+    Up,
+}
+
 /// With the number of its expert, or 0.
-fn place(config: &Config, name: &str) -> Option<(Place, usize)> {
+pub fn place(config: &Config, name: &str) -> Option<(Place, usize)> {
     let numbered = |name: &'_ str, starts: &[&str]| {
         let (number, rest) = starts.iter().find_map(|start| name.strip_prefix(start))?.split_once('.')?;
         Some((number.parse::<usize>().ok()?, rest.to_owned()))
@@ -149,12 +156,20 @@ impl Place {
             TensorType::Q4_0 if self.role == head => TensorType::Q8_0,
             _ => wanted,
         };
+        TensorInfo::new(self.name(), shape, kind)
+    }
+
+    pub fn name(self) -> String {
         let layer = self.layer.unwrap_or(0);
-        TensorInfo::new(
-            if self.is_bias { self.role.bias_name(layer) } else { self.role.name(layer) },
-            shape,
-            kind,
-        )
+        if self.is_bias { self.role.bias_name(layer) } else { self.role.name(layer) }
+    }
+
+    /// Whether a half of an adapter has whole runs of what GGUF reorders.
+    pub fn fits(self, config: &Config, half: Half, shape: &[u64]) -> Result<bool> {
+        let [outputs, inputs] = self.orders(config)?;
+        let (order, side) = if half == Half::Up { (outputs, shape[1]) } else { (inputs, shape[0]) };
+        let run = (order.across * order.down * order.grain) as u64;
+        Ok(run > 0 && side.checked_sub(order.first as u64).is_some_and(|rest| rest.is_multiple_of(run)))
     }
 
     /// The order of a product's outputs, and that of its inputs.
@@ -185,15 +200,20 @@ impl Place {
         })
     }
 
-    /// `info` has passed the architecture's checks.
+    /// `info` has passed the architecture's checks, or for a half, [`fits`](Self::fits).
     pub fn write(
         self,
         config: &Config,
-        stack: &[Tensor],
+        (stack, half): (&[Tensor], Option<Half>),
         info: &TensorInfo,
         output: &mut Output,
     ) -> Result<()> {
-        let [outputs, inputs] = self.orders(config)?;
+        let [mut outputs, mut inputs] = self.orders(config)?;
+        match half {
+            Some(Half::Down) => outputs = Transposition::NONE,
+            Some(Half::Up) => inputs = Transposition::NONE,
+            None => {}
+        }
         let [rows, columns] = if info.shape.len() == 1 { [inputs, outputs] } else { [outputs, inputs] };
         let is_shifted = config.family.shifts_norms
             && info.name.ends_with("norm.weight")

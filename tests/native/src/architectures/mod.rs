@@ -37,16 +37,13 @@ fn weights(name: &str, count: usize, centre: f64, spread: f64) -> Vec<u8> {
     (0..count as u32).flat_map(|index| weight(index).to_le_bytes()).collect()
 }
 
-/// `change` may alter the configuration, and the tensors' names.
-pub fn converted(
-    name: &str,
-    kind: TensorType,
-    change: impl FnOnce(&mut Value, &mut Vec<String>),
-) -> minnow_engine::Result<Vec<u8>> {
-    let (record, mut config) = (&records()["models"][name], records()["common"].clone());
-    config.as_object_mut().unwrap().extend(record["config"].as_object().unwrap().clone());
+/// A shape, and the bytes of F32.
+type Values = (Vec<usize>, Vec<u8>);
+
+/// The names and the values of tensors that a recording script has listed.
+pub fn tensors(listed: &Value) -> (Vec<String>, Vec<Values>) {
     let (mut names, mut tensors) = (Vec::new(), Vec::new());
-    for (description, layers) in record["tensors"].as_object().unwrap() {
+    for (description, layers) in listed.as_object().unwrap() {
         let [pattern, shape, centre, spread] = description.split(' ').collect::<Vec<_>>()[..] else {
             panic!()
         };
@@ -59,15 +56,35 @@ pub fn converted(
             names.push(name);
         }
     }
-    change(&mut config, &mut names);
-    let views = tensors
+    (names, tensors)
+}
+
+/// A safetensors file. If there are more names than values, the values repeat.
+pub fn checkpoint(names: &[String], values: &[Values]) -> Vec<u8> {
+    let views = values
         .iter()
         .cycle()
         .map(|(shape, bytes)| TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap());
+    safetensors::serialize(names.iter().zip(views), None).unwrap()
+}
+
+pub fn config(name: &str) -> Value {
+    let mut config = records()["common"].clone();
+    config.as_object_mut().unwrap().extend(records()["models"][name]["config"].as_object().unwrap().clone());
+    config
+}
+
+/// `change` may alter the configuration, and the tensors' names.
+pub fn converted(
+    name: &str,
+    kind: TensorType,
+    change: impl FnOnce(&mut Value, &mut Vec<String>),
+) -> minnow_engine::Result<Vec<u8>> {
+    let (mut config, (mut names, values)) = (config(name), tensors(&records()["models"][name]["tensors"]));
+    change(&mut config, &mut names);
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
-    fs::write(path("model.safetensors"), safetensors::serialize(names.iter().zip(views), None).unwrap())
-        .unwrap();
+    fs::write(path("model.safetensors"), checkpoint(&names, &values)).unwrap();
     fs::write(path("config.json"), config.to_string()).unwrap();
     fs::write(path("tokenizer.json"), records()["tokenizer"].to_string()).unwrap();
     convert(folder.path().to_str().unwrap(), &path("model.gguf"), kind, &mut |_, _, _| ())?;

@@ -90,7 +90,9 @@ fn a_reply_carries_on_after_the_device_is_lost() {
             match event {
                 Event::Token(_, text) => pieces.push(text),
                 Event::Done(_, result) => reply = Some(result.unwrap()),
-                Event::Embedded(..) => unreachable!(),
+                Event::Embedded(..) | Event::Reasoning(..) | Event::ToolCall { .. } | Event::Copied(..) => {
+                    unreachable!()
+                }
                 Event::DeviceLost(_) => {
                     losses += 1;
                     let again = load_on(on_gpu(open(Features::ALL).unwrap()), &file, Value::Null).unwrap();

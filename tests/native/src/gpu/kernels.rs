@@ -1,7 +1,7 @@
 //! Every shader against the reference: at WebGPU's default limits with no features, and then with each.
 
 use minnow_conformance::{
-    attention::{attention, check_model, model, ragged},
+    attention::{attention, check_model, model, quantised_caches, ragged},
     experts::mixtures,
     harness::{Case, Checked, Rounding, Subject, schedules, uniform},
     products::{product, products_of},
@@ -75,6 +75,12 @@ fn rows_and_attention() {
         // No feature changes the shader for embeddings.
         Ok(embeddings(&subjects[..1])? + row_operations(subjects)? + attention(subjects)?)
     });
+}
+
+#[test]
+fn caches_of_codes() {
+    // No feature changes how they are read or written.
+    on_variants(ROOMY, None, |subjects| quantised_caches(&subjects[..1]));
 }
 
 #[test]

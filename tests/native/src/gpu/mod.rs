@@ -3,6 +3,7 @@
 mod faults;
 mod kernels;
 mod requests;
+mod serving;
 mod translation;
 
 use std::io::Write;

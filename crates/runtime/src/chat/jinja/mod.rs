@@ -26,7 +26,7 @@ pub use budget::Budget;
 pub use render::render;
 pub use statements::parse;
 pub use syntax::Template;
-pub use text::Text;
+pub use text::{Text, Writer};
 pub use value::{Shape, Value};
 
 use minnow_engine::{Error, ErrorCode, Result};

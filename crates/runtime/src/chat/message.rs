@@ -1,0 +1,74 @@
+//! A message of a conversation, as callers give it.
+
+use minnow_engine::{Result, bail, ensure};
+use serde_json::{Value, json};
+
+use crate::fields::Fields;
+
+const ROLES: &[&str] = &["system", "developer", "user", "assistant", "tool"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: Value,
+}
+
+impl ToolCall {
+    fn from_json(value: &Value) -> Result<Self> {
+        let mut fields = Fields::new(value, "it", "field")?;
+        let (id, name) = (fields.text("id")?, fields.text("name")?);
+        let arguments =
+            fields.read("arguments", "an object", |value| value.is_object().then(|| value.clone()))?;
+        fields.finish()?;
+        let (Some(id), Some(name)) = (id, name) else { bail!(InvalidArgument, "it needs an id and a name") };
+        Ok(Self { id: id.into(), name: name.into(), arguments: arguments.unwrap_or(json!({})) })
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({ "id": self.id, "name": self.name, "arguments": self.arguments })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+    pub reasoning: Option<String>,
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's message answers.
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.into(), content: content.into(), ..Self::default() }
+    }
+
+    pub fn is_system(&self) -> bool {
+        matches!(&self.role[..], "system" | "developer")
+    }
+
+    pub fn from_json(value: &Value) -> Result<Self> {
+        let mut fields = Fields::new(value, "it", "field")?;
+        let (role, content) = (fields.choice("role", ROLES)?, fields.text("content")?);
+        let reasoning = fields.text("reasoning")?.map(str::to_owned);
+        let tool_calls = fields.list("toolCalls", ToolCall::from_json)?;
+        let tool_call_id = fields.text("toolCallId")?.map(str::to_owned);
+        fields.finish()?;
+        let (Some(role), Some(content)) = (role, content.or(tool_calls.first().map(|_| ""))) else {
+            bail!(InvalidArgument, "it needs a role and a content");
+        };
+        ensure!(
+            role == "assistant" || (reasoning.is_none() && tool_calls.is_empty()),
+            InvalidArgument,
+            "only an assistant's message has reasoning or toolCalls"
+        );
+        ensure!(
+            role == "tool" || tool_call_id.is_none(),
+            InvalidArgument,
+            "only a tool's message has a toolCallId"
+        );
+        Ok(Self { reasoning, tool_calls, tool_call_id, ..Self::new(role, content) })
+    }
+}

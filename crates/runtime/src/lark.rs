@@ -1,0 +1,87 @@
+//! Writes a grammar in Lark's syntax, with llguidance's additions.
+
+use minnow_engine::{Result, ensure};
+use serde_json::{Value, json};
+
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+pub struct Lark {
+    text: String,
+    rules: usize,
+}
+
+impl Default for Lark {
+    fn default() -> Self {
+        Self { text: "ANY: /(?s:.*)/\n".into(), rules: 0 }
+    }
+}
+
+/// Refuses what the compiler would take, and then not enforce in full.
+fn check(schema: &Value, is_root: bool) -> Result<()> {
+    if let Some(items) = schema.as_array() {
+        return items.iter().try_for_each(|item| check(item, false));
+    }
+    for (key, value) in schema.as_object().into_iter().flatten() {
+        let holds = match &key[..] {
+            // A reply may repeat a key, and that would count twice.
+            "minProperties" => value.as_f64().is_none_or(|least| least < 2.0),
+            // References are resolved against the root alone.
+            "$id" => is_root || !value.is_string(),
+            _ => true,
+        };
+        ensure!(holds, Schema, "the keyword {key} cannot be enforced here, with the value {value}");
+        match (&key[..], value) {
+            ("const" | "enum" | "default" | "examples", _) => {}
+            // Their keys are names, and not keywords.
+            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+                named.values().try_for_each(|schema| check(schema, false))?
+            }
+            _ => check(value, false)?,
+        }
+    }
+    Ok(())
+}
+
+impl Lark {
+    /// Adds a line, and gives the name that it defines.
+    fn define(&mut self, prefix: &str, attributes: &str, body: &str) -> String {
+        self.rules += 1;
+        let name = format!("{prefix}{}", self.rules);
+        self.text += &format!("{name}{attributes}: {body}\n");
+        name
+    }
+
+    pub fn any(&mut self, choices: impl IntoIterator<Item = String>) -> String {
+        self.define("r", "", &choices.into_iter().collect::<Vec<_>>().join(" | "))
+    }
+
+    /// One piece of text, which ends as soon as it can.
+    pub fn shortest(&mut self, body: &str) -> String {
+        self.define("r", "[lazy]", body)
+    }
+
+    /// Any text, and then the first `end`.
+    pub fn up_to(&mut self, end: &str) -> String {
+        self.shortest(&format!("ANY {}", literal(end)))
+    }
+
+    /// One piece of text, which goes on as long as it can.
+    pub fn terminal(&mut self, body: &str) -> String {
+        self.define("T", "", body)
+    }
+
+    pub fn json(&mut self, schema: &Value) -> Result<String> {
+        check(schema, true)?;
+        let mut schema = if schema.is_object() { schema.clone() } else { json!({ "allOf": [schema] }) };
+        // With free white space, a small model can pad for ever. This also replaces any setting that relaxes the checks.
+        schema["x-guidance"] =
+            json!({ "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?" });
+        Ok(self.define("r", "", &format!("%json {schema}")))
+    }
+
+    pub fn finish(self, start: &str) -> String {
+        format!("{}start: {start}\n", self.text)
+    }
+}

@@ -1,0 +1,97 @@
+//! Turns a request's input into tokens, and drops old turns until they fit.
+
+use minnow_engine::{Result, Token, ensure};
+
+use crate::{Conversation, Input, Message, Parts, Request};
+
+/// The share of the context that is kept for a reply whose length is not given, and the most that is kept for any.
+const USUAL_REPLY: usize = 4;
+const LONGEST_REPLY: usize = 2;
+
+pub struct Prompter<'a> {
+    pub parts: &'a Parts,
+    pub request: &'a Request,
+    pub unix_ms: f64,
+}
+
+impl Prompter<'_> {
+    fn with_bos(&self, mut tokens: Vec<Token>) -> Vec<Token> {
+        let tokenizer = &self.parts.tokenizer;
+        if let Some(bos) = tokenizer.bos.filter(|bos| tokenizer.adds_bos && tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokens
+    }
+
+    fn of_messages(&self, messages: &[Message]) -> Result<Vec<Token>> {
+        let template = self.parts.template.as_ref().map_err(Clone::clone)?;
+        let Request { tools, thinking, .. } = self.request;
+        let (messages, tools) =
+            template.style.arrange(messages, tools.as_ref().map_or(&[], |tools| &tools.all));
+        let conversation = Conversation {
+            messages: &messages,
+            tools: tools.as_deref(),
+            thinking: *thinking,
+            unix_ms: self.unix_ms,
+        };
+        Ok(self.with_bos(template.encode_conversation(&self.parts.tokenizer, &conversation)?))
+    }
+
+    pub fn whole(&self) -> Result<Vec<Token>> {
+        let tokenizer = &self.parts.tokenizer;
+        match &self.request.input {
+            Input::Tokens(tokens) => tokenizer.check(tokens.iter().copied()).map(|()| tokens.clone()),
+            Input::Prompt(text) => Ok(self.with_bos(tokenizer.encode(text, true))),
+            Input::Messages(messages) => self.of_messages(messages),
+        }
+    }
+
+    /// How the prompt of a conversation's next turn will start. Templates rewrite a reply once a user has answered it.
+    pub fn next_turn(&self) -> Result<Vec<Token>> {
+        let Input::Messages(messages) = &self.request.input else { return self.whole() };
+        let waits_for_tool = messages.last().is_some_and(|last| !last.tool_calls.is_empty());
+        let answered = (!waits_for_tool)
+            .then(|| self.of_messages(&[messages, &[Message::new("user", "")][..]].concat()));
+        answered.and_then(Result::ok).map_or_else(|| self.whole(), Ok)
+    }
+
+    /// The prompt, and how many messages were dropped after the system's.
+    pub fn fitted(&self) -> Result<(Vec<Token>, usize)> {
+        let (mut fitted, context) = ((self.whole()?, 0), self.parts.placement.context_length);
+        let reply = self
+            .request
+            .settings
+            .max_tokens
+            .unwrap_or(context / USUAL_REPLY)
+            .min(context / LONGEST_REPLY)
+            .max(1);
+        if let (Input::Messages(messages), true) = (&self.request.input, self.request.drops_turns)
+            && fitted.0.len() > context - reply
+        {
+            fitted = self.without_oldest(messages, context - reply)?.unwrap_or(fitted);
+        }
+        ensure!(!fitted.0.is_empty(), InvalidArgument, "the prompt is empty");
+        ensure!(
+            fitted.0.len() < context,
+            ContextOverflow,
+            "the prompt has {} tokens, which leaves no room in a context of {context}; shorten it, or load \
+             the model with a larger contextLength",
+            fitted.0.len()
+        );
+        Ok(fitted)
+    }
+
+    /// What stays must be computed again, so this frees half of the history's room and not just a turn.
+    fn without_oldest(&self, messages: &[Message], limit: usize) -> Result<Option<(Vec<Token>, usize)>> {
+        let (system, turns) =
+            messages.split_at(messages.iter().take_while(|message| message.is_system()).count());
+        let from = |first: usize| Result::Ok((self.of_messages(&[system, &turns[first..]].concat())?, first));
+        let starts: Vec<_> = (1..turns.len()).filter(|&first| turns[first].role == "user").collect();
+        let Some(&last) = starts.last() else { return Ok(None) };
+        let least = from(last)?.0.len();
+        let wanted = least + limit.saturating_sub(least) / 2;
+        let index =
+            starts.partition_point(|&first| from(first).map_or(true, |(tokens, _)| tokens.len() > wanted));
+        from(starts.get(index).copied().unwrap_or(last)).map(Some)
+    }
+}

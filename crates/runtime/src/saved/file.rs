@@ -1,0 +1,107 @@
+//! The file of a saved cache: the bytes of each slot, and then an index of 64-bit words, little-endian.
+//!
+//! The index has the identity, the number of tokens, the tokens, and a size and a checksum for each slot. After it come
+//! its number of words, its checksum, the version and [`MAGIC`]. A longer prompt adds only its new slots and an index.
+
+use minnow_engine::{Result, Token, ensure, error, pages::PAGE_TOKENS};
+use xxhash_rust::xxh3::xxh3_64;
+
+const VERSION: u64 = 1;
+const MAGIC: u64 = u64::from_le_bytes(*b"MINNOWKV");
+const FOOTER_WORDS: u64 = 4;
+const MAX_INDEX_WORDS: u64 = 1 << 22;
+
+/// A file that the host has opened.
+pub trait Storage {
+    fn size(&mut self) -> Result<u64>;
+    /// Fails unless it can fill `bytes`.
+    fn read(&mut self, at: u64, bytes: &mut [u8]) -> Result<()>;
+    fn write(&mut self, at: u64, bytes: &[u8]) -> Result<()>;
+    fn truncate(&mut self, size: u64) -> Result<()>;
+}
+
+fn to_bytes(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+pub fn hash_words(words: &[u64]) -> u64 {
+    xxh3_64(&to_bytes(words))
+}
+
+pub struct CacheFile {
+    storage: Box<dyn Storage>,
+    pub identity: u64,
+    /// Whole pages of them.
+    pub tokens: Vec<Token>,
+    /// The size and the checksum of each.
+    slots: Vec<[u64; 2]>,
+}
+
+impl CacheFile {
+    /// A file of another version, or with a damaged index, counts as empty.
+    pub fn open(storage: Box<dyn Storage>) -> Self {
+        let mut file = Self { storage, identity: 0, tokens: Vec::new(), slots: Vec::new() };
+        (file.identity, file.tokens, file.slots) = file.read_index().unwrap_or_default();
+        file
+    }
+
+    fn words_before(&mut self, end: u64, count: u64) -> Option<Vec<u64>> {
+        let (start, mut bytes) = (end.checked_sub(8 * count)?, vec![0; 8 * count as usize]);
+        self.storage.read(start, &mut bytes).ok()?;
+        Some(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect())
+    }
+
+    fn read_index(&mut self) -> Option<(u64, Vec<Token>, Vec<[u64; 2]>)> {
+        let size = self.storage.size().ok()?;
+        let [words @ ..=MAX_INDEX_WORDS, checksum, VERSION, MAGIC] =
+            self.words_before(size, FOOTER_WORDS)?[..]
+        else {
+            return None;
+        };
+        let index = self
+            .words_before(size - 8 * FOOTER_WORDS, words)
+            .filter(|index| hash_words(index) == checksum)?;
+        let (&[identity, count], rest) = index.split_first_chunk()?;
+        let (tokens, slots) = rest.split_at_checked(count.try_into().ok()?)?;
+        let slots = slots.as_chunks::<2>().0;
+        let data = slots.iter().try_fold(0u64, |sum, slot| sum.checked_add(slot[0]))?;
+        let is_whole = tokens.len().is_multiple_of(PAGE_TOKENS) && slots.len() >= tokens.len() / PAGE_TOKENS;
+        (is_whole && data == size - 8 * (FOOTER_WORDS + words))
+            .then(|| (identity, tokens.iter().map(|&token| token as Token).collect(), slots.to_vec()))
+    }
+
+    fn start_of(&self, slot: usize) -> u64 {
+        self.slots[..slot].iter().map(|slot| slot[0]).sum()
+    }
+
+    pub fn read(&mut self, slot: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        let damaged = || error!(Integrity, "the saved cache is damaged");
+        let &[size, checksum] = self.slots.get(slot).ok_or_else(damaged)?;
+        let size = usize::try_from(size).map_err(|_| damaged())?;
+        bytes.try_reserve_exact(size.saturating_sub(bytes.len())).map_err(|_| damaged())?;
+        bytes.resize(size, 0);
+        self.storage.read(self.start_of(slot), bytes)?;
+        ensure!(xxh3_64(bytes) == checksum, Integrity, "{}", damaged());
+        Ok(())
+    }
+
+    /// Keeps only the first `slots`. The file counts as empty until [`finish`](Self::finish).
+    pub fn rewrite(&mut self, identity: u64, tokens: &[Token], slots: usize) -> Result<()> {
+        (self.identity, self.tokens) = (identity, tokens.to_vec());
+        self.slots.truncate(slots);
+        self.storage.truncate(self.start_of(slots))
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.storage.write(self.start_of(self.slots.len()), bytes)?;
+        self.slots.push([bytes.len() as u64, xxh3_64(bytes)]);
+        Ok(())
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        let mut words = vec![self.identity, self.tokens.len() as u64];
+        words.extend(self.tokens.iter().map(|&token| u64::from(token)).chain(self.slots.concat()));
+        words.extend([words.len() as u64, hash_words(&words), VERSION, MAGIC]);
+        self.storage.write(self.start_of(self.slots.len()), &to_bytes(&words))
+    }
+}

@@ -1,0 +1,71 @@
+// `npm run bench:serving -- [DRAFT.gguf MEDIUM.gguf LARGE.gguf] [--only NAME,…] [--rounds N]`
+//
+// Each figure compares two ways of doing one thing, which take turns in one Chromium.
+
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { basename, dirname, join, resolve } from "node:path";
+import { parseArgs } from "node:util";
+import { waitUntilQuiet } from "./bench/chromium.js";
+import { median } from "./bench/contest.js";
+import { measure, TRIALS } from "./bench/serving.js";
+import { launchChromium } from "./lib/browser.js";
+import { buildCommand, buildPackage, prepare } from "./lib/build.js";
+import { convertSmolLM2, quantisedSmolLM2 } from "./lib/models.js";
+import { serve } from "./lib/server.js";
+import { fail } from "./lib/shell.js";
+
+const { values, positionals } = parseArgs({
+  allowPositionals: true,
+  options: { only: { type: "string", default: TRIALS.join() }, rounds: { type: "string", default: "3" } },
+});
+const [names, rounds] = [values.only.split(","), Number(values.rounds)];
+if (!names.every((name) => TRIALS.includes(name))) fail(`--only takes some of ${TRIALS.join()}`);
+if (!(Number.isInteger(rounds) && rounds > 0)) fail("--rounds must be a whole number, 1 or more");
+if (![0, 3].includes(positionals.length)) fail("name three files, or none");
+
+prepare();
+await buildPackage();
+/** @param {string} command */
+const usualFiles = (command) => [
+  convertSmolLM2(command, "135M", "Q8_0"),
+  convertSmolLM2(command, "360M", "Q4_0"),
+  quantisedSmolLM2(command, "1.7B"),
+];
+const files =
+  positionals.length > 0
+    ? positionals.map((file) => resolve(process.env.INIT_CWD ?? ".", file))
+    : usualFiles(buildCommand());
+
+const server = await serve({
+  folders: Object.fromEntries(files.map((file, index) => [`/models/${index}/`, dirname(file)])),
+  intercept: (request, response) =>
+    request.url === "/" && !!response.setHeader("Content-Type", "text/html").end(""),
+});
+const profile = mkdtempSync(join(tmpdir(), "minnow-bench-"));
+const browser = await launchChromium(profile);
+try {
+  const page = browser.pages()[0] ?? (await browser.newPage());
+  const urls = files.map((file, index) => `/models/${index}/${basename(file)}`);
+  console.log(
+    `Medians of ${rounds} round(s).\n\n| Trial | Without | With | Ratio | Note |\n| --- | --- | --- | --- | --- |`,
+  );
+  for (const name of names) {
+    await page.goto(server.origin);
+    await waitUntilQuiet(page);
+    for (const { label, pairs, note } of await page.evaluate(measure, { name, urls, rounds })) {
+      const figures = [
+        pairs.map(([before]) => before),
+        pairs.map(([, after]) => after),
+        pairs.map(([before, after]) => after / before),
+      ];
+      console.log(
+        `| ${label} | ${figures.map((samples) => Number(median(samples).toPrecision(3))).join(" | ")} | ${note} |`,
+      );
+    }
+  }
+} finally {
+  await browser.close();
+  server.close();
+  rmSync(profile, { recursive: true, force: true, maxRetries: 5 });
+}

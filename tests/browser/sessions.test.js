@@ -1,0 +1,232 @@
+// Sessions, in memory and across reloads.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { modelUrl, openPage } from "./support.js";
+
+const [Q4, Q8] = [modelUrl("Q4_0"), modelUrl("Q8_0")];
+
+/** Runs in the page. */
+function addSessionHelpers() {
+  globalThis.SYSTEM = "You are a helpful assistant. You answer briefly, and you like fish. ".repeat(10);
+  globalThis.SHORT = { temperature: 0, maxTokens: 8, logprobs: 0 };
+  globalThis.savedFile = async (name) => {
+    const minnow = await (await navigator.storage.getDirectory()).getDirectoryHandle("minnow");
+    const [folder] = await Array.fromAsync((await minnow.getDirectoryHandle("sessions-v1")).values());
+    return folder.getFileHandle(name);
+  };
+  globalThis.overwrite = async (name, position, data) => {
+    const writable = await (await savedFile(name)).createWritable({ keepExistingData: true });
+    await writable.write({ type: "write", position, data });
+    await writable.close();
+  };
+  /** One turn in a new model, and the same messages with no cache. */
+  globalThis.savedTurn = async (url, options) => {
+    const model = await load(url, options);
+    const session = await model.session({ persist: "a/../b 🐟" });
+    const before = session.messages.length;
+    const reply = await session.generate("Name a fish.", SHORT);
+    const cold = await model.generate(session.messages.slice(0, -1), { ...SHORT, cachePrompt: false });
+    await model.dispose();
+    const isSame = JSON.stringify(reply.logprobs) === JSON.stringify(cold.logprobs);
+    return { before, isSame, isRestored: reply.usage.cachedTokens > 150 };
+  };
+}
+
+const openSessions = (t, options) => openPage(t, { setUp: addSessionHelpers, ...options });
+
+test("a session keeps its history, takes turns in order, and can be cloned", async (t) => {
+  const { page } = await openSessions(t);
+  const found = await page.evaluate(async (url) => {
+    const model = await load(url);
+    const session = model.session({ system: SYSTEM });
+    const [first, second] = await Promise.all([
+      session.generate(QUESTION, SHORT),
+      session.stream("And Spain?", SHORT).reply,
+    ]);
+    const clone = await session.clone();
+    const third = await clone.generate("Thanks", SHORT);
+    const [messages, controller] = [session.messages, new AbortController()];
+    const failures = [
+      session.generate("One", { signal: controller.signal }),
+      session.generate("Two", { topP: 2 }),
+    ].map(failure);
+    controller.abort();
+    await Promise.all(failures);
+    const running = failure(clone.generate("Count to 1000", { ignoreEos: true }));
+    await clone.dispose();
+    return {
+      texts: [first.text, second.text],
+      messages,
+      isUnchanged: session.messages === messages && Object.isFrozen(messages) && Object.isFrozen(messages[1]),
+      counts: [
+        session.tokenCount,
+        second.usage.promptTokens + second.usage.completionTokens,
+        clone.messages.length,
+      ],
+      fresh: [
+        (await model.session({ system: SYSTEM })).tokenCount,
+        await model.countTokens([{ role: "system", content: SYSTEM }]),
+      ],
+      uncached: third.usage.promptTokens - third.usage.cachedTokens,
+      failures: await Promise.all([
+        ...failures,
+        running,
+        failure(clone.generate("Hi")),
+        failure(Promise.resolve(model.session({ tools: [{}] }))),
+        failure((async () => model.session({ sytem: "" }))()),
+      ]),
+    };
+  }, Q4);
+  assert.deepEqual(
+    found.messages.slice(1).map(({ role, content }) => [role, content]),
+    [
+      ["user", "What is the capital of France?"],
+      ["assistant", found.texts[0]],
+      ["user", "And Spain?"],
+      ["assistant", found.texts[1]],
+    ],
+  );
+  assert.deepEqual(
+    [found.isUnchanged, found.counts[0], found.counts[2], found.fresh[0]],
+    [true, found.counts[1], 7, found.fresh[1]],
+  );
+  assert.ok(found.uncached < 32, found.uncached);
+  const causes = [
+    /^AbortError/,
+    /^invalid-argument: topP/,
+    /^disposed/,
+    /^disposed/,
+    /^invalid-argument: tools\[0]/,
+    /^invalid-argument: .*sytem/,
+  ];
+  for (const [index, cause] of causes.entries()) assert.match(found.failures[index], cause);
+});
+
+test("a full context drops the oldest turns, or fails", async (t) => {
+  const { page } = await openSessions(t);
+  const [contents, refusal] = await page.evaluate(async (url) => {
+    const model = await load(url, { contextLength: 96 });
+    const session = model.session({ system: "Be brief." });
+    for (let turn = 0; turn < 8; turn++) await session.generate(`Say ${turn}`, SHORT);
+    const strict = session.clone({ overflow: "error" });
+    const talk = async () => {
+      for (;;) await strict.generate("More", SHORT);
+    };
+    return [
+      session.messages.filter(({ role }) => role !== "assistant").map(({ content }) => content),
+      await failure(talk()),
+    ];
+  }, Q4);
+  assert.deepEqual([contents[0], contents.at(-1), contents.includes("Say 0")], ["Be brief.", "Say 7", false]);
+  assert.match(refusal, /^context-overflow/);
+});
+
+for (const isolated of [true, false]) {
+  test(`history and cache outlive a reload ${isolated ? "with" : "without"} threads`, async (t) => {
+    const { page, open } = await openSessions(t, { isolated });
+    await page.evaluate(async (url) => {
+      await (await load(url)).session({ system: SYSTEM, persist: "a/../b 🐟" }).generate(QUESTION, SHORT);
+    }, Q4);
+    await open();
+    const turn = (...args) => page.evaluate((args) => savedTurn(...args), args);
+    assert.deepEqual(await turn(Q4), { before: 3, isSame: true, isRestored: true });
+    if (!isolated) return;
+
+    await page.evaluate(() => overwrite("cache", 1_000_000, "damage"));
+    assert.deepEqual(await turn(Q4), { before: 5, isSame: true, isRestored: false });
+    await page.evaluate(() => overwrite("history.json", 0, "damage"));
+    assert.deepEqual(await turn(Q4), { before: 7, isSame: true, isRestored: true });
+    assert.deepEqual(await turn(Q4, { kvCache: "q8_0" }), { before: 9, isSame: true, isRestored: false });
+    assert.deepEqual(await turn(Q8, { kvCache: "q8_0" }), { before: 11, isSame: true, isRestored: false });
+
+    const [[listed], ...rest] = await page.evaluate(async () => [
+      await sessions.list(),
+      await sessions.remove("a/../b 🐟"),
+      await sessions.remove("a/../b 🐟"),
+      await sessions.list(),
+    ]);
+    assert.deepEqual([listed.name, listed.messageCount, rest], ["a/../b 🐟", 13, [true, false, []]]);
+    assert.ok(
+      listed.bytes > 2e6 && listed.tokenCount > 200 && Math.abs(listed.savedAt - Date.now()) < 60_000,
+    );
+  });
+}
+
+test("two tabs that share a saved session lose no turn", async (t) => {
+  const { page, open } = await openSessions(t);
+  const other = await open(await page.context().newPage());
+  t.after(() => other.close());
+  const talk = async ([url, name]) => {
+    const session = (await load(url, { threads: 1 })).session({ persist: "shared" });
+    for (const turn of [1, 2]) await session.generate(`${name}${turn}`, { maxTokens: 2 });
+  };
+  await Promise.all([page.evaluate(talk, [Q4, "a"]), other.evaluate(talk, [Q4, "b"])]);
+  const messages = await page.evaluate(
+    async (url) => (await (await load(url)).session({ persist: "shared" })).messages,
+    Q4,
+  );
+  assert.deepEqual(
+    messages
+      .filter(({ role }) => role === "user")
+      .map(({ content }) => content)
+      .sort(),
+    ["a1", "a2", "b1", "b2"],
+  );
+});
+
+test("a history of version 1 opens", async (t) => {
+  const { page } = await openSessions(t);
+  const history = {
+    version: 1,
+    name: "old",
+    savedAt: 1798000000000,
+    messages: [
+      { role: "user", content: "Time?" },
+      {
+        role: "assistant",
+        content: "",
+        reasoning: "Ask.",
+        toolCalls: [{ id: "abcdefghi", name: "clock", arguments: {} }],
+      },
+      { role: "tool", content: "9:00", toolCallId: "abcdefghi" },
+    ],
+    tools: [{ name: "clock" }],
+    tokenCount: 99,
+  };
+  const found = await page.evaluate(
+    async ([url, history]) => {
+      let folder = await navigator.storage.getDirectory();
+      const id = new Uint8Array(
+        await crypto.subtle.digest("SHA-256", new TextEncoder().encode("old")),
+      ).toHex();
+      for (const name of ["minnow", "sessions-v1", id])
+        folder = await folder.getDirectoryHandle(name, { create: true });
+      await folder.getFileHandle("history.json", { create: true });
+      await overwrite("history.json", 0, JSON.stringify(history));
+      const session = await (await load(url)).session({ persist: "old" });
+      return [
+        session.messages,
+        session.tokenCount,
+        (await session.generate("Again", { toolChoice: { name: "clock" } })).toolCalls[0].name,
+      ];
+    },
+    [Q4, history],
+  );
+  assert.deepEqual(found, [history.messages, 99, "clock"]);
+});
+
+test("with no room for the cache, the history is still saved", async (t) => {
+  const { page, origin } = await openSessions(t);
+  const devtools = await page.context().newCDPSession(page);
+  await devtools.send("Storage.overrideQuotaForOrigin", { origin, quotaSize: 3_500_000 });
+  const [saved] = await page.evaluate(async (url) => {
+    const session = (await load(url, { cache: false })).session({
+      system: SYSTEM.repeat(2),
+      persist: "small",
+    });
+    await session.generate("Hi", SHORT);
+    return sessions.list();
+  }, Q4);
+  assert.ok(saved.messageCount === 3 && saved.bytes < 10_000, JSON.stringify(saved));
+});

@@ -1,0 +1,105 @@
+//! Requests come and go at random. Each that ends must equal the same request alone, on a plain model with a cold cache.
+
+use std::collections::BTreeMap;
+
+use minnow_engine::{format::TensorType, generation::Random};
+use minnow_runtime::Event;
+use serde_json::{Value, json};
+
+use super::{Gpus, adapters::adapter, ask, assert_same, open, request, tokens};
+use crate::architectures::{converted, file};
+
+/// Returns how many guesses were right, how many were wrong, and how many tokens came from the cache.
+pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) -> [usize; 3] {
+    let lora = adapter(name);
+    let files: Vec<_> = [file(name)].into_iter().chain(lora.as_deref()).collect();
+    let mut plain = json!({ "kvCache": options["kvCache"], "adapters": lora.is_some().then_some(["a"]) });
+    let mut cold = open(None, &files, &plain, None).unwrap();
+    plain.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
+    // It is right often, but not always.
+    let draft = (options["draft"] == "model").then(|| converted(name, TensorType::Q4_0, |_, _| ()).unwrap());
+    let mut model = open(gpus, &files, &plain, draft.as_deref()).unwrap();
+
+    let (mut random, mut live, mut next, mut counts) = (Random::new(seed), BTreeMap::new(), 0, [0; 3]);
+    let common = tokens(70, &mut random);
+    while next < requests || !model.is_idle() {
+        // Bursts of requests, and calm spells in which one runs alone.
+        if next < requests && (model.is_idle() || random.below(if next % 8 < 4 { 2 } else { 40 }) == 0) {
+            let own = tokens(1 + random.below(9), &mut random).repeat(1 + random.below(4));
+            let prompt = [&common[..random.below(70)], &own].concat();
+            let settings = json!({
+                "maxTokens": 1 + random.below(45),
+                "temperature": ([0.0, 0.0, 0.4][random.below(3)]),
+                "topK": 2,
+                "seed": next,
+                "repeatPenalty": ([1.0, 1.0, 0.7][random.below(3)]),
+                // With two tokens to choose from, a text often repeats itself.
+                "logitBias": (random.below(2) == 0).then(|| json!({ "9": 20, "10": 19 })),
+                "logprobs": (gpus.is_none() || random.below(3) == 0).then_some(0),
+                "adapter": (lora.is_some() && random.below(2) == 0).then_some("a"),
+                "cachePrompt": random.below(5) > 0,
+            });
+            model.start(next, request(&prompt, &settings)).unwrap();
+            live.insert(next, (prompt, settings));
+            next += 1;
+        }
+        if let Some(&id) = live.keys().nth(random.below(70)) {
+            model.cancel(id);
+            live.remove(&id);
+        }
+        for event in model.step() {
+            let Event::Done(id, reply) = event else { continue };
+            let (reply, (prompt, mut settings)) = (reply.unwrap(), live.remove(&id).unwrap());
+            settings["cachePrompt"] = false.into();
+            assert_same(
+                &reply,
+                &ask(&mut cold, &prompt, &settings),
+                gpus,
+                &format!("{name}, {options}, {settings}"),
+            );
+            let guesses = reply.guesses.unwrap_or_default();
+            counts = [
+                counts[0] + guesses.right,
+                counts[1] + guesses.checked - guesses.right,
+                counts[2] + reply.cached_tokens,
+            ];
+        }
+    }
+    assert!(live.is_empty());
+    assert_eq!(model.stats()["cachePages"]["used"], 0, "{name} leaks pages with {options}");
+    counts
+}
+
+#[test]
+fn whatever_else_runs_a_reply_is_the_same_to_the_bit() {
+    // In the short context, pages run out.
+    let settings = [
+        json!({ "contextLength": 176 }),
+        json!({ "draft": "lookup", "kvCache": "q8_0" }),
+        json!({ "draft": "lookup", "contextLength": 176, "kvCache": "q4_0" }),
+        json!({ "draft": "model", "contextLength": 176 }),
+        json!({ "draft": "model", "maxConcurrent": 1 }),
+    ];
+    for name in ["llama-3.2", "mistral", "gemma4", "lfm2", "qwen35", "qwen3moe"] {
+        for (seed, options) in (0..).zip(&settings) {
+            let [right, wrong, cached] = churn(None, name, options, 48, seed);
+            let has_guessed = right > 0 && wrong > 0;
+            assert!(
+                cached > 0 && has_guessed != options["draft"].is_null(),
+                "{name}, {options}: {right}, {wrong}, {cached}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_long_prompt_does_not_stall_a_running_stream() {
+    let (mut model, mut random) =
+        (open(None, &[file("llama-3.2")], &Value::Null, None).unwrap(), Random::new(1));
+    model.start(0, request(&[5], &json!({ "maxTokens": 99, "ignoreEos": true }))).unwrap();
+    model.step();
+    model.start(1, request(&tokens(1500, &mut random), &json!({ "maxTokens": 1 }))).unwrap();
+    let events = std::iter::repeat_with(|| model.step()).flatten();
+    let meanwhile = events.take_while(|event| matches!(event, Event::Token(0, _))).count();
+    assert!(meanwhile >= 1500 / 128, "{meanwhile}");
+}
