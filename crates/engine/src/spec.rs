@@ -89,7 +89,7 @@ impl Block {
 }
 
 #[derive(Clone, Copy, Debug)]
-#[expect(clippy::large_enum_variant, reason = "a model has about a hundred")]
+#[allow(clippy::large_enum_variant, reason = "a model has about a hundred")]
 pub enum Body {
     Attention(Attention),
     /// `output(second_gate × convolution(first_gate × value))`, where those three are products of the input.
