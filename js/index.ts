@@ -1,4 +1,5 @@
 export { type ErrorCode, MinnowError } from "./errors.js";
 export { load } from "./load.js";
 export { sessions } from "./saved-sessions.js";
+export { inspect, store } from "./store.js";
 export type * from "./types.js";

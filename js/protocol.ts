@@ -1,7 +1,7 @@
 // The messages between the page and its workers. Options travel as JSON, which the engine checks.
 
 import type { ErrorCode } from "./errors.js";
-import type { ModelInfo, Progress, Reply, Stats, ToolCallPiece } from "./types.js";
+import type { Inspection, ModelInfo, Progress, Reply, Stats, ToolCallPiece } from "./types.js";
 
 /** The page reads a saved session's history, and the worker does the rest. */
 export const SESSIONS_FOLDER = "sessions-v1";
@@ -19,6 +19,7 @@ export interface Delivery {
   files: Files;
   headers: [string, string][];
   cache: boolean;
+  refresh: boolean;
 }
 
 export interface LoadRequest {
@@ -36,6 +37,9 @@ export interface LoadRequest {
 /** Each method's argument and result. */
 export interface Methods {
   load: [LoadRequest, ModelInfo];
+  inspect: [LoadRequest, Inspection];
+  /** Gives the id in the store. */
+  prefetch: [LoadRequest, string];
   generate: [{ input: string; options: string; streams: boolean }, Reply];
   embed: [{ text: string; options: string }, number[]];
   tokenize: [{ text: string; options: string }, number[]];

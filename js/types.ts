@@ -39,9 +39,48 @@ export interface LoadOptions {
   sha256?: string | readonly string[];
   /** `false` keeps the model out of the origin's storage. */
   cache?: boolean;
+  /** Replaces a stored model that has changed on the server. If that fails, the stored one is used. */
+  refresh?: boolean;
   headers?: Record<string, string> | Headers | [string, string][];
   signal?: AbortSignal;
   onProgress?: (progress: Progress) => void;
+}
+
+export interface Inspection {
+  architecture: string;
+  /** What is still to be fetched. */
+  downloadBytes: number;
+  cachedBytes: number;
+  /** Weights, a full cache and buffers. */
+  memoryBytes: number;
+  contextLength: number;
+  /** What a load would try first. */
+  backend: "cpu" | "webgpu";
+  /** Whether it fits `memoryLimit`, WebAssembly and the storage. A browser does not say how much memory is free. */
+  fits: boolean;
+  /** Why it does not. */
+  reason?: string;
+  /** For a stored model whose server answers: whether that has another version. */
+  isStale?: boolean;
+}
+
+export interface StoredModel {
+  id: string;
+  /** The `hf:` name or the first URL. An unfinished download has neither this nor `storedAt`. */
+  source?: string;
+  bytes: number;
+  /** Milliseconds since 1970. */
+  storedAt?: number;
+  isComplete: boolean;
+}
+
+export interface Store {
+  list(): Promise<StoredModel[]>;
+  /** Downloads a model without loading it, and asks the browser to keep the origin's storage. */
+  prefetch(source: Source, options?: LoadOptions): Promise<StoredModel>;
+  /** Resolves to whether there was one. A model that is loaded keeps running. */
+  remove(id: string): Promise<boolean>;
+  usage(): Promise<{ modelBytes: number; originBytes: number; quotaBytes: number; isPersistent: boolean }>;
 }
 
 export interface ModelInfo {

@@ -23,12 +23,19 @@ export class Bell {
   }
 }
 
-async function open(allowsSoftware: boolean, bell: Bell): Promise<Opened> {
+/** Or why there is none worth using. */
+export async function findAdapter(allowsSoftware: boolean): Promise<GPUAdapter | string> {
   if (!navigator.gpu) return "this browser has no WebGPU";
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) return "WebGPU found no adapter";
   if (adapter.info.isFallbackAdapter && !allowsSoftware)
     return "the only WebGPU adapter is a software one, which is slower than the CPU";
+  return adapter;
+}
+
+async function open(allowsSoftware: boolean, bell: Bell): Promise<Opened> {
+  const adapter = await findAdapter(allowsSoftware);
+  if (typeof adapter === "string") return adapter;
   await gpu.default({ module_or_path: await compile(new URL("../wasm/gpu.wasm", import.meta.url)) });
   // Metal has no packed dot product, and its stand-in is slower than floats.
   const opening = new gpu.Opening(!/^(Mac|iP)/.test(navigator.platform), () => bell.ring());

@@ -1,17 +1,18 @@
 // Takes a load request to a running engine.
 
 import { MinnowError } from "../errors.js";
-import type { LoadRequest, SharedModule } from "../protocol.js";
-import type { ModelInfo, Progress } from "../types.js";
+import type { Delivery, LoadRequest, SharedModule } from "../protocol.js";
+import type { Inspection, ModelInfo, Progress } from "../types.js";
 import type { Engine, Loader, Options } from "../wasm/plain.js";
+import { type Courier, withShards } from "./delivery/files.js";
+import { inspect } from "./delivery/inspect.js";
+import { detach, type Report, type Shard, totalSize } from "./delivery/shard.js";
+import { openStore } from "./delivery/slot.js";
 import { toMinnowError } from "./failure.js";
-import { withShards } from "./files.js";
 import { Bell, type Opened, openGpu, release } from "./gpu.js";
-import { type Bindings, startModule } from "./module.js";
-import { detach, type Shard } from "./shard.js";
+import { startModule } from "./module.js";
 
 const REPORT_EVERY_MS = 50;
-const VERIFY_BYTES = 1 << 20;
 
 export interface Host {
   report(progress: Progress): void;
@@ -28,54 +29,23 @@ export interface Loaded {
   rebuild(refusal?: string): Promise<void>;
 }
 
-type Report = (loaded: number, total: number) => void;
-
 /** Passes on a phase's first and last figures, and a few in between. */
 function reporter(host: Host, phase: Progress["phase"]): Report {
   let last = { at: Number.NEGATIVE_INFINITY, loaded: -1, total: -1 };
-  return (loaded, total) => {
+  let timer: ReturnType<typeof setTimeout> | undefined;
+  const report: Report = (loaded, total) => {
     const at = performance.now();
-    const isNew = loaded !== last.loaded || total !== last.total;
-    if (!isNew || (at - last.at < REPORT_EVERY_MS && loaded < total)) return;
+    clearTimeout(timer);
+    if (loaded === last.loaded && total === last.total) return;
+    if (at - last.at < REPORT_EVERY_MS && loaded < total) {
+      // So that a download that stalls shows where.
+      if (phase === "download") timer = setTimeout(report, REPORT_EVERY_MS, loaded, total);
+      return;
+    }
     last = { at, loaded, total };
     host.report({ phase, loaded, total });
   };
-}
-
-function totalSize(shards: Shard[]): number {
-  return shards.reduce((sum, shard) => sum + shard.size, 0);
-}
-
-async function verify(
-  shards: Shard[],
-  expected: string[],
-  bindings: Bindings,
-  report: Report,
-): Promise<void> {
-  if (expected.length !== shards.length) {
-    throw new MinnowError(
-      "invalid-argument",
-      `sha256 has ${expected.length} digest(s), but the model has ${shards.length} file(s)`,
-    );
-  }
-  const window = new Uint8Array(VERIFY_BYTES);
-  let loaded = 0;
-  for (const [index, shard] of shards.entries()) {
-    const digest = new bindings.Digest();
-    for (let offset = 0; offset < shard.size; offset += window.length) {
-      const count = await shard.read(window, offset);
-      digest.update(window.subarray(0, count));
-      loaded += count;
-      report(loaded, totalSize(shards));
-    }
-    const found = digest.finish();
-    if (found !== expected[index]) {
-      throw new MinnowError(
-        "integrity",
-        `file ${index + 1} has the SHA-256 ${found}, not ${expected[index]}; it is damaged, or another version`,
-      );
-    }
-  }
+  return report;
 }
 
 async function feed(
@@ -102,11 +72,8 @@ async function feed(
   }
 }
 
-/** It reads the header here, where a stored copy that is damaged can still be fetched again. */
-async function takeAdapter([shard, ...others]: Shard[], bindings: Bindings): Promise<Shard> {
+async function takeAdapter([shard, ...others]: Shard[]): Promise<Shard> {
   if (!shard || others.length > 0) throw new MinnowError("invalid-argument", "an adapter must be one file");
-  const start = new Uint8Array(Math.min(VERIFY_BYTES, shard.size));
-  bindings.checkStart(start.subarray(0, await shard.read(start, 0)), shard.size);
   return detach(shard);
 }
 
@@ -128,9 +95,34 @@ function describe(engine: Engine, request: LoadRequest, threads: number, wantedT
   };
 }
 
+export async function inspectModel(request: LoadRequest): Promise<Inspection> {
+  const { bindings } = await startModule(request);
+  return inspect(request.model, new bindings.Options(request.options), bindings);
+}
+
+/** Stores the model, with any draft and adapters. Gives its id. */
+export async function prefetchModel(request: LoadRequest, host: Host): Promise<string> {
+  const { bindings } = await startModule(request);
+  const courier: Courier = { bindings, reporter: (phase) => reporter(host, phase) };
+  if (request.model.files.kind === "blobs")
+    throw new MinnowError("invalid-argument", "a Blob is never stored");
+  if (!(await openStore(true))) throw new MinnowError("quota", "the browser gives this page no storage");
+  const id = await withShards(
+    request.model,
+    new bindings.Options(request.options).sha256,
+    courier,
+    async (_, id) => id,
+  );
+  if (!id) throw new MinnowError("invalid-argument", "only http:, https: and hf: sources are stored");
+  for (const other of [request.draft, ...request.adapters])
+    if (other) await withShards(other, [], courier, async () => null);
+  return id;
+}
+
 export async function loadModel(request: LoadRequest, host: Host): Promise<Loaded> {
   const { bindings, module, memory } = await startModule(request);
   const [options, bell] = [new bindings.Options(request.options), new Bell()];
+  const courier: Courier = { bindings, reporter: (phase) => reporter(host, phase) };
   const wantedThreads = options.threads ?? request.defaultThreads;
   // They start while the files are fetched.
   const helpers = request.shared ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
@@ -151,34 +143,31 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
 
   // One at a time and before the model, so that no worker holds one file's lock while it waits for another's.
   const adapters: Shard[] = [];
-  for (const adapter of request.adapters)
-    adapters.push(
-      await withShards(adapter, bindings, reporter(host, "download"), (shards) =>
-        takeAdapter(shards, bindings),
-      ),
-    );
+  for (const adapter of request.adapters) adapters.push(await withShards(adapter, [], courier, takeAdapter));
 
   /** Runs `finish` on a loader that has the whole model. */
-  async function fill<T>(opening: Promise<Opened> | string, finish: (loader: Loader) => T): Promise<T> {
+  async function fill<T>(
+    delivery: Delivery,
+    opening: Promise<Opened> | string,
+    finish: (loader: Loader) => T,
+  ): Promise<T> {
     // Only a back end that was named holds up the download.
     const early = options.needsGpu && (await opening);
     if (typeof early === "string")
       throw new MinnowError("backend-unavailable", `${early}; use the back end "auto" or "cpu"`);
     try {
-      return await withShards(request.model, bindings, reporter(host, "download"), async (shards) => {
-        if (options.sha256.length > 0)
-          await verify(shards, options.sha256, bindings, reporter(host, "verify"));
-        return read([...shards, ...adapters], options, await opening, finish);
-      });
+      return await withShards(delivery, options.sha256, courier, async (shards) =>
+        read([...shards, ...adapters], options, await opening, finish),
+      );
     } finally {
       void release(opening);
     }
   }
 
   const openDevice = () => (options.wantsGpu ? openGpu(options.needsGpu, bell) : "");
-  const engine = await fill(openDevice(), (loader) => loader.finish());
+  const engine = await fill(request.model, openDevice(), (loader) => loader.finish());
   if (request.draft) {
-    await withShards(request.draft, bindings, reporter(host, "download"), (shards) =>
+    await withShards(request.draft, [], courier, (shards) =>
       read(shards, options.forDraft(engine), "", (loader) => loader.draftFor(engine)),
     );
   }
@@ -189,6 +178,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     memory,
     bell,
     info: () => describe(engine, request, threads, wantedThreads),
-    rebuild: (refusal) => fill(refusal ?? openDevice(), (loader) => loader.restore(engine)),
+    rebuild: (refusal) =>
+      fill({ ...request.model, refresh: false }, refusal ?? openDevice(), (loader) => loader.restore(engine)),
   };
 }

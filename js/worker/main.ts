@@ -4,7 +4,7 @@ import { MinnowError, messageOf } from "../errors.js";
 import type { Call, FromWorker, ToWorker } from "../protocol.js";
 import { Driver } from "./driver.js";
 import { toMinnowError } from "./failure.js";
-import { loadModel } from "./loading.js";
+import { type Host, inspectModel, loadModel, prefetchModel } from "./loading.js";
 import { joinModule } from "./module.js";
 import { withCache, writeHistory } from "./sessions.js";
 
@@ -23,15 +23,18 @@ let onHelpersStarted: ((count: number) => void) | undefined;
 
 /** Gives the call's result, or `undefined` if the driver will post it. */
 async function answer(call: Call): Promise<unknown> {
+  const host: Host = {
+    report: (progress) => post({ type: "progress", id: call.id, progress }),
+    startHelpers: (count, shared) =>
+      new Promise((resolve) => {
+        onHelpersStarted = resolve;
+        post({ type: "start-helpers", count, shared });
+      }),
+  };
+  if (call.type === "inspect") return inspectModel(call.argument);
+  if (call.type === "prefetch") return prefetchModel(call.argument, host);
   if (call.type === "load") {
-    const loaded = await loadModel(call.argument, {
-      report: (progress) => post({ type: "progress", id: call.id, progress }),
-      startHelpers: (count, shared) =>
-        new Promise((resolve) => {
-          onHelpersStarted = resolve;
-          post({ type: "start-helpers", count, shared });
-        }),
-    });
+    const loaded = await loadModel(call.argument, host);
     driver = new Driver(loaded, post, crash);
     return loaded.info();
   }

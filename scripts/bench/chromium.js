@@ -31,7 +31,7 @@ export async function waitUntilQuiet(page) {
  * @param {Page} page
  * @param {string} line
  */
-async function rendererBytes(page, line) {
+export async function rendererBytes(page, line) {
   if (process.platform !== "linux") return Number.NaN;
   return (await processes(page))
     .filter(({ type }) => type === "renderer")

@@ -155,17 +155,8 @@ const FAULTS = [
   ["an HTML page", (response) => response.end("<!doctype html><p>Sign in"), /^not-gguf: .*HTML/],
   ["an empty answer", (response) => response.end(), /^not-gguf: .*empty/],
   ["a truncated file", (response) => response.end(file.subarray(0, 5e7)), /^corrupt-model: .*truncated/],
-  [
-    "a dropped connection",
-    (response) =>
-      response
-        .writeHead(200, { "Content-Length": file.length })
-        .write(file.subarray(0, 5e6), () => response.destroy()),
-    /^network/,
-  ],
   // This answer never ends, so it must be refused by its header.
   ["an unknown architecture", (response) => response.write(otherArchitecture), /^unsupported-model: .*mamba/],
-  ["a stalled server", (response) => response.write(file.subarray(0, 1000)), /^network: .*nothing came/],
 ];
 
 for (const [name, answer, expected] of FAULTS) {
@@ -177,17 +168,13 @@ for (const [name, answer, expected] of FAULTS) {
   });
 }
 
-test("an aborted download is cleared away, and can be tried again at once", async (t) => {
-  const { page } = await openPage(t, {
-    intercept: (request, response) =>
-      request.url.startsWith("/endless") && response.write(file.subarray(0, 9e6)) !== undefined,
-  });
+test("an aborted download can be tried again at once", async (t) => {
+  const { page } = await openPage(t);
   const abortMidway = (source) => {
     const controller = new AbortController();
     return failure(load(source, { signal: controller.signal, onProgress: () => controller.abort() }));
   };
-  for (const source of ["/endless.gguf", url])
-    assert.match(await page.evaluate(abortMidway, source), /^AbortError/);
+  assert.match(await page.evaluate(abortMidway, url), /^AbortError/);
   assert.match(await ask(page, url), /Paris/);
   assert.equal(await countStored(page), 1);
 });

@@ -3,7 +3,9 @@
 
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
+import { pipeline, Readable } from "node:stream";
 import { test } from "node:test";
+import { rendererBytes, waitUntilQuiet } from "../../scripts/bench/chromium.js";
 import { minnowJson } from "../command/support.js";
 import { convertTiny } from "../tiny.js";
 import { openPage } from "./support.js";
@@ -75,6 +77,25 @@ async function assertUnchanged(page, size, backend) {
   assert.equal(expected.leads.length, 2);
   for (const [index, lead] of expected.leads.entries()) assert.ok(Math.abs(found.leads[index] - lead) < 0.01);
 }
+
+test("a download of 1 GB takes under 64 MB of memory", needsMemory, async (t) => {
+  const zeros = Buffer.alloc(1 << 20);
+  function* chunks() {
+    for (const part of padded({ gigabytes: 1 })) {
+      if (typeof part === "string") yield Buffer.from(part, "base64");
+      else for (let left = part; left > 0; left -= zeros.length) yield zeros.subarray(0, left);
+    }
+  }
+  const intercept = (request, response) =>
+    request.url === "/large" && !!pipeline(Readable.from(chunks()), response, () => {});
+  const { page } = await openPage(t, { intercept });
+  await waitUntilQuiet(page);
+  const idle = await rendererBytes(page, "VmRSS");
+  assert.ok((await page.evaluate(() => store.prefetch("/large"))).bytes > 1e9);
+  const growth = (await rendererBytes(page, "VmHWM")) - idle;
+  t.diagnostic(`the renderers grew by ${Math.round(growth / 1e6)} MB`);
+  assert.ok(growth < 64e6);
+});
 
 test("weights past the first 4 GiB of a file are found", async (t) => {
   await assertUnchanged((await openPage(t)).page, { gap: 2 ** 32 + 2 ** 20 }, "cpu");

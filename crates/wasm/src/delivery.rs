@@ -1,11 +1,19 @@
 //! What the worker needs to find, download and verify a model's files.
 
-use minnow_engine::{error, gguf::HeaderReader};
-use minnow_runtime::hub::HubName;
+use minnow_engine::{
+    arch, error,
+    gguf::{Header, HeaderReader, merge_shards},
+    plan::Plan,
+    tokenizer::Tokenizer,
+};
+use minnow_runtime::{LoadOptions, MemoryPlan, hub::HubName};
+use serde_json::json;
 use sha2::{Digest as _, Sha256};
 use wasm_bindgen::prelude::*;
 
-use crate::Thrown;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Thrown, engine::Options};
 
 fn hub_name(name: &str) -> Result<HubName, Thrown> {
     Ok(HubName::parse(name)?.ok_or_else(|| error!(InvalidArgument, "\"{name}\" does not start with hf:"))?)
@@ -28,14 +36,62 @@ pub fn shard_urls(url: &str) -> Vec<String> {
     minnow_runtime::shard_urls(url)
 }
 
-/// Checks a file of `size` bytes as far as its `start` shows.
-#[wasm_bindgen(js_name = checkStart)]
-pub fn check_start(start: &[u8], size: f64) -> Result<(), Thrown> {
-    let mut reader = HeaderReader::new(size as u64);
-    while let Some(bytes) = start.get(reader.wanted().start as usize..reader.wanted().end as usize)
-        && reader.feed(bytes)?.is_none()
-    {}
-    Ok(())
+#[wasm_bindgen]
+pub fn checksum(block: &[u8]) -> u32 {
+    xxh3_64(block) as u32
+}
+
+/// Reads the header of each shard in turn.
+#[wasm_bindgen]
+pub struct Headers {
+    done: Vec<Header>,
+    reader: HeaderReader,
+}
+
+#[wasm_bindgen]
+impl Headers {
+    #[wasm_bindgen(constructor)]
+    pub fn new() -> Self {
+        Self { done: Vec::new(), reader: HeaderReader::new(0) }
+    }
+
+    pub fn begin(&mut self, size: f64) {
+        self.reader = HeaderReader::new(size as u64);
+    }
+
+    /// The offset and the length of the bytes to feed.
+    pub fn wanted(&self) -> Vec<f64> {
+        let range = self.reader.wanted();
+        vec![range.start as f64, (range.end - range.start) as f64]
+    }
+
+    /// Returns whether the shard's header is whole.
+    pub fn feed(&mut self, bytes: &[u8]) -> Result<bool, Thrown> {
+        Ok(self.reader.feed(bytes)?.map(|header| self.done.push(header)).is_some())
+    }
+
+    /// JSON with what the model needs, and the `problem` if `memoryLimit` has no room for it.
+    pub fn describe(self, options: &Options) -> Result<String, Thrown> {
+        let end = |header: &Header| header.tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max();
+        let file_bytes: u64 = self.done.iter().filter_map(end).sum();
+        let header = merge_shards(self.done)?;
+        let mut spec = arch::describe(&header)?;
+        Tokenizer::new(&header.metadata)?;
+        spec.cache_type = options.0.cache_type;
+        let (plan, unlimited) = (Plan::new(&spec), LoadOptions { memory_limit: None, ..options.0.clone() });
+        let (memory, problem) = match MemoryPlan::new(&plan, spec.context_length, &options.0) {
+            Ok(memory) => (memory, None),
+            Err(error) => (MemoryPlan::new(&plan, spec.context_length, &unlimited)?, Some(error.message)),
+        };
+        let facts = json!({
+            "architecture": spec.architecture,
+            "fileBytes": file_bytes,
+            "memoryBytes": memory.bytes,
+            "contextLength": memory.context_length,
+            "problem": problem,
+        });
+        Ok(facts.to_string())
+    }
 }
 
 #[wasm_bindgen]

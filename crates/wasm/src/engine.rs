@@ -47,7 +47,7 @@ impl Wake for Woken {
 }
 
 #[wasm_bindgen]
-pub struct Options(LoadOptions);
+pub struct Options(pub(crate) LoadOptions);
 
 #[wasm_bindgen]
 impl Options {

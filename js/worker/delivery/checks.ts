@@ -1,0 +1,83 @@
+// Checks shards: by their headers, by a digest, and by the checksums that were kept when they were downloaded.
+
+import { BLOCK_BYTES } from "../../entries.js";
+import { MinnowError } from "../../errors.js";
+import type { Headers } from "../../wasm/plain.js";
+import type { Bindings } from "../module.js";
+import { type Report, type Shard, totalSize } from "./shard.js";
+
+/** It fails unless each has a header, and the bytes that it names. The caller frees the result. */
+export async function readHeaders(shards: Shard[], bindings: Bindings): Promise<Headers> {
+  const headers = new bindings.Headers();
+  for (const shard of shards) {
+    headers.begin(shard.size);
+    for (let isWhole = false; !isWhole; ) {
+      const [offset = 0, length = 0] = headers.wanted();
+      const bytes = new Uint8Array(length);
+      await shard.read(bytes, offset);
+      isWhole = headers.feed(bytes);
+    }
+  }
+  return headers;
+}
+
+/** Calls `visit` on each block of the shards that `isWanted`. */
+async function scan(
+  shards: Shard[],
+  isWanted: (index: number) => boolean,
+  report: Report | undefined,
+  visit: (index: number, block: Uint8Array) => void,
+): Promise<void> {
+  const [window, total] = [
+    new Uint8Array(BLOCK_BYTES),
+    totalSize(shards.filter((_, index) => isWanted(index))),
+  ];
+  let loaded = 0;
+  for (const [index, shard] of shards.entries()) {
+    for (let offset = 0; isWanted(index) && offset < shard.size; offset += BLOCK_BYTES) {
+      const block = window.subarray(0, await shard.read(window, offset));
+      visit(index, block);
+      loaded += block.length;
+      report?.(loaded, total);
+    }
+  }
+}
+
+export async function verify(
+  shards: Shard[],
+  expected: (string | undefined)[],
+  bindings: Bindings,
+  report: Report,
+): Promise<void> {
+  const digests = shards.map(() => new bindings.Digest());
+  await scan(
+    shards,
+    (index) => expected[index] !== undefined,
+    report,
+    (index, block) => digests[index]?.update(block),
+  );
+  for (const [index, found] of digests.map((digest) => digest.finish()).entries()) {
+    if (found !== (expected[index] ?? found)) {
+      throw new MinnowError(
+        "integrity",
+        `file ${index + 1} has the SHA-256 ${found}, not ${expected[index]}; it is damaged, or another version`,
+      );
+    }
+  }
+}
+
+/** The numbers of the blocks that do not match, or are not there. */
+export async function damagedBlocks(
+  shard: Shard,
+  checksums: number[],
+  bindings: Bindings,
+): Promise<number[]> {
+  const found: number[] = [];
+  await scan(
+    [shard],
+    () => true,
+    undefined,
+    (_, block) => found.push(bindings.checksum(block)),
+  );
+  return [...checksums.keys()].filter((block) => found[block] !== checksums[block]);
+}
