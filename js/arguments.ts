@@ -1,7 +1,7 @@
 // Checks what cannot travel as JSON, and turns the rest into it.
 
 import { MinnowError, messageOf } from "./errors.js";
-import type { Files } from "./protocol.js";
+import type { Files, PinnedFile, ReleaseLabel } from "./protocol.js";
 
 export function invalid(message: string): MinnowError {
   return new MinnowError("invalid-argument", message);
@@ -53,7 +53,7 @@ function isBlob(value: unknown): value is Blob {
 }
 
 /** Resolved here, because the worker has another base. */
-function toUrl(source: unknown): string {
+export function toUrl(source: unknown): string {
   if (!(source instanceof URL || (typeof source === "string" && source.trim() !== ""))) {
     throw invalid("the source must be a URL, an hf: name, a Blob, or a list of URLs or of Blobs");
   }
@@ -68,7 +68,17 @@ function toUrl(source: unknown): string {
   return url.href;
 }
 
+/** The source that minnow-llm/updates loads. */
+export class Pinned {
+  readonly files: Files;
+
+  constructor(pinned: PinnedFile[], release?: ReleaseLabel) {
+    this.files = { kind: "pinned", pinned, release };
+  }
+}
+
 export function toFiles(source: unknown): Files {
+  if (source instanceof Pinned) return source.files;
   if (typeof source === "string" && source.startsWith("hf:")) return { kind: "hub", name: source };
   if (isBlob(source)) return { kind: "blobs", blobs: [source] };
   const isList = Array.isArray(source) || (typeof FileList !== "undefined" && source instanceof FileList);

@@ -1,6 +1,7 @@
 // The page's end of one model's workers. Every call settles, whatever happens to them.
 
 import { MinnowError, messageOf } from "./errors.js";
+import type { Watch } from "./observer.js";
 import type { Call, FromWorker, Methods, SharedModule, ToWorker } from "./protocol.js";
 import type { ModelInfo, Progress, ToolCallPiece } from "./types.js";
 
@@ -36,6 +37,7 @@ function cannotStart(detail: string): MinnowError {
 export class Connection {
   /** Hears when the model has been loaded again, after a lost device. */
   onInfo: ((info: ModelInfo) => void) | undefined;
+  watch: Watch | undefined;
   readonly #engine: Worker;
   readonly #helpers = new Set<Worker>();
   readonly #pending = new Map<number, Pending>();
@@ -135,6 +137,10 @@ export class Connection {
         break;
       case "info":
         this.onInfo?.(message.info);
+        this.watch?.rebuilt(message.info);
+        break;
+      case "device-lost":
+        this.watch?.deviceLost();
         break;
       case "start-helpers":
         void this.#startHelpers(message.count, message.shared);
@@ -175,5 +181,19 @@ export class Connection {
       helper.terminate();
       this.#helpers.delete(helper);
     }
+  }
+}
+
+/** Has a worker of its own do one thing. */
+export async function callOnce<M extends keyof Methods>(
+  type: M,
+  argument: Methods[M][0],
+  listeners?: Listeners,
+): Promise<Methods[M][1]> {
+  const connection = new Connection();
+  try {
+    return await connection.call(type, argument, listeners);
+  } finally {
+    connection.close(new MinnowError("disposed", "the work is done"));
   }
 }

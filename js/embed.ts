@@ -1,6 +1,7 @@
 import { invalid, splitOptions, toJson } from "./arguments.js";
 import type { Connection } from "./connection.js";
 import { MinnowError } from "./errors.js";
+import { observed } from "./observer.js";
 import type { EmbedOptions } from "./types.js";
 
 /** Enough to keep the engine's batches full, and far fewer than its queue holds. */
@@ -33,6 +34,7 @@ export async function embed(
       }
     }
   };
-  await Promise.all(Array.from({ length: TEXTS_AT_ONCE }, work));
+  const outcome = connection.watch?.request("embeddings");
+  await observed(outcome, Promise.all(Array.from({ length: TEXTS_AT_ONCE }, work)), () => undefined);
   return vectors;
 }

@@ -20,7 +20,7 @@ export interface ShardRecord {
 
 export interface Entry {
   version: 1;
-  /** The hub name, or the shards' URLs without any signature, one a line. */
+  /** The hub name, the shards' URLs without any signature, one a line, or a `pinnedKey`. */
   key: string;
   sizes: number[];
   /** Milliseconds since 1970. */
@@ -32,6 +32,11 @@ export interface Entry {
 
 export function shardFile(generation: number, index: number): string {
   return generation === 0 ? `${index}` : `${generation}-${index}`;
+}
+
+/** Files from a manifest are stored by their contents, so two versions can share an address, or their weights. */
+export function pinnedKey(files: { sha256: string }[]): string {
+  return files.map(({ sha256 }) => `sha256:${sha256}`).join("\n");
 }
 
 export function lockName(id: string): string {

@@ -1,16 +1,30 @@
 import { invalid, splitOptions, toFiles, toHeaders, toJson } from "./arguments.js";
-import { Connection, type Listeners } from "./connection.js";
+import { Connection, callOnce, type Listeners } from "./connection.js";
 import { bestSimd, canShareMemory, defaultThreads } from "./device.js";
 import { MinnowError } from "./errors.js";
 import { createModel } from "./model.js";
+import { observed, type Subject, telemetry } from "./observer.js";
 import type { Delivery, Files, LoadRequest, Methods } from "./protocol.js";
 import type { LoadOptions, Model, Source } from "./types.js";
 
-function originOf(files: Files): string | undefined {
+/** The `hf:` name or the first URL. */
+function addressOf(files: Files): string | undefined {
   if (files.kind === "blobs") return undefined;
-  return files.kind === "hub"
-    ? "hf:"
-    : new URL(files.kind === "url" ? files.url : (files.urls[0] ?? "")).origin;
+  if (files.kind === "pinned") return files.pinned[0]?.url;
+  return files.kind === "hub" ? files.name : files.kind === "url" ? files.url : files.urls[0];
+}
+
+function originOf(files: Files): string | undefined {
+  const address = addressOf(files);
+  return files.kind === "hub" ? "hf:" : address && new URL(address).origin;
+}
+
+/** A query may hold a secret, and a `File` has the name that its user gave it, so neither is told. */
+function subjectOf(files: Files, memoryLimit: number | undefined): Subject {
+  const [address = "", release] = [addressOf(files), files.kind === "pinned" ? files.release : undefined];
+  const file = /^https?:/.test(address) ? new URL(address).pathname.split("/").pop() : undefined;
+  const name = release?.name ?? (files.kind === "hub" ? address : file || "local");
+  return { name, version: release?.version, isOlder: release?.whyOlder !== undefined, memoryLimit };
 }
 
 /** The model's headers may hold a token, so another origin does not get them. */
@@ -52,27 +66,27 @@ function toRequest(source: Source, options: LoadOptions | undefined): [LoadReque
   return [request, { signal, onProgress }];
 }
 
-/** Has a worker of its own do one thing. */
 export async function askWorker<M extends "inspect" | "prefetch">(
   method: M,
   source: Source,
   options: LoadOptions | undefined,
 ): Promise<Methods[M][1]> {
   const [request, listeners] = toRequest(source, options);
-  const connection = new Connection();
-  try {
-    return await connection.call(method, { ...request, shared: false }, listeners);
-  } finally {
-    connection.close(new MinnowError("disposed", "the work is done"));
-  }
+  return callOnce(method, { ...request, shared: false }, listeners);
 }
 
 /** Starts a model in a worker. A download is kept in the origin's storage, so it happens once. */
 export async function load(source: Source, options?: LoadOptions): Promise<Model> {
   const [request, listeners] = toRequest(source, options);
   const connection = new Connection();
+  connection.watch = telemetry.observer?.watch(subjectOf(request.model.files, options?.memoryLimit));
   try {
-    return createModel(connection, await connection.call("load", request, listeners));
+    const loading = connection.call("load", request, listeners);
+    const stats = () => connection.call("stats", null);
+    return createModel(
+      connection,
+      await observed(connection.watch?.loading, loading, (info) => ({ info, stats })),
+    );
   } catch (error) {
     connection.close(new MinnowError("disposed", "the model did not load"));
     throw error;

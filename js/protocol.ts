@@ -8,7 +8,22 @@ export const SESSIONS_FOLDER = "sessions-v1";
 export const HISTORY_FILES = ["history.json", "history-copy.json"];
 export const CACHE_FILE = "cache";
 
+/** A file that a signed manifest names. */
+export interface PinnedFile {
+  url: string;
+  sha256: string;
+  bytes: number;
+}
+
+export interface ReleaseLabel {
+  name: string;
+  version: string;
+  /** If it stands in for a newer version. */
+  whyOlder: string | undefined;
+}
+
 export type Files =
+  | { kind: "pinned"; pinned: PinnedFile[]; release: ReleaseLabel | undefined }
   | { kind: "hub"; name: string }
   | { kind: "url"; url: string }
   | { kind: "urls"; urls: string[] }
@@ -40,6 +55,8 @@ export interface Methods {
   inspect: [LoadRequest, Inspection];
   /** Gives the id in the store. */
   prefetch: [LoadRequest, string];
+  fetchText: [{ url: string; headers: Delivery["headers"] }, string];
+  writeCopies: [{ folder: string[]; names: string[]; text: string }, null];
   generate: [{ input: string; options: string; streams: boolean }, Reply];
   embed: [{ text: string; options: string }, number[]];
   tokenize: [{ text: string; options: string }, number[]];
@@ -73,5 +90,6 @@ export type FromWorker =
   | { type: "progress"; id: number; progress: Progress }
   | { type: "start-helpers"; count: number; shared: SharedModule }
   | { type: "info"; info: ModelInfo }
+  | { type: "device-lost" }
   | { type: "helping" }
   | { type: "crashed"; message: string };

@@ -2,6 +2,7 @@
 
 import { invalid, splitOptions, toJson } from "./arguments.js";
 import type { Connection } from "./connection.js";
+import { observed } from "./observer.js";
 import type { GenerateOptions, Input, Reply } from "./types.js";
 
 /** Runs `work` with a signal that aborts when any of `signals` does. */
@@ -39,7 +40,16 @@ export async function generate(
     throw invalid("onReasoning and onToolCall must be functions");
   const streams = Boolean(stream || onReasoning || onToolCall);
   const argument = { input: toJson(input), options: toJson(rest), streams };
-  return withAnySignal([ownSignal, stream?.signal], (signal) =>
+  const outcome = connection.watch?.request(
+    typeof input === "string" || Array.isArray(input) ? "chat" : "text_completion",
+  );
+  const replying = withAnySignal([ownSignal, stream?.signal], (signal) =>
     connection.call("generate", argument, { signal, onText: stream?.onText, onReasoning, onToolCall }),
   );
+  return observed(outcome, replying, ({ usage, timings, finishReason, speculation }) => ({
+    usage,
+    timings,
+    finishReason,
+    ...(speculation && { speculation }),
+  }));
 }

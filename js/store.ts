@@ -25,6 +25,20 @@ async function describe(root: FileSystemDirectoryHandle, id: string): Promise<St
   return { id, source: entry.key.split("\n")[0] ?? "", bytes, storedAt: entry.storedAt, isComplete: true };
 }
 
+export async function removeModel(id: string, locking: LockOptions): Promise<boolean> {
+  const root = await modelsFolder();
+  if (!root) return false;
+  try {
+    await navigator.locks.request(lockName(id), locking, (lock) =>
+      lock ? whenUnlocked(() => root.removeEntry(id, { recursive: true })) : Promise.reject("it is in use"),
+    );
+    return true;
+  } catch (cause) {
+    if (isNamed(cause, "NotFoundError")) return false;
+    throw new MinnowError("busy", `the model cannot be removed now (${messageOf(cause)})`);
+  }
+}
+
 export const store: Store = {
   async list() {
     const [root, models] = [await modelsFolder(), [] as StoredModel[]];
@@ -49,17 +63,7 @@ export const store: Store = {
   async remove(id) {
     if (typeof id !== "string" || !/^[0-9a-f]{64}$/.test(id))
       throw invalid("the id must be one that list() gave");
-    const root = await modelsFolder();
-    if (!root) return false;
-    try {
-      await navigator.locks.request(lockName(id), () =>
-        whenUnlocked(() => root.removeEntry(id, { recursive: true })),
-      );
-      return true;
-    } catch (cause) {
-      if (isNamed(cause, "NotFoundError")) return false;
-      throw new MinnowError("busy", `the model cannot be removed now (${messageOf(cause)})`);
-    }
+    return removeModel(id, {});
   },
 
   async usage() {

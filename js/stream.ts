@@ -2,7 +2,7 @@ import type { Stream } from "./requests.js";
 import type { Reply, ReplyStream } from "./types.js";
 
 /** `run` starts a request that gives the stream its text, and that ends when the stream's signal aborts. */
-export function createStream(run: (stream: Stream) => Promise<Reply>): ReplyStream {
+export function createStream<R extends Reply>(run: (stream: Stream) => Promise<R>): ReplyStream<R> {
   const abort = new AbortController();
   let isCancelled = false;
   let queue: ReadableStreamDefaultController<string>;
@@ -23,7 +23,7 @@ export function createStream(run: (stream: Stream) => Promise<Reply>): ReplyStre
   );
   // Safari's streams are not iterable.
   const iterable = Symbol.asyncIterator in stream ? {} : { [Symbol.asyncIterator]: () => iterate(stream) };
-  return Object.assign(stream, iterable, { reply }) as ReplyStream;
+  return Object.assign(stream, iterable, { reply }) as ReplyStream<R>;
 }
 
 async function* iterate(stream: ReadableStream<string>): AsyncGenerator<string> {

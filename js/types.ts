@@ -66,7 +66,7 @@ export interface Inspection {
 
 export interface StoredModel {
   id: string;
-  /** The `hf:` name or the first URL. An unfinished download has neither this nor `storedAt`. */
+  /** The `hf:` name, the first URL, or `sha256:…` from a manifest. An unfinished download has neither this nor `storedAt`. */
   source?: string;
   bytes: number;
   /** Milliseconds since 1970. */
@@ -91,6 +91,8 @@ export interface ModelInfo {
   gpuLayers: number;
   threads: number;
   simd: "simd128" | "relaxed";
+  /** For a model from minnow-llm/updates. */
+  version?: string;
   /** Why the model runs on less than was asked for, or than the device could give. */
   fallbackReason?: string;
 }
@@ -211,7 +213,8 @@ export interface Reply {
 }
 
 /** Pieces of text, each of whole characters. Leaving a `for await` loop cancels the request. */
-export type ReplyStream = ReadableStream<string> & AsyncIterable<string> & { readonly reply: Promise<Reply> };
+export type ReplyStream<R extends Reply = Reply> = ReadableStream<string> &
+  AsyncIterable<string> & { readonly reply: Promise<R> };
 
 export interface TokenizeOptions {
   /** Whether text such as `<|im_end|>` is read as a control token. */
@@ -231,6 +234,8 @@ export interface Stats {
   cacheBytes: number;
   /** Pages of 16 tokens. Those that are only kept for reuse are not `used`. */
   cachePages: { used: number; total: number };
+  /** Pages that were kept for reuse and then given to other tokens, since the load. */
+  evictedPages: number;
   /** Requests. */
   running: number;
   waiting: number;

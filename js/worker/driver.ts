@@ -35,6 +35,8 @@ export class Driver {
   /** Whether a turn is due, or under way. */
   #isScheduled = false;
   #losses = 0;
+  /** Whether the last loss has been made good. */
+  #hasDevice = true;
   #isDisposed = false;
 
   constructor(loaded: Loaded, post: (message: FromWorker) => void, crash: (error: unknown) => void) {
@@ -141,10 +143,13 @@ export class Driver {
   }
 
   async #recover(): Promise<void> {
+    if (this.#hasDevice) this.#post({ type: "device-lost" });
+    this.#hasDevice = false;
     try {
       await this.#loaded.rebuild(
         ++this.#losses < MAX_LOSSES ? undefined : "the GPU device is lost again and again",
       );
+      this.#hasDevice = true;
       this.#post({ type: "info", info: this.#loaded.info() });
     } catch (thrown) {
       const error = toMinnowError(thrown);

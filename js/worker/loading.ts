@@ -79,7 +79,9 @@ async function takeAdapter([shard, ...others]: Shard[]): Promise<Shard> {
 
 function describe(engine: Engine, request: LoadRequest, threads: number, wantedThreads: number): ModelInfo {
   const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<ModelInfo, "threads" | "simd">;
-  const reasons = fallbackReason ? [fallbackReason] : [];
+  const { files } = request.model;
+  const release = files.kind === "pinned" ? files.release : undefined;
+  const reasons = [release?.whyOlder, fallbackReason].filter(Boolean);
   if (threads < wantedThreads && placement.backend !== "webgpu") {
     reasons.push(
       request.shared
@@ -91,6 +93,7 @@ function describe(engine: Engine, request: LoadRequest, threads: number, wantedT
     ...placement,
     threads,
     simd: request.simd,
+    ...(release && { version: release.version }),
     ...(reasons.length > 0 && { fallbackReason: reasons.join(" ") }),
   };
 }

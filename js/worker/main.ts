@@ -2,10 +2,13 @@
 
 import { MinnowError, messageOf } from "../errors.js";
 import type { Call, FromWorker, ToWorker } from "../protocol.js";
+import { cannotStore } from "./delivery/part.js";
+import { fetchText } from "./delivery/transfer.js";
 import { Driver } from "./driver.js";
 import { toMinnowError } from "./failure.js";
 import { type Host, inspectModel, loadModel, prefetchModel } from "./loading.js";
 import { joinModule } from "./module.js";
+import { writeCopies } from "./records.js";
 import { withCache, writeHistory } from "./sessions.js";
 
 declare const self: DedicatedWorkerGlobalScope;
@@ -33,6 +36,12 @@ async function answer(call: Call): Promise<unknown> {
   };
   if (call.type === "inspect") return inspectModel(call.argument);
   if (call.type === "prefetch") return prefetchModel(call.argument, host);
+  if (call.type === "fetchText") return fetchText(call.argument.url, call.argument.headers);
+  if (call.type === "writeCopies") {
+    const { folder, names, text } = call.argument;
+    await writeCopies(folder, names, text).catch((cause: unknown) => Promise.reject(cannotStore(cause)));
+    return null;
+  }
   if (call.type === "load") {
     const loaded = await loadModel(call.argument, host);
     driver = new Driver(loaded, post, crash);

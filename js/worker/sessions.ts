@@ -1,33 +1,14 @@
 // Writes a saved session's files. The page holds its lock, and reads its history.
 
 import { MinnowError, messageOf } from "../errors.js";
-import { openFolder, whenUnlocked } from "../opfs.js";
 import { CACHE_FILE, HISTORY_FILES, SESSIONS_FOLDER } from "../protocol.js";
-
-async function openFile(id: string, name: string): Promise<FileSystemSyncAccessHandle> {
-  const file = await (await openFolder([SESSIONS_FOLDER, id], true)).getFileHandle(name, { create: true });
-  return whenUnlocked(() => file.createSyncAccessHandle());
-}
-
-async function replace(id: string, name: string, bytes: Uint8Array): Promise<void> {
-  const file = await openFile(id, name);
-  try {
-    // Emptied first, so that a write that is cut short leaves nothing that parses.
-    file.truncate(0);
-    if (file.write(bytes, { at: 0 }) !== bytes.length) throw new Error("the disk took no more");
-    file.flush();
-  } finally {
-    file.close();
-  }
-}
+import { openFile, writeCopies } from "./records.js";
 
 export async function writeHistory(id: string, history: string): Promise<void> {
-  const write = async () => {
-    for (const name of HISTORY_FILES) await replace(id, name, new TextEncoder().encode(history));
-  };
+  const write = () => writeCopies([SESSIONS_FOLDER, id], HISTORY_FILES, history);
   try {
     // The cache can be computed again, so it gives up its room.
-    await write().catch(() => replace(id, CACHE_FILE, new Uint8Array()).then(write));
+    await write().catch(() => writeCopies([SESSIONS_FOLDER, id], [CACHE_FILE], "").then(write));
   } catch (cause) {
     throw new MinnowError(
       "quota",
@@ -41,7 +22,7 @@ export async function withCache(
   id: string,
   use: (file: FileSystemSyncAccessHandle) => Promise<void>,
 ): Promise<void> {
-  const file = await openFile(id, CACHE_FILE).catch(() => undefined);
+  const file = await openFile([SESSIONS_FOLDER, id], CACHE_FILE).catch(() => undefined);
   try {
     if (file) await use(file);
   } finally {

@@ -7,6 +7,7 @@ import { needsData } from "../support.js";
 import { assertAdapts, assertAgrees, assertEmbeds, serveTiny } from "./architectures.js";
 import { spyOnGpu } from "./gpu-spy.js";
 import { openPage } from "./support.js";
+import { addTelemetry } from "./telemetry.js";
 
 const LAYERS = 5;
 const workerSource = readFileSync(new URL("../../dist/worker/main.js", import.meta.url), "utf8");
@@ -116,7 +117,9 @@ test(
   needsData,
   async (t) => {
     const { page, requests } = await openSpied(t);
+    await addTelemetry(page);
     const found = await page.evaluate(async () => {
+      otel.instrument({ meterProvider: listingProvider });
       const options = { temperature: 0.8, seed: 5, maxTokens: 8 };
       const model = await loadStories({ backend: "webgpu" });
       const expected = (await tell(model, options)).text;
@@ -129,9 +132,10 @@ test(
         text,
         info: model.info,
         counts: await spy(),
+        losses: measured.filter(({ name }) => name === "minnow.device.losses").map(({ value }) => value),
       };
     });
-    assert.equal(found.text, found.expected);
+    assert.deepEqual([found.text, found.losses], [found.expected, [0, 1]]);
     assert.deepEqual([found.info.backend, found.counts.devices], ["webgpu", 2]);
     assert.equal(requests.filter((request) => /^GET.*gguf/.test(request)).length, 1);
   },

@@ -5,7 +5,8 @@ import { openPage } from "./support.js";
 
 test("each of the four builds, and the GPU's module, is under a megabyte", () => {
   const folder = new URL("../../dist/wasm/", import.meta.url);
-  const modules = readdirSync(folder).filter((name) => name.endsWith(".wasm"));
+  // The grammars' module is fetched only for a schema, a regex, a grammar or tools.
+  const modules = readdirSync(folder).filter((name) => name.endsWith(".wasm") && name !== "grammar.wasm");
   assert.equal(modules.length, 5);
   for (const name of modules) assert.ok(statSync(new URL(name, folder)).size < 1e6, name);
 });

@@ -49,6 +49,35 @@ pub enum Command {
     Bench(Bench),
     /// Compare every back end on this machine with the reference
     Parity(Parity),
+    /// Write a model as shards, which download in parallel
+    Split {
+        model: String,
+        /// The start of the shards' paths [default: the model's, less .gguf]
+        #[arg(short, long, value_name = "PREFIX")]
+        output: Option<PathBuf>,
+        /// Such as 50M or 1.5G. A larger tensor gets a shard of its own
+        #[arg(long, value_name = "N", default_value = "200M", value_parser = byte_count)]
+        max_bytes: u64,
+    },
+    /// Make a key that signs manifests, and print its public half
+    Keygen {
+        /// The private key's file, which must not exist
+        #[arg(short, long, default_value = "minnow-key.pem")]
+        output: PathBuf,
+    },
+    /// Write a signed manifest from a JSON list of releases
+    Sign {
+        releases: PathBuf,
+        /// A private key. May be repeated
+        #[arg(long, value_name = "FILE", required = true)]
+        key: Vec<PathBuf>,
+        /// [default: manifest.json, beside RELEASES]
+        #[arg(short, long)]
+        output: Option<PathBuf>,
+        /// Higher than that of every earlier manifest [default: the time in seconds]
+        #[arg(long, value_name = "N")]
+        sequence: Option<u64>,
+    },
 }
 
 #[derive(Args)]
@@ -221,6 +250,18 @@ pub struct Bench {
 fn tensor_type(name: &str) -> std::result::Result<TensorType, String> {
     let names = || TensorType::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
     TensorType::named(name).ok_or_else(|| format!("the types are {}", names()))
+}
+
+fn byte_count(text: &str) -> std::result::Result<u64, &'static str> {
+    let upper = text.to_ascii_uppercase();
+    let amount = upper.strip_suffix('B').unwrap_or(&upper);
+    let scaled = [('K', 1e3), ('M', 1e6), ('G', 1e9)];
+    let (number, unit) = scaled
+        .iter()
+        .find_map(|&(letter, unit)| Some((amount.strip_suffix(letter)?, unit)))
+        .unwrap_or((amount, 1.0));
+    let bytes = finite(number).ok().map(|number| (number * unit).round()).filter(|bytes| *bytes >= 1.0);
+    bytes.map(|bytes| bytes as u64).ok_or("it must be a number of bytes, such as 50000000, 50M or 1.5G")
 }
 
 /// JSON would turn anything else into null, which means the default.

@@ -5,10 +5,10 @@ mod report;
 mod run;
 mod terminal;
 
-use std::{num::NonZero, process::ExitCode};
+use std::{num::NonZero, path::Path, process::ExitCode};
 
 use clap::Parser;
-use minnow_engine::{Result, ensure, tokenizer::Tokenizer};
+use minnow_engine::{Result, ensure, error, tokenizer::Tokenizer};
 use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
     Progress,
@@ -18,8 +18,11 @@ use minnow_toolkit::{
     eval::{self, evaluate},
     files::{Output, abandon_outputs_and_exit, read_text},
     inspect::inspect,
+    keys::SigningKey,
+    manifest::sign,
     open::ModelFiles,
     parity::parity,
+    split::split,
     system,
 };
 use serde_json::{Value, json};
@@ -59,8 +62,8 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
         }
         Command::Convert { checkpoint, output, kind, base } => {
             let header = convert_with_base(&checkpoint, base.as_deref(), &output, kind, progress)?;
-            let bytes = std::fs::metadata(&output).map_or(0, |file| file.len());
-            let result = json!({ "path": output.to_string_lossy(), "type": kind.name(), "parameters": header.parameters(), "bytes": bytes });
+            let mut result = written(&output);
+            (result["type"], result["parameters"]) = (kind.name().into(), header.parameters().into());
             (result, report::conversion)
         }
         Command::Eval(args) => (eval(&args, progress)?, report::scores),
@@ -70,11 +73,32 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
             let threads = thread_count(&LoadOptions::default());
             (parity(&files, open_gpu(true), args.tokens.into(), threads, progress)?, report::parity)
         }
+        Command::Split { model, output, max_bytes } => {
+            let files = ModelFiles::find(&model, progress)?;
+            let prefix = output.or_else(|| files.prefix());
+            let prefix = prefix.ok_or_else(|| error!(InvalidArgument, "name the shards with --output"))?;
+            let paths = split(&files, &prefix, max_bytes, progress)?;
+            (json!({ "shards": paths.iter().map(|path| written(path)).collect::<Vec<_>>() }), report::shards)
+        }
+        Command::Keygen { output } => {
+            let key = SigningKey::generate(&output)?.public_hex();
+            (json!({ "path": output.to_string_lossy(), "publicKey": key }), report::key)
+        }
+        Command::Sign { releases, key, output, sequence } => {
+            let keys: Vec<_> = key.iter().map(|path| SigningKey::read(path)).collect::<Result<_>>()?;
+            let output = output.unwrap_or_else(|| releases.with_file_name("manifest.json"));
+            let manifest = sign(&releases, &output, &keys, sequence, progress)?;
+            (json!({ "path": output.to_string_lossy(), "manifest": manifest }), report::manifest)
+        }
     };
     drop(bars);
     print(&format!("{}\n", if json { result.to_string() } else { describe(&result) }))?;
     ensure!(result["passed"] != false, Internal, "a back end does not match the reference");
     Ok(())
+}
+
+fn written(path: &Path) -> Value {
+    json!({ "path": path.to_string_lossy(), "bytes": std::fs::metadata(path).map_or(0, |file| file.len()) })
 }
 
 fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {

@@ -30,6 +30,27 @@ pub fn conversion(result: &Value) -> String {
     format!("Wrote {} ({})", text(&result["path"]), megabytes(&result["bytes"]))
 }
 
+pub fn shards(result: &Value) -> String {
+    items(&result["shards"]).map(conversion).collect::<Vec<_>>().join("\n")
+}
+
+pub fn key(result: &Value) -> String {
+    format!(
+        "Wrote {}. Keep it secret, and keep a copy.\nPublic key: {}",
+        text(&result["path"]),
+        text(&result["publicKey"])
+    )
+}
+
+pub fn manifest(result: &Value) -> String {
+    let manifest = &result["manifest"];
+    let mut lines = vec![format!("Wrote {} with sequence {}", text(&result["path"]), manifest["sequence"])];
+    let offer = |release: &Value| format!("  {} for {}%", release["version"], number(&release["rollout"]));
+    lines.extend(items(&manifest["releases"]).map(offer));
+    lines.extend(items(&manifest["revoked"]).map(|version| format!("  {version} is revoked")));
+    lines.join("\n")
+}
+
 pub fn scores(result: &Value) -> String {
     let mut text =
         format!("Perplexity     {:.4} over {} tokens", number(&result["perplexity"]), result["scoredTokens"]);

@@ -91,6 +91,7 @@ pub struct PagePool {
     idle: BTreeMap<u64, PageId>,
     published: HashMap<Key, (PageId, Prefix)>,
     counter: u64,
+    evicted: u64,
 }
 
 impl PagePool {
@@ -102,11 +103,17 @@ impl PagePool {
             idle: BTreeMap::new(),
             published: HashMap::new(),
             counter: 0,
+            evicted: 0,
         }
     }
 
     pub fn held(&self) -> usize {
         self.pages.len() - self.empty.len() - self.idle.len()
+    }
+
+    /// How many pages that were kept for reuse have been given to other tokens.
+    pub fn evicted(&self) -> u64 {
+        self.evicted
     }
 
     pub fn available(&self) -> usize {
@@ -122,6 +129,7 @@ impl PagePool {
             self.pages.len() as PageId - 1
         } else {
             let (_, id) = self.idle.pop_first()?;
+            self.evicted += 1;
             self.pages[id as usize].key.take().and_then(|key| self.published.remove(&key));
             id
         };

@@ -84,16 +84,7 @@ impl HubName {
 impl Listing {
     /// Pinned to the commit, so that all shards are of one upload.
     pub fn url(&self, file: &str) -> String {
-        let escape = |byte: u8| match byte {
-            _ if byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) => char::from(byte).to_string(),
-            _ => format!("%{byte:02X}"),
-        };
-        format!(
-            "{HUB}/{}/resolve/{}/{}",
-            self.repository,
-            self.commit,
-            file.bytes().map(escape).collect::<String>()
-        )
+        format!("{HUB}/{}/resolve/{}/{}", self.repository, self.commit, escape_path(file))
     }
 
     /// The shards of the GGUF model that `choice` stands for.
@@ -133,6 +124,15 @@ impl Listing {
             Choice::Any => bail!(InvalidArgument, "name one of the files in {repository}: {names}"),
         }
     }
+}
+
+/// A file's path as it stands in a URL.
+pub fn escape_path(path: &str) -> String {
+    let escape = |byte: u8| match byte {
+        _ if byte.is_ascii_alphanumeric() || b"-_./".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    path.bytes().map(escape).collect()
 }
 
 /// Given the URL of any shard, those of all. They share its query.

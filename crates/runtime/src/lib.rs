@@ -26,7 +26,7 @@ mod speculation;
 mod tools;
 
 pub use chat::{ChatTemplate, Conversation, Message, ToolCall};
-pub use fields::parse_json;
+pub use fields::{Fields, parse_json};
 pub use hub::shard_urls;
 pub use layout::Compiler;
 pub use loader::{Loader, Parts, Read};

@@ -16,7 +16,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::{
     Progress,
-    files::{Output, io_error},
+    files::{Output, hex, io_error},
 };
 
 /// A server that sends nothing for this long is given up on.
@@ -36,7 +36,7 @@ fn cache_path(url: &str) -> Result<PathBuf> {
     };
     let folder = root.join("downloads-v1");
     fs::create_dir_all(&folder).map_err(io_error("create", &folder))?;
-    Ok(folder.join(Sha256::digest(url)[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>()))
+    Ok(folder.join(hex(&Sha256::digest(url)[..16])))
 }
 
 /// Passes the body to `take` in pieces, with the size that the server gave or 0.

@@ -48,6 +48,10 @@ pub fn read_json(path: &Path) -> Result<serde_json::Value> {
         .map_err(|cause| error!(InvalidArgument, "{} is not JSON: {cause}", path.display()))
 }
 
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
     static PATHS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
     PATHS.lock().unwrap_or_else(PoisonError::into_inner)

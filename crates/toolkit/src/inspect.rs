@@ -51,7 +51,8 @@ pub fn inspect(files: &ModelFiles) -> Result<Value> {
     Ok(report)
 }
 
-fn memory(header: &Header) -> Result<(MemoryPlan, u64, usize)> {
+/// It fails for a model that Minnow cannot run.
+pub(crate) fn memory(header: &Header) -> Result<(MemoryPlan, u64, usize)> {
     let spec = arch::describe(header)?;
     Tokenizer::new(&header.metadata)?;
     let plan = Plan::new(&spec);

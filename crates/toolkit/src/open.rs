@@ -48,6 +48,14 @@ impl ModelFiles {
         })
     }
 
+    /// The path less its extension and any shard's number. A download has none that a user would know.
+    pub fn prefix(&self) -> Option<PathBuf> {
+        let ending = if self.paths.len() > 1 { "-00001-of-00002.gguf" } else { ".gguf" };
+        let is_gguf = self.name.to_ascii_lowercase().ends_with(".gguf");
+        let end = self.name.len() - if is_gguf { ending.len() } else { 0 };
+        (!self.is_download).then(|| self.name[..end].into())
+    }
+
     pub(crate) fn map(&self) -> Result<Vec<MappedFile>> {
         self.paths.iter().map(|path| MappedFile::open(path)).collect()
     }

@@ -82,6 +82,11 @@ class Fetcher {
       // A file that is not a model that Minnow runs is refused by its header, before the rest is fetched.
       let [isScreening, end] = [transfer.start === 0, transfer.start];
       for await (const block of transfer.blocks((offset) => this.#hear(index, offset))) {
+        if (remote.size > 0 && end + block.length > remote.size)
+          throw new MinnowError(
+            "integrity",
+            `${shown(remote.url)} is longer than the ${remote.size} bytes that it should be`,
+          );
         if (isScreening) isScreening = screen.feed(block);
         part.append(block, this.#job.bindings.checksum(block));
         end += block.length;

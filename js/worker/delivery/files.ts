@@ -73,6 +73,13 @@ async function fetchShards(order: Order, slot?: Slot): Promise<Shard[]> {
   }
 }
 
+function matches(shards: Shard[], digests: (string | undefined)[], order: Order): Promise<boolean> {
+  return verify(shards, digests, order.bindings, order.reporter("verify")).then(
+    () => true,
+    (error: unknown) => (hasCode(error, "integrity") ? false : Promise.reject(error)),
+  );
+}
+
 /** The stored shards, repaired if need be. There are none if they must be downloaded anew. */
 async function openStored(order: Order, slot: Slot, entry: Entry): Promise<Shard[] | undefined> {
   const [{ bindings, digests }, shards] = [order, [] as Shard[]];
@@ -84,7 +91,11 @@ async function openStored(order: Order, slot: Slot, entry: Entry): Promise<Shard
     const blocks = checksums ? await damagedBlocks(storedShard(file), checksums, bindings) : [];
     const remote = blocks.length > 0 ? (await order.remotes())[index] : undefined;
     const isSound =
-      blocks.length === 0 || (remote && (await repair(file, blocks, checksums ?? [], remote, bindings)));
+      blocks.length === 0 ||
+      (remote &&
+        (await repair(file, blocks, checksums ?? [], remote, bindings)) &&
+        // A checksum catches accidents, but a server could forge one.
+        (await matches([storedShard(file)], [entry.shards?.[index]?.sha256], order)));
     if (!isSound || file.getSize() !== size) {
       await slot.remove();
       return undefined;
@@ -92,13 +103,7 @@ async function openStored(order: Order, slot: Slot, entry: Entry): Promise<Shard
     shards.push(storedShard(file));
   }
   const unchecked = digests.map((digest, index) => (entry.shards?.[index]?.sha256 ? undefined : digest));
-  try {
-    await verify(shards, unchecked, bindings, order.reporter("verify"));
-  } catch (error) {
-    if (!hasCode(error, "integrity")) throw error;
-    return undefined;
-  }
-  return shards;
+  return (await matches(shards, unchecked, order)) ? shards : undefined;
 }
 
 /** If the server cannot be reached, or its new file is bad, the stored version stays. */

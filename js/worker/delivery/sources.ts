@@ -1,5 +1,6 @@
 // Turns a source into the name that it is stored under, and into the addresses of its shards.
 
+import { pinnedKey } from "../../entries.js";
 import { MinnowError } from "../../errors.js";
 import type { Delivery, Files } from "../../protocol.js";
 import type { Bindings } from "../module.js";
@@ -10,9 +11,9 @@ export type RemoteFiles = Exclude<Files, { kind: "blobs" }>;
 export interface Remote {
   url: string;
   headers: Headers;
-  /** If the caller or the hub gives it. */
+  /** If the caller, the hub or a manifest gives it. */
   sha256: string | undefined;
-  /** If the hub gives it. */
+  /** If the hub or a manifest gives it, and otherwise 0. */
   size: number;
 }
 
@@ -33,12 +34,14 @@ function unsigned(address: string): string {
 }
 
 function urlsOf(files: Exclude<RemoteFiles, { kind: "hub" }>, bindings: Bindings): string[] {
+  if (files.kind === "pinned") return files.pinned.map(({ url }) => url);
   return files.kind === "url" ? bindings.shardUrls(files.url) : files.urls;
 }
 
 /** There is none for schemes that are on the device already. */
 export function keyOf(files: RemoteFiles, bindings: Bindings): string | undefined {
   if (files.kind === "hub") return files.name;
+  if (files.kind === "pinned") return pinnedKey(files.pinned);
   const urls = urlsOf(files, bindings);
   return urls.every((url) => /^https?:/.test(url)) ? urls.map(unsigned).join("\n") : undefined;
 }
@@ -77,9 +80,10 @@ export async function resolve(
   const remotes =
     files.kind === "hub"
       ? await fromHub(files.name, headers, bindings)
-      : urlsOf(files, bindings).map((url, _, [first = url]) => {
+      : urlsOf(files, bindings).map((url, index, [first = url]) => {
           const isSameOrigin = new URL(url).origin === new URL(first).origin;
-          return { url, headers: isSameOrigin ? headers : [], sha256: undefined, size: 0 };
+          const { sha256, bytes = 0 } = (files.kind === "pinned" && files.pinned[index]) || {};
+          return { url, headers: isSameOrigin ? headers : [], sha256, size: bytes };
         });
   ensureOneEach(digests, remotes.length);
   return remotes.map((remote, index) => ({ ...remote, sha256: digests[index] ?? remote.sha256 }));

@@ -8,6 +8,7 @@ const FIRST_PAUSE_MS = 250;
 const LONGEST_PAUSE_MS = 30_000;
 /** Failures in a row that bring nothing new. Their pauses add up to about eight seconds. */
 const MAX_FAILURES = 6;
+const MAX_TEXT_BLOCKS = 32;
 
 export type Headers = [string, string][];
 export type Block = Uint8Array<ArrayBuffer>;
@@ -172,7 +173,10 @@ export class Transfer {
 export function fetchText(url: string, headers: Headers): Promise<string> {
   return retrying(async () => {
     const blocks = [];
-    for await (const block of (await Transfer.open(url, headers)).blocks()) blocks.push(block.slice());
+    for await (const block of (await Transfer.open(url, headers)).blocks()) {
+      if (blocks.push(block.slice()) > MAX_TEXT_BLOCKS)
+        throw new MinnowError("http", `${shown(url)} is far too long for a list of files; check the address`);
+    }
     return new Blob(blocks).text();
   });
 }

@@ -115,6 +115,10 @@ impl Scheduler {
         CacheSize { pages: pages.held(), window_pages: window_pages.held(), states: states.held() }
     }
 
+    pub fn evicted_pages(&self) -> u64 {
+        self.pools.pages.evicted()
+    }
+
     pub fn running(&self) -> usize {
         self.running.len()
     }

@@ -109,6 +109,7 @@ impl Model {
         json!({
             "cacheBytes": self.parts.backend.cache_bytes(),
             "cachePages": { "used": held.pages, "total": size.pages },
+            "evictedPages": self.scheduler.evicted_pages(),
             "running": self.scheduler.running(),
             "waiting": self.scheduler.waiting(),
             "firstTokenMs": self.latencies[0].to_json(),

@@ -1,0 +1,81 @@
+//! Writes a model as several GGUF files, in the form that llama.cpp reads too.
+
+use std::path::{Path, PathBuf};
+
+use minnow_engine::{
+    Result, ensure, error,
+    gguf::{ALIGNMENT, Header, Metadata, TensorInfo, Value, ValueType, write_header},
+};
+
+use crate::{Progress, files::Output, open::ModelFiles};
+
+/// Each is an open file until all are written.
+const MAX_SHARDS: usize = 200;
+
+fn shard_header(model: &Header, tensors: &[TensorInfo], number: usize, count: usize) -> Header {
+    let mut metadata = if number == 0 { model.metadata.clone() } else { Metadata::default() };
+    metadata.0.retain(|key, _| !key.starts_with("split."));
+    if count > 1 {
+        metadata.set("split.no", Value::Int(number as i128, ValueType::U16));
+        metadata.set("split.count", Value::Int(count as i128, ValueType::U16));
+        metadata.set("split.tensors.count", Value::Int(model.tensors.len() as i128, ValueType::I32));
+    }
+    Header { metadata, tensors: tensors.to_vec() }
+}
+
+/// A tensor is never cut, so one that is over the limit gets a shard of its own.
+fn group(model: &Header, max_bytes: u64) -> Vec<&[TensorInfo]> {
+    let header_bytes = |number| write_header(&mut shard_header(model, &[], number, 2)).len() as u64;
+    let cost = |tensor: &TensorInfo| {
+        let description = 24 + tensor.name.len() + 8 * tensor.shape.len();
+        description as u64 + tensor.bytes.next_multiple_of(ALIGNMENT)
+    };
+    let (mut groups, mut rest) = (Vec::new(), &model.tensors[..]);
+    while !rest.is_empty() {
+        let mut bytes = header_bytes(groups.len()) + ALIGNMENT;
+        let fitting = rest.iter().take_while(|tensor| {
+            bytes += cost(tensor);
+            bytes <= max_bytes
+        });
+        let (taken, left) = rest.split_at(fitting.count().max(1));
+        groups.push(taken);
+        rest = left;
+    }
+    groups
+}
+
+/// The shards are `PREFIX-00001-of-0000N.gguf`. None takes its name before all are written.
+pub fn split(model: &ModelFiles, prefix: &Path, max_bytes: u64, progress: Progress) -> Result<Vec<PathBuf>> {
+    let (header, sources) = (model.header()?, model.map()?);
+    let groups = group(&header, max_bytes);
+    let count = groups.len();
+    ensure!(count > 0, InvalidArgument, "the file has no tensors");
+    ensure!(
+        count <= MAX_SHARDS,
+        InvalidArgument,
+        "that makes {count} shards, and the limit is {MAX_SHARDS}; raise --max-bytes"
+    );
+    let (mut written, total) = (0, header.tensors.iter().map(|tensor| tensor.bytes).sum());
+    let (mut paths, mut outputs) = (Vec::new(), Vec::new());
+    for (number, tensors) in groups.into_iter().enumerate() {
+        let mut path = prefix.as_os_str().to_owned();
+        path.push(format!("-{:05}-of-{count:05}.gguf", number + 1));
+        let mut output = Output::create(path.as_ref())?;
+        output.write(&write_header(&mut shard_header(&header, tensors, number, count)))?;
+        for tensor in tensors {
+            let (source, start) = (&sources[tensor.shard], tensor.offset as usize);
+            let range = start..start + tensor.bytes as usize;
+            let bytes = source.bytes().get(range.clone());
+            output
+                .write(bytes.ok_or_else(|| error!(CorruptModel, "the file ends inside {}", tensor.name))?)?;
+            output.write(&vec![0; (tensor.bytes.next_multiple_of(ALIGNMENT) - tensor.bytes) as usize])?;
+            source.release(range);
+            written += tensor.bytes;
+            progress("Splitting", written, total);
+        }
+        output.flushed_path()?;
+        paths.push(path.into());
+        outputs.push(output);
+    }
+    outputs.into_iter().try_for_each(Output::finish).map(|()| paths)
+}

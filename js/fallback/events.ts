@@ -1,0 +1,86 @@
+// Posts a request, and reads the server-sent events that answer it.
+
+import { MinnowError, messageOf } from "../errors.js";
+
+export interface Post {
+  url: string;
+  headers: [string, string][];
+  body: string;
+  /** The longest silence. */
+  timeoutMs: number;
+  signal: AbortSignal | undefined;
+}
+
+const SHOWN = 300;
+/** Far above any real event. It bounds what a broken server can make the page hold. */
+const MAX_EVENT = 1 << 24;
+
+/** Servers differ in where they put the message and the code. */
+export function serverError(said: string, body: unknown): MinnowError {
+  const { error = body } = (body ?? {}) as { error?: unknown };
+  const { message = error, type, code } = (error ?? {}) as Record<string, unknown>;
+  const detail = typeof message === "string" ? message.slice(0, SHOWN) : "";
+  const isOverflow = /context.(size|length)/i.test(`${type} ${code} ${detail}`);
+  return new MinnowError(isOverflow ? "context-overflow" : "http", detail ? `${said}: ${detail}` : said);
+}
+
+/** Each event's data. */
+export async function* postForEvents({
+  url,
+  headers,
+  body,
+  timeoutMs,
+  signal,
+}: Post): AsyncGenerator<string> {
+  const [controller, shown] = [new AbortController(), url.replace(/\?.*/s, "")];
+  const abort = () => controller.abort();
+  async function patiently<T>(step: Promise<T>): Promise<T> {
+    const timer = setTimeout(abort, timeoutMs);
+    try {
+      return await step;
+    } catch (cause) {
+      signal?.throwIfAborted();
+      const detail = controller.signal.aborted ? `nothing came for ${timeoutMs} ms` : messageOf(cause);
+      throw new MinnowError(
+        "network",
+        `no answer from ${shown} (${detail}); check that it allows this origin`,
+      );
+    } finally {
+      clearTimeout(timer);
+    }
+  }
+
+  signal?.throwIfAborted();
+  signal?.addEventListener("abort", abort);
+  try {
+    // A redirect would take the prompt to a server that the app did not name.
+    const init = { method: "POST", headers, body, redirect: "error", signal: controller.signal } as const;
+    const response = await patiently(fetch(url, init));
+    if (!response.ok)
+      throw serverError(
+        `${shown} answered ${response.status}`,
+        await patiently(response.json().catch(() => null)),
+      );
+    if (!response.body || !response.headers.get("content-type")?.includes("text/event-stream"))
+      throw new MinnowError("http", `${shown} did not answer with a stream of events; check the address`);
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let [rest, data] = ["", ""];
+    for (let next = await patiently(reader.read()); !next.done; next = await patiently(reader.read())) {
+      // A carriage return at the very end may be half of a line's end.
+      const lines = (rest + next.value).split(/\r\n|\r(?!$)|\n/);
+      rest = lines.pop() ?? "";
+      for (const line of lines) {
+        if (line.startsWith("data:")) data += `${line.slice(5)}\n`;
+        if (line !== "") continue;
+        signal?.throwIfAborted();
+        if (data.trim() !== "") yield data.trim();
+        data = "";
+      }
+      if (rest.length + data.length > MAX_EVENT)
+        throw new MinnowError("http", `${shown} sent an endless event`);
+    }
+  } finally {
+    signal?.removeEventListener("abort", abort);
+    abort();
+  }
+}

@@ -1,0 +1,103 @@
+// Puts a request in the shape that OpenAI-compatible servers take.
+
+import { invalid } from "../arguments.js";
+import type { GenerateOptions, Input, Message, Tool } from "../types.js";
+
+type Body = Record<string, unknown>;
+type Given = Required<GenerateOptions>;
+
+const NOTHING = () => ({});
+
+/** Each option's fields. `undefined` marks one that no common field expresses, or that depends on the vocabulary. */
+const FIELDS: { [Name in keyof Given]: ((value: Given[Name]) => Body) | undefined } = {
+  maxTokens: (max_tokens) => ({ max_tokens }),
+  temperature: (temperature) => ({ temperature }),
+  topK: (top_k) => ({ top_k }),
+  topP: (top_p) => ({ top_p }),
+  minP: (min_p) => ({ min_p }),
+  // llama-server knows the first name, and vLLM the second.
+  repeatPenalty: (penalty) => ({ repeat_penalty: penalty, repetition_penalty: penalty }),
+  presencePenalty: (presence_penalty) => ({ presence_penalty }),
+  frequencyPenalty: (frequency_penalty) => ({ frequency_penalty }),
+  seed: (seed) => ({ seed }),
+  stop: (stop) => ({ stop }),
+  ignoreEos: (ignore_eos) => ({ ignore_eos }),
+  thinking: (enable_thinking) => ({ chat_template_kwargs: { enable_thinking } }),
+  schema: (schema) => ({
+    response_format: {
+      type: "json_schema",
+      json_schema: { name: "answer", schema: schema === true ? {} : schema },
+    },
+  }),
+  tools: (tools) => (tools.length > 0 ? { tools: tools.map(wrap) } : {}),
+  toolChoice: (choice) => ({
+    tool_choice:
+      typeof choice === "object" && "name" in choice ? { type: "function", function: choice } : choice,
+  }),
+  cachePrompt: NOTHING,
+  overflow: NOTHING,
+  onReasoning: NOTHING,
+  onToolCall: NOTHING,
+  signal: NOTHING,
+  adapter: undefined,
+  grammar: undefined,
+  logitBias: undefined,
+  logprobs: undefined,
+  regex: undefined,
+};
+
+function wrap(tool: Tool): Extract<Tool, { type: "function" }> {
+  return "function" in tool ? tool : { type: "function", function: tool };
+}
+
+function toMessage(message: Message): Body {
+  if (typeof message?.role !== "string") throw invalid("each message must have a role");
+  const { role, content, reasoning, toolCalls = [], toolCallId } = message;
+  const calls = toolCalls.map(({ id, name, arguments: values }) => ({
+    id,
+    type: "function",
+    function: { name, arguments: typeof values === "string" ? values : JSON.stringify(values) },
+  }));
+  return {
+    role,
+    content,
+    reasoning_content: reasoning,
+    tool_calls: calls.length > 0 ? calls : undefined,
+    tool_call_id: toolCallId,
+  };
+}
+
+function given(options: GenerateOptions): [keyof Given, never][] {
+  const entries = Object.entries(options).filter(([, value]) => value != null);
+  const unknown = entries.find(([name]) => !Object.hasOwn(FIELDS, name));
+  if (unknown) throw invalid(`unknown option "${unknown[0]}"`);
+  return entries as [keyof Given, never][];
+}
+
+/** Names what keeps a request on the device, if anything does. */
+export function deviceOnly(input: Input, options: GenerateOptions): string | undefined {
+  if (typeof input === "object" && input !== null && "tokens" in input) return "tokens";
+  return given(options).find(([name]) => !FIELDS[name])?.[0];
+}
+
+export function toRequest(input: Input, options: GenerateOptions): { path: string; body: Body } {
+  // The device's defaults, where every server has the field.
+  const body: Body = { stream: true, stream_options: { include_usage: true }, temperature: 0.7, top_p: 0.95 };
+  for (const [name, value] of given(options)) Object.assign(body, FIELDS[name]?.(value));
+  if (!body.tools) delete body.tool_choice;
+  else if (typeof body.tool_choice === "object") {
+    // Not every server takes a name. To offer that tool alone, and require a call, is the same.
+    const { name } = (body.tool_choice as { function: { name: string } }).function;
+    body.tools = options.tools?.map(wrap).filter((tool) => tool.function.name === name);
+    if ((body.tools as Tool[]).length === 0)
+      throw invalid(`toolChoice names "${name}", which is not among the tools`);
+    body.tool_choice = "required";
+  }
+  const messages = typeof input === "string" ? [{ role: "user", content: input } as const] : input;
+  if (Array.isArray(messages))
+    return { path: "chat/completions", body: { ...body, messages: messages.map(toMessage) } };
+  const prompt = (input as { prompt?: unknown } | null)?.prompt;
+  if (typeof prompt !== "string")
+    throw invalid("the input must be a string, a list of messages, or { prompt }");
+  return { path: "completions", body: { ...body, prompt } };
+}

@@ -1,0 +1,128 @@
+// Has an OpenAI-compatible server answer a request, and gives what a model on the device would.
+
+import { toJson } from "../arguments.js";
+import { MinnowError } from "../errors.js";
+import type { GenerateOptions, Input, Reply, ToolCall, ToolCallPiece } from "../types.js";
+import { postForEvents, serverError } from "./events.js";
+import { toRequest } from "./request.js";
+
+export interface Server {
+  url: string;
+  model: string;
+  headers: [string, string][];
+  timeoutMs: number;
+}
+
+interface Delta {
+  content?: string | null;
+  reasoning_content?: string | null;
+  reasoning?: string | null;
+  tool_calls?: { index?: number; id?: string; function?: { name?: string; arguments?: string } }[] | null;
+}
+
+interface Chunk {
+  choices?: { delta?: Delta | null; text?: string; finish_reason?: string | null }[];
+  usage?: {
+    prompt_tokens?: number;
+    completion_tokens?: number;
+    prompt_tokens_details?: { cached_tokens?: number } | null;
+  } | null;
+  error?: unknown;
+}
+
+function parse(text: string, what: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    throw new MinnowError("http", `${what} from the server is not JSON`);
+  }
+}
+
+/** Only the last call can have been cut short. */
+function wholeCalls(calls: ToolCallPiece[], isCut: boolean): ToolCall[] {
+  return calls.flatMap(({ id, name, arguments: json }, index) => {
+    const mayBeCut = isCut && index === calls.length - 1;
+    try {
+      return [{ id, name, arguments: parse(json || (mayBeCut ? "" : "{}"), "a tool call") }];
+    } catch (error) {
+      if (mayBeCut) return [];
+      throw error;
+    }
+  });
+}
+
+export async function askServer(
+  { url, model, headers, timeoutMs }: Server,
+  input: Input,
+  options: GenerateOptions,
+  onText?: (text: string) => void,
+): Promise<Reply> {
+  const [{ path, body }, address, began] = [toRequest(input, options), new URL(url), performance.now()];
+  address.pathname = `${address.pathname.replace(/\/+$/, "")}/${path}`;
+  const post = {
+    url: address.href,
+    headers,
+    body: toJson({ model, ...body }),
+    timeoutMs,
+    signal: options.signal,
+  };
+
+  const calls = new Map<number, ToolCallPiece>();
+  let [text, reasoning, ending] = ["", "", ""];
+  let [firstAt, lastAt]: (number | undefined)[] = [];
+  let counts: Chunk["usage"];
+  for await (const event of postForEvents(post)) {
+    if (event === "[DONE]") break;
+    const chunk = (parse(event, "an event") ?? {}) as Chunk;
+    if (chunk.error) throw serverError("the server failed", chunk);
+    const { delta, text: raw, finish_reason } = chunk.choices?.[0] ?? {};
+    [counts, ending] = [chunk.usage ?? counts, finish_reason ?? ending];
+    const [thought, piece] = [
+      delta?.reasoning_content ?? delta?.reasoning ?? "",
+      delta?.content ?? raw ?? "",
+    ];
+    if (thought || piece || delta?.tool_calls?.length) lastAt = performance.now();
+    firstAt ??= lastAt;
+    [reasoning, text] = [reasoning + thought, text + piece];
+    if (thought) options.onReasoning?.(thought);
+    if (piece) onText?.(piece);
+    for (const { index = 0, id, function: part } of delta?.tool_calls ?? []) {
+      const call = calls.get(index) ?? {
+        index,
+        id: id ?? `call_${index}`,
+        name: part?.name ?? "",
+        arguments: "",
+      };
+      const more = part?.arguments ?? "";
+      calls.set(index, { ...call, arguments: call.arguments + more });
+      options.onToolCall?.({ ...call, arguments: more });
+    }
+  }
+  if (ending === "") throw new MinnowError("network", "the server's reply broke off");
+  if (!["stop", "length", "tool_calls"].includes(ending))
+    throw new MinnowError("http", `the server ended the reply with "${ending}"`);
+
+  const toolCalls = wholeCalls([...calls.values()], ending === "length");
+  const finishReason = ending === "length" ? ending : toolCalls.length > 0 ? "tool_calls" : "stop";
+  const usage = {
+    promptTokens: counts?.prompt_tokens ?? 0,
+    cachedTokens: counts?.prompt_tokens_details?.cached_tokens ?? 0,
+    completionTokens: counts?.completion_tokens ?? 0,
+  };
+  const rate = (tokens: number, ms: number) => (tokens > 0 && ms > 0 ? (1000 * tokens) / ms : 0);
+  const firstTokenMs = (firstAt ?? performance.now()) - began;
+  return {
+    text,
+    tokens: [],
+    finishReason,
+    ...(options.schema != null && finishReason === "stop" && { json: parse(text, "the answer") }),
+    ...(reasoning && { reasoning }),
+    ...(toolCalls.length > 0 && { toolCalls }),
+    usage,
+    timings: {
+      firstTokenMs,
+      prefillTokensPerSecond: rate(usage.promptTokens - usage.cachedTokens, firstTokenMs),
+      decodeTokensPerSecond: rate(usage.completionTokens - 1, (lastAt ?? 0) - (firstAt ?? 0)),
+    },
+  };
+}
