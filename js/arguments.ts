@@ -1,6 +1,7 @@
 // Checks what cannot travel as JSON, and turns the rest into it.
 
 import { MinnowError, messageOf } from "./errors.js";
+import { isNode, node } from "./node/builtins.js";
 import type { Files, PinnedFile, ReleaseLabel } from "./protocol.js";
 
 export function invalid(message: string): MinnowError {
@@ -57,6 +58,9 @@ export function toUrl(source: unknown): string {
   if (!(source instanceof URL || (typeof source === "string" && source.trim() !== ""))) {
     throw invalid("the source must be a URL, an hf: name, a Blob, or a list of URLs or of Blobs");
   }
+  // One letter before a colon is a Windows drive.
+  if (isNode() && typeof source === "string" && !/^[a-z][a-z\d+.-]+:/i.test(source))
+    return node().getBuiltinModule("node:url").pathToFileURL(source).href;
   let url: URL;
   try {
     url = new URL(source, globalThis.document?.baseURI ?? globalThis.location?.href);

@@ -1,6 +1,8 @@
 // What this browser can run.
 
 import { MinnowError } from "./errors.js";
+import { isNode } from "./node/builtins.js";
+import { system } from "./system.js";
 import type { ModelInfo } from "./types.js";
 
 /** Whether a function of `v128.const 0` twice, and then this instruction, is valid. */
@@ -17,22 +19,22 @@ const RELAXED_DOT = [0x92, 0x02];
 const SWIZZLE = [0x0e];
 
 export function bestSimd(): ModelInfo["simd"] {
-  if (typeof WebAssembly === "object" && typeof Worker === "function") {
+  if (typeof WebAssembly === "object" && (isNode() || typeof Worker === "function")) {
     if (hasInstruction(RELAXED_DOT)) return "relaxed";
     if (hasInstruction(SWIZZLE)) return "simd128";
   }
   throw new MinnowError(
     "backend-unavailable",
-    "Minnow needs a current browser, with Web Workers and WebAssembly SIMD",
+    "Minnow needs a current browser, with Web Workers and WebAssembly SIMD, or Node 20.16 or later",
   );
 }
 
 export function canShareMemory(): boolean {
-  return globalThis.crossOriginIsolated === true && typeof SharedArrayBuffer === "function";
+  return isNode() || (globalThis.crossOriginIsolated === true && typeof SharedArrayBuffer === "function");
 }
 
 /** Above four, half of the reported cores are usually slow ones or second threads of the same core. */
 export function defaultThreads(): number {
-  const cores = navigator.hardwareConcurrency || 1;
+  const cores = system().hardwareConcurrency || 1;
   return Math.min(cores, Math.max(4, Math.floor(cores / 2)), 8);
 }

@@ -1,5 +1,5 @@
 import { invalid, splitOptions, toJson } from "./arguments.js";
-import type { Connection } from "./connection.js";
+import type { Caller } from "./caller.js";
 import { MinnowError } from "./errors.js";
 import { observed } from "./observer.js";
 import type { EmbedOptions } from "./types.js";
@@ -8,7 +8,7 @@ import type { EmbedOptions } from "./types.js";
 const TEXTS_AT_ONCE = 16;
 
 export async function embed(
-  connection: Connection,
+  caller: Caller,
   input: string | readonly string[],
   options: EmbedOptions | undefined,
 ): Promise<Float32Array[]> {
@@ -25,7 +25,7 @@ export async function embed(
       const index = next++;
       try {
         const argument = { text: texts[index] ?? "", options: json };
-        vectors[index] = Float32Array.from(await connection.call("embed", argument, { signal }));
+        vectors[index] = Float32Array.from(await caller.call("embed", argument, { signal }));
       } catch (error) {
         next = texts.length;
         if (texts.length > 1 && error instanceof MinnowError && error.code === "context-overflow")
@@ -34,7 +34,7 @@ export async function embed(
       }
     }
   };
-  const outcome = connection.watch?.request("embeddings");
+  const outcome = caller.watch?.request("embeddings");
   await observed(outcome, Promise.all(Array.from({ length: TEXTS_AT_ONCE }, work)), () => undefined);
   return vectors;
 }

@@ -13,12 +13,13 @@ import {
 } from "./fallback/policy.js";
 import { deviceOnly } from "./fallback/request.js";
 import { askServer } from "./fallback/server.js";
+import { hasLoader } from "./lazy.js";
 import { load } from "./load.js";
 import { telemetry } from "./observer.js";
 import { type Stream, withAnySignal } from "./requests.js";
 import { inspect } from "./store.js";
 import { createStream } from "./stream.js";
-import type { GenerateOptions, Input, LoadOptions, Model, Reply, ReplyStream, Source } from "./types.js";
+import type { GenerateOptions, Input, LoadOptions, Model, ModelSource, Reply, ReplyStream } from "./types.js";
 
 export type { FallbackCause, FallbackPolicy, FallbackServer };
 
@@ -40,28 +41,18 @@ export interface RoutedModel extends AsyncDisposable {
   dispose(): Promise<void>;
 }
 
-/** A source, or anything that loads a model, such as a channel of minnow-llm/updates. */
-export type FallbackSource = Source | { load(options: LoadOptions): Promise<Model> };
-
 const RETRY_SLOW_MS = 60_000;
 /** A shorter reply's speed is mostly noise. */
 const MIN_TIMED_TOKENS = 8;
 
-async function loadIfItFits(
-  source: FallbackSource,
-  options: LoadOptions,
-  when: FallbackPolicy,
-): Promise<Model> {
-  if (typeof source === "object" && source !== null && "load" in source) return source.load(options);
+async function loadIfItFits(source: ModelSource, options: LoadOptions, when: FallbackPolicy): Promise<Model> {
+  if (hasLoader(source)) return source.load(options);
   const found = when.doesNotFit ? await inspect(source, options) : undefined;
   if (found?.fits === false) throw new MinnowError("out-of-memory", found.reason ?? "the model does not fit");
   return load(source, options);
 }
 
-export async function loadWithFallback(
-  source: FallbackSource,
-  options: FallbackOptions,
-): Promise<RoutedModel> {
+export async function loadWithFallback(source: ModelSource, options: FallbackOptions): Promise<RoutedModel> {
   const { server: address, when: rules, ...loadOptions } = { ...options };
   const [server, when, disposal] = [toServer(address), toPolicy(rules), new AbortController()];
   let [device, loadError]: [Model?, MinnowError?] = [];

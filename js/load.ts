@@ -1,5 +1,6 @@
 import { invalid, splitOptions, toFiles, toHeaders, toJson } from "./arguments.js";
-import { Connection, callOnce, type Listeners } from "./connection.js";
+import type { Listeners } from "./caller.js";
+import { Connection, callOnce } from "./connection.js";
 import { bestSimd, canShareMemory, defaultThreads } from "./device.js";
 import { MinnowError } from "./errors.js";
 import { createModel } from "./model.js";

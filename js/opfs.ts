@@ -1,16 +1,12 @@
 // Finds Minnow's folders in the origin private file system, from a page or a worker.
 
+import { system } from "./system.js";
+
 /** Rejects where the browser has no storage, as in a private window. */
 export async function openFolder(path: string[], create: boolean): Promise<FileSystemDirectoryHandle> {
-  let folder = await navigator.storage.getDirectory();
+  let folder = await system().storage.getDirectory();
   for (const name of ["minnow", ...path]) folder = await folder.getDirectoryHandle(name, { create });
   return folder;
-}
-
-/** Any text becomes a name that a folder can have. */
-export async function folderName(key: string): Promise<string> {
-  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", new TextEncoder().encode(key)));
-  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
 export function isNamed(thrown: unknown, ...names: string[]): boolean {

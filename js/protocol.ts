@@ -57,8 +57,12 @@ export interface Methods {
   prefetch: [LoadRequest, string];
   fetchText: [{ url: string; headers: Delivery["headers"] }, string];
   writeCopies: [{ folder: string[]; names: string[]; text: string }, null];
-  generate: [{ input: string; options: string; streams: boolean }, Reply];
+  attach: [null, ModelInfo];
+  /** With an `endpoint`, `input` is a body in OpenAI's shape. */
+  generate: [{ input: string; options: string; streams: boolean; endpoint?: "chat" | "text" }, Reply];
   embed: [{ text: string; options: string }, number[]];
+  textsToEmbed: [string, string[]];
+  embeddingsReply: [{ body: string; joined: number[] }, object];
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
   countTokens: [{ input: string; options: string }, number];
@@ -76,20 +80,23 @@ export interface SharedModule {
   memory: WebAssembly.Memory;
 }
 
-export type ToWorker =
-  | Call
-  | { type: "cancel"; id: number }
-  | { type: "helpers-started"; count: number }
-  | { type: "help"; shared: SharedModule };
+export type Cancel = { type: "cancel"; id: number };
 
-export type FromWorker =
+export type ToWorker =
+  Call | Cancel | { type: "helpers-started"; count: number } | { type: "help"; shared: SharedModule };
+
+export type Answer =
   | { type: "result"; id: number; value: unknown }
+  | { type: "openai"; id: number; value: unknown }
   | { type: "error"; id: number; code: ErrorCode; message: string }
   | { type: "text" | "reasoning"; id: number; text: string }
   | { type: "tool-call"; id: number; piece: ToolCallPiece }
   | { type: "progress"; id: number; progress: Progress }
+  | { type: "info"; info: ModelInfo };
+
+export type FromWorker =
+  | Answer
   | { type: "start-helpers"; count: number; shared: SharedModule }
-  | { type: "info"; info: ModelInfo }
   | { type: "device-lost" }
   | { type: "helping" }
   | { type: "crashed"; message: string };

@@ -1,8 +1,9 @@
 // Sends one request to the worker, and hands its pieces to the caller as they come.
 
 import { invalid, splitOptions, toJson } from "./arguments.js";
-import type { Connection } from "./connection.js";
+import type { Caller, Listeners } from "./caller.js";
 import { observed } from "./observer.js";
+import type { Methods } from "./protocol.js";
 import type { GenerateOptions, Input, Reply } from "./types.js";
 
 /** Runs `work` with a signal that aborts when any of `signals` does. */
@@ -24,13 +25,20 @@ export async function withAnySignal<T>(
   }
 }
 
-export interface Stream {
-  onText: (text: string) => void;
+export function whenAborted(signal: AbortSignal): Promise<never> {
+  return new Promise((_, reject) => {
+    if (signal.aborted) reject(signal.reason);
+    signal.addEventListener("abort", () => reject(signal.reason));
+  });
+}
+
+export interface Stream<Piece = string> {
+  onText: (text: Piece) => void;
   signal: AbortSignal;
 }
 
 export async function generate(
-  connection: Connection,
+  caller: Caller,
   input: Input,
   options: GenerateOptions | undefined,
   stream?: Stream,
@@ -40,16 +48,26 @@ export async function generate(
     throw invalid("onReasoning and onToolCall must be functions");
   const streams = Boolean(stream || onReasoning || onToolCall);
   const argument = { input: toJson(input), options: toJson(rest), streams };
-  const outcome = connection.watch?.request(
-    typeof input === "string" || Array.isArray(input) ? "chat" : "text_completion",
+  return withAnySignal([ownSignal, stream?.signal], (signal) =>
+    sendRequest(caller, argument, { signal, onText: stream?.onText, onReasoning, onToolCall }),
   );
-  const replying = withAnySignal([ownSignal, stream?.signal], (signal) =>
-    connection.call("generate", argument, { signal, onText: stream?.onText, onReasoning, onToolCall }),
+}
+
+export function sendRequest(
+  caller: Caller,
+  argument: Methods["generate"][0],
+  listeners: Listeners,
+): Promise<Reply> {
+  const isChat = argument.endpoint ? argument.endpoint === "chat" : !argument.input.startsWith("{");
+  const outcome = caller.watch?.request(isChat ? "chat" : "text_completion");
+  return observed(
+    outcome,
+    caller.call("generate", argument, listeners),
+    ({ usage, timings, finishReason, speculation }) => ({
+      usage,
+      timings,
+      finishReason,
+      ...(speculation && { speculation }),
+    }),
   );
-  return observed(outcome, replying, ({ usage, timings, finishReason, speculation }) => ({
-    usage,
-    timings,
-    finishReason,
-    ...(speculation && { speculation }),
-  }));
 }

@@ -5,8 +5,10 @@
 
 import { invalid } from "./arguments.js";
 import { MinnowError, messageOf } from "./errors.js";
-import { folderName, isNamed, openFolder, whenUnlocked } from "./opfs.js";
+import { folderName } from "./names.js";
+import { isNamed, openFolder, whenUnlocked } from "./opfs.js";
 import { CACHE_FILE, HISTORY_FILES, SESSIONS_FOLDER } from "./protocol.js";
+import { system } from "./system.js";
 import type { Message, SavedSession, SavedSessions, Tool } from "./types.js";
 
 export interface History {
@@ -60,7 +62,7 @@ export async function readHistory(id: string): Promise<History | undefined> {
 
 /** No other tab or session uses the folder while `work` runs. */
 function locked<T>(id: string, signal: AbortSignal | undefined, work: () => Promise<T>): Promise<T> {
-  return navigator.locks.request(`minnow/${SESSIONS_FOLDER}/${id}`, signal ? { signal } : {}, work);
+  return system().locks.request(`minnow/${SESSIONS_FOLDER}/${id}`, signal ? { signal } : {}, work);
 }
 
 /** `work` gets the name of the session's folder. */
@@ -70,7 +72,7 @@ export async function withSaved<T>(
   work: (id: string) => Promise<T>,
 ): Promise<T> {
   if (typeof name !== "string" || name === "") throw invalid("a saved session's name must be a string");
-  if (!navigator.locks) throw unavailable("the page is not in a secure context");
+  if (!system().locks) throw unavailable("the page is not in a secure context");
   const id = await folderName(name);
   return locked(id, signal, () => work(id));
 }

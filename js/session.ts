@@ -1,10 +1,10 @@
 // A conversation. Its history lives here, and the engine finds its cache again by the tokens.
 
 import { invalid, splitOptions, toJson } from "./arguments.js";
-import type { Connection } from "./connection.js";
+import type { Caller } from "./caller.js";
 import { ASYNC_DISPOSE } from "./dispose.js";
 import { MinnowError } from "./errors.js";
-import { generate, type Stream, withAnySignal } from "./requests.js";
+import { generate, type Stream, whenAborted, withAnySignal } from "./requests.js";
 import { type History, readHistory, withSaved } from "./saved-sessions.js";
 import { createStream } from "./stream.js";
 import type {
@@ -29,7 +29,7 @@ function countSystem(messages: readonly Message[]): number {
   return first < 0 ? messages.length : first;
 }
 
-function afterReply(messages: readonly Message[], reply: Reply): readonly Message[] {
+export function afterReply(messages: readonly Message[], reply: Reply): readonly Message[] {
   const { text: content, reasoning, toolCalls, droppedMessages = 0 } = reply;
   const system = countSystem(messages);
   return [
@@ -37,13 +37,6 @@ function afterReply(messages: readonly Message[], reply: Reply): readonly Messag
     ...messages.slice(system + droppedMessages),
     frozenCopy({ role: "assistant", content, reasoning, toolCalls } as Message),
   ];
-}
-
-function whenAborted(signal: AbortSignal): Promise<never> {
-  return new Promise((_, reject) => {
-    if (signal.aborted) reject(signal.reason);
-    signal.addEventListener("abort", () => reject(signal.reason));
-  });
 }
 
 function checked(options: SessionOptions | undefined): SessionOptions {
@@ -60,8 +53,10 @@ function checked(options: SessionOptions | undefined): SessionOptions {
   return frozenCopy({ system, tools, overflow, persist } as SessionOptions);
 }
 
-export function openSession(connection: Connection, options?: SessionOptions, start?: State): OpeningSession {
+export function openSession(caller: Caller, options?: SessionOptions, start?: State): OpeningSession {
   const { system, tools, overflow, persist } = checked(options);
+  if (persist != null && caller.whyNotSaving)
+    throw invalid(`persist cannot be used here: ${caller.whyNotSaving}`);
   const disposal = new AbortController();
   let state: State;
   /** While the last turn is only in memory, the saved history is not to replace it. */
@@ -81,7 +76,7 @@ export function openSession(connection: Connection, options?: SessionOptions, st
     return withSaved(persist, signal, async (id) => {
       const saved = await readHistory(id);
       if (saved && !isUnsaved) adopt(saved);
-      if (saved) await connection.call("restoreSession", id);
+      if (saved) await caller.call("restoreSession", id);
       return work(id);
     });
   }
@@ -90,12 +85,10 @@ export function openSession(connection: Connection, options?: SessionOptions, st
     const { messages, tools, tokenCount } = state;
     const input = toJson(messages.length > 0 ? messages : "");
     // This also checks the tools. Some templates refuse a conversation that has no user yet.
-    const count = await connection
-      .call("countTokens", { input, options: toJson({ tools }) })
-      .catch((error) => {
-        if (error instanceof MinnowError && error.code === "template") return 0;
-        throw error;
-      });
+    const count = await caller.call("countTokens", { input, options: toJson({ tools }) }).catch((error) => {
+      if (error instanceof MinnowError && error.code === "template") return 0;
+      throw error;
+    });
     if (tokenCount === 0 && messages.length > 0) state = { ...state, tokenCount: count };
   }
 
@@ -110,14 +103,14 @@ export function openSession(connection: Connection, options?: SessionOptions, st
       tools: options.tools ?? state.tools,
       overflow: options.overflow ?? overflow ?? "drop-oldest",
     };
-    const reply = await generate(connection, messages, request as GenerateOptions, stream);
+    const reply = await generate(caller, messages, request as GenerateOptions, stream);
     const tokenCount = reply.usage.promptTokens + reply.usage.completionTokens;
     state = { ...state, messages: Object.freeze(afterReply(messages, reply)), tokenCount };
     if (id === undefined || persist == null) return reply;
     isUnsaved = true;
     const history: History = { version: 1, name: persist, savedAt: Date.now(), ...state };
     const prompting = toJson({ tools: request.tools, thinking: options.thinking, adapter: options.adapter });
-    await connection.call("saveSession", {
+    await caller.call("saveSession", {
       id,
       history: toJson(history),
       input: toJson(state.messages),
@@ -157,7 +150,7 @@ export function openSession(connection: Connection, options?: SessionOptions, st
     stream: (input, options) => createStream((stream) => takeTurn(input, options, stream)),
     clone(changes) {
       if (disposal.signal.aborted) throw disposal.signal.reason;
-      return openSession(connection, { ...(overflow && { overflow }), ...changes }, state);
+      return openSession(caller, { ...(overflow && { overflow }), ...changes }, state);
     },
     dispose,
     [ASYNC_DISPOSE]: dispose,

@@ -5,6 +5,7 @@ import { lockName, MODELS_FOLDER, measure, readEntry } from "./entries.js";
 import { MinnowError, messageOf } from "./errors.js";
 import { askWorker } from "./load.js";
 import { isNamed, openFolder, whenUnlocked } from "./opfs.js";
+import { system } from "./system.js";
 import type { Inspection, LoadOptions, Source, Store, StoredModel } from "./types.js";
 
 /** Reads only a model's headers. */
@@ -29,7 +30,7 @@ export async function removeModel(id: string, locking: LockOptions): Promise<boo
   const root = await modelsFolder();
   if (!root) return false;
   try {
-    await navigator.locks.request(lockName(id), locking, (lock) =>
+    await system().locks.request(lockName(id), locking, (lock) =>
       lock ? whenUnlocked(() => root.removeEntry(id, { recursive: true })) : Promise.reject("it is in use"),
     );
     return true;
@@ -55,7 +56,9 @@ export const store: Store = {
   async prefetch(source, options) {
     if (options?.cache === false) throw invalid("prefetch stores the model, so it cannot take cache: false");
     // Some browsers ask the user, and the download need not wait for the answer.
-    navigator.storage?.persist?.().catch(() => undefined);
+    system()
+      .storage?.persist?.()
+      .catch(() => undefined);
     const id = await askWorker("prefetch", source, options);
     return describe(await openFolder([MODELS_FOLDER], false), id);
   },
@@ -67,9 +70,9 @@ export const store: Store = {
   },
 
   async usage() {
-    const { usage = 0, quota = 0 } = (await navigator.storage?.estimate?.()) ?? {};
+    const { usage = 0, quota = 0 } = (await system().storage?.estimate?.()) ?? {};
     const modelBytes = (await store.list()).reduce((sum, model) => sum + model.bytes, 0);
-    const isPersistent = (await navigator.storage?.persisted?.()) ?? false;
+    const isPersistent = (await system().storage?.persisted?.()) ?? false;
     return { modelBytes, originBytes: usage, quotaBytes: quota, isPersistent };
   },
 };

@@ -2,11 +2,13 @@ import type { Stream } from "./requests.js";
 import type { Reply, ReplyStream } from "./types.js";
 
 /** `run` starts a request that gives the stream its text, and that ends when the stream's signal aborts. */
-export function createStream<R extends Reply>(run: (stream: Stream) => Promise<R>): ReplyStream<R> {
+export function createStream<R extends Reply, Piece = string>(
+  run: (stream: Stream<Piece>) => Promise<R>,
+): ReplyStream<R, Piece> {
   const abort = new AbortController();
   let isCancelled = false;
-  let queue: ReadableStreamDefaultController<string>;
-  const stream = new ReadableStream<string>({
+  let queue: ReadableStreamDefaultController<Piece>;
+  const stream = new ReadableStream<Piece>({
     start(controller) {
       queue = controller;
     },
@@ -23,10 +25,10 @@ export function createStream<R extends Reply>(run: (stream: Stream) => Promise<R
   );
   // Safari's streams are not iterable.
   const iterable = Symbol.asyncIterator in stream ? {} : { [Symbol.asyncIterator]: () => iterate(stream) };
-  return Object.assign(stream, iterable, { reply }) as ReplyStream<R>;
+  return Object.assign(stream, iterable, { reply }) as ReplyStream<R, Piece>;
 }
 
-async function* iterate(stream: ReadableStream<string>): AsyncGenerator<string> {
+async function* iterate<Piece>(stream: ReadableStream<Piece>): AsyncGenerator<Piece> {
   const reader = stream.getReader();
   try {
     for (let next = await reader.read(); !next.done; next = await reader.read()) yield next.value;

@@ -1,10 +1,15 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 
+import type { OpenAiShapes } from "./openai-types.js";
+
 /**
  * A URL (any shard of a split model finds the rest), `hf:owner/repo[@revision][:QUANT or /file]`,
- * a `Blob` or `File`, or every shard as a list of URLs or of blobs.
+ * a `Blob` or `File`, or every shard as a list of URLs or of blobs. In Node it may be a path.
  */
 export type Source = string | URL | Blob | readonly (string | URL)[] | readonly Blob[];
+
+/** A source, or anything that loads a model, such as a channel of minnow-llm/updates. */
+export type ModelSource = Source | { load(options: LoadOptions): Promise<Model> };
 
 export interface Progress {
   phase: "download" | "verify" | "load";
@@ -213,8 +218,8 @@ export interface Reply {
 }
 
 /** Pieces of text, each of whole characters. Leaving a `for await` loop cancels the request. */
-export type ReplyStream<R extends Reply = Reply> = ReadableStream<string> &
-  AsyncIterable<string> & { readonly reply: Promise<R> };
+export type ReplyStream<R extends Reply = Reply, Piece = string> = ReadableStream<Piece> &
+  AsyncIterable<Piece> & { readonly reply: Promise<R> };
 
 export interface TokenizeOptions {
   /** Whether text such as `<|im_end|>` is read as a control token. */
@@ -295,7 +300,7 @@ export interface SavedSessions {
   remove(name: string): Promise<boolean>;
 }
 
-export interface Model extends AsyncDisposable {
+export interface Model extends AsyncDisposable, OpenAiShapes {
   /** It can change if the GPU device is lost. */
   readonly info: Readonly<ModelInfo>;
   generate(input: Input, options?: GenerateOptions): Promise<Reply>;

@@ -5,6 +5,7 @@ import { callOnce } from "./connection.js";
 import { MinnowError } from "./errors.js";
 import { load } from "./load.js";
 import { store } from "./store.js";
+import { system } from "./system.js";
 import type { LoadOptions, Model, Source } from "./types.js";
 import { accept, findVersion, isRevoked, isSame, switchTo, wanted } from "./updates/choice.js";
 import { ensureNotReplayed, type Release, toKeys, verifyManifest } from "./updates/manifest.js";
@@ -78,7 +79,7 @@ export function openChannel(options: ChannelOptions): Channel {
   if (unknown) throw invalid(`unknown option "${unknown}"; the choices are url, name, publicKey, headers`);
   if (typeof name !== "string" || name === "") throw invalid("name must be the name in the manifest");
   const [url, keys, headers] = [toUrl(address), toKeys(publicKey), toHeaders(given)];
-  if (!globalThis.navigator?.locks || !globalThis.crypto?.subtle)
+  if (!system().locks || !globalThis.crypto?.subtle)
     throw new MinnowError("backend-unavailable", "updates need a secure context, such as https:");
   const ledger = new Ledger(name, async (state) =>
     [state.current, state.previous, await wanted(state)].filter((release) => release !== undefined),

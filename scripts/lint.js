@@ -13,5 +13,5 @@ await together(
   [new URL("lib/build.js", import.meta.url), "buildPackage"],
 );
 // The benchmark imports from the built playground.
-runPackage("typescript/bin/tsc", ["--project", "scripts"]);
+for (const project of ["scripts", "examples"]) runPackage("typescript/bin/tsc", ["--project", project]);
 if (process.argv.includes("--other-systems")) checkOtherSystems();

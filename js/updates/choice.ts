@@ -1,6 +1,6 @@
 // Which release a device should have, and how its state moves from one to another.
 
-import { folderName } from "../opfs.js";
+import { folderName } from "../names.js";
 import type { Manifest, Release } from "./manifest.js";
 import type { State } from "./state.js";
 

@@ -2,7 +2,7 @@
 
 import { invalid } from "../arguments.js";
 import { MinnowError, messageOf } from "../errors.js";
-import { folderName } from "../opfs.js";
+import { folderName } from "../names.js";
 import type { PinnedFile } from "../protocol.js";
 
 /** Comes before the payload in what is signed. */

@@ -2,8 +2,10 @@
 
 import { callOnce } from "../connection.js";
 import { pinnedKey, readText } from "../entries.js";
-import { folderName, openFolder } from "../opfs.js";
+import { folderName } from "../names.js";
+import { openFolder } from "../opfs.js";
 import { removeModel } from "../store.js";
+import { system } from "../system.js";
 import type { Manifest, Release } from "./manifest.js";
 
 const UPDATES_FOLDER = "updates-v1";
@@ -71,7 +73,7 @@ export class Ledger {
   /** Runs `change` on the latest state, while no other tab can, and saves what it changed unless it throws. */
   async update<T>(change: (state: State) => Promise<T>): Promise<T> {
     const id = await folderName(this.#name);
-    return navigator.locks.request(`minnow/${UPDATES_FOLDER}/${id}`, async () => {
+    return system().locks.request(`minnow/${UPDATES_FOLDER}/${id}`, async () => {
       const root = await openFolder([UPDATES_FOLDER], true).catch(() => undefined);
       const stored = root ? await readState(root, id) : structuredClone(this.#remembered);
       let saved = JSON.stringify(stored);

@@ -1,10 +1,13 @@
 // Steps the engine while it has work, and returns to the event loop now and then so that messages get in.
 
 import type { FromWorker, Methods } from "../protocol.js";
+import { system } from "../system.js";
+import type { ModelInfo } from "../types.js";
 import type { Engine } from "../wasm/plain.js";
 import { toMinnowError } from "./failure.js";
 import { Grammars } from "./grammars.js";
 import type { Loaded } from "./loading.js";
+import { scheduler } from "./scope.js";
 
 /** A message waits about this long. Each return to the event loop leaves the helpers idle for a moment. */
 const TURN_MS = 40;
@@ -23,8 +26,7 @@ export class Driver {
   readonly memory: WebAssembly.Memory;
   readonly #loaded: Loaded;
   readonly #post: (message: FromWorker) => void;
-  /** Unlike a timer, a message to oneself is never delayed or throttled. */
-  readonly #wakeUp = new MessageChannel();
+  readonly #takeTurnSoon: () => void;
   readonly #streaming = new Set<number>();
   readonly #awaitingGrammars = new Set<number>();
   /** While their module is being fetched. */
@@ -45,13 +47,17 @@ export class Driver {
     this.#loaded = loaded;
     this.#post = post;
     const { threads } = loaded.info();
-    if (threads > 1 && threads >= navigator.hardwareConcurrency)
+    if (threads > 1 && threads >= system().hardwareConcurrency)
       this.#sleepCell = new Int32Array(new SharedArrayBuffer(4));
-    this.#wakeUp.port1.onmessage = () => this.#takeTurn().catch((error) => this.#isDisposed || crash(error));
+    this.#takeTurnSoon = scheduler(() => this.#takeTurn().catch((error) => this.#isDisposed || crash(error)));
+  }
+
+  info(): ModelInfo {
+    return this.#loaded.info();
   }
 
   async start(id: number, request: Methods["generate"][0]): Promise<void> {
-    if (this.engine.start(id, request.input, request.options)) {
+    if (this.engine.start(id, request.input, request.options, request.endpoint)) {
       if (request.streams) this.#streaming.add(id);
       return this.#wake();
     }
@@ -98,14 +104,13 @@ export class Driver {
 
   dispose(): void {
     this.#isDisposed = true;
-    this.#wakeUp.port1.onmessage = null;
     this.engine.dispose();
   }
 
   #schedule(): void {
     if (this.#isScheduled || this.engine.isIdle()) return;
     this.#isScheduled = true;
-    this.#wakeUp.port2.postMessage(null);
+    this.#takeTurnSoon();
   }
 
   async #takeTurn(): Promise<void> {

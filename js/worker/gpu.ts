@@ -1,6 +1,7 @@
 // Opens a WebGPU device, in a wasm module that is fetched only if there is an adapter worth using.
 
 import { messageOf } from "../errors.js";
+import { isNode } from "../node/builtins.js";
 import * as gpu from "../wasm/gpu.js";
 import { compile } from "./module.js";
 
@@ -25,6 +26,7 @@ export class Bell {
 
 /** Or why there is none worth using. */
 export async function findAdapter(allowsSoftware: boolean): Promise<GPUAdapter | string> {
+  if (isNode()) return "Node has no WebGPU";
   if (!navigator.gpu) return "this browser has no WebGPU";
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   if (!adapter) return "WebGPU found no adapter";

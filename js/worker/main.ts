@@ -9,12 +9,13 @@ import { toMinnowError } from "./failure.js";
 import { type Host, inspectModel, loadModel, prefetchModel } from "./loading.js";
 import { joinModule } from "./module.js";
 import { writeCopies } from "./records.js";
+import { workerScope } from "./scope.js";
 import { withCache, writeHistory } from "./sessions.js";
 
-declare const self: DedicatedWorkerGlobalScope;
+const scope = workerScope();
 
 function post(message: FromWorker): void {
-  self.postMessage(message);
+  scope.postMessage(message);
 }
 
 function crash(error: unknown): void {
@@ -55,6 +56,12 @@ async function answer(call: Call): Promise<unknown> {
       return driver.start(call.id, call.argument);
     case "embed":
       return driver.embed(call.id, call.argument);
+    case "textsToEmbed":
+      return engine.textsToEmbed(call.argument);
+    case "embeddingsReply":
+      return JSON.parse(engine.embeddingsReply(call.argument.body, Float32Array.from(call.argument.joined)));
+    case "attach":
+      return driver.info();
     case "tokenize":
       return Array.from(engine.tokenize(call.argument.text, call.argument.options));
     case "detokenize":
@@ -107,5 +114,5 @@ async function receive(message: ToWorker): Promise<void> {
   }
 }
 
-self.onmessage = ({ data }: MessageEvent<ToWorker>) => receive(data).catch(crash);
-self.onmessageerror = () => crash("a message to the worker was lost");
+scope.addEventListener("message", ({ data }: MessageEvent<ToWorker>) => receive(data).catch(crash));
+scope.addEventListener("messageerror", () => crash("a message to the worker was lost"));

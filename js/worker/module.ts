@@ -4,6 +4,7 @@ import { MinnowError, messageOf } from "../errors.js";
 import type { LoadRequest, SharedModule } from "../protocol.js";
 import * as plain from "../wasm/plain.js";
 import * as threads from "../wasm/threads.js";
+import { fetchAsset } from "./scope.js";
 
 export type Bindings = Omit<typeof plain, "default" | "initSync">;
 
@@ -28,7 +29,7 @@ function buildUrl({ simd, shared }: LoadRequest): URL {
 
 export async function compile(url: URL): Promise<WebAssembly.Module> {
   try {
-    const response = await fetch(url);
+    const response = await fetchAsset(url);
     if (!response.ok) throw new Error(`the server answered ${response.status}`);
     // Only a streamed module's machine code is cached, but streaming needs this exact type.
     return await (response.headers.get("content-type") === "application/wasm"

@@ -12,6 +12,7 @@ import {
 } from "node:fs";
 import { join } from "node:path";
 import { attempt, fail, installPackages, root, run, runPackage, say, together } from "./shell.js";
+import { buildSite } from "./site.js";
 import { useToolchain, WASM_TARGET } from "./toolchain.js";
 
 export const targetFolder = join(root, "target");
@@ -78,7 +79,7 @@ function sourceDigest() {
         join(folder, name),
       ),
     )
-    .filter((name) => /\.(rs|toml|wgsl)$/.test(name));
+    .filter((name) => /\.(rs|toml|wgsl)$/.test(name) && !/^crates.(cli|toolkit)\b/.test(name));
   const hash = createHash("sha256").update(attempt("rustc", ["--version"]) ?? "");
   for (const name of [
     ...files.sort(),
@@ -175,7 +176,8 @@ export async function buildPackage() {
     copyFileSync(join(folder, "module.js"), script);
     copyFileSync(join(folder, "module.d.ts"), join(types, `${glue}.d.ts`));
   }
-  for (const project of ["js/worker", "js", "www"]) runPackage("typescript/bin/tsc", ["--project", project]);
+  for (const project of ["js/worker", "js"]) runPackage("typescript/bin/tsc", ["--project", project]);
+  buildSite();
 }
 
 /** Gives the path of the `minnow` command. */

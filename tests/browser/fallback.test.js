@@ -44,7 +44,8 @@ async function openRouted(t, server, options) {
 test("llama-server gives the Reply that the device would", needsLlama, async (t) => {
   const { page } = await openRouted(t, await llamaServer());
   const found = await page.evaluate(async () => {
-    const model = await routed({ promptTooLong: 1 });
+    // After these tokens two are nearly tied, and rounding decides.
+    const [model, GREEDY] = [await routed({ promptTooLong: 1 }), { temperature: 0, maxTokens: 7 }];
     const [stream, pieces] = [model.stream(QUESTION, GREEDY), []];
     for await (const piece of stream) pieces.push(piece);
     const schema = {

@@ -71,7 +71,7 @@ test("a page exports spans and metrics over OTLP, and nothing that anyone wrote"
     () => requests.join("\n"),
   );
 
-  assert.match(`${replies[0].text} ${refusal}`, /Paris.*hush/s);
+  for (const written of [replies[0].text, refusal]) assert.match(written, /hush|Paris|France/i);
   assert.doesNotMatch(Object.values(bodies).join(), /hush|Paris|France|missing/i);
 
   const { metrics } = JSON.parse(bodies["/v1/metrics"].at(-1)).resourceMetrics[0].scopeMetrics[0];

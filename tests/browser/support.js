@@ -5,7 +5,7 @@ import { launchChromium } from "../../scripts/lib/browser.js";
 import { serve } from "../../scripts/lib/server.js";
 import { dataFolder, modelName, scratchFolder, testFiles } from "../support.js";
 
-const GPU_FLAGS = [
+export const GPU_FLAGS = [
   "--enable-unsafe-webgpu",
   // The software adapter takes seconds to compile this for each shader. Chromium then clears the memory itself.
   "--disable-dawn-features=use_vulkan_zero_initialize_workgroup_memory_extension",
@@ -23,7 +23,7 @@ function browser(withGpu = false) {
 
 export const modelUrl = (type) => `/models/${modelName(type)}`;
 
-const folders = {
+export const folders = {
   "/models/": testFiles.models,
   "/kernels/": testFiles.kernels,
   "/data/": join(dataFolder, "gguf"),

@@ -16,7 +16,7 @@ test("llama.cpp merges split's shards into the same model, and so does split", n
   const [folder, model] = [scratchFolder(), modelPath("Q4_0")];
   const { shards } = await minnowJson("split", model, "--max-bytes", "20M", "-o", join(folder, "part"));
   // The embeddings are one tensor of 30 MB.
-  assert.deepEqual([shards.length, shards.filter(({ bytes }) => bytes > 20e6).length], [5, 1]);
+  assert.deepEqual([shards.length, shards.filter(({ bytes }) => bytes > 20e6).length], [4, 1]);
   const merged = join(folder, "merged.gguf");
   const { status, stderr } = await start(join(testFiles.llama, "bin", "llama-gguf-split"), [
     "--merge",

@@ -62,7 +62,11 @@ test("--session carries a tool call and its cache over to the next run", async (
 });
 
 test("--draft changes no token", async () => {
-  const prompt = ["One fish, two fish, red fish, blue fish. ".repeat(3), "--raw"];
+  // The very first guesses are right here. Whether later ones are made depends on the clock.
+  const prompt = [
+    "One fish, two fish, red fish, blue fish. ".repeat(4).slice(0, -" fish, red fish, blue fish. ".length),
+    "--raw",
+  ];
   const { tokens } = await run(...prompt);
   for (const draft of ["lookup", modelPath("Q4_0")]) {
     const reply = await run(...prompt, "--draft", draft);

@@ -20,7 +20,7 @@ function row(result: Result): HTMLElement {
 function plot(title: string, results: Result[], measure: (result: Result) => number): HTMLElement {
   const max = Math.max(...results.map(measure));
   const bar = (result: Result) => {
-    const meter = Object.assign(create("meter"), { max, value: measure(result) });
+    const meter = Object.assign(create("meter"), { max, value: measure(result), ariaHidden: "true" });
     return create(
       "div",
       create("span", figure(result.promptTokens)),

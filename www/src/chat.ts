@@ -1,12 +1,21 @@
-import { type Input, type Message, MinnowError, type Model, type Reply } from "minnow-llm";
-import { create, describe, element, figure } from "./page.js";
+// The chat view: takes a message, and runs the turn with any tool calls.
+
+import { type GenerateOptions, type Message, MinnowError, type Model } from "minnow-llm";
+import { describe, element } from "./page.js";
+import { replyOptions, schema, systemPrompt } from "./settings.js";
+import { runTool, TOOLS } from "./tools.js";
+import { Transcript } from "./transcript.js";
+
+/** A small model may call tools for ever. */
+const MAX_TOOL_ROUNDS = 3;
 
 export class Chat {
-  readonly #log = element("messages", HTMLElement);
+  readonly #transcript = new Transcript();
   readonly #prompt = element("prompt", HTMLTextAreaElement);
+  readonly #mode = element("mode", HTMLSelectElement);
   readonly #send = element("send", HTMLButtonElement);
   readonly #stop = element("stop", HTMLButtonElement);
-  readonly #speed = element("speed", HTMLElement);
+  readonly #starters = element("starters", HTMLElement);
   #history: Message[] = [];
   #model: Model | undefined;
   #answering: AbortController | undefined;
@@ -18,104 +27,89 @@ export class Chat {
       void this.#ask();
     };
     this.#prompt.onkeydown = (event) => {
+      if (event.key === "Escape") this.#answering?.abort();
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       form.requestSubmit();
     };
+    for (const starter of this.#starters.querySelectorAll("button")) {
+      starter.onclick = () => {
+        [this.#prompt.value, this.#mode.value] = [starter.textContent, starter.dataset.mode ?? "text"];
+        form.requestSubmit();
+      };
+    }
     this.#stop.onclick = () => this.#answering?.abort();
     element("clear", HTMLButtonElement).onclick = () => {
       this.#answering?.abort();
       this.#history = [];
-      this.#log.replaceChildren();
-      this.#speed.textContent = "";
+      this.#transcript.clear();
     };
   }
 
-  use(model: Model | undefined): void {
+  use(model: Model | undefined, isLoading = false): void {
     this.#answering?.abort();
     this.#model = model;
-    this.#send.disabled = !model;
-  }
-
-  #add(kind: "user" | "assistant" | "reasoning" | "error", text: string): HTMLElement {
-    const paragraph = create("p", text);
-    paragraph.className = kind;
-    this.#log.append(paragraph);
-    this.#log.scrollTop = this.#log.scrollHeight;
-    return paragraph;
+    [this.#send.disabled, this.#starters.hidden] = [!model, !model];
+    element("choose", HTMLElement).hidden = model !== undefined || isLoading;
   }
 
   #setAnswering(controller: AbortController | undefined): void {
+    // The control that had the focus is about to be hidden.
+    if (document.activeElement?.matches("#send, #stop, #starters *")) this.#prompt.focus();
     this.#answering = controller;
-    this.#send.hidden = controller !== undefined;
-    this.#stop.hidden = controller === undefined;
+    [this.#send.hidden, this.#stop.hidden] = [controller !== undefined, controller === undefined];
   }
 
   async #ask(): Promise<void> {
     const [model, history, content] = [this.#model, this.#history, this.#prompt.value.trim()];
     if (!model || this.#answering || content === "") return;
-    const controller = new AbortController();
-    const question: Message = { role: "user", content };
+    const [controller, turn] = [new AbortController(), [{ role: "user", content }] as Message[]];
     this.#setAnswering(controller);
     this.#prompt.value = "";
-    this.#add("user", content);
-    const answer = this.#add("assistant", "");
+    this.#transcript.add("user", content);
     try {
-      this.#showTotals(
-        await this.#stream(model, [...history, question], answer, controller.signal).catch(
-          (error: unknown) => {
-            // A model without a chat template can still continue a text.
-            if (!(error instanceof MinnowError && error.code === "template")) throw error;
-            answer.before(this.#add("error", "This model cannot chat, so it continues your text."));
-            return this.#stream(model, { prompt: content }, answer, controller.signal);
-          },
-        ),
-      );
+      const options = { ...replyOptions(), signal: controller.signal };
+      await this.#answer(model, history, turn, options).catch((error: unknown) => {
+        if (!(error instanceof MinnowError && error.code === "template") || this.#mode.value !== "text")
+          throw error;
+        this.#transcript.add("note", "This model cannot chat, so it continues your text.");
+        return this.#transcript.stream(model, { prompt: content }, options, () => {});
+      });
     } catch (error) {
       if (!controller.signal.aborted) {
-        this.#add("error", describe(error));
+        this.#transcript.add("error", describe(error));
         this.#prompt.value ||= content;
       }
     }
-    if (answer.textContent) history.push(question, { role: "assistant", content: answer.textContent });
-    else answer.remove();
+    if (turn.at(-1)?.role === "assistant") history.push(...turn);
     this.#setAnswering(undefined);
   }
 
-  async #stream(model: Model, input: Input, answer: HTMLElement, signal: AbortSignal): Promise<Reply> {
-    let reasoning: HTMLElement | undefined;
-    const onReasoning = (piece: string) => {
-      if (!reasoning) {
-        reasoning = this.#add("reasoning", "");
-        answer.before(reasoning);
-        this.#speed.textContent = "Reasoning…";
+  /** Adds to `turn` as it goes, so that a reply that is stopped keeps what it has said. */
+  async #answer(model: Model, history: Message[], turn: Message[], options: GenerateOptions): Promise<void> {
+    const mode = this.#mode.value;
+    // A schema holds the answer to its shape, but the model does not see it unless it is told.
+    const told = mode === "json" ? `Answer with JSON that fits this schema: ${JSON.stringify(schema())}` : "";
+    const content = `${systemPrompt()}\n\n${told}`.trim();
+    const system: Message[] = content ? [{ role: "system", content }] : [];
+    for (let round = 0; ; round++) {
+      const [messages, at] = [[...system, ...history, ...turn], turn.length];
+      const request: GenerateOptions = {
+        ...options,
+        overflow: "drop-oldest",
+        ...(mode === "json" && { schema: schema() }),
+        ...(mode === "tools" && { tools: TOOLS, toolChoice: round < MAX_TOOL_ROUNDS ? "auto" : "none" }),
+      };
+      const { text, toolCalls } = await this.#transcript.stream(model, messages, request, (content) => {
+        turn[at] = { role: "assistant", content };
+      });
+      if (!toolCalls) return;
+      turn[at] = { role: "assistant", content: text, toolCalls };
+      for (const call of toolCalls) {
+        const result = runTool(call);
+        this.#transcript.add("call code", `${call.name}(${JSON.stringify(call.arguments)}) → ${result}`);
+        turn.push({ role: "tool", content: result, toolCallId: call.id });
       }
-      reasoning.append(piece);
-    };
-    const stream = model.stream(input, { signal, onReasoning });
-    const startedAt = performance.now();
-    let [firstAt, pieces] = [0, 0];
-    this.#speed.textContent = "Reading the prompt…";
-    for await (const piece of stream) {
-      const isAtEnd = this.#log.scrollHeight - this.#log.scrollTop - this.#log.clientHeight < 40;
-      answer.append(piece);
-      if (isAtEnd) this.#log.scrollTop = this.#log.scrollHeight;
-      const now = performance.now();
-      firstAt ||= now;
-      // Almost every piece is one token. The exact figure follows with the reply.
-      const rate = pieces > 0 ? ` · ${figure((1000 * pieces) / (now - firstAt), 1)} tokens/s` : "";
-      this.#speed.textContent = `First token ${figure(firstAt - startedAt)} ms${rate}`;
-      pieces++;
     }
-    return stream.reply;
-  }
-
-  #showTotals({ timings, usage, finishReason }: Reply): void {
-    this.#speed.textContent = [
-      `First token ${figure(timings.firstTokenMs)} ms`,
-      `${figure(timings.decodeTokensPerSecond, 1)} tokens/s`,
-      `prompt of ${figure(usage.promptTokens)} (${figure(usage.cachedTokens)} cached) at ${figure(timings.prefillTokensPerSecond)} tokens/s`,
-      ...(finishReason === "length" ? ["the context is full"] : []),
-    ].join(" · ");
   }
 }

@@ -1,106 +1,114 @@
 // Loads the chosen model, and switches between the views.
 
-import { load, type Model, type Progress, type Source } from "minnow-llm";
-import type { Backend } from "./benchmark.js";
+import { load, type Model, type ModelInfo, type Progress, store } from "minnow-llm";
 import { setUpBenchmark } from "./benchmark-view.js";
 import { Chat } from "./chat.js";
-import { describe, element, figure, megabytes } from "./page.js";
+import { type Choice, ModelsView, nameOf } from "./models-view.js";
+import { workOffline } from "./offline.js";
+import { describe, element, figure, megabytes, recall, remember } from "./page.js";
+import { loadOptions, setUpSettings } from "./settings.js";
 
 /** Where `npm start` serves its model. */
-const DEFAULT_MODEL = "models/SmolLM2-360M-Instruct-Q8_0.gguf";
+const LOCAL_MODEL = "models/SmolLM2-360M-Instruct-Q8_0.gguf";
 const PHASES = { download: "Downloading", verify: "Verifying", load: "Loading" };
 
-const address = element("source", HTMLInputElement);
-const picker = element("file", HTMLInputElement);
-const backends = element("backend", HTMLSelectElement);
 const bar = element("progress", HTMLProgressElement);
 const status = element("status", HTMLElement);
+const cancel = element("cancel-load", HTMLButtonElement);
 const chat = new Chat();
+const models = new ModelsView((next) => {
+  location.hash = "chat";
+  void open(next);
+});
 
-let source: Source = new URLSearchParams(location.search).get("model") ?? DEFAULT_MODEL;
+let choice: Choice | undefined;
 let model: Model | undefined;
 let loading: AbortController | undefined;
 
-function showStatus(text: string, isError = false): void {
+function showStatus(text: string, kind?: "busy" | "error"): void {
   status.textContent = text;
-  status.classList.toggle("error", isError);
+  status.classList.toggle("error", kind === "error");
+  [bar.hidden, cancel.hidden, status.ariaBusy] = [kind !== "busy", kind !== "busy", `${kind === "busy"}`];
 }
 
 function showProgress({ phase, loaded, total }: Progress): void {
   bar.max = total;
   bar.value = loaded;
-  showStatus(`${PHASES[phase]}: ${megabytes(loaded)} of ${megabytes(total)}`);
+  showStatus(`${PHASES[phase]}: ${megabytes(loaded)} of ${megabytes(total)}`, "busy");
+}
+
+function facts({ backend, gpuLayers, threads, contextLength }: ModelInfo): string[] {
+  return [
+    ...(backend === "cpu" ? [] : [`${gpuLayers} layers on WebGPU`]),
+    ...(backend === "webgpu" ? [] : [`${threads} CPU thread${threads === 1 ? "" : "s"}`]),
+    `context of ${figure(contextLength)}`,
+  ];
 }
 
 async function unload(): Promise<void> {
   loading?.abort();
-  bar.hidden = true;
-  showStatus("");
+  showStatus("No model is loaded.");
   chat.use(undefined);
   const old = model;
   model = undefined;
   await old?.dispose();
 }
 
-async function open(next: Source): Promise<void> {
-  source = next;
+async function open(next: Choice): Promise<void> {
+  choice = next;
   const unloaded = unload();
   loading = new AbortController();
   const { signal } = loading;
-  bar.hidden = false;
   bar.removeAttribute("value");
-  showStatus("Starting…");
+  showStatus("Starting…", "busy");
+  chat.use(undefined, true);
   try {
     await unloaded;
-    model = await load(next, { backend: backends.value as Backend, signal, onProgress: showProgress });
-    const { architecture, parameters, backend, gpuLayers, threads, simd, contextLength, fallbackReason } =
-      model.info;
-    const facts = [
-      `${architecture}, ${figure(parameters / 1e6)}M parameters`,
-      ...(backend === "cpu" ? [] : [`${gpuLayers} layers on WebGPU`]),
-      ...(backend === "webgpu" ? [] : [`${threads} thread(s), ${simd}`]),
-      `context of ${figure(contextLength)}`,
-    ];
-    showStatus(["Ready", ...facts, ...(fallbackReason ? [fallbackReason] : [])].join(" · "));
-    chat.use(model);
+    model = await load(next, { ...loadOptions(), signal, onProgress: showProgress });
+    showStatus(["Ready", nameOf(next), ...facts(model.info)].join(" · "));
+    status.title = model.info.fallbackReason ?? "";
+    element("why", HTMLElement).textContent = status.title;
+    if (typeof next === "string")
+      remember("model", next.startsWith("hf:") ? next : new URL(next, location.href).href);
   } catch (error) {
     if (signal.aborted) return;
-    showStatus(describe(error), true);
+    showStatus(describe(error), "error");
   }
-  bar.hidden = true;
+  chat.use(model);
+  void models.showStored();
 }
 
 function showView(): void {
-  const view = location.hash === "#benchmark" ? "benchmark" : "chat";
-  for (const main of document.querySelectorAll("main")) main.hidden = main.id !== `${view}-view`;
-  for (const link of document.querySelectorAll("a"))
-    link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
+  const view = document.getElementById(`${location.hash.slice(1)}-view`) ?? element("chat-view", HTMLElement);
+  for (const section of document.querySelectorAll("section")) section.hidden = section !== view;
+  for (const link of document.querySelectorAll<HTMLAnchorElement>("nav a"))
+    link.ariaCurrent = `${link.hash}-view` === `#${view.id}` ? "page" : null;
+  if (view.id === "models-view") void models.showStored();
 }
 
-element("source-form", HTMLFormElement).onsubmit = (event) => {
-  event.preventDefault();
-  void open(address.value.trim());
-};
-backends.onchange = () => void open(source);
-element("pick", HTMLButtonElement).onclick = () => picker.click();
-picker.onchange = () => {
-  const files = [...(picker.files ?? [])];
-  picker.value = "";
-  if (files.length === 0) return;
-  address.value = "";
-  address.placeholder = files.map((file) => file.name).join(", ");
-  void open(files);
-};
+/** Only a model that is on this device already starts by itself. */
+async function firstChoice(): Promise<string | undefined> {
+  const last = recall<string>("model");
+  if (last && (await store.list()).some(({ source }) => source === last)) return last;
+  const answer = await fetch(LOCAL_MODEL, { method: "HEAD" }).catch(() => undefined);
+  return answer?.ok && !answer.headers.get("content-type")?.includes("html") ? LOCAL_MODEL : undefined;
+}
 
+cancel.onclick = unload;
+setUpSettings(() => choice && open(choice));
 // The benchmark loads a copy of its own, and two would double the memory.
 setUpBenchmark(async (run) => {
-  const timed = source;
+  const timed = choice;
+  if (!timed) return void location.assign("#models");
   await unload();
-  await run(timed, backends.value as Backend);
-  if (source === timed) await open(timed);
+  showStatus(`Timing ${nameOf(timed)}`);
+  await run(timed, loadOptions().backend ?? "auto");
+  if (choice === timed) void open(timed);
 });
-
 addEventListener("hashchange", showView);
 showView();
-address.value = source;
-void open(source);
+showStatus("No model is loaded.");
+workOffline(() => choice === undefined);
+
+const first = new URLSearchParams(location.search).get("model") ?? (await firstChoice());
+if (first && !choice) void open(first);

@@ -1,4 +1,4 @@
-// Small helpers that both views use.
+// Small helpers that the views use.
 
 export function element<T extends HTMLElement>(id: string, kind: new () => T): T {
   const found = document.getElementById(id);
@@ -16,6 +16,18 @@ export function create<K extends keyof HTMLElementTagNameMap>(
   return created;
 }
 
+export function styled<K extends keyof HTMLElementTagNameMap>(
+  tag: K,
+  className: string,
+  ...children: (string | Node)[]
+): HTMLElementTagNameMap[K] {
+  return Object.assign(create(tag, ...children), { className });
+}
+
+export function button(label: string | Node, className: string, onclick: () => unknown): HTMLButtonElement {
+  return Object.assign(styled("button", className, label), { type: "button", onclick });
+}
+
 export function figure(value: number, decimals = 0): string {
   return value.toLocaleString("en", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
 }
@@ -26,4 +38,19 @@ export function megabytes(bytes: number): string {
 
 export function describe(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
+}
+
+/** A browser may refuse storage, and then nothing is kept. */
+export function remember(key: string, value: unknown): void {
+  try {
+    localStorage.setItem(`minnow-playground-v1/${key}`, JSON.stringify(value));
+  } catch {}
+}
+
+export function recall<T>(key: string): T | undefined {
+  try {
+    return JSON.parse(localStorage.getItem(`minnow-playground-v1/${key}`) ?? "") as T;
+  } catch {
+    return undefined;
+  }
 }

@@ -6,16 +6,16 @@ use clap::{Args, Parser, Subcommand};
 use minnow_engine::{Result, cache::CacheType, format::TensorType};
 use minnow_runtime::LoadOptions;
 use minnow_toolkit::parity::MAX_TOKENS;
-use serde_json::json;
+use serde_json::{Value, json};
 
-/// Runs, converts and measures small language models. MODEL is a path, a URL or hf:owner/repo[:QUANT].
+/// Runs, converts and measures small language models.
 #[derive(Parser)]
 #[command(name = "minnow", version)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
     /// Print one JSON object
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = "Output")]
     pub json: bool,
 }
 
@@ -23,17 +23,26 @@ pub struct Cli {
 pub enum Command {
     /// Chat with a model, or continue a text
     Run(Box<Run>),
+    /// Answer OpenAI's HTTP requests, on loopback
+    Serve(Box<Serve>),
     /// Show a model's metadata, its tensor types and the memory it needs
-    Inspect { model: String },
+    Inspect {
+        /// A path, a URL, or hf:owner/repo[:QUANT]
+        model: String,
+    },
     /// Print the token ids of a text, with no BOS and no special tokens
     Tokenize {
+        /// A path, a URL, or hf:owner/repo[:QUANT]
         model: String,
+        /// The text
         #[arg(long)]
         file: PathBuf,
     },
     /// Write a safetensors checkpoint or a peft adapter (a folder, or hf:owner/repo) as GGUF
     Convert {
+        /// A folder, or hf:owner/repo
         checkpoint: String,
+        /// The GGUF file to write
         #[arg(short, long)]
         output: PathBuf,
         /// f16, q8_0, q4_0, bf16 or f32
@@ -51,6 +60,7 @@ pub enum Command {
     Parity(Parity),
     /// Write a model as shards, which download in parallel
     Split {
+        /// A path, a URL, or hf:owner/repo[:QUANT]
         model: String,
         /// The start of the shards' paths [default: the model's, less .gguf]
         #[arg(short, long, value_name = "PREFIX")]
@@ -67,6 +77,7 @@ pub enum Command {
     },
     /// Write a signed manifest from a JSON list of releases
     Sign {
+        /// A JSON file with the name and the releases
         releases: PathBuf,
         /// A private key. May be repeated
         #[arg(long, value_name = "FILE", required = true)]
@@ -78,9 +89,12 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         sequence: Option<u64>,
     },
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Device")]
 pub struct Device {
     /// auto takes a real GPU if there is one [default: cpu, or gpu with --gpu-layers]
     #[arg(long, value_parser = ["cpu", "gpu", "auto"])]
@@ -100,8 +114,9 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn options(&self, context: Option<u32>, chat_template: Option<String>) -> Result<LoadOptions> {
-        LoadOptions::from_json(&json!({
+    /// `more` is an object of the npm package's other options.
+    pub fn options(&self, mut more: Value) -> Result<LoadOptions> {
+        let own = json!({
             "backend": match (self.backend.as_deref(), self.gpu_layers) {
                 (Some("gpu"), _) | (None, Some(1..)) => "webgpu",
                 (name, _) => name.unwrap_or("cpu"),
@@ -109,27 +124,25 @@ impl Device {
             "gpuLayers": self.gpu_layers,
             "threads": self.threads,
             "kvCache": self.kv_cache,
-            "contextLength": context,
-            "chatTemplate": chat_template,
-        }))
+        });
+        own.as_object().into_iter().flatten().for_each(|(name, value)| more[name] = value.clone());
+        LoadOptions::from_json(&more)
     }
 }
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Run {
+    /// A path, a URL, or hf:owner/repo[:QUANT]
     pub model: String,
     /// Without it: a chat at a terminal, or else standard input
     pub prompt: Option<String>,
     /// Continue the prompt as it is, with no chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with = "chat_template")]
     pub raw: bool,
     /// The system message
     #[arg(long, conflicts_with = "raw")]
     pub system: Option<String>,
-    /// A Jinja file that replaces the model's chat template
-    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
-    pub chat_template: Option<PathBuf>,
     /// 0 is greedy [default: 0.7]
     #[arg(long, value_name = "T", value_parser = finite)]
     pub temperature: Option<f64>,
@@ -172,9 +185,6 @@ pub struct Run {
     /// Whether a model that can reason does [default: its template's]
     #[arg(long, value_name = "BOOL", conflicts_with = "raw")]
     pub thinking: Option<bool>,
-    /// A smaller model that guesses the next tokens, or `lookup` to guess from the context
-    #[arg(long, value_name = "MODEL")]
-    pub draft: Option<String>,
     /// A LoRA adapter in GGUF
     #[arg(long, value_name = "FILE")]
     pub adapter: Option<String>,
@@ -184,6 +194,19 @@ pub struct Run {
     /// What a conversation does when the context is full
     #[arg(long, value_parser = ["drop-oldest", "error"], default_value = "drop-oldest")]
     pub overflow: String,
+    #[command(flatten)]
+    pub setup: Setup,
+}
+
+/// How a model is loaded to answer requests.
+#[derive(Args)]
+pub struct Setup {
+    /// A Jinja file that replaces the model's chat template
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+    /// A smaller model that guesses the next tokens, or `lookup` to guess from the context
+    #[arg(long, value_name = "MODEL")]
+    pub draft: Option<String>,
     /// Tokens of context [default: the model's, up to 4096]
     #[arg(long, value_name = "N")]
     pub context: Option<u32>,
@@ -192,8 +215,36 @@ pub struct Run {
 }
 
 #[derive(Args)]
-pub struct Eval {
+pub struct Serve {
+    /// A path, a URL, or hf:owner/repo[:QUANT]
     pub model: String,
+    /// On 127.0.0.1. With 0, the system chooses
+    #[arg(long, value_name = "N", default_value_t = 8000)]
+    pub port: u16,
+    /// Clients must send this as their bearer token
+    #[arg(long, value_name = "KEY", env = "MINNOW_API_KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// Let pages of this origin call, or with * any page. May be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    pub cors: Vec<String>,
+    /// The most bytes in a request
+    #[arg(long, value_name = "N", default_value = "4M", value_parser = byte_count)]
+    pub max_body: u64,
+    /// Requests that run at once; others wait
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    pub max_concurrent: u32,
+    /// A LoRA adapter in GGUF, which a request chooses with "adapter": NAME. May be repeated
+    #[arg(long, value_name = "NAME=FILE", value_parser = named)]
+    pub adapter: Vec<(String, String)>,
+    #[command(flatten)]
+    pub setup: Setup,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// A path, a URL, or hf:owner/repo[:QUANT]
+    pub model: String,
+    /// The text to score
     #[arg(long, value_name = "FILE")]
     pub text: PathBuf,
     /// Tokens in a chunk
@@ -211,6 +262,7 @@ pub struct Eval {
 
 #[derive(Args)]
 pub struct ModelOrShape {
+    /// A path, a URL, or hf:owner/repo[:QUANT]
     #[arg(required_unless_present = "shape", conflicts_with_all = ["shape", "kind"])]
     pub model: Option<String>,
     /// Use random weights of a known model's size, such as smollm2-360m
@@ -250,6 +302,10 @@ pub struct Bench {
 fn tensor_type(name: &str) -> std::result::Result<TensorType, String> {
     let names = || TensorType::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
     TensorType::named(name).ok_or_else(|| format!("the types are {}", names()))
+}
+
+fn named(text: &str) -> std::result::Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, file)| (name.into(), file.into())).ok_or("it must be NAME=FILE")
 }
 
 fn byte_count(text: &str) -> std::result::Result<u64, &'static str> {

@@ -1,13 +1,15 @@
 //! The `minnow` command. Results go to standard output, and progress to standard error.
 
 mod args;
+mod help;
 mod report;
 mod run;
+mod serve;
 mod terminal;
 
 use std::{num::NonZero, path::Path, process::ExitCode};
 
-use clap::Parser;
+use clap::FromArgMatches;
 use minnow_engine::{Result, ensure, error, tokenizer::Tokenizer};
 use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
@@ -33,7 +35,7 @@ use crate::{
 };
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
     // Without a handler the command still works; an interrupt only leaves a hidden partial file.
     drop(ctrlc::set_handler(|| abandon_outputs_and_exit(130)));
     match execute(cli) {
@@ -53,6 +55,16 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
             let chat = run::Chat::open(*args, progress)?;
             drop(bars);
             return chat.run(json);
+        }
+        Command::Serve(args) => {
+            let server = serve::Server::open(*args, progress)?;
+            drop(bars);
+            return server.run(json);
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut help::command(), "minnow", &mut script);
+            return print(&String::from_utf8_lossy(&script));
         }
         Command::Inspect { model } => (inspect(&ModelFiles::find(&model, progress)?)?, report::inspection),
         Command::Tokenize { model, file } => {
@@ -102,7 +114,8 @@ fn written(path: &Path) -> Value {
 }
 
 fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {
-    let (options, text) = (args.device.options(Some(args.context), None)?, read_text(&args.text)?);
+    let (options, text) =
+        (args.device.options(json!({ "contextLength": args.context }))?, read_text(&args.text)?);
     let options = LoadOptions { max_concurrent: Some(1), outputs: Some(eval::ROWS), ..options };
     let mut model = ModelFiles::find(&args.model, progress)?.load(&options)?;
     // So that a quantised cache counts as part of the difference.
@@ -139,7 +152,7 @@ fn find_or_make(args: &args::ModelOrShape, progress: Progress) -> Result<(ModelF
 }
 
 fn bench(args: &args::Bench, progress: Progress) -> Result<Value> {
-    let options = args.device.options(None, None)?;
+    let options = args.device.options(json!({}))?;
     let (files, _temporary) = find_or_make(&args.subject, progress)?;
     let benchmark = Benchmark {
         prompts: args.prompt.iter().copied().map(NonZero::get).collect(),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use minnow_engine::{Result, error};
-use minnow_runtime::{Drafting, Event, LoadOptions, Model, Reply, Request};
+use minnow_runtime::{Event, Model, Reply, Request};
 use minnow_toolkit::{
     Progress,
     files::{read_json, read_text},
@@ -16,7 +16,10 @@ use minnow_toolkit::{
 };
 use serde_json::{Value, json};
 
-use crate::{args::Run, terminal::print};
+use crate::{
+    args::{Run, Setup},
+    terminal::print,
+};
 
 pub struct Chat {
     args: Run,
@@ -41,6 +44,33 @@ fn unanswered_call(messages: &[Value]) -> Option<Value> {
 
 fn input_error(cause: io::Error) -> minnow_engine::Error {
     error!(InvalidArgument, "cannot read standard input: {cause}")
+}
+
+/// `adapters` are names and files.
+pub fn open_model(
+    name: &str,
+    setup: &Setup,
+    max_concurrent: Option<u32>,
+    adapters: &[(String, String)],
+    progress: Progress,
+) -> Result<Model> {
+    let draft = setup.draft.as_ref().filter(|name| *name != "lookup");
+    let options = setup.device.options(json!({
+        "contextLength": setup.context,
+        "chatTemplate": setup.chat_template.as_deref().map(read_text).transpose()?,
+        "maxConcurrent": max_concurrent,
+        "draft": setup.draft.as_ref().map(|_| if draft.is_some() { "model" } else { "lookup" }),
+        "adapters": Vec::from_iter(adapters.iter().map(|(name, _)| name)),
+    }))?;
+    let draft = draft.map(|name| ModelFiles::find(name, progress)).transpose()?;
+    let adapters: Vec<_> =
+        adapters.iter().map(|(_, file)| ModelFiles::find(file, progress)).collect::<Result<_>>()?;
+    let model = ModelFiles::find(name, progress)?.open(&options, draft.as_ref(), &adapters)?;
+    model.parts.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
+    if setup.device.mlock {
+        system::lock_memory()?;
+    }
+    Ok(model)
 }
 
 impl Chat {
@@ -74,28 +104,10 @@ impl Chat {
         if let Some(text) = &args.system {
             history.splice(..system_messages(&history), [json!({ "role": "system", "content": text })]);
         }
-        let load_options = LoadOptions {
-            draft: args
-                .draft
-                .as_ref()
-                .map(|name| if name == "lookup" { Drafting::Lookup } else { Drafting::Model }),
-            adapters: args.adapter.iter().cloned().collect(),
-            ..args.device.options(args.context, args.chat_template.as_deref().map(read_text).transpose()?)?
-        };
-        let mut find = |name: Option<&String>| name.map(|name| ModelFiles::find(name, progress)).transpose();
-        let (draft, adapter) =
-            (find(args.draft.as_ref().filter(|name| *name != "lookup"))?, find(args.adapter.as_ref())?);
-        let mut model = ModelFiles::find(&args.model, progress)?.open(
-            &load_options,
-            draft.as_ref(),
-            adapter.as_slice(),
-        )?;
+        let adapters: Vec<_> = args.adapter.iter().map(|file| (file.clone(), file.clone())).collect();
+        let mut model = open_model(&args.model, &args.setup, None, &adapters, progress)?;
         if let (false, Err(cause)) = (args.raw, &model.parts.template) {
             return Err(error!(Template, "{cause} (here, --raw and --chat-template do that)"));
-        }
-        model.parts.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
-        if args.device.mlock {
-            system::lock_memory()?;
         }
         session.iter().try_for_each(|session| session.restore(&mut model))?;
         Ok(Self { args, options, model, history, session })

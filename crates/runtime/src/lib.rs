@@ -14,6 +14,7 @@ mod layout;
 mod loader;
 mod memory;
 mod model;
+pub mod openai;
 mod options;
 mod pace;
 mod placement;

@@ -49,16 +49,20 @@ impl Reply {
         message
     }
 
+    pub fn finish_name(&self) -> &'static str {
+        match self.finish_reason {
+            FinishReason::End if !self.tool_calls.is_empty() => "tool_calls",
+            FinishReason::End | FinishReason::Stop => "stop",
+            FinishReason::Length => "length",
+        }
+    }
+
     /// The `Reply` of the npm package.
     pub fn to_json(&self) -> Value {
         let mut reply = json!({
             "text": self.text,
             "tokens": self.tokens,
-            "finishReason": match self.finish_reason {
-                FinishReason::End if !self.tool_calls.is_empty() => "tool_calls",
-                FinishReason::End | FinishReason::Stop => "stop",
-                FinishReason::Length => "length",
-            },
+            "finishReason": self.finish_name(),
             "usage": {
                 "promptTokens": self.prompt_tokens,
                 "cachedTokens": self.cached_tokens,

@@ -12,7 +12,9 @@ use minnow_cpu::{Cpu, Isa};
 use minnow_engine::{Token, error, try_filled};
 use minnow_runtime::{
     BackendChoice, Devices, EmbedOptions, Event, Input, LoadOptions, Model, Request, RequestId,
-    TokenizeOptions, parse_json,
+    TokenizeOptions,
+    openai::{Completion, Embeddings},
+    parse_json,
 };
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
@@ -150,7 +152,7 @@ impl Loader {
         let (mut model, woken) =
             (Model::new(self.loader.finish()?, &self.options, clock), Arc::<Woken>::default());
         model.waker = Arc::clone(&woken).into();
-        Ok(Engine { model, woken })
+        Ok(Engine { model, woken, completions: Vec::new() })
     }
 
     #[wasm_bindgen(js_name = draftFor)]
@@ -168,6 +170,8 @@ impl Loader {
 pub struct Engine {
     model: Model,
     woken: Arc<Woken>,
+    /// The requests that came in OpenAI's shape.
+    completions: Vec<(RequestId, Completion)>,
 }
 
 #[wasm_bindgen]
@@ -208,12 +212,46 @@ impl Engine {
     }
 
     /// Starts nothing, and returns false, if the request needs grammars and there are none yet.
-    pub fn start(&mut self, id: RequestId, input: &str, options: &str) -> Result<bool, Thrown> {
-        let request = request(input, options)?;
+    ///
+    /// With an `endpoint` of OpenAI's, `input` is the whole body.
+    pub fn start(
+        &mut self,
+        id: RequestId,
+        input: &str,
+        options: &str,
+        endpoint: Option<String>,
+    ) -> Result<bool, Thrown> {
+        let (completion, request) = match endpoint {
+            Some(endpoint) => {
+                let (body, name, now) =
+                    (parse_json(input)?, &self.model.parts.architecture, clock() / 1000.0);
+                let (completion, request) =
+                    Completion::read(endpoint == "chat", &body, name, random(), now as u64)?;
+                (Some((id, completion)), request)
+            }
+            None => (None, request(input, options)?),
+        };
         if request.is_constrained() && self.model.compiler.is_none() {
             return Ok(false);
         }
-        Ok(self.model.start(id, request).map(|()| true)?)
+        self.model.start(id, request)?;
+        self.completions.extend(completion);
+        Ok(true)
+    }
+
+    /// The texts in a request of OpenAI's shape.
+    #[wasm_bindgen(js_name = textsToEmbed)]
+    pub fn texts_to_embed(&self, body: &str) -> Result<Vec<String>, Thrown> {
+        Ok(Embeddings::read(&parse_json(body)?, "")?.texts)
+    }
+
+    /// The reply to that request. `joined` has its texts' vectors, one after another.
+    #[wasm_bindgen(js_name = embeddingsReply)]
+    pub fn embeddings_reply(&self, body: &str, joined: &[f32]) -> Result<String, Thrown> {
+        let request = Embeddings::read(&parse_json(body)?, &self.model.parts.architecture)?;
+        let vectors: Vec<_> =
+            joined.chunks((joined.len() / request.texts.len()).max(1)).map(Vec::from).collect();
+        Ok(request.finish(&vectors, &self.model.parts.tokenizer)?.to_string())
     }
 
     #[wasm_bindgen(js_name = startSaving)]
@@ -244,6 +282,7 @@ impl Engine {
 
     pub fn cancel(&mut self, id: RequestId) {
         self.model.cancel(id);
+        self.completions.retain(|(other, _)| *other != id);
     }
 
     #[wasm_bindgen(js_name = isIdle)]
@@ -260,24 +299,52 @@ impl Engine {
     /// A list of messages.
     pub fn step(&mut self) -> String {
         self.woken.0.store(false, Relaxed);
-        to_messages(self.model.step())
+        let events = self.model.step();
+        self.messages(events)
     }
 
     /// Fails every request, since a lost device could not be replaced. Gives a list of messages.
     pub fn abandon(&mut self, cause: &str) -> String {
         let error =
             error!(DeviceLost, "the GPU device was lost, and the model could not be loaded again: {cause}");
-        to_messages(self.model.abandon(&error))
+        let events = self.model.abandon(&error);
+        self.messages(events)
+    }
+
+    fn messages(&mut self, events: Vec<Event>) -> String {
+        let mut messages = Vec::new();
+        for event in events {
+            let Some(at) = self.completions.iter().position(|(id, _)| Some(*id) == event.request()) else {
+                messages.push(to_message(event));
+                continue;
+            };
+            let (id, completion) = &mut self.completions[at];
+            let values = match &event {
+                Event::Done(_, Ok(reply)) => completion.finish(reply, &self.model.parts.tokenizer),
+                other => completion.chunk(other).into_iter().collect(),
+            };
+            messages.extend(
+                values.into_iter().map(|value| json!({ "type": "openai", "id": id, "value": value })),
+            );
+            if let Event::Done(..) = event {
+                self.completions.swap_remove(at);
+                messages.push(to_message(event));
+            }
+        }
+        Value::Array(messages).to_string()
     }
 }
 
-fn request(input: &str, options: &str) -> Result<Request, Thrown> {
-    let seed = (js_sys::Math::random() * (1u64 << 53) as f64) as u64;
-    Ok(Request::from_json(&parse_json(input)?, &parse_json(options)?, seed)?)
+fn random() -> u64 {
+    (js_sys::Math::random() * (1u64 << 53) as f64) as u64
 }
 
-fn to_messages(events: Vec<Event>) -> String {
-    let message = |event| match event {
+fn request(input: &str, options: &str) -> Result<Request, Thrown> {
+    Ok(Request::from_json(&parse_json(input)?, &parse_json(options)?, random())?)
+}
+
+fn to_message(event: Event) -> Value {
+    match event {
         Event::Token(id, text) => json!({ "type": "text", "id": id, "text": text }),
         Event::Reasoning(id, text) => json!({ "type": "reasoning", "id": id, "text": text }),
         Event::ToolCall { id, index, call_id, name, arguments } => {
@@ -291,6 +358,5 @@ fn to_messages(events: Vec<Event>) -> String {
             json!({ "type": "error", "id": id, "code": error.code.as_str(), "message": error.message })
         }
         Event::DeviceLost(_) => json!({ "type": "lost" }),
-    };
-    events.into_iter().map(message).collect::<Value>().to_string()
+    }
 }

@@ -4,6 +4,7 @@ import type { Entry } from "../../entries.js";
 import type { Delivery } from "../../protocol.js";
 import { toMinnowError } from "../failure.js";
 import type { Bindings } from "../module.js";
+import { inPlace } from "../scope.js";
 import { damagedBlocks, readHeaders, verify } from "./checks.js";
 import { download } from "./download.js";
 import { MemoryPart, type Part, storing } from "./part.js";
@@ -136,11 +137,12 @@ async function useStore<T>(order: Order, slot: Slot, use: (shards: Shard[]) => P
 
 /** Runs `use` on the shards, with their `id` in the store if they are there. It may run again, on a new download. */
 export async function withShards<T>(
-  { files, headers, cache, refresh }: Delivery,
+  { files: given, headers, cache, refresh }: Delivery,
   digests: string[],
   courier: Courier,
   use: (shards: Shard[], id?: string) => Promise<T>,
 ): Promise<T> {
+  const files = inPlace(given, courier.bindings);
   if (files.kind === "blobs") {
     const shards = files.blobs.map(blobShard);
     ensureOneEach(digests, shards.length);

@@ -1,13 +1,14 @@
 // Says what a model will cost, from its headers alone.
 
 import { BLOCK_BYTES, measure, readEntry, shardFile } from "../../entries.js";
-import { folderName } from "../../opfs.js";
+import { folderName } from "../../names.js";
 import type { Delivery } from "../../protocol.js";
 import type { Inspection } from "../../types.js";
 import type { Options } from "../../wasm/plain.js";
 import { toMinnowError } from "../failure.js";
 import { findAdapter } from "../gpu.js";
 import type { Bindings } from "../module.js";
+import { inPlace } from "../scope.js";
 import { readHeaders } from "./checks.js";
 import { isStale } from "./files.js";
 import { lackOfRoom } from "./room.js";
@@ -71,7 +72,7 @@ async function findShards(
 }
 
 export async function inspect(delivery: Delivery, options: Options, bindings: Bindings): Promise<Inspection> {
-  const { files } = delivery;
+  const files = inPlace(delivery.files, bindings);
   const found =
     files.kind === "blobs"
       ? {

@@ -2,6 +2,7 @@
 
 import { BLOCK_BYTES } from "../../entries.js";
 import { isNamed, openFolder, whenUnlocked } from "../../opfs.js";
+import { system } from "../../system.js";
 
 const PROBE_FILE = "probe";
 
@@ -39,13 +40,15 @@ async function probe(most: number): Promise<number> {
 /** Why `bytes` more do not fit, if they do not. Chromium's estimate hides the real quota, so this also tries. */
 export async function lackOfRoom(bytes: number): Promise<string | undefined> {
   if (bytes <= 0) return undefined;
-  const { quota = Number.POSITIVE_INFINITY, usage = 0 } = await navigator.storage
-    .estimate()
+  const { quota = Number.POSITIVE_INFINITY, usage = 0 } = await system()
+    .storage.estimate()
     .catch(() => ({}) as StorageEstimate);
   const estimate = Math.max(0, quota - usage);
   const free =
     estimate < bytes
       ? estimate
-      : await navigator.locks.request(`minnow/${PROBE_FILE}`, () => probe(bytes)).catch(() => bytes);
+      : await system()
+          .locks.request(`minnow/${PROBE_FILE}`, () => probe(bytes))
+          .catch(() => bytes);
   return free < bytes ? `the model needs ${bytes} more bytes of storage, and ${free} are free` : undefined;
 }

@@ -11,7 +11,10 @@ import {
   shardFile,
 } from "../../entries.js";
 import { MinnowError } from "../../errors.js";
-import { folderName, isNamed, openFolder, whenUnlocked } from "../../opfs.js";
+import { folderName } from "../../names.js";
+import { isNamed, openFolder, whenUnlocked } from "../../opfs.js";
+import { system } from "../../system.js";
+import { hasSyncHandles } from "../scope.js";
 import { cannotStore, StoredPart, storing, writeAt } from "./part.js";
 import { lackOfRoom } from "./room.js";
 
@@ -21,7 +24,7 @@ const RESUME_WITHIN_MS = 7 * 24 * 3600 * 1000;
 /** There is none where the browser has no storage, as in a private window. */
 export async function openStore(create: boolean): Promise<FileSystemDirectoryHandle | undefined> {
   try {
-    const isUsable = navigator.locks && "createSyncAccessHandle" in FileSystemFileHandle.prototype;
+    const isUsable = system().locks && hasSyncHandles();
     return isUsable ? await openFolder([MODELS_FOLDER], create) : undefined;
   } catch {
     return undefined;
@@ -47,7 +50,7 @@ export class Slot {
     const root = await openStore(true);
     if (!root) return use(undefined);
     const slot = new Slot(root, await folderName(key), key);
-    return navigator.locks.request(lockName(slot.id), async () => {
+    return system().locks.request(lockName(slot.id), async () => {
       slot.entry = await root.getDirectoryHandle(slot.id).then(readEntry, () => undefined);
       return use(slot).finally(() => slot.#close([...slot.#files.keys()]));
     });
@@ -152,7 +155,7 @@ export class Slot {
     const ids = [];
     for await (const id of this.#root.keys()) ids.push(id);
     for (const id of ids)
-      await navigator.locks.request(
+      await system().locks.request(
         lockName(id),
         { ifAvailable: true },
         (lock) => lock && removeIfAbandoned(id),

@@ -125,7 +125,9 @@ export class Transfer {
     const guarded = headers.filter(([name]) => name === "authorization");
     if (guarded.length === headers.length) return send(headers, "follow");
     const response = await send(headers, "manual");
-    return response.type === "opaqueredirect" ? send(guarded, "follow") : response;
+    // Node shows a redirect's status, and a browser hides it.
+    const isRedirect = response.type === "opaqueredirect" || Math.floor(response.status / 100) === 3;
+    return isRedirect ? send(guarded, "follow") : response;
   }
 
   async #patiently<T>(step: Promise<T>): Promise<T> {

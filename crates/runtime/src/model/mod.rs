@@ -52,6 +52,20 @@ pub enum Event {
     DeviceLost(Error),
 }
 
+impl Event {
+    pub fn request(&self) -> Option<RequestId> {
+        match self {
+            Self::Token(id, _)
+            | Self::Reasoning(id, _)
+            | Self::ToolCall { id, .. }
+            | Self::Copied(id, _)
+            | Self::Done(id, _)
+            | Self::Embedded(id, _) => Some(*id),
+            Self::DeviceLost(_) => None,
+        }
+    }
+}
+
 pub struct Model {
     pub parts: Parts,
     /// Woken when another [`step`](Self::step) is worthwhile. Only a browser's GPU makes a caller wait for it.

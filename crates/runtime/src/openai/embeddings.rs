@@ -1,0 +1,57 @@
+//! Reads a request for embeddings, and writes its reply.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use minnow_engine::{Result, error, tokenizer::Tokenizer};
+use serde_json::{Value, json};
+
+use super::ignore_bookkeeping;
+use crate::fields::{Fields, one_or_more, wrong};
+
+const MAX_TEXTS: usize = 2048;
+
+pub struct Embeddings {
+    pub texts: Vec<String>,
+    model: String,
+    is_base64: bool,
+    dimensions: Option<usize>,
+}
+
+impl Embeddings {
+    pub fn read(body: &Value, name: &str) -> Result<Self> {
+        let mut fields = Fields::new(body, "the request", "field")?;
+        ignore_bookkeeping(&mut fields);
+        let texts = fields.read("input", "a string, or a list of 1 to 2048 strings", |input| {
+            one_or_more(input, |text| Some(text.to_owned()))
+                .filter(|all| (1..=MAX_TEXTS).contains(&all.len()))
+        })?;
+        let request = Self {
+            texts: texts.ok_or_else(|| error!(InvalidArgument, "input is missing"))?,
+            model: fields.text("model")?.unwrap_or(name).into(),
+            is_base64: fields.choice("encoding_format", &["float", "base64"])? == Some("base64"),
+            dimensions: fields.count("dimensions", 1..=i64::MAX)?,
+        };
+        fields.finish().map(|()| request)
+    }
+
+    pub fn finish(&self, vectors: &[Vec<f32>], tokenizer: &Tokenizer) -> Result<Value> {
+        // Only some models are trained so that a vector may be cut, and a file does not say which.
+        let length = vectors.first().map_or(0, Vec::len);
+        if let Some(asked) = self.dimensions.filter(|&asked| asked != length) {
+            return Err(wrong("dimensions", &format!("the model's {length}"), &asked.into()));
+        }
+        let entry = |(index, vector): (usize, &Vec<f32>)| {
+            let embedding = match self.is_base64 {
+                true => STANDARD.encode(Vec::from_iter(vector.iter().flat_map(|x| x.to_le_bytes()))).into(),
+                false => Value::from(&vector[..]),
+            };
+            json!({ "object": "embedding", "index": index, "embedding": embedding })
+        };
+        let tokens: usize = self.texts.iter().map(|text| tokenizer.encode_document(text).len()).sum();
+        Ok(json!({
+            "object": "list",
+            "model": self.model,
+            "data": vectors.iter().enumerate().map(entry).collect::<Value>(),
+            "usage": { "prompt_tokens": tokens, "total_tokens": tokens },
+        }))
+    }
+}

@@ -1,0 +1,144 @@
+// minnow-llm/ai-sdk: a provider for Vercel's AI SDK.
+
+import type {
+  EmbeddingModelV3,
+  LanguageModelV3,
+  LanguageModelV3Content,
+  LanguageModelV3GenerateResult,
+  LanguageModelV3StreamPart,
+} from "@ai-sdk/provider";
+import { toRequest } from "./ai-sdk/request.js";
+import { LazyModel } from "./lazy.js";
+import { withAnySignal } from "./requests.js";
+import type { GenerateOptions, LoadOptions, Message, Model, ModelSource, Reply } from "./types.js";
+
+export interface Unloadable {
+  /** Frees the model, unless it was given already loaded. The next call loads it again. */
+  unload(): Promise<void>;
+}
+
+export interface MinnowProvider {
+  /** A source is loaded at the first call. */
+  (model: ModelSource | Model, options?: LoadOptions): LanguageModelV3 & Unloadable;
+  embeddingModel(model: ModelSource | Model, options?: LoadOptions): EmbeddingModelV3 & Unloadable;
+}
+
+function identity(source: ModelSource | Model, lazy: LazyModel) {
+  // The id goes into logs, and a query may hold a secret.
+  const modelId = typeof source === "string" ? source.replace(/\?.*/s, "") : "local";
+  return { specificationVersion: "v3", provider: "minnow", modelId, unload: () => lazy.unload() } as const;
+}
+
+function ending({
+  finishReason: raw,
+  usage,
+}: Reply): Pick<LanguageModelV3GenerateResult, "finishReason" | "usage"> {
+  const { promptTokens: total, cachedTokens: cacheRead, completionTokens } = usage;
+  return {
+    finishReason: { unified: raw === "tool_calls" ? "tool-calls" : raw, raw },
+    usage: {
+      inputTokens: { total, noCache: total - cacheRead, cacheRead, cacheWrite: undefined },
+      outputTokens: { total: completionTokens, text: undefined, reasoning: undefined },
+    },
+  };
+}
+
+function callsOf({ toolCalls = [] }: Reply) {
+  return toolCalls.map(
+    (call) =>
+      ({
+        type: "tool-call",
+        toolCallId: call.id,
+        toolName: call.name,
+        input: JSON.stringify(call.arguments),
+      }) as const,
+  );
+}
+
+async function streamParts(
+  model: Model,
+  messages: Message[],
+  options: GenerateOptions,
+  emit: (part: LanguageModelV3StreamPart) => void,
+): Promise<void> {
+  const open = new Map<string, "text" | "reasoning" | "tool-input">();
+  const say = (kind: "text" | "reasoning", delta: string) => {
+    if (!open.has(kind)) emit({ type: `${kind}-start`, id: kind });
+    open.set(kind, kind);
+    emit({ type: `${kind}-delta`, id: kind, delta });
+  };
+  const stream = model.stream(messages, {
+    ...options,
+    onReasoning: (delta) => say("reasoning", delta),
+    onToolCall({ id, name, arguments: delta }) {
+      if (!open.has(id)) emit({ type: "tool-input-start", id, toolName: name });
+      open.set(id, "tool-input");
+      emit({ type: "tool-input-delta", id, delta });
+    },
+  });
+  for await (const piece of stream) say("text", piece);
+  const reply = await stream.reply;
+  for (const [id, kind] of open) emit({ type: `${kind}-end`, id });
+  for (const call of callsOf(reply)) emit(call);
+  emit({ type: "finish", ...ending(reply) });
+}
+
+function languageModel(source: ModelSource | Model, loadOptions?: LoadOptions): LanguageModelV3 & Unloadable {
+  const lazy = new LazyModel(source, loadOptions);
+  return {
+    ...identity(source, lazy),
+    supportedUrls: {},
+    async doGenerate(call) {
+      const { messages, options, warnings } = toRequest(call);
+      const reply = await (await lazy.get(options)).generate(messages, options);
+      const content: LanguageModelV3Content[] = [
+        { type: "reasoning", text: reply.reasoning ?? "" } as const,
+        { type: "text", text: reply.text } as const,
+      ].filter(({ text }) => text !== "");
+      return { content: [...content, ...callsOf(reply)], ...ending(reply), warnings };
+    },
+    async doStream(call) {
+      const { messages, options, warnings } = toRequest(call);
+      const [model, leaving] = [await lazy.get(options), new AbortController()];
+      const stream = new ReadableStream<LanguageModelV3StreamPart>({
+        start(queue) {
+          const emit = (part: LanguageModelV3StreamPart) =>
+            void (leaving.signal.aborted || queue.enqueue(part));
+          emit({ type: "stream-start", warnings });
+          void withAnySignal([options.signal, leaving.signal], (signal) =>
+            streamParts(model, messages, { ...options, signal }, emit),
+          )
+            // The SDK knows an abort by the stream's failing with its reason.
+            .catch((error: unknown) =>
+              options.signal?.aborted ? Promise.reject(error) : emit({ type: "error", error }),
+            )
+            .then(
+              () => leaving.signal.aborted || queue.close(),
+              (error: unknown) => queue.error(error),
+            );
+        },
+        cancel: (reason) => leaving.abort(reason),
+      });
+      return { stream };
+    },
+  };
+}
+
+function embeddingModel(
+  source: ModelSource | Model,
+  loadOptions?: LoadOptions,
+): EmbeddingModelV3 & Unloadable {
+  const lazy = new LazyModel(source, loadOptions);
+  return {
+    ...identity(source, lazy),
+    maxEmbeddingsPerCall: undefined,
+    supportsParallelCalls: false,
+    async doEmbed({ values, abortSignal: signal, providerOptions }) {
+      const model = await lazy.get({ signal });
+      const vectors = await model.embed(values, { ...providerOptions?.minnow, ...(signal && { signal }) });
+      return { embeddings: vectors.map((vector) => [...vector]), warnings: [] };
+    },
+  };
+}
+
+export const minnow: MinnowProvider = Object.assign(languageModel, { embeddingModel });

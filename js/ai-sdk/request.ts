@@ -1,0 +1,72 @@
+// Turns a call from the AI SDK into an input and options.
+
+import type {
+  LanguageModelV3CallOptions,
+  LanguageModelV3Message,
+  LanguageModelV3ToolResultOutput,
+  SharedV3Warning,
+} from "@ai-sdk/provider";
+import { invalid } from "../arguments.js";
+import type { GenerateOptions, Message, ToolCall } from "../types.js";
+
+function refuse(type: string): never {
+  throw invalid(`Minnow's models read only text, and a message has a part of the type "${type}"`);
+}
+
+function resultText(output: LanguageModelV3ToolResultOutput): string {
+  switch (output.type) {
+    case "text":
+    case "error-text":
+      return output.value;
+    case "json":
+    case "error-json":
+      return JSON.stringify(output.value);
+    case "execution-denied":
+      return output.reason ?? "The call was not allowed.";
+    case "content":
+      return output.value.map((part) => (part.type === "text" ? part.text : refuse(part.type))).join("\n");
+  }
+}
+
+function toMessages({ role, content }: LanguageModelV3Message): Message[] {
+  if (role === "system") return [{ role, content }];
+  const [texts, thoughts, toolCalls, results]: [string[], string[], ToolCall[], Message[]] = [[], [], [], []];
+  for (const part of content) {
+    if (part.type === "text") texts.push(part.text);
+    else if (part.type === "reasoning") thoughts.push(part.text);
+    else if (part.type === "tool-call")
+      toolCalls.push({ id: part.toolCallId, name: part.toolName, arguments: part.input });
+    else if (part.type === "tool-result")
+      results.push({ role: "tool", content: resultText(part.output), toolCallId: part.toolCallId });
+    else if (part.type !== "tool-approval-response") refuse(part.type);
+  }
+  const message: Message = {
+    role,
+    content: texts.join(role === "user" ? "\n" : ""),
+    ...(thoughts.length > 0 && { reasoning: thoughts.join("") }),
+    ...(toolCalls.length > 0 && { toolCalls }),
+  };
+  return role === "tool" ? results : [message, ...results];
+}
+
+export function toRequest(call: LanguageModelV3CallOptions) {
+  const { temperature, topP, topK, presencePenalty, frequencyPenalty, seed, responseFormat, toolChoice } =
+    call;
+  const warnings: SharedV3Warning[] = [];
+  const tools = (call.tools ?? []).flatMap((tool) => {
+    if (tool.type === "function")
+      return { name: tool.name, description: tool.description, parameters: tool.inputSchema };
+    warnings.push({ type: "unsupported", feature: `the provider's tool ${tool.id}` });
+    return [];
+  });
+  const options = {
+    ...{ temperature, topP, topK, presencePenalty, frequencyPenalty, seed, tools },
+    maxTokens: call.maxOutputTokens,
+    stop: call.stopSequences,
+    signal: call.abortSignal,
+    schema: responseFormat?.type === "json" ? (responseFormat.schema ?? true) : undefined,
+    toolChoice: toolChoice?.type === "tool" ? { name: toolChoice.toolName } : toolChoice?.type,
+    ...call.providerOptions?.minnow,
+  } as GenerateOptions;
+  return { messages: call.prompt.flatMap(toMessages), options, warnings };
+}

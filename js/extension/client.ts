@@ -1,0 +1,75 @@
+// A `Model` whose calls go through a port to the offscreen document.
+
+import { splitOptions } from "../arguments.js";
+import { Caller } from "../caller.js";
+import { MinnowError, messageOf } from "../errors.js";
+import { createModel } from "../model.js";
+import type { Answer, Call, Cancel } from "../protocol.js";
+import type { LoadOptions, Model } from "../types.js";
+import { ensureHost } from "./offscreen.js";
+
+export const PORT_NAME = "minnow-llm/1";
+
+/** Chrome stops a service worker after 30 seconds with no event or call, and a long prompt is silent for longer. */
+const KEEP_ALIVE_MS = 20_000;
+
+class PortCaller extends Caller {
+  /** It is opened by the first call, and again by the first after it closes. */
+  #port: Promise<chrome.runtime.Port> | undefined;
+  #keepAlive: ReturnType<typeof setInterval> | undefined;
+
+  async #open(): Promise<chrome.runtime.Port> {
+    await ensureHost();
+    const port = chrome.runtime.connect({ name: PORT_NAME });
+    port.onMessage.addListener((message: Answer) => this.hear(message));
+    port.onDisconnect.addListener(() => this.#lose(chrome.runtime.lastError?.message ?? "it was closed"));
+    return port;
+  }
+
+  #lose(cause: unknown): void {
+    this.#port = undefined;
+    const message = `the offscreen document is gone (${messageOf(cause)}); try again, and check that it calls hostModel`;
+    this.rejectAll(cause instanceof MinnowError ? cause : new MinnowError("backend-unavailable", message));
+  }
+
+  protected send(message: Call | Cancel): void {
+    this.#port ??= this.#open();
+    const opening = this.#port;
+    opening
+      .then((port) => port.postMessage(message))
+      .catch((cause: unknown) => this.#port === opening && this.#lose(cause));
+  }
+
+  protected override setBusy(isBusy: boolean): void {
+    if (!isBusy) clearInterval(this.#keepAlive);
+    const needsTimer = isBusy && typeof document === "undefined";
+    this.#keepAlive = needsTimer
+      ? (this.#keepAlive ?? setInterval(() => chrome.runtime.getPlatformInfo(), KEEP_ALIVE_MS))
+      : undefined;
+  }
+
+  async dispose(): Promise<void> {
+    this.refusal = new MinnowError("disposed", "the model was disposed; connect again");
+    this.rejectAll(this.refusal);
+    await this.#port?.then((port) => port.disconnect()).catch(() => undefined);
+  }
+}
+
+/** Resolves once the host has loaded its model. Disposing of the result ends only this client's requests. */
+export async function connectModel(options?: Pick<LoadOptions, "signal" | "onProgress">): Promise<Model> {
+  const [signal, { onProgress }] = splitOptions(options);
+  if (typeof chrome === "undefined" || !chrome.runtime?.id)
+    throw new MinnowError(
+      "backend-unavailable",
+      "connectModel works only in an extension; elsewhere, use load",
+    );
+  const caller = new PortCaller();
+  if (!location.href.startsWith(chrome.runtime.getURL("")))
+    caller.whyNotSaving = "a content script has its page's storage, and not the extension's";
+  try {
+    return createModel(caller, await caller.call("attach", null, { signal, onProgress }));
+  } catch (error) {
+    void caller.dispose();
+    throw error;
+  }
+}

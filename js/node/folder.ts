@@ -1,0 +1,90 @@
+// As much of the origin private file system as Minnow uses, on a real folder.
+
+import { node } from "./builtins.js";
+
+const fs = () => node().getBuiltinModule("node:fs");
+
+const NAMES: Record<string, string> = {
+  ENOENT: "NotFoundError",
+  ENOSPC: "QuotaExceededError",
+  EDQUOT: "QuotaExceededError",
+  EFBIG: "QuotaExceededError",
+  EBUSY: "NoModificationAllowedError",
+};
+
+/** Throws as a browser would. */
+function translated<T>(action: () => T): T {
+  try {
+    return action();
+  } catch (cause) {
+    const { code = "", message } = cause as NodeJS.ErrnoException;
+    throw new DOMException(message, NAMES[code] ?? "UnknownError");
+  }
+}
+
+function readPart(path: string, start: number, end: number): Uint8Array<ArrayBuffer> {
+  return translated(() => {
+    const [file, bytes] = [fs().openSync(path, "r"), new Uint8Array(end - start)];
+    try {
+      let filled = 0;
+      for (let count = -1; count !== 0; filled += count)
+        count = fs().readSync(file, bytes, filled, bytes.length - filled, start + filled);
+      return filled === bytes.length ? bytes : bytes.slice(0, filled);
+    } finally {
+      fs().closeSync(file);
+    }
+  });
+}
+
+/** Node's own `openAsBlob` stops at 4 GiB. */
+export function openBlob(path: string): File {
+  const stats = translated(() => fs().statSync(path));
+  if (!stats.isFile()) throw new DOMException(`${path} is not a file`, "TypeMismatchError");
+  return {
+    size: stats.size,
+    lastModified: stats.mtimeMs,
+    text: async () => new TextDecoder().decode(readPart(path, 0, stats.size)),
+    slice: (start: number, end: number) => ({ arrayBuffer: async () => readPart(path, start, end).buffer }),
+  } as File;
+}
+
+function fileHandle(path: string) {
+  return {
+    getFile: async () => openBlob(path),
+    /** Node closes what a worker leaves open. */
+    async createSyncAccessHandle() {
+      const file = translated(() => fs().openSync(path, "r+"));
+      return {
+        getSize: () => fs().fstatSync(file).size,
+        read: (into: Uint8Array, { at }: { at: number }) => fs().readSync(file, into, 0, into.length, at),
+        write: (bytes: Uint8Array, { at }: { at: number }) =>
+          translated(() => fs().writeSync(file, bytes, 0, bytes.length, at)),
+        truncate: (size: number) => translated(() => fs().ftruncateSync(file, size)),
+        flush: () => fs().fsyncSync(file),
+        close: () => fs().closeSync(file),
+      };
+    },
+  };
+}
+
+export function openDirectory(path: string, create: boolean): FileSystemDirectoryHandle {
+  translated(() => (create ? fs().mkdirSync(path, { recursive: true, mode: 0o700 }) : fs().statSync(path)));
+  const names = () => translated(() => fs().readdirSync(path));
+  const handle = {
+    getDirectoryHandle: async (name: string, { create = false } = {}) =>
+      openDirectory(`${path}/${name}`, create),
+    async getFileHandle(name: string, { create = false } = {}) {
+      translated(() => fs().closeSync(fs().openSync(`${path}/${name}`, create ? "a" : "r")));
+      return fileHandle(`${path}/${name}`);
+    },
+    removeEntry: async (name: string) =>
+      translated(() => fs().rmSync(`${path}/${name}`, { recursive: true })),
+    async *keys() {
+      yield* names();
+    },
+    async *values() {
+      yield* names().map((name) => fileHandle(`${path}/${name}`));
+    },
+  };
+  return handle as unknown as FileSystemDirectoryHandle;
+}

@@ -1,0 +1,30 @@
+// Node's stand-in for `navigator`.
+
+import type { System } from "../system.js";
+import { node } from "./builtins.js";
+import { openDirectory } from "./folder.js";
+import { locksFor } from "./locks.js";
+
+/** Beside the command's downloads. */
+function storeFolder(): string {
+  const [{ env }, { resolve }] = [node(), node().getBuiltinModule("node:path")];
+  const cache = () =>
+    env.XDG_CACHE_HOME || env.LOCALAPPDATA || resolve(node().getBuiltinModule("node:os").homedir(), ".cache");
+  return resolve(env.MINNOW_CACHE || resolve(cache(), "minnow"), "store");
+}
+
+export function nodeSystem(): System {
+  const folder = storeFolder();
+  const storage = {
+    getDirectory: async () => openDirectory(folder, true),
+    async estimate() {
+      openDirectory(folder, true);
+      const { blocks, bavail, bsize } = node().getBuiltinModule("node:fs").statfsSync(folder);
+      return { quota: blocks * bsize, usage: (blocks - bavail) * bsize };
+    },
+    persist: async () => true,
+    persisted: async () => true,
+  };
+  const hardwareConcurrency = node().getBuiltinModule("node:os").availableParallelism();
+  return { hardwareConcurrency, locks: locksFor(folder), storage };
+}

@@ -1,0 +1,61 @@
+// OpenAI's methods on a model. The engine reads and writes the shapes, as it does for `minnow serve`.
+
+import { splitOptions, toJson } from "./arguments.js";
+import type { Caller } from "./caller.js";
+import { embed } from "./embed.js";
+import type { OpenAiShapes, RequestOptions } from "./openai-types.js";
+import { sendRequest, withAnySignal } from "./requests.js";
+import { createStream } from "./stream.js";
+
+async function complete(
+  caller: Caller,
+  endpoint: "chat" | "text",
+  body: { stream?: boolean | null } | undefined,
+  options: RequestOptions | undefined,
+): Promise<unknown> {
+  const [[ownSignal], controller] = [splitOptions(options), new AbortController()];
+  const argument = { input: toJson(body), options: "null", streams: true, endpoint };
+  const send = (onOpenAi: (value: unknown) => void, leaving?: AbortSignal) =>
+    withAnySignal([ownSignal, controller.signal, leaving], (signal) =>
+      sendRequest(caller, argument, { signal, onOpenAi }),
+    );
+  if (!body?.stream) {
+    const values: unknown[] = [];
+    await send((value) => values.push(value));
+    return values[0];
+  }
+  // A request that is refused rejects here, and not in the loop.
+  return new Promise((resolve, reject) => {
+    const stream = createStream<Awaited<ReturnType<typeof send>>, unknown>(({ onText: enqueue, signal }) =>
+      send((chunk) => {
+        enqueue(chunk);
+        resolve(Object.assign(stream, { controller }));
+      }, signal),
+    );
+    stream.reply.catch(reject);
+  });
+}
+
+async function embedAll(
+  caller: Caller,
+  given: unknown,
+  options: RequestOptions | undefined,
+): Promise<unknown> {
+  const [[signal], body] = [splitOptions(options), toJson(given)];
+  const vectors = await embed(caller, await caller.call("textsToEmbed", body), signal && { signal });
+  return caller.call("embeddingsReply", { body, joined: vectors.flatMap((vector) => [...vector]) });
+}
+
+export function openAiShapes(caller: Caller): OpenAiShapes {
+  return {
+    chat: {
+      completions: {
+        create: (body: object, options?: RequestOptions) => complete(caller, "chat", body, options) as never,
+      },
+    },
+    completions: {
+      create: (body: object, options?: RequestOptions) => complete(caller, "text", body, options) as never,
+    },
+    embeddings: { create: (body, options) => embedAll(caller, body, options) as never },
+  };
+}

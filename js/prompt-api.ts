@@ -1,0 +1,100 @@
+// minnow-llm/prompt-api: the shape of Chrome's `LanguageModel`, with a model of the app's choice.
+
+import { hasLoader, isModel, LazyModel } from "./lazy.js";
+import { type Prompt, PromptSession, unsupported } from "./prompt-session.js";
+import { inspect } from "./store.js";
+import type { LoadOptions, Model, ModelSource, Progress } from "./types.js";
+
+export type { Prompt, PromptMessage, PromptOptions, PromptSession } from "./prompt-session.js";
+
+export interface CreateOptions {
+  temperature?: number;
+  topK?: number;
+  initialPrompts?: Prompt;
+  expectedInputs?: readonly { type: string; languages?: readonly string[] }[];
+  expectedOutputs?: readonly { type: string; languages?: readonly string[] }[];
+  /** Not supported. Use `tools` on a `Model`. */
+  tools?: readonly never[];
+  /** Gets a target of `downloadprogress` events, whose `loaded` goes from 0 to 1. */
+  monitor?: (monitor: EventTarget & { ondownloadprogress?: ((event: Event) => unknown) | null }) => void;
+  signal?: AbortSignal;
+}
+
+export interface LanguageModel {
+  availability(
+    options?: CreateOptions,
+  ): Promise<"unavailable" | "downloadable" | "downloading" | "available">;
+  create(options?: CreateOptions): Promise<PromptSession>;
+  params(): Promise<typeof PARAMS>;
+  /** Frees the model, unless it was given already loaded. Its sessions end with it. */
+  unload(): Promise<void>;
+}
+
+const PARAMS = { defaultTopK: 40, maxTopK: 128, defaultTemperature: 0.7, maxTemperature: 2 };
+
+function obstacle({
+  expectedInputs = [],
+  expectedOutputs = [],
+  tools = [],
+}: CreateOptions): string | undefined {
+  const other = [...expectedInputs, ...expectedOutputs].find(({ type }) => type !== "text");
+  return other ? `the type "${other.type}"` : tools.length > 0 ? "tools in this interface" : undefined;
+}
+
+/** Gives a function that reports a share of the download, if it is more than the last. */
+function monitoring(monitor: CreateOptions["monitor"]): (loaded: number) => void {
+  const target: Parameters<NonNullable<typeof monitor>>[0] = new EventTarget();
+  monitor?.(target);
+  let last = -1;
+  return (loaded) => {
+    if (!(loaded > last)) return;
+    last = loaded;
+    const event = Object.assign(new Event("downloadprogress"), { loaded, total: 1, lengthComputable: true });
+    target.dispatchEvent(event);
+    target.ondownloadprogress?.(event);
+  };
+}
+
+/** Its sessions share one model, which the first of them loads. */
+export function createLanguageModel(source: ModelSource | Model, loadOptions?: LoadOptions): LanguageModel {
+  const lazy = new LazyModel(source, loadOptions);
+  return {
+    async availability(options = {}) {
+      if (obstacle(options)) return "unavailable";
+      if (isModel(source) || lazy.state === "loaded") return "available";
+      if (lazy.state === "loading") return "downloading";
+      if (hasLoader(source)) return "downloadable";
+      const found = await inspect(source, loadOptions).catch(() => undefined);
+      return !found?.fits ? "unavailable" : found.downloadBytes > 0 ? "downloadable" : "available";
+    },
+
+    async create(options = {}) {
+      const {
+        temperature = PARAMS.defaultTemperature,
+        topK = PARAMS.defaultTopK,
+        initialPrompts,
+        signal,
+      } = options;
+      const refusal = obstacle(options);
+      if (refusal) throw unsupported(refusal);
+      if (!(temperature >= 0 && topK >= 1))
+        throw new RangeError("temperature must be 0 or more, and topK 1 or more");
+      const report = monitoring(options.monitor);
+      report(0);
+      // It reaches 1 only when the model is ready.
+      const onProgress = ({ phase, loaded, total }: Progress) =>
+        phase === "download" && report((0.99 * loaded) / total);
+      const sampling = {
+        temperature: Math.min(temperature, PARAMS.maxTemperature),
+        topK: Math.min(Math.floor(topK), PARAMS.maxTopK),
+      };
+      const session = new PromptSession(await lazy.get({ signal, onProgress }), sampling, signal);
+      report(1);
+      await session.append(initialPrompts ?? [], signal && { signal });
+      return session;
+    },
+
+    params: async () => ({ ...PARAMS }),
+    unload: () => lazy.unload(),
+  };
+}

@@ -1,0 +1,202 @@
+// A session with the shape of Chrome's `LanguageModel`.
+
+import { invalid, splitOptions } from "./arguments.js";
+import { MinnowError } from "./errors.js";
+import { type Stream, whenAborted, withAnySignal } from "./requests.js";
+import { afterReply } from "./session.js";
+import { createStream } from "./stream.js";
+import type { GenerateOptions, JsonSchema, Message, Model, Reply } from "./types.js";
+
+export interface PromptMessage {
+  role: "system" | "user" | "assistant";
+  content: string | readonly { type: string; value: unknown }[];
+  prefix?: boolean;
+}
+
+export type Prompt = string | readonly PromptMessage[];
+
+export interface PromptOptions {
+  responseConstraint?: Exclude<JsonSchema, boolean> | RegExp;
+  /** By default the model is also told the constraint. */
+  omitResponseConstraintInput?: boolean;
+  signal?: AbortSignal;
+}
+
+export function unsupported(what: string): DOMException {
+  return new DOMException(`Minnow does not support ${what}`, "NotSupportedError");
+}
+
+function toMessages(
+  prompt: Prompt,
+  { responseConstraint, omitResponseConstraintInput }: PromptOptions = {},
+): Message[] {
+  const given: Prompt = typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt;
+  if (!Array.isArray(given)) throw invalid("a prompt must be a string or a list of messages");
+  const messages = given.map(({ role, content, prefix }: PromptMessage): Message => {
+    if (prefix) throw unsupported("a prefix of the reply");
+    const parts = Array.isArray(content) ? content : [{ type: "text", value: content }];
+    const other = parts.find(({ type }) => type !== "text");
+    if (other) throw unsupported(`input of the type "${other.type}"`);
+    return { role, content: parts.map(({ value }) => value).join("") };
+  });
+  const last = messages.at(-1);
+  if (last && responseConstraint && !omitResponseConstraintInput) {
+    last.content +=
+      responseConstraint instanceof RegExp
+        ? `\n\nThe answer must match this regular expression: ${responseConstraint.source}`
+        : `\n\nThe answer must be JSON that fits this schema: ${JSON.stringify(responseConstraint)}`;
+  }
+  return messages;
+}
+
+function toShape(constraint: PromptOptions["responseConstraint"]): GenerateOptions {
+  if (!(constraint instanceof RegExp)) return constraint ? { schema: constraint } : {};
+  const flags = constraint.flags.replace(/[^is]/g, "");
+  // The whole answer must match in any case.
+  const source = constraint.source.replace(/^\^/, "").replace(/(?<!\\)((?:\\\\)*)\$$/, "$1");
+  return { regex: flags ? `(?${flags}:${source})` : source };
+}
+
+/** Chrome's name for it, which callers test for. */
+function asQuotaError(error: unknown): never {
+  const isOverflow = error instanceof MinnowError && error.code === "context-overflow";
+  throw isOverflow ? new DOMException(error.message, "QuotaExceededError") : error;
+}
+
+export class PromptSession extends EventTarget {
+  readonly temperature: number;
+  readonly topK: number;
+  oncontextoverflow: ((event: Event) => unknown) | null = null;
+  onquotaoverflow: ((event: Event) => unknown) | null = null;
+  readonly #model: Model;
+  readonly #ending = new AbortController();
+  #messages: readonly Message[] = [];
+  #usage = 0;
+  #queue: Promise<unknown> = Promise.resolve();
+
+  /** `signal` destroys it. */
+  constructor(
+    model: Model,
+    { temperature, topK }: { temperature: number; topK: number },
+    signal?: AbortSignal,
+  ) {
+    super();
+    [this.#model, this.temperature, this.topK] = [model, temperature, topK];
+    signal?.addEventListener("abort", () => this.#ending.abort(signal.reason), {
+      signal: this.#ending.signal,
+    });
+    this.addEventListener("contextoverflow", (event) => this.oncontextoverflow?.(event));
+    this.addEventListener("quotaoverflow", (event) => this.onquotaoverflow?.(event));
+  }
+
+  get contextUsage(): number {
+    return this.#usage;
+  }
+
+  get contextWindow(): number {
+    return this.#model.info.contextLength;
+  }
+
+  /** The earlier name of `contextUsage`. */
+  get inputUsage(): number {
+    return this.contextUsage;
+  }
+
+  /** The earlier name of `contextWindow`. */
+  get inputQuota(): number {
+    return this.contextWindow;
+  }
+
+  #inTurn<T>(signals: (AbortSignal | undefined)[], work: (signal: AbortSignal) => Promise<T>): Promise<T> {
+    const earlier = this.#queue;
+    const turn = withAnySignal([...signals, this.#ending.signal], async (signal) => {
+      await Promise.race([whenAborted(signal), earlier]);
+      return work(signal);
+    });
+    this.#queue = Promise.allSettled([earlier, turn]).then(() => undefined);
+    return turn;
+  }
+
+  /** Some templates refuse a conversation until a user has spoken, and then only the text is counted. */
+  #count(messages: readonly Message[]): Promise<number> {
+    const plainly = () =>
+      this.#model.countTokens({ prompt: messages.map(({ content }) => content).join("\n") });
+    if (messages.length === 0) return Promise.resolve(0);
+    return this.#model
+      .countTokens(messages)
+      .catch((error: unknown) =>
+        error instanceof MinnowError && error.code === "template" ? plainly() : Promise.reject(error),
+      );
+  }
+
+  async #answer(prompt: Prompt, options: PromptOptions | undefined, stream?: Stream): Promise<Reply> {
+    const [added, shape] = [toMessages(prompt, options), toShape(options?.responseConstraint)];
+    return this.#inTurn([splitOptions(options)[0], stream?.signal], async (signal) => {
+      const [messages, { temperature, topK }] = [[...this.#messages, ...added], this];
+      const pieces = this.#model.stream(messages, {
+        ...shape,
+        temperature,
+        topK,
+        overflow: "drop-oldest",
+        signal,
+      });
+      for await (const piece of pieces) stream?.onText(piece);
+      const reply = await pieces.reply;
+      // Otherwise the caller would parse half an answer.
+      if (options?.responseConstraint && reply.finishReason === "length")
+        throw new MinnowError("context-overflow", "the context was full before the answer was whole");
+      this.#messages = afterReply(messages, reply);
+      this.#usage = reply.usage.promptTokens + reply.usage.completionTokens;
+      if (reply.droppedMessages)
+        for (const type of ["contextoverflow", "quotaoverflow"]) this.dispatchEvent(new Event(type));
+      return reply;
+    }).catch(asQuotaError);
+  }
+
+  async prompt(prompt: Prompt, options?: PromptOptions): Promise<string> {
+    return (await this.#answer(prompt, options)).text;
+  }
+
+  promptStreaming(prompt: Prompt, options?: PromptOptions): ReadableStream<string> & AsyncIterable<string> {
+    return createStream((stream) => this.#answer(prompt, options, stream));
+  }
+
+  async append(prompt: Prompt, options?: Pick<PromptOptions, "signal">): Promise<undefined> {
+    const added = toMessages(prompt);
+    await this.#inTurn([splitOptions(options)[0]], async (signal) => {
+      const messages = [...this.#messages, ...added];
+      const [alone, together] = [await this.#count(added), await this.#count(messages)];
+      if (alone > this.contextWindow)
+        throw new DOMException(
+          `the input has ${alone} tokens, and the context ${this.contextWindow}`,
+          "QuotaExceededError",
+        );
+      signal.throwIfAborted();
+      [this.#messages, this.#usage] = [messages, Math.min(together, this.contextWindow)];
+    });
+  }
+
+  async measureContextUsage(prompt: Prompt, options?: PromptOptions): Promise<number> {
+    this.#ending.signal.throwIfAborted();
+    const [before, added] = [this.#messages, toMessages(prompt, options)];
+    return (await this.#count([...before, ...added])) - (await this.#count(before));
+  }
+
+  /** The earlier name of `measureContextUsage`. */
+  measureInputUsage(prompt: Prompt, options?: PromptOptions): Promise<number> {
+    return this.measureContextUsage(prompt, options);
+  }
+
+  async clone(options?: Pick<PromptOptions, "signal">): Promise<PromptSession> {
+    const [signal] = splitOptions(options);
+    return this.#inTurn([signal], async () => {
+      const twin = new PromptSession(this.#model, this, signal);
+      [twin.#messages, twin.#usage] = [this.#messages, this.#usage];
+      return twin;
+    });
+  }
+
+  destroy(): undefined {
+    this.#ending.abort(new DOMException("the session was destroyed", "InvalidStateError"));
+  }
+}

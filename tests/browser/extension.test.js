@@ -1,0 +1,170 @@
+// The example extension, unpacked in Chromium, with a content script and a test model added.
+
+import assert from "node:assert/strict";
+import { appendFileSync, cpSync, readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { launchChromium } from "../../scripts/lib/browser.js";
+import { serve } from "../../scripts/lib/server.js";
+import { root } from "../../scripts/lib/shell.js";
+import { needsData, scratchFolder } from "../support.js";
+import { folders, GPU_FLAGS, modelUrl } from "./support.js";
+
+const ARTICLE = `<!doctype html><title>Minnows <b></title><nav>Menu</nav>
+  <article>Minnows are small fish. They live in rivers, and swim in shoals to stay safe.</article>`;
+
+/** The content script. It answers the page's messages with the model's reply. */
+function contentScript() {
+  addEventListener("ask", async () => {
+    const { connectModel } = await import(chrome.runtime.getURL("minnow/extension.js"));
+    const model = await connectModel();
+    const { text, usage } = await model
+      .session()
+      .generate("What is the capital of France?", { temperature: 0, maxTokens: 7 });
+    let refusal;
+    try {
+      model.session({ persist: "a" });
+    } catch (error) {
+      refusal = error.code;
+    }
+    document.title = JSON.stringify({ text, cached: usage.cachedTokens, refusal });
+  });
+}
+
+async function openExtension(t, path, options, flags = []) {
+  const requests = [];
+  const server = await serve({
+    folders,
+    isolated: false,
+    intercept: (request, response) =>
+      requests.push(`${request.method} ${request.url}`) &&
+      request.url === "/article" &&
+      Boolean(response.setHeader("Content-Type", "text/html").end(ARTICLE)),
+  });
+  const folder = scratchFolder();
+  cpSync(join(root, "examples", "extension"), folder, { recursive: true });
+  const edit = (name, change) =>
+    writeFileSync(join(folder, name), change(readFileSync(join(folder, name), "utf8")));
+  const matches = ["http://127.0.0.1/*"];
+  // A test cannot click the toolbar, which is what grants activeTab.
+  edit("manifest.json", (text) =>
+    JSON.stringify({
+      ...JSON.parse(text),
+      host_permissions: matches,
+      content_scripts: [{ matches, js: ["content.js"] }],
+      web_accessible_resources: [{ matches, resources: ["minnow/*"] }],
+    }),
+  );
+  edit("offscreen.js", (text) =>
+    text.replace(/hostModel\(.*\);/s, `hostModel("${server.origin}${path}", ${JSON.stringify(options)});`),
+  );
+  writeFileSync(join(folder, "content.js"), `(${contentScript})()`);
+  appendFileSync(
+    join(folder, "service-worker.js"),
+    'import * as minnow from "./minnow/extension.js"; Object.assign(globalThis, minnow);',
+  );
+
+  const browser = await launchChromium(scratchFolder(), [
+    ...flags,
+    `--load-extension=${folder}`,
+    `--disable-extensions-except=${folder}`,
+  ]);
+  t.after(() => browser.close().then(server.close));
+  const worker = browser.serviceWorkers()[0] ?? (await browser.waitForEvent("serviceworker"));
+  browser.setDefaultTimeout(120_000);
+  return {
+    browser,
+    worker,
+    requests,
+    origin: server.origin,
+    panelUrl: worker.url().replace("service-worker.js", "panel.html"),
+  };
+}
+
+test("the service worker, a content script and the panel share one model, which outlives the worker", async (t) => {
+  const { browser, worker, requests, origin, panelUrl } = await openExtension(t, modelUrl("Q8_0"), {
+    threads: 2,
+  });
+  const first = await worker.evaluate(async () => {
+    const phases = new Set();
+    const [model] = await Promise.all([
+      connectModel({ onProgress: ({ phase }) => phases.add(phase) }),
+      connectModel(),
+    ]);
+    let text = "";
+    const options = { temperature: 0, maxTokens: 7 };
+    for await (const piece of model.stream("What is the capital of France?", options)) text += piece;
+    await model.session({ persist: "kept" }).generate("Hi", { maxTokens: 2 });
+    const error = await model.generate("Hi", { topK: -1 }).catch(({ code }) => code);
+    model.generate({ prompt: "1, 2," }, { ignoreEos: true });
+    return {
+      text,
+      error,
+      phases: [...phases],
+      threads: model.info.threads,
+      running: (await model.stats()).running,
+    };
+  });
+  const text = "The capital of France is Paris.";
+  assert.deepEqual(first, {
+    text,
+    error: "invalid-argument",
+    phases: ["download", "load"],
+    threads: 2,
+    running: 1,
+  });
+
+  const [article, panel] = [await browser.newPage(), await browser.newPage()];
+  await Promise.all([article.goto(`${origin}/article`), panel.goto(panelUrl)]);
+  const inspector = await browser.newCDPSession(panel);
+  const stopped = new Promise((resolve) =>
+    inspector.on(
+      "ServiceWorker.workerVersionUpdated",
+      ({ versions }) => versions.some((it) => it.runningStatus === "stopped") && resolve(),
+    ),
+  );
+  await inspector.send("ServiceWorker.enable");
+  await Promise.all([inspector.send("ServiceWorker.stopAllWorkers"), stopped]);
+
+  await article.evaluate(() => dispatchEvent(new Event("ask")));
+  await article.waitForFunction(() => document.title.startsWith("{"), null, { polling: 100 });
+  assert.deepEqual(JSON.parse(await article.title()), { text, cached: 32, refusal: "invalid-argument" });
+
+  await article.reload();
+  await panel.evaluate(async () => {
+    const [[{ id }], { id: windowId }] = [
+      await chrome.tabs.query({ url: "http://127.0.0.1/*" }),
+      await chrome.windows.getCurrent(),
+    ];
+    await chrome.storage.session.set({ [`tab in ${windowId}`]: { id } });
+  });
+  await panel.getByText("Written on this device").waitFor();
+  assert.equal(await panel.locator("h1").textContent(), "Minnows <b>");
+  assert.match(await panel.locator("#summary").textContent(), /fish|minnow/i);
+
+  const last = await panel.evaluate(async () => {
+    const model = await (await import("./minnow/extension.js")).connectModel();
+    const [{ running }, { messages }] = [await model.stats(), await model.session({ persist: "kept" })];
+    const cut = model.generate({ prompt: "1, 2," }, { ignoreEos: true }).catch(({ code }) => code);
+    await model.stats();
+    await chrome.offscreen.closeDocument();
+    return [
+      running,
+      messages.length,
+      await cut,
+      (await model.generate("Hi", { maxTokens: 1 })).tokens.length,
+    ];
+  });
+  assert.deepEqual(last, [0, 2, "backend-unavailable", 1]);
+  assert.equal(requests.filter((request) => /^GET.*gguf/.test(request)).length, 1);
+});
+
+test("the offscreen document runs WebGPU", needsData, async (t) => {
+  const { worker } = await openExtension(t, "/data/stories260K.gguf", { backend: "webgpu" }, GPU_FLAGS);
+  const found = await worker.evaluate(async () => {
+    const model = await connectModel();
+    const { text } = await model.generate({ prompt: "Once upon a time" }, { temperature: 0, maxTokens: 4 });
+    return [model.info.backend, text];
+  });
+  assert.deepEqual(found, ["webgpu", ", there was a"]);
+});

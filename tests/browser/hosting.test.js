@@ -1,0 +1,156 @@
+// The unbundled package, however it is served, and in other browsers.
+
+import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { json } from "node:stream/consumers";
+import { test } from "node:test";
+import { gzipSync } from "node:zlib";
+import { serve } from "../../scripts/lib/server.js";
+import { attempt, root } from "../../scripts/lib/shell.js";
+import { scratchFolder } from "../support.js";
+import { folders, modelUrl, openPage } from "./support.js";
+
+const ANSWER = "The capital of France is Paris.";
+
+/** Runs in the page, and posts what happened. */
+async function chat(entry, source) {
+  const attempt = async () => {
+    const { load, store } = await import(entry);
+    const [model, pieces] = [await load(source, { threads: 2 }), []];
+    for await (const piece of model.stream("What is the capital of France?", {
+      temperature: 0,
+      maxTokens: 7,
+    }))
+      pieces.push(piece);
+    const { json } = await model.generate("Is Paris in France?", { schema: { const: true }, maxTokens: 9 });
+    await model.dispose();
+    return {
+      text: pieces.join(""),
+      json,
+      threads: model.info.threads,
+      simd: model.info.simd,
+      stored: (await store.list()).length,
+    };
+  };
+  await fetch("/result", {
+    method: "POST",
+    body: JSON.stringify(await attempt().catch((error) => `${error}`)),
+  });
+}
+
+/** A site whose /chat runs that from a plain script tag. */
+async function chatSite(t, { entry = "/some/base/index.js", policy } = {}) {
+  let report;
+  const result = new Promise((resolve) => {
+    report = resolve;
+  });
+  const server = await serve({
+    folders: { ...folders, "/some/base/": join(root, "dist") },
+    intercept(request, response) {
+      if (policy) response.setHeader("Content-Security-Policy", policy);
+      const answer = (type, body) => response.setHeader("Content-Type", type).end(body);
+      if (request.url === "/chat") answer("text/html", '<!doctype html><script src="/chat.js"></script>');
+      if (request.url === "/chat.js")
+        answer("text/javascript", `(${chat})("${entry}", "${modelUrl("Q8_0")}")`);
+      if (request.url === "/result")
+        json(request)
+          .then(report)
+          .then(() => response.end());
+      return /^\/(chat|result)/.test(request.url);
+    },
+  });
+  t.after(server.close);
+  return { url: `${server.origin}/chat`, result };
+}
+
+const FULL = { text: ANSWER, json: true, threads: 2, simd: "relaxed", stored: 1 };
+
+async function inChromium(t, options) {
+  const [{ url, result }, { page }] = [await chatSite(t, options), await openPage(t)];
+  await page.goto(url);
+  return result;
+}
+
+test("it runs under a base path, a strict policy and Trusted Types", async (t) => {
+  const policy =
+    "default-src 'none'; script-src 'self' 'wasm-unsafe-eval'; connect-src 'self'; require-trusted-types-for 'script'; trusted-types minnow";
+  assert.deepEqual(await inChromium(t, { policy }), FULL);
+});
+
+test("it runs from another origin, with threads", async (t) => {
+  const cdn = await serve({
+    isolated: false,
+    intercept: (_, response) => !response.setHeader("Access-Control-Allow-Origin", "*"),
+  });
+  t.after(cdn.close);
+  assert.deepEqual(await inChromium(t, { entry: `${cdn.origin}/dist/index.js` }), FULL);
+});
+
+test("a page fetches at most 800 kB gzipped to chat, with the GPU's module", async (t) => {
+  const { page, requests } = await openPage(t);
+  assert.match(await page.evaluate((url) => ask(url), modelUrl("Q8_0")), /Paris/);
+  const paths = new Set([
+    ...requests.flatMap((request) => /\/dist\/.*/.exec(request) ?? []),
+    "/dist/wasm/gpu.wasm",
+  ]);
+  const bytes = [...paths].reduce((sum, path) => sum + gzipSync(readFileSync(join(root, path))).length, 0);
+  t.diagnostic(`${Math.round(bytes / 1000)} kB in ${paths.size} files`);
+  assert.ok(bytes <= 800_000 && paths.has("/dist/wasm/relaxed-threads.wasm"));
+});
+
+/** Neither is a build that Playwright can drive, so the page reports back itself. */
+async function inOtherBrowser(t, program, argsFor, env) {
+  const { url, result } = await chatSite(t);
+  // In a group of its own, so that its children end with it.
+  const browser = spawn(program, argsFor(url), {
+    stdio: "ignore",
+    detached: true,
+    env: { ...process.env, ...env },
+  });
+  const exited = once(browser, "exit");
+  t.after(() => browser.exitCode === null && process.kill(-browser.pid) && exited);
+  return Promise.race([result, exited.then(() => "the browser ended early")]);
+}
+
+const has = (program) => attempt(program, ["--help"]) !== undefined;
+const firefox = ["firefox", "firefox-esr"].find(has);
+
+test("it chats in Firefox", { skip: !firefox && "it needs Firefox", timeout: 300_000 }, async (t) => {
+  const profile = scratchFolder();
+  // With no names to look up, it reaches nothing but loopback.
+  const preferences = { "network.dns.disabled": true };
+  writeFileSync(
+    join(profile, "user.js"),
+    Object.entries(preferences)
+      .map(([name, value]) => `user_pref("${name}", ${value});\n`)
+      .join(""),
+  );
+  assert.deepEqual(
+    await inOtherBrowser(t, firefox, (url) => ["--headless", "--no-remote", "--profile", profile, url]),
+    FULL,
+  );
+});
+
+const webkit = (existsSync("/usr/lib") ? readdirSync("/usr/lib") : [])
+  .flatMap((system) =>
+    ["4.1", "4.0"].map((version) => `/usr/lib/${system}/webkit2gtk-${version}/MiniBrowser`),
+  )
+  .find(existsSync);
+const needsWebKit = {
+  skip: !(webkit && has("xvfb-run")) && "it needs WebKitGTK's MiniBrowser and xvfb-run",
+  timeout: 300_000,
+};
+
+test("it chats in WebKitGTK, with no relaxed SIMD and no storage", needsWebKit, async (t) => {
+  const { threads, ...found } = await inOtherBrowser(
+    t,
+    "xvfb-run",
+    (url) => ["--auto-servernum", webkit, url],
+    { HOME: scratchFolder() },
+  );
+  t.diagnostic(`${threads} thread(s)`);
+  assert.deepEqual(found, { text: ANSWER, json: true, simd: "simd128", stored: 0 });
+});

@@ -1,0 +1,154 @@
+// `minnow serve`, through the official OpenAI client.
+
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { request } from "node:http";
+import { join } from "node:path";
+import { test } from "node:test";
+import OpenAI from "openai";
+import { zodResponseFormat } from "openai/helpers/zod";
+import { z } from "zod";
+import { assertCompletes, assertEmbeds, tools } from "../openai.js";
+import { eventually } from "../programs.js";
+import { modelPath, testFiles } from "../support.js";
+import { assertFails, start } from "./support.js";
+
+async function serve(t, model, ...flags) {
+  const server = start(testFiles.command, ["serve", model, "--port", 0, "--threads", 1, "--json", ...flags]);
+  t.after(() => server.child.kill() && server);
+  const [line] = await Promise.race([
+    once(server.child.stdout, "data"),
+    server.then(({ stderr }) => assert.fail(stderr)),
+  ]);
+  const { url } = JSON.parse(line);
+  return { origin: new URL(url).origin, client: new OpenAI({ baseURL: url, apiKey: "key", maxRetries: 0 }) };
+}
+
+const hello = {
+  model: "any",
+  messages: [{ role: "user", content: "What is the capital of France?" }],
+  temperature: 0,
+};
+
+test("the openai client chats, streams, calls tools and parses", async (t) => {
+  const { client } = await serve(t, modelPath("Q8_0"), "--api-key", "key");
+  await assertCompletes(client);
+  assert.deepEqual(
+    (await client.models.list()).data.map(({ id }) => id),
+    ["SmolLM2-135M-Instruct-Q8_0"],
+  );
+
+  const response_format = zodResponseFormat(z.object({ city: z.enum(["Paris", "Lyon"]) }), "answer");
+  const [parsed] = (await client.chat.completions.parse({ ...hello, response_format })).choices;
+  assert.deepEqual(parsed.message.parsed, { city: "Paris" });
+  const tool_choice = { type: "function", function: { name: "weather" } };
+  const streamed = await client.chat.completions
+    .stream({ ...hello, tools, tool_choice, logprobs: true })
+    .finalChatCompletion();
+  const [{ message, logprobs, finish_reason }] = streamed.choices;
+  assert.deepEqual(
+    [finish_reason, Object.keys(message.tool_calls[0].function.parsed_arguments)],
+    ["tool_calls", ["city"]],
+  );
+  assert.match(logprobs.content.map(({ token }) => token).join(""), /weather/);
+  const history = [...hello.messages, parsed.message, ...hello.messages, message];
+  await client.chat.completions.create({ ...hello, messages: history, max_tokens: 1 });
+
+  const long = { ...hello, messages: [{ role: "user", content: "word ".repeat(5000) }] };
+  await assert.rejects(client.chat.completions.create(long), {
+    status: 400,
+    code: "context_length_exceeded",
+  });
+  await assert.rejects(client.embeddings.create({ model: "any", input: "a" }), {
+    status: 400,
+    code: "unsupported-model",
+  });
+});
+
+test("the openai client embeds", async (t) => {
+  await assertEmbeds((await serve(t, join(testFiles.models, "MiniLM-F16.gguf"))).client);
+});
+
+test("requests run together, and a client that leaves cancels its own", async (t) => {
+  const { client, origin } = await serve(t, modelPath("Q4_0"));
+  const shows = async (line) => {
+    let text;
+    const has = async () => {
+      text = await (await fetch(`${origin}/metrics`)).text();
+      return text.includes(`\nminnow_${line}\n`);
+    };
+    await eventually(has, () => `no ${line} in ${text}`);
+  };
+  const [controller, endless] = [new AbortController(), { ...hello, ignore_eos: true }];
+  const waiting = assert.rejects(
+    client.chat.completions.create(endless, { signal: controller.signal }),
+    /abort/,
+  );
+  for await (const _ of await client.chat.completions.create({ ...endless, stream: true })) {
+    await shows('requests{state="running"} 2');
+    assert.match(
+      (await client.chat.completions.create({ ...hello, max_tokens: 9 })).choices[0].message.content,
+      /Paris/,
+    );
+    break;
+  }
+  controller.abort();
+  await waiting;
+  for (const line of [
+    'requests_total{outcome="cancelled"} 2',
+    'requests_total{outcome="finished"} 1',
+    "cache_pages_used 0",
+  ])
+    await shows(line);
+});
+
+test("the server refuses other pages, other hosts, wrong keys and large bodies", async (t) => {
+  const page = "http://localhost:5173";
+  const [plain, guarded] = [
+    await serve(t, modelPath("Q4_0")),
+    await serve(t, modelPath("Q4_0"), "--api-key", "key", "--cors", page, "--max-body", "1k"),
+  ];
+  const ask = async ({ origin }, line, headers = {}, body = "") => {
+    const [method, path] = line.split(" ");
+    const sent = request(origin + path, { method, headers });
+    if (body) sent.write(body);
+    const [response] = await once(sent.end(), "response");
+    return [response.resume().statusCode, response.headers["access-control-allow-origin"]].join(" ").trim();
+  };
+  const [key, chat] = [{ Authorization: "Bearer key" }, "POST /v1/chat/completions"];
+  assert.deepEqual(
+    [
+      await ask(plain, "GET /v1/models"),
+      await ask(plain, chat, { Origin: page, "Content-Type": "text/plain" }, JSON.stringify(hello)),
+      await ask(plain, "GET /v1/models", { Host: "rebound.example" }),
+      await ask(plain, chat, {}, "{"),
+      await ask(plain, chat, {}, "[".repeat(1e5)),
+      await ask(plain, "GET /v2"),
+    ],
+    ["200", "403", "403", "400", "400", "404"],
+  );
+  assert.deepEqual(
+    [
+      await ask(guarded, "GET /health"),
+      await ask(guarded, "GET /metrics"),
+      await ask(guarded, chat, { Authorization: "Bearer kez", Origin: page }),
+      await ask(guarded, "OPTIONS /v1/chat/completions", { Origin: page }),
+      await ask(guarded, "GET /v1/models", { ...key, Origin: `${page}1` }),
+      await ask(guarded, chat, key, " ".repeat(3e6)),
+      await ask(guarded, "GET /v1/models", { ...key, Origin: page }),
+    ],
+    ["200", "401", `401 ${page}`, `200 ${page}`, "403", "413", `200 ${page}`],
+  );
+  await assertFails(
+    ["serve", modelPath("Q4_0"), "--port", new URL(plain.origin).port],
+    /cannot listen on port/,
+  );
+  await assertFails(["serve", modelPath("Q4_0"), "--cors", `${page}/`], /origin with no path/);
+});
+
+test("bash completes commands and flags with the script that it is given", {
+  skip: process.platform === "win32" && "it needs bash",
+}, async () => {
+  const script = `source <("$0" completions bash); COMP_WORDS=(minnow serve --api); COMP_CWORD=2; _minnow minnow --api serve; echo $COMPREPLY`;
+  assert.equal((await start("bash", ["-c", script, testFiles.command])).stdout, "--api-key\n");
+});

@@ -1,0 +1,144 @@
+// minnow-llm/ai-sdk under the `ai` package, and minnow-llm/prompt-api.
+
+import assert from "node:assert/strict";
+import { join } from "node:path";
+import { after, test } from "node:test";
+import { embedMany, generateText, Output, stepCountIs, streamText, tool } from "ai";
+import { load } from "minnow-llm";
+import { minnow } from "minnow-llm/ai-sdk";
+import { createLanguageModel } from "minnow-llm/prompt-api";
+import { z } from "zod";
+import { collect } from "../openai.js";
+import { modelPath, scratchFolder, testFiles } from "../support.js";
+
+process.env.MINNOW_CACHE = scratchFolder();
+
+const QUESTION = "What is the capital of France?";
+const model = minnow(modelPath("Q8_0"));
+const ask = { model, prompt: QUESTION, temperature: 0, maxOutputTokens: 60 };
+const place = z.object({ city: z.enum(["Paris", "Lyon"]) });
+after(model.unload);
+
+test("streamText and generateText give the same text, with usage", async () => {
+  const short = { ...ask, maxOutputTokens: 7 };
+  const [streamed, whole] = [streamText(short), await generateText(short)];
+  const pieces = await collect(streamed.textStream);
+  assert.deepEqual(
+    [pieces.join(""), whole.text, await streamed.finishReason],
+    [whole.text, "The capital of France is Paris.", "length"],
+  );
+  assert.deepEqual([(await streamed.usage).outputTokens, whole.usage.inputTokens], [pieces.length, 37]);
+});
+
+test("structured output is whole, and streams", async () => {
+  const output = Output.object({ schema: place });
+  assert.deepEqual((await generateText({ ...ask, output })).output, { city: "Paris" });
+  assert.deepEqual((await collect(streamText({ ...ask, output }).partialOutputStream)).at(-1), {
+    city: "Paris",
+  });
+});
+
+test("a tool is called, and its result goes back to the model", async () => {
+  const asked = [];
+  const calling = {
+    ...ask,
+    tools: {
+      weather: tool({ inputSchema: place, execute: (input) => asked.push(input) && { sky: "sunny" } }),
+    },
+    prepareStep: ({ stepNumber }) => ({
+      toolChoice: stepNumber === 0 ? { type: "tool", toolName: "weather" } : "none",
+    }),
+    stopWhen: stepCountIs(2),
+  };
+  const { steps } = await generateText(calling);
+  assert.deepEqual([steps[0].finishReason, steps[0].toolCalls[0].input], ["tool-calls", asked[0]]);
+  assert.ok(steps[1].text !== "" && steps[1].usage.inputTokens > steps[0].usage.totalTokens);
+  const types = (await collect(streamText(calling).fullStream)).map(({ type }) => type);
+  assert.match(
+    types.join(" "),
+    /tool-input-start (tool-input-delta )+tool-input-end tool-call tool-result .*text-delta/,
+  );
+  assert.deepEqual(asked, [asked[0], asked[0]]);
+});
+
+test("errors and aborts reach the caller, and embeddings work", async (t) => {
+  await assert.rejects(generateText({ ...ask, model: minnow("gone.gguf") }), { code: "invalid-argument" });
+  const image = [{ role: "user", content: [{ type: "image", image: new Uint8Array(4) }] }];
+  await assert.rejects(generateText({ model, messages: image }), /only text/);
+  const parts = await collect(
+    streamText({ ...ask, providerOptions: { minnow: { minP: 9 } }, onError() {} }).fullStream,
+  );
+  assert.match(parts.find(({ type }) => type === "error").error.message, /minP/);
+
+  const [controller, types] = [new AbortController(), []];
+  const endless = {
+    ...ask,
+    providerOptions: { minnow: { ignoreEos: true } },
+    abortSignal: controller.signal,
+  };
+  for await (const { type } of streamText(endless).fullStream)
+    if (types.push(type) && type === "text-delta") controller.abort();
+  assert.equal(types.at(-1), "abort");
+
+  const embedder = minnow.embeddingModel(join(testFiles.models, "MiniLM-F16.gguf"));
+  t.after(embedder.unload);
+  assert.deepEqual(
+    (await embedMany({ model: embedder, values: ["a", "b"] })).embeddings.map(({ length }) => length),
+    [384, 384],
+  );
+});
+
+test("LanguageModel's sessions prompt, stream, append, clone, overflow and end", async (t) => {
+  const LanguageModel = createLanguageModel(modelPath("Q8_0"), { contextLength: 128 });
+  t.after(LanguageModel.unload);
+  const [progress, image] = [[], { expectedInputs: [{ type: "image" }] }];
+  assert.deepEqual(
+    [
+      await LanguageModel.availability(),
+      await LanguageModel.availability(image),
+      await createLanguageModel("gone").availability(),
+    ],
+    ["available", "unavailable", "unavailable"],
+  );
+  await assert.rejects(LanguageModel.create(image), { name: "NotSupportedError" });
+  const session = await LanguageModel.create({
+    temperature: 0,
+    topK: 1,
+    initialPrompts: [{ role: "system", content: "Be brief." }],
+    monitor: (monitor) => monitor.addEventListener("downloadprogress", ({ loaded }) => progress.push(loaded)),
+  });
+  assert.deepEqual([progress, session.contextWindow, session.inputUsage > 0], [[0, 1], 128, true]);
+
+  const [twin, expected] = [
+    await session.clone(),
+    session.contextUsage + (await session.measureContextUsage(QUESTION)),
+  ];
+  const [answer, pieces] = await Promise.all([
+    session.prompt(QUESTION),
+    collect(twin.promptStreaming(QUESTION)),
+  ]);
+  assert.match(answer, /Paris/);
+  assert.deepEqual([pieces.join(""), session.contextUsage], [answer, expected + pieces.length]);
+  assert.equal(await twin.prompt("Say it again.", { responseConstraint: /^(Paris|Lyon)$/ }), "Paris");
+  assert.equal(
+    typeof JSON.parse(await twin.prompt("Sure?", { responseConstraint: { type: "boolean" } })),
+    "boolean",
+  );
+
+  let overflows = 0;
+  session.oncontextoverflow = () => overflows++;
+  await session.append("word ".repeat(95));
+  await session.prompt(QUESTION, { responseConstraint: /Paris/, omitResponseConstraintInput: true });
+  assert.equal(overflows, 1);
+  await assert.rejects(session.prompt("word ".repeat(200)), { name: "QuotaExceededError" });
+  const cut = session.prompt(QUESTION);
+  session.destroy();
+  for (const late of [cut, session.prompt("a")]) await assert.rejects(late, { name: "InvalidStateError" });
+});
+
+test("a model that came loaded is not freed by its adapter", async () => {
+  const own = await load(modelPath("Q4_0"));
+  await minnow(own).unload();
+  assert.match((await generateText({ ...ask, model: minnow(own), maxOutputTokens: 8 })).text, /Paris/);
+  await own.dispose();
+});

@@ -1,0 +1,105 @@
+// Shows Markdown by building elements. No text is ever parsed as HTML, and no image is fetched.
+
+import { lexer, type MarkedToken, type Token, type Tokens } from "marked";
+import { button, create, styled } from "./page.js";
+
+const ENTITIES: Record<string, string> = { amp: "&", apos: "'", gt: ">", lt: "<", nbsp: "\u00a0", quot: '"' };
+
+export function listing(text: string, language = ""): HTMLElement {
+  const copy = button("Copy", "small", async () => {
+    copy.textContent = await navigator.clipboard.writeText(text).then(
+      () => "Copied",
+      () => "Not allowed",
+    );
+  });
+  // So that a keyboard can scroll it.
+  const lines = Object.assign(styled("pre", "code", text), { tabIndex: 0 });
+  return styled("div", "listing", create("div", create("span", language), copy), lines);
+}
+
+function link(href: string, children: (Node | string)[]): Node {
+  if (!/^https?:\/\//i.test(href)) return create("span", ...children);
+  return Object.assign(create("a", ...children), {
+    href,
+    title: href,
+    target: "_blank",
+    rel: "noopener noreferrer",
+  });
+}
+
+function table({ header, rows }: Tokens.Table): Node {
+  const row = (tag: "th" | "td", cells: Tokens.TableCell[]) =>
+    create("tr", ...cells.map((cell) => create(tag, ...nodes(cell.tokens))));
+  return create(
+    "table",
+    create("thead", row("th", header)),
+    create("tbody", ...rows.map((cells) => row("td", cells))),
+  );
+}
+
+function node(token: MarkedToken): Node | string {
+  const inside = () => nodes("tokens" in token ? token.tokens : []);
+  switch (token.type) {
+    case "paragraph":
+      return create("p", ...inside());
+    case "heading":
+      return create("h2", ...inside());
+    case "blockquote":
+    case "del":
+    case "em":
+    case "strong":
+      return create(token.type, ...inside());
+    case "br":
+    case "hr":
+      return create(token.type);
+    case "code":
+      return listing(token.text, token.lang);
+    case "codespan":
+      return create("code", token.text);
+    case "link":
+      return link(token.href, inside());
+    case "image":
+      return link(token.href, [token.text || "An image"]);
+    case "list":
+      return Object.assign(create(token.ordered ? "ol" : "ul", ...nodes(token.items)), {
+        start: token.start || 1,
+      });
+    case "list_item":
+      return create("li", ...inside());
+    case "table":
+      return table(token);
+    case "text":
+      return token.tokens
+        ? create("span", ...inside())
+        : token.raw.replace(
+            /&(amp|apos|gt|lt|nbsp|quot);/g,
+            (whole, name: string) => ENTITIES[name] ?? whole,
+          );
+    case "escape":
+      return token.text;
+    case "space":
+    case "def":
+      return "";
+    case "html":
+      return token.block ? create("p", token.raw) : token.raw;
+    default:
+      return token.raw;
+  }
+}
+
+function nodes(tokens: Token[] = []): (Node | string)[] {
+  return tokens.map((token) => node(token as MarkedToken));
+}
+
+/** Gives a function that shows a growing text in `target`. Blocks that have not changed stay, with any selection. */
+export function markdownView(target: HTMLElement): (text: string) => void {
+  let shown: string[] = [];
+  return (text) => {
+    const blocks = lexer(text).filter(({ type }) => type !== "space" && type !== "def");
+    const changed = blocks.findIndex(({ raw }, index) => raw !== shown[index]);
+    const kept = changed < 0 ? blocks.length : changed;
+    while (target.childNodes.length > kept) target.lastChild?.remove();
+    target.append(...nodes(blocks.slice(kept)));
+    shown = blocks.map(({ raw }) => raw);
+  };
+}
