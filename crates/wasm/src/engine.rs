@@ -248,7 +248,7 @@ impl Engine {
     /// The reply to that request. `joined` has its texts' vectors, one after another.
     #[wasm_bindgen(js_name = embeddingsReply)]
     pub fn embeddings_reply(&self, body: &str, joined: &[f32]) -> Result<String, Thrown> {
-        let request = Embeddings::read(&parse_json(body)?, &self.model.parts.architecture)?;
+        let request = Embeddings::read(&parse_json(body)?, self.model.parts.architecture)?;
         let vectors: Vec<_> =
             joined.chunks((joined.len() / request.texts.len()).max(1)).map(Vec::from).collect();
         Ok(request.finish(&vectors, &self.model.parts.tokenizer)?.to_string())
