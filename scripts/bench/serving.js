@@ -1,6 +1,6 @@
 // The trials of `npm run bench:serving`. `measure` is sent to the page as text.
 
-/** @import { GenerateOptions, LoadOptions, Model, Reply } from "../../dist/index.js" */
+/** @import { GenerateOptions, LoadOptions, Model } from "../../dist/index.js" */
 /** @typedef {{ label: string, pairs: [number, number][], note: string }} Row */
 
 export const TRIALS = ["streams", "session", "schema", "cache", "lookup", "draft", "abort"];
@@ -48,15 +48,15 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
     const [plain, rows] = [await load(url), /** @type {Row[]} */ ([])];
     for (const task of names) {
       const [model, [prompt = "", options] = []] = [await load(url, { draft }), tasks[task]];
-      /** @type {Reply["speculation"]} */
-      let guesses;
+      let [drafted, accepted] = [0, 0];
       /** @param {Model} chosen */
       const speed = async (chosen) => {
         const reply = await chosen.generate(prompt, { maxTokens: 128, ...options });
-        guesses = reply.speculation;
+        drafted += reply.speculation?.draftedTokens ?? 0;
+        accepted += reply.speculation?.acceptedTokens ?? 0;
         return reply.timings.decodeTokensPerSecond;
       };
-      const note = () => `${guesses?.acceptedTokens} of ${guesses?.draftedTokens} guesses right`;
+      const note = () => `${accepted} of ${drafted} guesses right, in all rounds`;
       rows.push(
         await compare(
           `${name}, ${task}: tokens a second`,
