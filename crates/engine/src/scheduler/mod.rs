@@ -19,8 +19,8 @@ pub type SequenceId = u32;
 /// The most rows from prompts in a batch, unless they must come whole.
 pub const MAX_PROMPT_ROWS: usize = 256;
 
-/// The most guesses that a sequence may have. With the token before them, they fit the GPU's kernels for decode.
-pub const MAX_GUESSES: usize = 7;
+/// The most guesses that a sequence may have. With the token before them, they fill whole tiles.
+pub const MAX_GUESSES: usize = 15;
 
 /// Whose pages a sequence may use, and who may use its own.
 #[derive(Clone, Copy, Debug, Default)]
