@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = minnow_fuzz::tokenizer(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = minnow_fuzz::tokenizer(bytes);
+});
