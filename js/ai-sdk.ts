@@ -8,8 +8,10 @@ import type {
   LanguageModelV3StreamPart,
 } from "@ai-sdk/provider";
 import { toRequest } from "./ai-sdk/request.js";
+import { withoutQuery } from "./errors.js";
 import { LazyModel } from "./lazy.js";
 import { withAnySignal } from "./requests.js";
+import { forward } from "./stream.js";
 import type { GenerateOptions, LoadOptions, Message, Model, ModelSource, Reply } from "./types.js";
 
 export interface Unloadable {
@@ -24,8 +26,7 @@ export interface MinnowProvider {
 }
 
 function identity(source: ModelSource | Model, lazy: LazyModel) {
-  // The id goes into logs, and a query may hold a secret.
-  const modelId = typeof source === "string" ? source.replace(/\?.*/s, "") : "local";
+  const modelId = typeof source === "string" ? withoutQuery(source) : "local";
   return { specificationVersion: "v3", provider: "minnow", modelId, unload: () => lazy.unload() } as const;
 }
 
@@ -76,8 +77,7 @@ async function streamParts(
       emit({ type: "tool-input-delta", id, delta });
     },
   });
-  for await (const piece of stream) say("text", piece);
-  const reply = await stream.reply;
+  const reply = await forward(stream, (piece) => say("text", piece));
   for (const [id, kind] of open) emit({ type: `${kind}-end`, id });
   for (const call of callsOf(reply)) emit(call);
   emit({ type: "finish", ...ending(reply) });

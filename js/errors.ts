@@ -32,3 +32,8 @@ export class MinnowError extends Error {
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
+
+/** A query may hold a secret, so an address loses it before it goes into an error or a log. */
+export function withoutQuery(url: string): string {
+  return url.replace(/\?.*/s, "");
+}

@@ -16,9 +16,9 @@ import { askServer } from "./fallback/server.js";
 import { hasLoader } from "./lazy.js";
 import { load } from "./load.js";
 import { telemetry } from "./observer.js";
-import { type Stream, withAnySignal } from "./requests.js";
+import { ensureListeners, type Stream, withAnySignal } from "./requests.js";
 import { inspect } from "./store.js";
-import { createStream } from "./stream.js";
+import { createStream, forward } from "./stream.js";
 import type { GenerateOptions, Input, LoadOptions, Model, ModelSource, Reply, ReplyStream } from "./types.js";
 
 export type { FallbackCause, FallbackPolicy, FallbackServer };
@@ -109,12 +109,7 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
 
   async function route(input: Input, given?: GenerateOptions, stream?: Stream): Promise<RoutedReply> {
     const [ownSignal, rest] = splitOptions(given);
-    if (
-      [rest.onReasoning, rest.onToolCall].some(
-        (listener) => listener != null && typeof listener !== "function",
-      )
-    )
-      throw invalid("onReasoning and onToolCall must be functions");
+    ensureListeners(rest.onReasoning, rest.onToolCall);
     return withAnySignal([ownSignal, stream?.signal, disposal.signal], async (signal) => {
       signal.throwIfAborted();
       const options = { ...rest, signal };
@@ -150,9 +145,4 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
     dispose,
     [ASYNC_DISPOSE]: dispose,
   };
-}
-
-async function forward(stream: ReplyStream, onText: Stream["onText"] | undefined): Promise<Reply> {
-  for await (const piece of stream) onText?.(piece);
-  return stream.reply;
 }

@@ -4,7 +4,7 @@ import { invalid, splitOptions } from "./arguments.js";
 import { MinnowError } from "./errors.js";
 import { type Stream, whenAborted, withAnySignal } from "./requests.js";
 import { afterReply } from "./session.js";
-import { createStream } from "./stream.js";
+import { createStream, forward } from "./stream.js";
 import type { GenerateOptions, JsonSchema, Message, Model, Reply } from "./types.js";
 
 export interface PromptMessage {
@@ -140,8 +140,7 @@ export class PromptSession extends EventTarget {
         overflow: "drop-oldest",
         signal,
       });
-      for await (const piece of pieces) stream?.onText(piece);
-      const reply = await pieces.reply;
+      const reply = await forward(pieces, stream?.onText);
       // Otherwise the caller would parse half an answer.
       if (options?.responseConstraint && reply.finishReason === "length")
         throw new MinnowError("context-overflow", "the context was full before the answer was whole");

@@ -8,6 +8,9 @@ export const SESSIONS_FOLDER = "sessions-v1";
 export const HISTORY_FILES = ["history.json", "history-copy.json"];
 export const CACHE_FILE = "cache";
 
+/** All that WebAssembly can address. */
+export const WASM_BYTES = 2 ** 32;
+
 /** A file that a signed manifest names. */
 export interface PinnedFile {
   url: string;

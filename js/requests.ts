@@ -37,6 +37,11 @@ export interface Stream<Piece = string> {
   signal: AbortSignal;
 }
 
+export function ensureListeners(onReasoning: unknown, onToolCall: unknown): void {
+  if ([onReasoning, onToolCall].some((listener) => listener != null && typeof listener !== "function"))
+    throw invalid("onReasoning and onToolCall must be functions");
+}
+
 export async function generate(
   caller: Caller,
   input: Input,
@@ -44,8 +49,7 @@ export async function generate(
   stream?: Stream,
 ): Promise<Reply> {
   const [ownSignal, { onReasoning, onToolCall, ...rest }] = splitOptions(options);
-  if ([onReasoning, onToolCall].some((listener) => listener != null && typeof listener !== "function"))
-    throw invalid("onReasoning and onToolCall must be functions");
+  ensureListeners(onReasoning, onToolCall);
   const streams = Boolean(stream || onReasoning || onToolCall);
   const argument = { input: toJson(input), options: toJson(rest), streams };
   return withAnySignal([ownSignal, stream?.signal], (signal) =>

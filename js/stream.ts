@@ -38,3 +38,8 @@ async function* iterate<Piece>(stream: ReadableStream<Piece>): AsyncGenerator<Pi
     reader.releaseLock();
   }
 }
+
+export async function forward(stream: ReplyStream, onText: Stream["onText"] | undefined): Promise<Reply> {
+  for await (const piece of stream) onText?.(piece);
+  return stream.reply;
+}

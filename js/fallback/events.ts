@@ -1,6 +1,6 @@
 // Posts a request, and reads the server-sent events that answer it.
 
-import { MinnowError, messageOf } from "../errors.js";
+import { MinnowError, messageOf, withoutQuery } from "../errors.js";
 
 export interface Post {
   url: string;
@@ -32,7 +32,7 @@ export async function* postForEvents({
   timeoutMs,
   signal,
 }: Post): AsyncGenerator<string> {
-  const [controller, shown] = [new AbortController(), url.replace(/\?.*/s, "")];
+  const [controller, shown] = [new AbortController(), withoutQuery(url)];
   const abort = () => controller.abort();
   async function patiently<T>(step: Promise<T>): Promise<T> {
     const timer = setTimeout(abort, timeoutMs);

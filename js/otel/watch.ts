@@ -2,11 +2,10 @@
 
 import { type Attributes, type Span, SpanKind, SpanStatusCode, type Tracer } from "@opentelemetry/api";
 import type { Figures, Operation, Outcome, Subject, Watch } from "../observer.js";
+import { WASM_BYTES } from "../protocol.js";
 import type { ModelInfo, Stats } from "../types.js";
 import type { Instruments } from "./instruments.js";
 import { SlowdownDetector } from "./slowdown.js";
-
-const WASM_BYTES = 2 ** 32;
 
 export interface Recorder {
   tracer: Tracer;

@@ -8,3 +8,7 @@ export function toMinnowError(thrown: unknown): MinnowError | undefined {
   }
   return undefined;
 }
+
+export function hasCode(thrown: unknown, ...codes: string[]): boolean {
+  return codes.includes(toMinnowError(thrown)?.code ?? "");
+}

@@ -1,9 +1,6 @@
 //! Turns a publisher's list of releases into a signed manifest. `js/updates/manifest.ts` reads it.
 
-use std::{
-    path::Path,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::path::Path;
 
 use minnow_engine::{
     Result,
@@ -20,7 +17,7 @@ use crate::{
     files::{Output, hex, read_json, read_text},
     inspect::memory,
     keys::SigningKey,
-    system::MappedFile,
+    system::{self, MappedFile},
 };
 
 const VERSION: u64 = 1;
@@ -170,7 +167,7 @@ pub fn sign(
     sequence: Option<u64>,
     progress: Progress,
 ) -> Result<Value> {
-    let now_ms = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as u64);
+    let now_ms = system::now_ms() as u64;
     let (earlier, mut output) = (earlier_payload(target)?, Output::create(target)?);
     let least = earlier["sequence"].as_u64().map_or(0, |sequence| sequence.saturating_add(1));
     let sequence = sequence.unwrap_or(least.max(now_ms / 1000));

@@ -2,7 +2,7 @@
 
 import type { Entry } from "../../entries.js";
 import type { Delivery } from "../../protocol.js";
-import { toMinnowError } from "../failure.js";
+import { hasCode } from "../failure.js";
 import type { Bindings } from "../module.js";
 import { inPlace } from "../scope.js";
 import { damagedBlocks, readHeaders, verify } from "./checks.js";
@@ -23,10 +23,6 @@ interface Order extends Courier {
   digests: string[];
   refresh: boolean;
   remotes(): Promise<Remote[]>;
-}
-
-function hasCode(thrown: unknown, ...codes: string[]): boolean {
-  return codes.includes(toMinnowError(thrown)?.code ?? "");
 }
 
 const DAMAGE = ["not-gguf", "corrupt-model", "integrity"];

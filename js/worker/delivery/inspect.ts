@@ -2,10 +2,10 @@
 
 import { BLOCK_BYTES, measure, readEntry, shardFile } from "../../entries.js";
 import { folderName } from "../../names.js";
-import type { Delivery } from "../../protocol.js";
+import { type Delivery, WASM_BYTES } from "../../protocol.js";
 import type { Inspection } from "../../types.js";
 import type { Options } from "../../wasm/plain.js";
-import { toMinnowError } from "../failure.js";
+import { hasCode } from "../failure.js";
 import { findAdapter } from "../gpu.js";
 import type { Bindings } from "../module.js";
 import { inPlace } from "../scope.js";
@@ -16,8 +16,6 @@ import { blobShard, type Shard } from "./shard.js";
 import { openStore } from "./slot.js";
 import { keyOf, type Remote, type RemoteFiles, resolve } from "./sources.js";
 import { retrying, Transfer } from "./transfer.js";
-
-const WASM_BYTES = 2 ** 32;
 
 /** The size that it gives is the largest there is, since a server's may be missing or that of a compressed body. */
 function remoteShard({ url, headers }: Remote): Shard {
@@ -56,8 +54,7 @@ async function findShards(
       ).getFile(),
     );
   const stored = entry && (await Promise.all([...entry.sizes.keys()].map(open)).catch(() => undefined));
-  const offline = (error: unknown) =>
-    ["network", "http"].includes(toMinnowError(error)?.code ?? "") ? undefined : Promise.reject(error);
+  const offline = (error: unknown) => (hasCode(error, "network", "http") ? undefined : Promise.reject(error));
   return {
     shards: stored ?? (await remotes()).map(remoteShard),
     cachedBytes: folder ? (await measure(folder)).bytes : 0,

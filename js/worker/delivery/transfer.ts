@@ -1,7 +1,7 @@
 // One request for some of a file, and the rule for trying again.
 
 import { BLOCK_BYTES } from "../../entries.js";
-import { MinnowError, messageOf } from "../../errors.js";
+import { MinnowError, messageOf, withoutQuery } from "../../errors.js";
 
 const PATIENCE_MS = 30_000;
 const FIRST_PAUSE_MS = 250;
@@ -21,9 +21,8 @@ class Setback extends MinnowError {
   weight = 1;
 }
 
-/** A query may hold a secret, and errors get logged. */
 export function shown(url: string): string {
-  return url.replace(/\?.*/s, "").slice(0, 300);
+  return withoutQuery(url).slice(0, 300);
 }
 
 export function brokeOff(url: string, detail: string): Setback {
