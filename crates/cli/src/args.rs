@@ -8,6 +8,8 @@ use minnow_runtime::LoadOptions;
 use minnow_toolkit::parity::MAX_TOKENS;
 use serde_json::{Value, json};
 
+use crate::tune::{Finetune, Merge, Prune, Quantize};
+
 /// Runs, converts and measures small language models.
 #[derive(Parser)]
 #[command(name = "minnow", version)]
@@ -52,6 +54,14 @@ pub enum Command {
         #[arg(long, value_name = "CHECKPOINT")]
         base: Option<String>,
     },
+    /// Write a model in smaller types
+    Quantize(Quantize),
+    /// Remove a model's least useful channels, heads or layers
+    Prune(Prune),
+    /// Train a LoRA adapter, on data or towards another model
+    Finetune(Finetune),
+    /// Fold a LoRA adapter into a model
+    Merge(Merge),
     /// Measure perplexity, and the KL divergence from a baseline
     Eval(Eval),
     /// Measure start-up, prefill, decode and memory
@@ -299,7 +309,7 @@ pub struct Bench {
     pub device: Device,
 }
 
-fn tensor_type(name: &str) -> std::result::Result<TensorType, String> {
+pub fn tensor_type(name: &str) -> std::result::Result<TensorType, String> {
     let names = || TensorType::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
     TensorType::named(name).ok_or_else(|| format!("the types are {}", names()))
 }
@@ -308,7 +318,7 @@ fn named(text: &str) -> std::result::Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, file)| (name.into(), file.into())).ok_or("it must be NAME=FILE")
 }
 
-fn byte_count(text: &str) -> std::result::Result<u64, &'static str> {
+pub fn byte_count(text: &str) -> std::result::Result<u64, &'static str> {
     let upper = text.to_ascii_uppercase();
     let amount = upper.strip_suffix('B').unwrap_or(&upper);
     let scaled = [('K', 1e3), ('M', 1e6), ('G', 1e9)];
@@ -321,6 +331,6 @@ fn byte_count(text: &str) -> std::result::Result<u64, &'static str> {
 }
 
 /// JSON would turn anything else into null, which means the default.
-fn finite(text: &str) -> std::result::Result<f64, &'static str> {
+pub fn finite(text: &str) -> std::result::Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("it must be a finite number")
 }

@@ -6,6 +6,7 @@ mod report;
 mod run;
 mod serve;
 mod terminal;
+mod tune;
 
 use std::{num::NonZero, path::Path, process::ExitCode};
 
@@ -78,6 +79,10 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
             (result["type"], result["parameters"]) = (kind.name().into(), header.parameters().into());
             (result, report::conversion)
         }
+        Command::Quantize(args) => (args.run(progress)?, report::quantization),
+        Command::Prune(args) => (args.run(progress)?, report::pruning),
+        Command::Finetune(args) => (args.run(progress)?, report::training),
+        Command::Merge(args) => (args.run(progress)?, report::conversion),
         Command::Eval(args) => (eval(&args, progress)?, report::scores),
         Command::Bench(args) => (bench(&args, progress)?, report::benchmark),
         Command::Parity(args) => {

@@ -27,7 +27,50 @@ pub fn tokens(result: &Value) -> String {
 }
 
 pub fn conversion(result: &Value) -> String {
-    format!("Wrote {} ({})", text(&result["path"]), megabytes(&result["bytes"]))
+    let notes: String = items(&result["notes"]).map(|note| format!("\n{}", text(note))).collect();
+    format!("Wrote {} ({}){notes}", text(&result["path"]), megabytes(&result["bytes"]))
+}
+
+fn types(result: &Value) -> String {
+    let line = |(name, kind): (&String, &Value)| {
+        format!("  {name:<6}{:>5}{:>12}", number(&kind["tensors"]), megabytes(&kind["bytes"]))
+    };
+    fields(&result["tensorTypes"]).map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn quantization(result: &Value) -> String {
+    format!("Tensors, by the method {}\n{}\n{}", text(&result["method"]), types(result), conversion(result))
+}
+
+pub fn pruning(result: &Value) -> String {
+    let removed = &result["removed"];
+    format!(
+        "Removed {:.1}% of the layers' parameters: {} layer(s), and from each other {} channel(s) and {} head group(s)\n{}",
+        100.0 * number(&result["ratio"]),
+        items(&removed["layers"]).count(),
+        removed["channels"],
+        removed["headGroups"],
+        conversion(result)
+    )
+}
+
+pub fn training(result: &Value) -> String {
+    let mut lines = vec![format!(
+        "{} steps on {} examples, at {:.0} tokens a second",
+        result["steps"],
+        result["examples"],
+        number(&result["tokensPerSecond"])
+    )];
+    if result["resumedAt"] != 0 {
+        lines.push(format!("Resumed from the checkpoint at step {}", result["resumedAt"]));
+    }
+    for (label, loss) in [("Training", &result["loss"]), ("Validation", &result["validationLoss"])] {
+        let change = || {
+            format!("{label} loss went from {:.4} to {:.4}", number(&loss["first"]), number(&loss["last"]))
+        };
+        lines.extend((!loss.is_null()).then(change));
+    }
+    format!("{}\n{}", lines.join("\n"), conversion(result))
 }
 
 pub fn shards(result: &Value) -> String {
@@ -82,9 +125,7 @@ pub fn inspection(result: &Value) -> String {
         },
         "\nTensors".into(),
     ];
-    for (name, kind) in fields(&result["tensorTypes"]) {
-        lines.push(format!("  {name:<6}{:>5}{:>12}", number(&kind["tensors"]), megabytes(&kind["bytes"])));
-    }
+    lines.push(types(result));
     lines.push("\nMetadata".into());
     for (key, value) in fields(&result["metadata"]) {
         let value = value.to_string();

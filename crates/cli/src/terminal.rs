@@ -15,31 +15,40 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// A bar at a terminal. A log gets a line for each quarter.
+/// A bar at a terminal. A log gets a line for each quarter, or each twentieth if there are figures to show.
 #[derive(Default)]
 pub struct ProgressBars {
     label: String,
     bar: Option<ProgressBar>,
-    quarter: Option<u64>,
+    percent: Option<u64>,
 }
 
 impl ProgressBars {
     pub fn update(&mut self, label: &str, done: u64, total: u64) {
+        let (label, detail) = label.split_once('\t').unwrap_or((label, ""));
         if label != self.label {
             let template = if total == 0 {
                 "{msg} {spinner} {decimal_bytes}"
             } else {
-                "{msg} {wide_bar} {percent:>3}% {eta:>4}"
+                "{msg} {wide_bar} {percent:>3}% {eta:>4} {prefix}"
             };
             let bar = ProgressStyle::with_template(template).ok().filter(|_| io::stderr().is_terminal());
             let bar =
                 bar.map(|style| ProgressBar::new(total).with_style(style).with_message(label.to_owned()));
-            *self = Self { label: label.to_owned(), bar, quarter: None };
+            *self = Self { label: label.to_owned(), bar, percent: None };
         }
-        let quarter = (4 * done).checked_div(total).unwrap_or(0);
+        let (parts, gap) = if detail.is_empty() { (4, "") } else { (20, ", ") };
+        let percent = (parts * done).checked_div(total).unwrap_or(0) * 100 / parts;
         match &self.bar {
-            Some(bar) => bar.set_position(done),
-            None if self.quarter.replace(quarter) != Some(quarter) => eprintln!("{label}: {}%", 25 * quarter),
+            Some(bar) => {
+                bar.set_position(done);
+                if !detail.is_empty() {
+                    bar.set_prefix(detail.to_owned());
+                }
+            }
+            None if self.percent.replace(percent) != Some(percent) => {
+                eprintln!("{label}: {percent}%{gap}{detail}")
+            }
             None => {}
         }
     }

@@ -1,6 +1,9 @@
 //! Walks the plan, one operation at a time.
 
-use std::task::{Poll, Waker};
+use std::{
+    ops::Range,
+    task::{Poll, Waker},
+};
 
 use minnow_engine::{
     Result,
@@ -76,8 +79,36 @@ impl Cpu {
         })
     }
 
-    /// Runs the next operation, and any that fuse with it. Returns how many multiplications they took.
-    fn advance(&mut self) -> Result<u64> {
+    /// Runs some operations on the batch that was submitted, for tools that look inside the forward pass.
+    pub fn run_ops(&mut self, ops: Range<usize>) -> Result<()> {
+        self.next_op = ops.start;
+        while self.next_op < ops.end {
+            self.advance(ops.end)?;
+        }
+        Ok(())
+    }
+
+    /// A buffer's rows, one after another.
+    pub fn read(&self, buffer: BufferId) -> Vec<f32> {
+        let buffer = &self.buffers[buffer];
+        // SAFETY: buffers are written only while `self` is borrowed exclusively.
+        let rows = (0..self.batch.rows.len()).map(|row| unsafe { &buffer.row(row)[..buffer.width] });
+        rows.collect::<Vec<_>>().concat()
+    }
+
+    /// Undoes [`read`](Self::read).
+    pub fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        let buffer = &mut self.buffers[buffer];
+        buffer.reserve(values.len() / buffer.width)?;
+        for (row, values) in values.chunks_exact(buffer.width).enumerate() {
+            // SAFETY: `self` is borrowed exclusively.
+            unsafe { buffer.columns_mut(row, 0..buffer.width) }.copy_from_slice(values);
+        }
+        Ok(())
+    }
+
+    /// Runs the next operation, and any before `end` that fuse with it. Returns how many multiplications they took.
+    fn advance(&mut self, end: usize) -> Result<u64> {
         let op = self.plan.ops[self.next_op];
         let rows = self.batch.rows.len();
         if let Some(out) = op.writes() {
@@ -106,7 +137,7 @@ impl Cpu {
                     }
                 });
             }
-            Op::MatMul { input, .. } => return self.multiply(input),
+            Op::MatMul { input, .. } => return self.multiply(input, end),
             Op::Adapt { input, adaptation, sum } => {
                 let adapter = match &mut self.adapter {
                     Some(known) => known,
@@ -222,10 +253,11 @@ impl Cpu {
     }
 
     /// Runs the next products of `input` together, so that they share its quantisation and one barrier.
-    fn multiply(&mut self, input: BufferId) -> Result<u64> {
+    fn multiply(&mut self, input: BufferId, end: usize) -> Result<u64> {
         let rows = self.batch.rows.len();
         let mut group: Vec<(WeightId, Option<WeightId>, BufferId)> = Vec::new();
-        while let Some(&Op::MatMul { input: next, weight, bias, out }) = self.plan.ops.get(self.next_op)
+        while let Some(&Op::MatMul { input: next, weight, bias, out }) =
+            self.plan.ops[..end].get(self.next_op)
             && next == input
             && group.iter().all(|&(.., other)| other != out)
         {
@@ -296,7 +328,7 @@ impl Backend for Cpu {
                 waker.wake_by_ref();
                 return Poll::Pending;
             }
-            work += self.advance()?;
+            work += self.advance(self.plan.ops.len())?;
         }
         Poll::Ready(Ok(()))
     }
@@ -308,12 +340,7 @@ impl Backend for Cpu {
     }
 
     fn handover(&self) -> Vec<Vec<f32>> {
-        let copy = |buffer: &Rows| {
-            // SAFETY: only `poll` writes the buffers.
-            let rows = (0..self.batch.rows.len()).map(|row| unsafe { &buffer.row(row)[..buffer.width] });
-            rows.collect::<Vec<_>>().concat()
-        };
-        self.plan.handover.iter().map(|&buffer| copy(&self.buffers[buffer])).collect()
+        self.plan.handover.iter().map(|&buffer| self.read(buffer)).collect()
     }
 
     fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {

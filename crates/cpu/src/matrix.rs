@@ -106,12 +106,14 @@ impl Matrix {
         self.slab.start().wrapping_add(self.offset + panels.start * self.panel_bytes)
     }
 
-    /// Repacks the next rows from the file.
+    /// Repacks the next rows from the file. Training starts again from the first, with new values.
     pub fn load(&mut self, pool: &mut Pool, first_row: usize, bytes: &[u8]) -> Result<()> {
         let row_bytes = self.weight.row_bytes();
         let end = first_row + bytes.len() / row_bytes;
         ensure!(
-            first_row == self.loaded_rows && first_row.is_multiple_of(PANEL) && end <= self.weight.rows,
+            [0, self.loaded_rows].contains(&first_row)
+                && first_row.is_multiple_of(PANEL)
+                && end <= self.weight.rows,
             Internal,
             "weights arrived out of order"
         );
@@ -151,7 +153,7 @@ impl Matrix {
             }
         }
         assert!(self.is_loaded(), "weights must be loaded");
-        // SAFETY: a loaded panel is initialised, and nothing writes it again.
+        // SAFETY: a loaded panel is initialised, and only `load` writes it again.
         let panel = unsafe { slice::from_raw_parts(self.at(row / PANEL..row / PANEL + 1), self.panel_bytes) };
         self.weight.kind.visit(Decode(panel, row % PANEL, &mut out[..self.weight.columns]));
     }

@@ -1,8 +1,8 @@
 //! Turns a request's input into tokens, and drops old turns until they fit.
 
-use minnow_engine::{Result, Token, ensure};
+use minnow_engine::{Result, Token, ensure, tokenizer::Tokenizer};
 
-use crate::{Conversation, Input, Message, Parts, Request};
+use crate::{Input, Message, Parts, Request};
 
 /// The share of the context that is kept for a reply whose length is not given, and the most that is kept for any.
 const USUAL_REPLY: usize = 4;
@@ -14,34 +14,24 @@ pub struct Prompter<'a> {
     pub unix_ms: f64,
 }
 
-impl Prompter<'_> {
-    fn with_bos(&self, mut tokens: Vec<Token>) -> Vec<Token> {
-        let tokenizer = &self.parts.tokenizer;
-        if let Some(bos) = tokenizer.bos.filter(|bos| tokenizer.adds_bos && tokens.first() != Some(bos)) {
-            tokens.insert(0, bos);
-        }
-        tokens
+pub fn with_bos(tokenizer: &Tokenizer, mut tokens: Vec<Token>) -> Vec<Token> {
+    if let Some(bos) = tokenizer.bos.filter(|bos| tokenizer.adds_bos && tokens.first() != Some(bos)) {
+        tokens.insert(0, bos);
     }
+    tokens
+}
 
+impl Prompter<'_> {
     fn of_messages(&self, messages: &[Message]) -> Result<Vec<Token>> {
         let template = self.parts.template.as_ref().map_err(Clone::clone)?;
-        let Request { tools, thinking, .. } = self.request;
-        let (messages, tools) =
-            template.style.arrange(messages, tools.as_ref().map_or(&[], |tools| &tools.all));
-        let conversation = Conversation {
-            messages: &messages,
-            tools: tools.as_deref(),
-            thinking: *thinking,
-            unix_ms: self.unix_ms,
-        };
-        Ok(self.with_bos(template.encode_conversation(&self.parts.tokenizer, &conversation)?))
+        template.encode_messages(&self.parts.tokenizer, (messages, self.request), self.unix_ms, false)
     }
 
     pub fn whole(&self) -> Result<Vec<Token>> {
         let tokenizer = &self.parts.tokenizer;
         match &self.request.input {
             Input::Tokens(tokens) => tokenizer.check(tokens.iter().copied()).map(|()| tokens.clone()),
-            Input::Prompt(text) => Ok(self.with_bos(tokenizer.encode(text, true))),
+            Input::Prompt(text) => Ok(with_bos(tokenizer, tokenizer.encode(text, true))),
             Input::Messages(messages) => self.of_messages(messages),
         }
     }

@@ -6,6 +6,7 @@ use minnow_engine::{
     backend::Batch,
     ensure,
     generation::{log_normaliser, most_likely},
+    tokenizer::Tokenizer,
 };
 use minnow_runtime::Parts;
 
@@ -51,13 +52,8 @@ pub fn evaluate(
     );
     let (bos, vocabulary) = (tokenizer.bos.filter(|_| tokenizer.adds_bos), tokenizer.len());
     ensure!(context >= 4, InvalidArgument, "a context of {context} leaves nothing to score; use 4 or more");
-    if let Some(Parts { tokenizer: other, .. }) = baseline.as_deref() {
-        ensure!(
-            other.len() == vocabulary
-                && (0..vocabulary as Token).all(|token| other.piece(token) == tokenizer.piece(token)),
-            InvalidArgument,
-            "the baseline has a different vocabulary, so the two cannot be compared"
-        );
+    if let Some(baseline) = baseline.as_deref() {
+        ensure_same_vocabulary(tokenizer, &baseline.tokenizer, "baseline")?;
     }
     let tokens: Vec<Token> = bos.into_iter().chain(tokenizer.encode(text, false)).collect();
     let chunks = (tokens.len() / context).min(max_chunks);
@@ -101,6 +97,17 @@ pub fn evaluate(
         same_top: mean(sums.same_top),
     });
     Ok(Scores { perplexity: mean(surprise).exp(), chunks, scored_tokens, comparison })
+}
+
+/// `role` is what the user calls the other model.
+pub fn ensure_same_vocabulary(own: &Tokenizer, other: &Tokenizer, role: &str) -> Result<()> {
+    ensure!(
+        other.len() == own.len()
+            && (0..own.len() as Token).all(|token| other.piece(token) == own.piece(token)),
+        InvalidArgument,
+        "the {role} has a different vocabulary, so the two cannot be compared"
+    );
+    Ok(())
 }
 
 fn to_logprobs(logits: &mut [f32]) -> &[f32] {

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, PoisonError},
 };
@@ -48,6 +48,48 @@ pub fn read_json(path: &Path) -> Result<serde_json::Value> {
         .map_err(|cause| error!(InvalidArgument, "{} is not JSON: {cause}", path.display()))
 }
 
+/// Gives each line of a JSONL file that is not blank to `read`, with its number. An error names the line.
+pub fn json_lines<T>(
+    path: &Path,
+    text: &str,
+    mut read: impl FnMut(&serde_json::Value, usize) -> Result<T>,
+) -> Result<Vec<T>> {
+    // Files that were joined have a byte-order mark at the start of a line.
+    let lines = lines(text).map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
+    let read_line = |(line, number): (&str, usize)| {
+        let value = serde_json::from_str(line).map_err(|cause| {
+            error!(InvalidArgument, "it is not JSON: {}", cause.to_string().replace("at line 1 ", "at "))
+        });
+        value
+            .and_then(|value| read(&value, number))
+            .map_err(|error| error.within(&format!("{}, line {number}", path.display())))
+    };
+    lines.filter(|(line, _)| !line.is_empty()).map(read_line).collect()
+}
+
+/// Lines may end in LF, CRLF or CR.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split('\n').flat_map(|line| line.strip_suffix('\r').unwrap_or(line).split('\r'))
+}
+
+/// Refuses an output that would replace one of the files that it is made from.
+pub fn ensure_distinct<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+    let resolve = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    ensure!(
+        inputs.into_iter().all(|input| resolve(input) != resolve(output)),
+        InvalidArgument,
+        "cannot write {}: this command also uses that file for something else; choose another name",
+        output.display()
+    );
+    Ok(())
+}
+
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut output = Output::create(path)?;
+    output.write(bytes)?;
+    output.finish()
+}
+
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -88,8 +130,19 @@ impl Output {
         Ok(Self { file: BufWriter::with_capacity(1 << 20, file), target: target.to_owned() })
     }
 
+    /// Refuses to replace one of its own inputs.
+    pub fn create_from<'a>(target: &Path, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<Self> {
+        ensure_distinct(target, inputs).and_then(|()| Self::create(target))
+    }
+
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).map_err(io_error("write", &self.target))
+    }
+
+    /// Later writes go on from the end of this one.
+    pub fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.file.seek(SeekFrom::Start(offset)).map_err(io_error("write", &self.target))?;
+        self.write(bytes)
     }
 
     /// Where the bytes are until it is finished, with all of them there.

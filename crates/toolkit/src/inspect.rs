@@ -19,21 +19,12 @@ const SHOWN_ITEMS: usize = 16;
 /// A model that cannot run is still described, with the reason under `unsupported`.
 pub fn inspect(files: &ModelFiles) -> Result<Value> {
     let header = files.header()?;
-    let mut types = BTreeMap::<_, (u64, u64)>::new();
-    for tensor in &header.tensors {
-        let (count, bytes) = types.entry(tensor.kind.name()).or_default();
-        (*count, *bytes) = (*count + 1, *bytes + tensor.bytes);
-    }
-    let types: Map<_, _> = types
-        .into_iter()
-        .map(|(name, (tensors, bytes))| (name.into(), json!({ "tensors": tensors, "bytes": bytes })))
-        .collect();
     let mut report = json!({
         "architecture": header.metadata.string("general.architecture")?,
         "parameters": header.parameters(),
         "fileBytes": files.bytes(),
         "shards": files.paths.len(),
-        "tensorTypes": types,
+        "tensorTypes": tensor_types(&header),
     });
     match memory(&header) {
         Ok((memory, per_token, trained)) => {
@@ -49,6 +40,19 @@ pub fn inspect(files: &ModelFiles) -> Result<Value> {
     let describe = |TensorInfo { name, shape, kind, shard, offset, bytes }: &TensorInfo| json!({ "name": name, "type": kind.name(), "shape": shape, "shard": shard, "offset": offset, "bytes": bytes });
     report["tensors"] = header.tensors.iter().map(describe).collect();
     Ok(report)
+}
+
+/// How many tensors and bytes each type has.
+pub fn tensor_types(header: &Header) -> Map<String, Value> {
+    let mut types = BTreeMap::<_, (u64, u64)>::new();
+    for tensor in &header.tensors {
+        let (count, bytes) = types.entry(tensor.kind.name()).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + tensor.bytes);
+    }
+    types
+        .into_iter()
+        .map(|(name, (tensors, bytes))| (name.into(), json!({ "tensors": tensors, "bytes": bytes })))
+        .collect()
 }
 
 /// It fails for a model that Minnow cannot run.

@@ -48,6 +48,10 @@ impl ModelFiles {
         })
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The path less its extension and any shard's number. A download has none that a user would know.
     pub fn prefix(&self) -> Option<PathBuf> {
         let ending = if self.paths.len() > 1 { "-00001-of-00002.gguf" } else { ".gguf" };

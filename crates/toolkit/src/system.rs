@@ -61,6 +61,17 @@ pub fn lock_memory() -> Result<()> {
     })
 }
 
+/// For work that frees and takes the same large buffers again and again. glibc would give them back to the
+/// system each time, and then fault every page in anew.
+pub fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: these only tune the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 30);
+    }
+}
+
 /// Asks that the next read of a file come from the disk. Returns whether the system can be asked.
 pub fn evict_from_page_cache(path: &Path) -> bool {
     #[cfg(target_os = "linux")]

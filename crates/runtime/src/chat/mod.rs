@@ -13,6 +13,7 @@ pub use self::{
     message::{Message, ToolCall},
     style::Style,
 };
+use crate::{Request, prompt::with_bos};
 
 /// What a template may spend: this much, and more for a longer conversation. Templates look through the
 /// messages once for each of them, and copy a text many times.
@@ -28,6 +29,8 @@ pub struct Conversation<'a> {
     pub tools: Option<&'a [Json]>,
     pub thinking: Option<bool>,
     pub unix_ms: f64,
+    /// Whether it ends with its last message, as training data does, and not with the start of a reply.
+    pub is_finished: bool,
 }
 
 pub struct ChatTemplate {
@@ -51,7 +54,7 @@ impl ChatTemplate {
             ("messages", reader.messages(conversation.messages)?),
             ("tools", conversation.tools.map_or(Ok(Value::None), |tools| reader.list(tools))?),
             ("documents", Value::None),
-            ("add_generation_prompt", Value::Bool(true)),
+            ("add_generation_prompt", Value::Bool(!conversation.is_finished)),
             ("bos_token", Value::text(ends[0], false)),
             ("eos_token", Value::text(ends[1], false)),
         ];
@@ -60,6 +63,26 @@ impl ChatTemplate {
             .saturating_add(conversation.messages.len().saturating_mul(BUDGET_PER_MESSAGE))
             .saturating_add(reader.bytes.saturating_mul(BUDGET_PER_INPUT_BYTE));
         jinja::render(&self.template, &context, conversation.unix_ms, &Budget::new(units.min(MAX_BUDGET)))
+    }
+
+    /// The tokens of `messages`, with the tools and the thinking that `request` asks for.
+    pub fn encode_messages(
+        &self,
+        tokenizer: &Tokenizer,
+        (messages, request): (&[Message], &Request),
+        unix_ms: f64,
+        is_finished: bool,
+    ) -> Result<Vec<Token>> {
+        let Request { tools, thinking, .. } = request;
+        let (messages, tools) = self.style.arrange(messages, tools.as_ref().map_or(&[], |tools| &tools.all));
+        let conversation = Conversation {
+            messages: &messages,
+            tools: tools.as_deref(),
+            thinking: *thinking,
+            unix_ms,
+            is_finished,
+        };
+        Ok(with_bos(tokenizer, self.encode_conversation(tokenizer, &conversation)?))
     }
 
     /// Renders and tokenizes. Only the template's own text, and the usual roles, can give control tokens.

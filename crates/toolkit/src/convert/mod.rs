@@ -35,6 +35,10 @@ const FILE_TYPES: [(TensorType, u32); 5] = [
     (TensorType::F32, 0),
 ];
 
+/// They are small and sensitive, and llama.cpp takes them only as F32.
+pub const EXACT_ROLES: [Role; 5] =
+    [Role::ConvolutionTaps, Role::RecurrenceTaps, Role::Router, Role::Positions, Role::Segments];
+
 /// `source` is a folder or an `hf:` name. Returns the header that was written.
 pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress) -> Result<Header> {
     convert_with_base(source, None, target, kind, progress)

@@ -11,6 +11,7 @@ use minnow_engine::{
 };
 
 use super::{
+    EXACT_ROLES,
     checkpoint::Tensor,
     config::{Config, size},
 };
@@ -147,10 +148,7 @@ impl Place {
         let head = if config.ties_embeddings { Embedding } else { Output };
         let kind = match wanted {
             _ if shape.len() < 2 => TensorType::F32,
-            // They are small and sensitive, and llama.cpp takes them in no other type.
-            _ if matches!(self.role, ConvolutionTaps | RecurrenceTaps | Router | Positions | Segments) => {
-                TensorType::F32
-            }
+            _ if EXACT_ROLES.contains(&self.role) => TensorType::F32,
             _ if !shape[0].is_multiple_of(wanted.block().0 as u64) => TensorType::F16,
             // Its errors reach the logits directly.
             TensorType::Q4_0 if self.role == head => TensorType::Q8_0,
