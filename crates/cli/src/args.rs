@@ -8,7 +8,10 @@ use minnow_runtime::LoadOptions;
 use minnow_toolkit::parity::MAX_TOKENS;
 use serde_json::{Value, json};
 
-use crate::tune::{Finetune, Merge, Prune, Quantize};
+use crate::{
+    eval::Eval,
+    tune::{Finetune, Merge, Prune, Quantize},
+};
 
 /// Runs, converts and measures small language models.
 #[derive(Parser)]
@@ -47,9 +50,9 @@ pub enum Command {
         /// The GGUF file to write
         #[arg(short, long)]
         output: PathBuf,
-        /// f16, q8_0, q4_0, bf16 or f32
-        #[arg(long = "type", value_name = "TYPE", default_value = "f16", value_parser = tensor_type)]
-        kind: TensorType,
+        /// f16, q8_0, q4_0, bf16 or f32 [default: f16, and for a quantised matrix the smallest that holds it]
+        #[arg(long = "type", value_name = "TYPE", value_parser = tensor_type)]
+        kind: Option<TensorType>,
         /// For an adapter, the checkpoint that it changes [default: the one that it names]
         #[arg(long, value_name = "CHECKPOINT")]
         base: Option<String>,
@@ -62,8 +65,8 @@ pub enum Command {
     Finetune(Finetune),
     /// Fold a LoRA adapter into a model
     Merge(Merge),
-    /// Measure perplexity, and the KL divergence from a baseline
-    Eval(Eval),
+    /// Measure perplexity, divergence from a baseline, and answers to your own prompts
+    Eval(Box<Eval>),
     /// Measure start-up, prefill, decode and memory
     Bench(Bench),
     /// Compare every back end on this machine with the reference
@@ -248,26 +251,6 @@ pub struct Serve {
     pub adapter: Vec<(String, String)>,
     #[command(flatten)]
     pub setup: Setup,
-}
-
-#[derive(Args)]
-pub struct Eval {
-    /// A path, a URL, or hf:owner/repo[:QUANT]
-    pub model: String,
-    /// The text to score
-    #[arg(long, value_name = "FILE")]
-    pub text: PathBuf,
-    /// Tokens in a chunk
-    #[arg(long, value_name = "N", default_value_t = 512)]
-    pub context: u32,
-    /// Score only the first N chunks
-    #[arg(long, value_name = "N")]
-    pub chunks: Option<NonZero<usize>>,
-    /// A model to compare with, usually the unquantised one
-    #[arg(long, value_name = "MODEL")]
-    pub baseline: Option<String>,
-    #[command(flatten)]
-    pub device: Device,
 }
 
 #[derive(Args)]

@@ -16,6 +16,7 @@ const EXAMPLES: &[&str] = &[
     "inspect model.gguf",
     "tokenize model.gguf --file text.txt",
     "eval model-q4_0.gguf --text wiki.txt --chunks 8 --baseline model-f16.gguf",
+    "eval model.gguf --suite suite.jsonl --min-pass 0.8 --report report.html",
     "quantize model-f16.gguf -o model.gguf --type q4_0 --calibration chats.jsonl",
     "quantize model-f16.gguf -o model.gguf --max-bytes 100M --calibration text.txt",
     "prune model-f16.gguf -o pruned.gguf --ratio 0.2 --calibration text.txt",

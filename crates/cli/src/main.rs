@@ -1,6 +1,7 @@
 //! The `minnow` command. Results go to standard output, and progress to standard error.
 
 mod args;
+mod eval;
 mod help;
 mod report;
 mod run;
@@ -11,22 +12,20 @@ mod tune;
 use std::{num::NonZero, path::Path, process::ExitCode};
 
 use clap::FromArgMatches;
-use minnow_engine::{Result, ensure, error, tokenizer::Tokenizer};
+use minnow_engine::{Result, ensure, error, format::TensorType, tokenizer::Tokenizer};
 use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
     Progress,
     bench::{Benchmark, synthetic_model},
-    convert::convert_with_base,
+    convert::{convert_with_base, import_summary},
     devices::{open_gpu, thread_count},
-    eval::{self, evaluate},
     files::{Output, abandon_outputs_and_exit, read_text},
-    inspect::inspect,
+    inspect::{inspect, tensor_types},
     keys::SigningKey,
     manifest::sign,
     open::ModelFiles,
     parity::parity,
     split::split,
-    system,
 };
 use serde_json::{Value, json};
 
@@ -40,7 +39,7 @@ fn main() -> ExitCode {
     // Without a handler the command still works; an interrupt only leaves a hidden partial file.
     drop(ctrlc::set_handler(|| abandon_outputs_and_exit(130)));
     match execute(cli) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => {
             eprintln!("minnow: {error} [{}]", error.code.as_str());
             ExitCode::FAILURE
@@ -48,24 +47,24 @@ fn main() -> ExitCode {
     }
 }
 
-fn execute(Cli { command, json }: Cli) -> Result<()> {
+fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
     let mut bars = ProgressBars::default();
     let progress: Progress = &mut |label, done, total| bars.update(label, done, total);
     let (result, describe): (Value, fn(&Value) -> String) = match command {
         Command::Run(args) => {
             let chat = run::Chat::open(*args, progress)?;
             drop(bars);
-            return chat.run(json);
+            return chat.run(json).map(|()| ExitCode::SUCCESS);
         }
         Command::Serve(args) => {
             let server = serve::Server::open(*args, progress)?;
             drop(bars);
-            return server.run(json);
+            return server.run(json).map(|()| ExitCode::SUCCESS);
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut help::command(), "minnow", &mut script);
-            return print(&String::from_utf8_lossy(&script));
+            return print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS);
         }
         Command::Inspect { model } => (inspect(&ModelFiles::find(&model, progress)?)?, report::inspection),
         Command::Tokenize { model, file } => {
@@ -76,14 +75,18 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
         Command::Convert { checkpoint, output, kind, base } => {
             let header = convert_with_base(&checkpoint, base.as_deref(), &output, kind, progress)?;
             let mut result = written(&output);
-            (result["type"], result["parameters"]) = (kind.name().into(), header.parameters().into());
-            (result, report::conversion)
+            result["type"] = kind.unwrap_or(TensorType::F16).name().into();
+            result["parameters"] = header.parameters().into();
+            if let Some(summary) = import_summary(&header) {
+                (result["import"], result["tensorTypes"]) = (summary, json!(tensor_types(&header)));
+            }
+            (result, report::import)
         }
         Command::Quantize(args) => (args.run(progress)?, report::quantization),
         Command::Prune(args) => (args.run(progress)?, report::pruning),
         Command::Finetune(args) => (args.run(progress)?, report::training),
         Command::Merge(args) => (args.run(progress)?, report::conversion),
-        Command::Eval(args) => (eval(&args, progress)?, report::scores),
+        Command::Eval(args) => (args.run(progress)?, report::scores),
         Command::Bench(args) => (bench(&args, progress)?, report::benchmark),
         Command::Parity(args) => {
             let (files, _temporary) = find_or_make(&args.subject, progress)?;
@@ -111,39 +114,11 @@ fn execute(Cli { command, json }: Cli) -> Result<()> {
     drop(bars);
     print(&format!("{}\n", if json { result.to_string() } else { describe(&result) }))?;
     ensure!(result["passed"] != false, Internal, "a back end does not match the reference");
-    Ok(())
+    Ok(if result["missed"].get(0).is_some() { eval::MISSED.into() } else { ExitCode::SUCCESS })
 }
 
 fn written(path: &Path) -> Value {
     json!({ "path": path.to_string_lossy(), "bytes": std::fs::metadata(path).map_or(0, |file| file.len()) })
-}
-
-fn eval(args: &args::Eval, progress: Progress) -> Result<Value> {
-    let (options, text) =
-        (args.device.options(json!({ "contextLength": args.context }))?, read_text(&args.text)?);
-    let options = LoadOptions { max_concurrent: Some(1), outputs: Some(eval::ROWS), ..options };
-    let mut model = ModelFiles::find(&args.model, progress)?.load(&options)?;
-    // So that a quantised cache counts as part of the difference.
-    let exact = LoadOptions { cache_type: Default::default(), ..options };
-    let mut baseline =
-        args.baseline.as_ref().map(|name| ModelFiles::find(name, progress)?.load(&exact)).transpose()?;
-    if args.device.mlock {
-        system::lock_memory()?;
-    }
-    let scores = evaluate(
-        &mut model,
-        baseline.as_mut(),
-        &text,
-        args.chunks.map_or(usize::MAX, NonZero::get),
-        progress,
-    )?;
-    let mut result = json!({ "perplexity": scores.perplexity, "chunks": scores.chunks, "scoredTokens": scores.scored_tokens });
-    if let Some(comparison) = scores.comparison {
-        result["baselinePerplexity"] = comparison.baseline_perplexity.into();
-        result["kld"] = comparison.kld.into();
-        result["sameTop"] = comparison.same_top.into();
-    }
-    Ok(result)
 }
 
 /// A file of random weights lasts as long as the second value.

@@ -38,6 +38,20 @@ fn types(result: &Value) -> String {
     fields(&result["tensorTypes"]).map(line).collect::<Vec<_>>().join("\n")
 }
 
+pub fn import(result: &Value) -> String {
+    let Some(import) = result.get("import") else { return conversion(result) };
+    let loss = match number(&import["addedError"]) {
+        0.0 => "with no loss".into(),
+        error => format!(
+            "{} of them exactly. The added error is {:.3}% of the weights' size",
+            import["exactMatrices"],
+            100.0 * error
+        ),
+    };
+    let (matrices, format) = (&import["matrices"], text(&import["format"]));
+    format!("Imported {matrices} matrices from {format}, {loss}\n{}\n{}", types(result), conversion(result))
+}
+
 pub fn quantization(result: &Value) -> String {
     format!("Tensors, by the method {}\n{}\n{}", text(&result["method"]), types(result), conversion(result))
 }
@@ -94,18 +108,56 @@ pub fn manifest(result: &Value) -> String {
     lines.join("\n")
 }
 
-pub fn scores(result: &Value) -> String {
-    let mut text =
-        format!("Perplexity     {:.4} over {} tokens", number(&result["perplexity"]), result["scoredTokens"]);
-    if !result["kld"].is_null() {
-        text += &format!(
-            "\nBaseline       {:.4}\nKL divergence  {:.5}\nSame top token {:.2}%",
+fn model_scores(result: &Value) -> String {
+    let mut lines = Vec::new();
+    if !result["scoredTokens"].is_null() {
+        lines.push(format!(
+            "Perplexity     {:.4} over {} tokens",
+            number(&result["perplexity"]),
+            result["scoredTokens"]
+        ));
+    }
+    if !result["baselinePerplexity"].is_null() {
+        lines.push(format!(
+            "Baseline       {:.4}\nKL divergence  {:.5}\nSame top token {:.2}%",
             number(&result["baselinePerplexity"]),
             number(&result["kld"]),
             100.0 * number(&result["sameTop"])
+        ));
+    }
+    if let Some(suite) = result.get("suite") {
+        let tally = |tally: &Value| {
+            format!("{} of {} ({:.1}%)", tally["passed"], tally["total"], 100.0 * number(&tally["passRate"]))
+        };
+        lines.push(format!("Suite          {}", tally(suite)));
+        let groups = fields(&suite["groups"]).filter(|(name, _)| *name != "all");
+        lines.extend(
+            groups.map(|(name, group)| {
+                format!("  {:<12} {}", name.replace(char::is_control, " "), tally(group))
+            }),
         );
     }
-    text
+    lines.extend(
+        result["decodeTokensPerSecond"].as_f64().map(|rate| format!("Decode         {rate:.1} tokens/s")),
+    );
+    lines.join("\n")
+}
+
+pub fn scores(result: &Value) -> String {
+    const FAILURES_SHOWN: usize = 10;
+    let mut lines = vec![model_scores(result)];
+    let failed = items(&result["suite"]["cases"]).filter(|case| case["passed"] == false);
+    lines.extend(failed.take(FAILURES_SHOWN).map(|case| {
+        format!(
+            "Line {} failed: {:.100}",
+            case["line"],
+            text(&case["failures"][0]).replace(char::is_control, " ")
+        )
+    }));
+    let others = items(&result["others"]).chain(result.get("baseline").filter(|it| !it["suite"].is_null()));
+    lines.extend(others.map(|other| format!("\n{}\n{}", text(&other["model"]), model_scores(other))));
+    lines.extend(items(&result["missed"]).map(|miss| format!("MISSED: {}", text(miss))));
+    lines.join("\n")
 }
 
 pub fn inspection(result: &Value) -> String {

@@ -66,7 +66,7 @@ impl Job {
 #[derive(Args)]
 pub struct Sample {
     /// The most tokens of the calibration file to use
-    #[arg(long, value_name = "N", default_value_t = 32768, value_parser = value_parser!(u32).range(LEAST_CALIBRATION as i64..))]
+    #[arg(long, value_name = "N", default_value_t = 16384, value_parser = value_parser!(u32).range(LEAST_CALIBRATION as i64..))]
     tokens: u32,
 }
 

@@ -89,7 +89,18 @@ fn request(model: &Model, prompt: usize, tokens: usize) -> Request {
     let input =
         Input::Tokens((0..prompt).map(|index| ((100 + index * 7919) % vocabulary) as Token).collect());
     let settings = Settings { max_tokens: Some(tokens), ignore_eos: true, ..Settings::default() };
-    Request { cache_prompt: false, ..Request::new(input, settings) }
+    Request {
+        cache_prompt: false,
+        adapter: model.parts.adapters.first().cloned(),
+        ..Request::new(input, settings)
+    }
+}
+
+/// The median of a few short replies, in tokens a second.
+pub fn decode_speed(model: &mut Model) -> Result<f64> {
+    let tokens = (model.parts.placement.context_length / 2).clamp(1, 64);
+    let run = |_| Ok(model.generate(0, request(model, 1, tokens), |_| Ok(()))?.decode_tokens_per_second);
+    Ok(percentile(&(0..3).map(run).collect::<Result<Vec<_>>>()?, 0.5))
 }
 
 /// For a model that is wholly on the GPU: its kernels' times, and its reads as a share of a plain copy's.

@@ -161,10 +161,10 @@ impl Calibration {
         ensure!(
             total >= LEAST_CALIBRATION,
             InvalidArgument,
-            "{} has {total} tokens, and calibration needs at least {LEAST_CALIBRATION}; 30,000 are better",
+            "{} has {total} tokens, and calibration needs at least {LEAST_CALIBRATION}; 16,000 are better",
             self.path.display()
         );
-        let count = (self.tokens.min(total) as u64 * pieces.len() as u64).div_ceil(total as u64) as usize;
+        let count = (self.tokens.min(total) as u64 * pieces.len() as u64 / total as u64).max(1) as usize;
         let sample: Vec<_> = (0..count).map(|index| pieces[index * pieces.len() / count].to_vec()).collect();
         if total < self.tokens / 4 {
             notes.push(format!(

@@ -13,8 +13,47 @@ pub struct Tensor<'a> {
     pub bytes: &'a [u8],
 }
 
-/// Every tensor has at least one dimension and one value.
+/// A tensor of any type, with its shape as the file gives it. It has at least one dimension and one value.
+pub struct Raw<'a> {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Raw<'a> {
+    pub fn float_type(&self) -> Option<TensorType> {
+        match self.dtype {
+            Dtype::F32 => Some(TensorType::F32),
+            Dtype::F16 => Some(TensorType::F16),
+            Dtype::BF16 => Some(TensorType::BF16),
+            _ => None,
+        }
+    }
+
+    /// None for the count from 0 that BERT checkpoints save, which is no weight.
+    pub fn weights(self, name: &str) -> Result<Option<Tensor<'a>>> {
+        match self.float_type() {
+            Some(kind) => {
+                let shape = self.shape.iter().rev().map(|&size| size as u64).collect();
+                Ok(Some(Tensor { kind, shape, bytes: self.bytes }))
+            }
+            None if self.dtype == Dtype::I64 && name.ends_with("position_ids") => Ok(None),
+            None => bail!(
+                UnsupportedModel,
+                "tensor {name} is {:?}, and config.json does not say how it was quantised",
+                self.dtype
+            ),
+        }
+    }
+}
+
+/// For a file of floats.
 pub fn read(file: &[u8]) -> Result<Vec<(String, Tensor<'_>)>> {
+    let plain = |(name, raw): (String, _)| Ok(Raw::weights(raw, &name)?.map(|tensor| (name, tensor)));
+    read_raw(file)?.into_iter().map(plain).filter_map(Result::transpose).collect()
+}
+
+pub fn read_raw(file: &[u8]) -> Result<Vec<(String, Raw<'_>)>> {
     let header_bytes = file.first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes));
     ensure!(
         header_bytes <= MAX_HEADER_BYTES,
@@ -31,23 +70,9 @@ pub fn read(file: &[u8]) -> Result<Vec<(String, Tensor<'_>)>> {
     );
     let mut tensors = Vec::new();
     for (name, view) in contents.tensors() {
-        let kind = match view.dtype() {
-            Dtype::F32 => TensorType::F32,
-            Dtype::F16 => TensorType::F16,
-            Dtype::BF16 => TensorType::BF16,
-            // BERT checkpoints save this count from 0, which is no weight.
-            Dtype::I64 if name.ends_with("position_ids") => continue,
-            other => {
-                bail!(
-                    UnsupportedModel,
-                    "tensor {name} is {other:?}; convert a checkpoint that is not quantised"
-                )
-            }
-        };
         ensure!(!view.data().is_empty(), CorruptModel, "tensor {name} is empty");
         let shape = if view.shape().is_empty() { &[1] } else { view.shape() };
-        let shape = shape.iter().rev().map(|&size| size as u64).collect();
-        tensors.push((name, Tensor { kind, shape, bytes: view.data() }));
+        tensors.push((name, Raw { dtype: view.dtype(), shape: shape.into(), bytes: view.data() }));
     }
     Ok(tensors)
 }

@@ -78,7 +78,7 @@ pub fn convert(
 
     let files = [source.file("adapter_model.safetensors", progress)?];
     let mut halves = Vec::new();
-    for (name, tensor) in checkpoint::tensors(&files)? {
+    for (name, tensor) in checkpoint::tensors(&files, None)? {
         let stem = name.strip_prefix("base_model.model.").unwrap_or(&name);
         let endings = [(".lora_A.weight", Half::Down, "lora_a"), (".lora_B.weight", Half::Up, "lora_b")];
         let found = endings.into_iter().find_map(|(ending, half, suffix)| {

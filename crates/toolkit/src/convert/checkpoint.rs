@@ -9,7 +9,7 @@ use minnow_engine::{Result, bail, ensure, error};
 use minnow_runtime::hub::{Choice, HubName, Listing};
 use serde_json::Value;
 
-pub use crate::safetensors::Tensor;
+use super::packed::{self, Scheme};
 use crate::{Progress, download, files::read_text, safetensors, system::MappedFile};
 
 enum Place {
@@ -100,10 +100,49 @@ impl Checkpoint {
     }
 }
 
-pub fn tensors(files: &[MappedFile]) -> Result<Vec<(String, Tensor<'_>)>> {
+/// One row of a tensor.
+#[derive(Clone)]
+pub struct Row {
+    pub values: Vec<f32>,
+    /// Where a value is a whole number of steps, that step. Otherwise zero.
+    pub steps: Vec<f32>,
+}
+
+impl Row {
+    pub fn new(length: usize) -> Self {
+        Self { values: vec![0.0; length], steps: vec![0.0; length] }
+    }
+}
+
+type ReadRow<'a> = Box<dyn Fn(usize, &mut Row) + 'a>;
+
+pub struct Tensor<'a> {
+    /// In GGUF's order: the length of a row comes first.
+    pub shape: Vec<u64>,
+    /// Whether the checkpoint has it quantised.
+    pub is_packed: bool,
+    pub read_row: ReadRow<'a>,
+}
+
+impl<'a> Tensor<'a> {
+    pub fn packed([rows, columns]: [usize; 2], read_row: impl Fn(usize, &mut Row) + 'a) -> Self {
+        Self { shape: vec![columns as u64, rows as u64], is_packed: true, read_row: Box::new(read_row) }
+    }
+}
+
+impl<'a> From<safetensors::Tensor<'a>> for Tensor<'a> {
+    fn from(safetensors::Tensor { kind, shape, bytes }: safetensors::Tensor<'a>) -> Self {
+        let read_row = move |row: usize, out: &mut Row| {
+            kind.decode(&bytes[row * kind.bytes(out.values.len())..], &mut out.values);
+        };
+        Self { shape, is_packed: false, read_row: Box::new(read_row) }
+    }
+}
+
+pub fn tensors(files: &[MappedFile], scheme: Option<Scheme>) -> Result<Vec<(String, Tensor<'_>)>> {
     let mut tensors = Vec::new();
     for file in files {
-        tensors.extend(safetensors::read(file.bytes())?);
+        tensors.extend(safetensors::read_raw(file.bytes())?);
     }
-    Ok(tensors)
+    packed::tensors(scheme, tensors)
 }

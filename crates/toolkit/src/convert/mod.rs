@@ -4,6 +4,8 @@ mod adapter;
 mod checkpoint;
 mod config;
 mod families;
+mod import;
+mod packed;
 mod rope;
 mod tensors;
 mod vocabulary;
@@ -18,13 +20,11 @@ use minnow_engine::{
     gguf::{Header, write_header},
     tokenizer::Tokenizer,
 };
+use serde_json::Value;
 
-use self::{
-    checkpoint::{Checkpoint, Tensor},
-    config::Config,
-    tensors::Place,
-};
-use crate::{Progress, files::Output};
+pub use self::import::import_summary;
+use self::{checkpoint::Checkpoint, config::Config, packed::Scheme, tensors::Place};
+use crate::{Progress, files::Output, safetensors::Tensor};
 
 /// The types that can be written, each with its `general.file_type`.
 const FILE_TYPES: [(TensorType, u32); 5] = [
@@ -45,13 +45,16 @@ pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress
 }
 
 /// `base` is the checkpoint that an adapter changes, in place of the one that it names.
+/// With no `kind`, floats become F16, and a quantised matrix takes the smallest type that holds it.
 pub fn convert_with_base(
     source: &str,
     base: Option<&str>,
     target: &Path,
-    kind: TensorType,
+    kind: impl Into<Option<TensorType>>,
     progress: Progress,
 ) -> Result<Header> {
+    let wanted = kind.into();
+    let kind = wanted.unwrap_or(TensorType::F16);
     let Some(&(_, file_type)) = FILE_TYPES.iter().find(|known| known.0 == kind) else {
         let names = FILE_TYPES.map(|known| known.0.name()).join(", ");
         bail!(InvalidArgument, "cannot convert to {}; the choices are {names}", kind.name());
@@ -69,6 +72,10 @@ pub fn convert_with_base(
         "only an adapter has a base, and {source} has no adapter_config.json"
     );
     let mut config = Config::read(&checkpoint.required_json("config.json", progress)?)?;
+    let scheme = match &config.json["quantization_config"] {
+        Value::Null => Scheme::read(&checkpoint.json("quantize_config.json", progress)?)?,
+        settings => Scheme::read(settings)?,
+    };
     if let Some(pooling) = pooling(&checkpoint, progress)? {
         config.set("pooling_type", pooling);
     }
@@ -80,12 +87,12 @@ pub fn convert_with_base(
     Tokenizer::new(&metadata)?;
 
     let files = checkpoint.weight_files(progress)?;
-    let mut sources = tensors::arrange(&config, checkpoint::tensors(&files)?)?;
     let to_bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
     let derived: Vec<_> = config.derived.iter().map(|(role, values)| (*role, to_bytes(values))).collect();
+    let mut sources = tensors::arrange(&config, checkpoint::tensors(&files, scheme)?)?;
     for (role, bytes) in &derived {
         let tensor = Tensor { kind: TensorType::F32, shape: vec![bytes.len() as u64 / 4], bytes };
-        sources.insert(Place::outside_layers(*role), vec![tensor]);
+        sources.insert(Place::outside_layers(*role), vec![tensor.into()]);
     }
     let tensors =
         sources.iter().map(|(place, stack)| place.describe(&config, stack, kind)).collect::<Result<_>>()?;
@@ -99,6 +106,9 @@ pub fn convert_with_base(
         CorruptModel,
         "the checkpoint has no output head, and config.json does not tie it to the embeddings"
     );
+    if let Some(scheme) = scheme {
+        import::plan((scheme, wanted), &config, &sources, &mut header, progress)?;
+    }
     output.write(&write_header(&mut header))?;
 
     let (mut written, total) = (0, header.tensors.iter().map(|tensor| tensor.bytes).sum());

@@ -12,8 +12,9 @@ use minnow_engine::{
 
 use super::{
     EXACT_ROLES,
-    checkpoint::Tensor,
+    checkpoint::{Row, Tensor},
     config::{Config, size},
+    packed::{Encoder, Fit},
 };
 use crate::files::Output;
 
@@ -101,7 +102,9 @@ pub fn arrange<'a>(
     let mut arranged = BTreeMap::<_, Vec<Tensor>>::new();
     for ((place, expert), (name, tensor)) in found {
         let stack = arranged.entry(place).or_default();
-        let is_alike = stack.first().is_none_or(|first| first.shape == tensor.shape);
+        let is_alike = stack
+            .first()
+            .is_none_or(|first| (&first.shape, first.is_packed) == (&tensor.shape, tensor.is_packed));
         ensure!(
             expert == stack.len() && is_alike,
             CorruptModel,
@@ -198,14 +201,15 @@ impl Place {
         })
     }
 
+    /// Gives `take` each row as GGUF has it, until it says false. Says whether it took them all.
     /// `info` has passed the architecture's checks, or for a half, [`fits`](Self::fits).
-    pub fn write(
+    fn each_row(
         self,
         config: &Config,
         (stack, half): (&[Tensor], Option<Half>),
         info: &TensorInfo,
-        output: &mut Output,
-    ) -> Result<()> {
+        mut take: impl FnMut(&Row) -> Result<bool>,
+    ) -> Result<bool> {
         let [mut outputs, mut inputs] = self.orders(config)?;
         match half {
             Some(Half::Down) => outputs = Transposition::NONE,
@@ -221,19 +225,59 @@ impl Place {
             _ if is_shifted => x + 1.0,
             _ => x,
         };
-        let (mut stored, mut encoded) = (vec![0.0; info.shape[0] as usize], Vec::new());
-        let (order, mut values): (Vec<_>, _) =
-            ((0..stored.len()).map(|at| columns.source(at)).collect(), stored.clone());
+        let length = info.shape[0] as usize;
+        let order: Vec<_> = (0..length).map(|at| columns.source(at)).collect();
+        let (mut stored, mut ordered) = (Row::new(length), Row::new(length));
         for source in stack {
-            let row_bytes = source.kind.bytes(stored.len());
-            for row in 0..source.bytes.len() / row_bytes {
-                source.kind.decode(&source.bytes[rows.source(row) * row_bytes..][..row_bytes], &mut stored);
-                values.iter_mut().zip(&order).for_each(|(value, &from)| *value = change(stored[from]));
-                encoded.clear();
-                info.kind.encode(&values, &mut encoded)?;
-                output.write(&encoded)?;
+            for row in 0..source.shape.iter().product::<u64>() as usize / length {
+                (source.read_row)(rows.source(row), &mut stored);
+                for (at, &from) in order.iter().enumerate() {
+                    (ordered.values[at], ordered.steps[at]) =
+                        (change(stored.values[from]), stored.steps[from]);
+                }
+                if !take(&ordered)? {
+                    return Ok(false);
+                }
             }
         }
+        Ok(true)
+    }
+
+    /// The smallest type that holds a quantised matrix exactly, if any does.
+    pub fn exact_type(
+        self,
+        config: &Config,
+        stack: &[Tensor],
+        info: &TensorInfo,
+    ) -> Result<Option<TensorType>> {
+        for kind in Encoder::EXACT_TYPES {
+            let mut encoder = Encoder::new(kind, true);
+            if self.each_row(config, (stack, None), info, |row| Ok(encoder.holds(row)))? {
+                return Ok(Some(kind));
+            }
+        }
+        Ok(None)
+    }
+
+    /// What [writing](Self::write) a quantised matrix would change.
+    pub fn fit(self, config: &Config, stack: &[Tensor], info: &TensorInfo) -> Result<Fit> {
+        let (mut encoder, mut fit) = (Encoder::new(info.kind, true), Fit::default());
+        self.each_row(config, (stack, None), info, |row| encoder.measure(row, &mut fit).map(|()| true))?;
+        Ok(fit)
+    }
+
+    pub fn write(
+        self,
+        config: &Config,
+        source: (&[Tensor], Option<Half>),
+        info: &TensorInfo,
+        output: &mut Output,
+    ) -> Result<()> {
+        let mut encoder = Encoder::new(info.kind, source.0[0].is_packed);
+        self.each_row(config, source, info, |row| {
+            encoder.encode(row)?;
+            output.write(&encoder.bytes).map(|()| true)
+        })?;
         output.write(&vec![0; (info.bytes.next_multiple_of(ALIGNMENT) - info.bytes) as usize])
     }
 }

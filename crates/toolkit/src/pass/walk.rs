@@ -46,14 +46,13 @@ pub struct Moments {
     pub tokens: usize,
 }
 
-pub fn knob(name: &str, usual: f32) -> f32 {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(usual)
-}
+/// A refit has more freedom to learn noise than rounding has, so it is damped this much more.
+const REFIT_DAMPING: f32 = 4.0;
 
 impl Moments {
     /// The fewer the tokens for each column, the less their correlations can be trusted.
     pub fn damping(&self) -> f32 {
-        0.01 + knob("DAMP", 1.0) * self.gram.columns as f32 / self.tokens as f32
+        0.01 + self.gram.columns as f32 / self.tokens as f32
     }
 
     /// Whether the columns fill whole groups, as rounding with feedback needs.
@@ -66,9 +65,8 @@ impl Moments {
         let Some(mut drift) = self.drift.take() else { return Ok(None) };
         let (Drift::Input(matrix) | Drift::Output(matrix)) = &mut drift;
         let factor =
-            cholesky(&self.gram, &Vec::from_iter(0..self.gram.columns), knob("RIDGE", 4.0) * self.damping())?;
+            cholesky(&self.gram, &Vec::from_iter(0..self.gram.columns), REFIT_DAMPING * self.damping())?;
         workers.divide(matrix, &factor);
-        matrix.scale(knob("PULL", 1.0));
         Ok(Some(Correction(drift)))
     }
 }
@@ -116,7 +114,7 @@ impl<'a> Walk<'a> {
 
     /// Stages are measured in order, once each.
     pub fn measure(&mut self, segment: &Segment, stage: &Stage, edits: &Edits) -> Result<Moments> {
-        let factor = stage.residual_factor.filter(|_| self.exact.is_some() && knob("RES", 1.0) > 0.0);
+        let factor = stage.residual_factor.filter(|_| self.exact.is_some());
         let end = if factor.is_some() { segment.ops.end } else { stage.at };
         let (mut runner, mut exact_runner) =
             (self.runner(segment, end, edits)?, self.runner(segment, end, &Edits::new())?);
@@ -227,7 +225,7 @@ impl<'a> Walk<'a> {
 /// Later layers see the residual stream normalised, so an error counts in proportion to its token's size.
 /// Without this, the huge first token of each sequence would decide everything.
 pub fn token_weights(residual: &Matrix) -> Vec<f32> {
-    residual.row_energies().iter().map(|energy| (energy + 1e-12).powf(-knob("TOKEN", 0.5))).collect()
+    residual.row_energies().iter().map(|energy| (energy + 1e-12).sqrt().recip()).collect()
 }
 
 fn ensure_finite<'a>(values: impl IntoIterator<Item = &'a f32>, tensor: &str) -> Result<()> {

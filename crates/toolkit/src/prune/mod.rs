@@ -22,7 +22,7 @@ use crate::{
     original::{Original, Rewrite, Stored},
     pass::{
         Pass, Segment, batches_of, thinned,
-        walk::{Edits, Walk, knob},
+        walk::{Edits, Walk},
     },
     quantize::Grids,
     system::keep_freed_memory,
@@ -141,7 +141,7 @@ impl Surgery<'_> {
     fn block(&self, units: &Units, segment: &Segment, walk: &mut Walk, edits: &mut Edits) -> Result<Edits> {
         let (spec, workers, stages) = (&self.original.spec, self.workers, walk.pass.stages(segment));
         let Some((last, earlier)) = stages.split_last() else { return Ok(Edits::new()) };
-        for stage in earlier.iter().filter(|_| knob("EARLY", 1.0) > 0.0) {
+        for stage in earlier {
             let correction = walk.measure(segment, stage, edits)?.correction(workers)?;
             for (&id, correction) in stage.matrices.iter().zip(correction.iter().cycle()) {
                 let mut matrix = self.original.matrix(id);

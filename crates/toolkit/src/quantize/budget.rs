@@ -17,9 +17,9 @@ use minnow_engine::{
 };
 
 use super::{
-    MIXES, Method, balance,
+    Method, balance,
     layers::{Grids, sample},
-    mix::{TYPES, is_rounded},
+    mix::{TYPES, commonest_file_type, is_rounded},
     retyped,
     round::{Metric, Rounder},
 };
@@ -100,12 +100,7 @@ impl Budget<'_> {
             let Some((_, at, kind, more)) = best else { break };
             (header.tensors[at], room) = (retyped(&header.tensors[at], kind)?, room - more);
         }
-        let weights_in =
-            |kind| header.tensors.iter().filter(|it| it.kind == kind).map(|it| it.elements()).sum::<u64>();
-        let commonest = MIXES.iter().map(|mix| (mix.usual, mix.file_type)).chain([(TensorType::F16, 1)]);
-        let file_type =
-            commonest.max_by_key(|&(kind, _)| weights_in(kind)).map_or(1, |(_, file_type)| file_type);
-        header.metadata.set("general.file_type", file_type);
+        header.metadata.set("general.file_type", commonest_file_type(&header.tensors));
         Ok(table_metric)
     }
 

@@ -6,7 +6,7 @@ use std::array::from_fn;
 
 use minnow_engine::format::{Format, PART, TensorType};
 
-use super::packing::{FACTORS, Packing};
+use super::packing::{FACTORS, Fields, Packing};
 use crate::math::{ROUNDER, clamp};
 
 pub const LANES: usize = 32;
@@ -141,6 +141,23 @@ impl Grid {
             shape.has_factors().then(|| <[i8; 2]>::from(packing.range(FACTORS).into_inner()).map(f32::from));
         let table = shape.has_table().then(|| from_fn(|code| level(code).into()));
         Some(Self { format, packing, lowest, highest, table, codes, factors, candidates })
+    }
+
+    /// For a type with one scale in a block: appends the block, if each value is exactly a level times `step`.
+    pub fn pack_on_step(&self, values: &[f32], step: f32, out: &mut Vec<u8>) -> bool {
+        let (mut fields, step): (Fields, _) = ([0; _], to_half(step));
+        for (field, &value) in fields.iter_mut().zip(values) {
+            let level = over(value, step) + ROUNDER - ROUNDER;
+            if level * step != value || !(-self.highest - 1.0..=self.highest).contains(&level) {
+                return false;
+            }
+            *field = self.codes[usize::from(level as i8 as u8)];
+        }
+        let start = out.len();
+        out.resize(start + self.format.bytes, 0);
+        self.format.set_scales(&mut out[start..], step, 0.0);
+        self.packing.pack(&fields, &mut out[start..]);
+        true
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ use crate::{
     original::{Original, Rewrite, Stored, slabs},
     pass::{
         Pass, Segment, Stage,
-        walk::{Correction, Edits, Walk, knob},
+        walk::{Correction, Edits, Walk},
     },
 };
 
@@ -138,7 +138,6 @@ impl Layers<'_> {
         let can_take = |&id: &WeightId| weights[id].is_matrix || weights[id].kind == TensorType::F32;
         if let (Some(fold), Method::Awq | Method::Best) = (&stage.fold, self.method)
             && fold.weights.iter().all(can_take)
-            && knob("AWQ", 1.0) > 0.0
         {
             let sampled = |&id: &WeightId| Some((self.grid(id)?, sample(self.original, id)));
             gains = balance::gains(

@@ -64,6 +64,14 @@ pub const MIXES: [Mix; 11] = [
     Mix { raised: |role, _, _| RAISED.contains(&role).then_some(Q3K), ..even("Q2_K", 10, Q2K) },
 ];
 
+/// GGUF's `general.file_type`, for tensors that follow no named mix.
+pub fn commonest_file_type(tensors: &[TensorInfo]) -> u32 {
+    let weights_in =
+        |kind| tensors.iter().filter(|it| it.kind == kind).map(TensorInfo::elements).sum::<u64>();
+    let known = MIXES.iter().map(|mix| (mix.usual, mix.file_type)).chain([(F16, 1)]);
+    known.max_by_key(|&(kind, _)| weights_in(kind)).map_or(1, |(_, file_type)| file_type)
+}
+
 /// The layer in a tensor's name.
 pub fn layer_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()

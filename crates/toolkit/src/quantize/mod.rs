@@ -16,7 +16,11 @@ use serde_json::{Value, json};
 
 pub use self::mix::{MIXES, Mix};
 use self::{budget::Budget, importance::Importance, layers::Layers, mix::is_rounded};
-pub(crate) use self::{layers::Grids, mix::layer_of};
+pub(crate) use self::{
+    grid::Grid,
+    layers::Grids,
+    mix::{commonest_file_type, layer_of},
+};
 use crate::{
     Progress,
     corpus::Calibration,

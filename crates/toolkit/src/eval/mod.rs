@@ -1,6 +1,11 @@
 //! Perplexity and KL divergence, by the method of `llama-perplexity`: the text is cut into chunks that
 //! share no context, and the second half of each is scored.
 
+mod checks;
+mod gate;
+mod page;
+mod suite;
+
 use minnow_engine::{
     Result, Token,
     backend::Batch,
@@ -10,6 +15,7 @@ use minnow_engine::{
 };
 use minnow_runtime::Parts;
 
+pub use self::gate::{Evaluation, Thresholds};
 use crate::Progress;
 
 /// Rows in a batch. It bounds the memory that logits take. Load the models with this as `outputs`.
@@ -36,6 +42,7 @@ pub struct Comparison {
 }
 
 /// A chunk is as long as the model's context. `max_chunks` limits how many are taken from the start.
+/// A model that has an adapter uses it.
 pub fn evaluate(
     model: &mut Parts,
     mut baseline: Option<&mut Parts>,
@@ -72,7 +79,9 @@ pub fn evaluate(
             progress("Scoring", (index * context + first) as u64, (chunks * context) as u64);
             let scored = first.max(context / 2)..first + rows.len();
             for parts in baseline.as_deref_mut().into_iter().chain([&mut *model]) {
-                parts.backend.run(Batch::alone(rows, first, scored.len(), parts.placement.cache))?;
+                let mut batch = Batch::alone(rows, first, scored.len(), parts.placement.cache);
+                batch.sequences[0].adapter = (!parts.adapters.is_empty()).into();
+                parts.backend.run(batch)?;
             }
             for (output, position) in scored.enumerate() {
                 let next = chunk[position + 1] as usize;

@@ -1,0 +1,152 @@
+//! Reads checkpoints that GPTQ, AWQ, compressed-tensors or bitsandbytes has quantised.
+
+mod exact;
+mod grouped;
+mod normal_float;
+
+use std::collections::BTreeMap;
+
+use minnow_engine::{Result, bail, ensure, error};
+use safetensors::Dtype;
+use serde_json::Value;
+
+pub use self::exact::{Encoder, Fit};
+use super::checkpoint::Tensor;
+use crate::safetensors::Raw;
+
+/// The tensors that no matrix has taken yet.
+struct Parts<'a>(BTreeMap<String, Raw<'a>>);
+
+/// One of the tensors that make up a matrix.
+struct Part<'a> {
+    name: String,
+    raw: Raw<'a>,
+}
+
+impl<'a> Parts<'a> {
+    fn optional(&mut self, module: &str, ending: &str) -> Option<Part<'a>> {
+        self.0.remove_entry(&format!("{module}.{ending}")).map(|(name, raw)| Part { name, raw })
+    }
+
+    fn take(&mut self, module: &str, ending: &str) -> Result<Part<'a>> {
+        self.optional(module, ending)
+            .ok_or_else(|| error!(CorruptModel, "tensor {module}.{ending} is missing"))
+    }
+}
+
+impl<'a> Part<'a> {
+    fn misfit(&self) -> minnow_engine::Error {
+        let Raw { dtype, shape, .. } = &self.raw;
+        error!(CorruptModel, "tensor {} is {dtype:?} {shape:?}, which does not suit its matrix", self.name)
+    }
+
+    fn require(&self, fits: bool) -> Result<()> {
+        if fits { Ok(()) } else { Err(self.misfit()) }
+    }
+
+    /// Its rows and its columns.
+    fn sides(&self) -> Result<[usize; 2]> {
+        self.raw.shape[..].try_into().map_err(|_| self.misfit())
+    }
+
+    fn words(&self) -> Result<&'a [[u8; 4]]> {
+        self.require(self.raw.dtype == Dtype::I32).map(|()| self.raw.bytes.as_chunks().0)
+    }
+
+    fn floats(&self) -> Result<Vec<f32>> {
+        let kind = self.raw.float_type().ok_or_else(|| self.misfit())?;
+        let mut values = vec![0.0; self.raw.bytes.len() / kind.bytes(1)];
+        kind.decode(self.raw.bytes, &mut values);
+        Ok(values)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scheme {
+    /// The first version stores each zero point less one.
+    Gptq {
+        lowers_zeros: bool,
+    },
+    Awq,
+    Compressed,
+    BitsAndBytes,
+}
+
+impl Scheme {
+    /// From a checkpoint's `quantization_config`. None if it has none.
+    pub fn read(settings: &Value) -> Result<Option<Self>> {
+        let text = |key: &str| settings[key].as_str().map(str::to_ascii_lowercase);
+        let refuse = |what: String| error!(UnsupportedModel, "a checkpoint with {what} cannot be converted");
+        let method = text("quant_method");
+        let layout = text("checkpoint_format").or(text("version")).or(text("format"));
+        let is_empty = |value: &Value| value.as_object().is_none_or(|fields| fields.is_empty());
+        Ok(Some(match (method.as_deref(), layout.as_deref()) {
+            _ if settings.is_null() => return Ok(None),
+            _ if settings["is_marlin_format"] == true => return Err(refuse("Marlin's layout".into())),
+            _ if !is_empty(&settings["transform_config"]) || !settings["rotation"].is_null() => {
+                return Err(refuse("rotated weights".into()));
+            }
+            (Some("gptq") | None, Some("gptq") | None) => Self::Gptq { lowers_zeros: true },
+            (Some("gptq"), Some("gptq_v2")) => Self::Gptq { lowers_zeros: false },
+            (Some("awq"), Some("gemm") | None) => Self::Awq,
+            (Some("compressed-tensors"), _) if settings["format"] == "pack-quantized" => Self::Compressed,
+            (Some("compressed-tensors"), _) => {
+                return Err(refuse(format!("the format {}", settings["format"])));
+            }
+            (Some("bitsandbytes"), _) if settings["load_in_8bit"] != true => Self::BitsAndBytes,
+            (Some("bitsandbytes"), _) => return Err(refuse("8-bit bitsandbytes".into())),
+            (Some("gptq" | "awq") | None, Some(layout)) => {
+                return Err(refuse(format!("the layout {layout:?}")));
+            }
+            (Some(method), _) => bail!(
+                UnsupportedModel,
+                "the checkpoint is quantised by {method:?}; the known ways are gptq, awq, compressed-tensors and bitsandbytes"
+            ),
+        }))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gptq { .. } => "gptq",
+            Self::Awq => "awq",
+            Self::Compressed => "compressed-tensors",
+            Self::BitsAndBytes => "bitsandbytes",
+        }
+    }
+
+    /// The module, if this is the tensor that marks a packed one.
+    fn module(self, name: &str) -> Option<&str> {
+        name.strip_suffix(match self {
+            Self::Gptq { .. } | Self::Awq => ".qweight",
+            Self::Compressed => ".weight_packed",
+            Self::BitsAndBytes => ".weight.quant_map",
+        })
+    }
+}
+
+/// Joins the parts of each packed matrix, under the name that it had before.
+pub fn tensors(scheme: Option<Scheme>, all: Vec<(String, Raw<'_>)>) -> Result<Vec<(String, Tensor<'_>)>> {
+    let (mut parts, mut tensors) = (Parts(BTreeMap::new()), Vec::new());
+    for (name, raw) in all {
+        ensure!(parts.0.insert(name.clone(), raw).is_none(), CorruptModel, "tensor {name} appears twice");
+    }
+    let modules = parts.0.keys().filter_map(|name| Some((scheme?, scheme?.module(name)?.to_owned())));
+    for (scheme, module) in modules.collect::<Vec<_>>() {
+        let matrix = match scheme {
+            Scheme::Gptq { lowers_zeros } => grouped::gptq(&mut parts, &module, lowers_zeros),
+            Scheme::Awq => grouped::awq(&mut parts, &module),
+            Scheme::Compressed => grouped::compressed(&mut parts, &module),
+            Scheme::BitsAndBytes => normal_float::read(&mut parts, &module),
+        };
+        tensors.push((format!("{module}.weight"), matrix?));
+        // AutoGPTQ gives every matrix a bias, which is zeros where the model has none.
+        let bias = format!("{module}.bias");
+        if parts.0.get(&bias).is_some_and(|raw| raw.bytes.iter().all(|&byte| byte == 0)) {
+            parts.0.remove(&bias);
+        }
+    }
+    for (name, raw) in parts.0 {
+        tensors.extend(raw.weights(&name)?.map(|plain| (name, plain.into())));
+    }
+    Ok(tensors)
+}
