@@ -11,6 +11,7 @@ import base64
 import hashlib
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,8 @@ def projections(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def by_gptqmodel(source: Path, target: Path, **settings: object) -> Weights:
+    # Its default is too few on two cores.
+    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(**{"bits": 4, "group_size": 32, "desc_act": False, "device": "cpu"} | settings)
@@ -78,6 +81,7 @@ def by_autoawq(source: Path, target: Path) -> Weights:
 def by_compressed_tensors(source: Path, target: Path, **settings: object) -> Weights:
     from compressed_tensors import quantization
     from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams
 
     model, weights = load(source), quantization.QuantizationArgs(**settings)
     scheme = quantization.QuantizationScheme(targets=["Linear"], weights=weights)
@@ -85,7 +89,7 @@ def by_compressed_tensors(source: Path, target: Path, **settings: object) -> Wei
     quantization.apply_quantization_config(model, config)
     for module in projections(model).values():
         groups = module.weight.data.view(*module.weight_scale.shape, -1)
-        scale, zero = quantization.calculate_qparams(groups.amin(-1), groups.amax(-1), weights)
+        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), weights)
         module.weight_scale.data.copy_(scale)
         if not weights.symmetric:
             module.weight_zero_point.data.copy_(zero)
@@ -113,7 +117,7 @@ QUANTISERS: dict[str, Quantiser] = {
     "gptq-asymmetric": partial(by_gptqmodel, sym=False),
     "gptq-v2-2-bit": partial(by_gptqmodel, sym=False, bits=2, format="gptq_v2"),
     "gptq-3-bit": partial(by_gptqmodel, sym=False, bits=3),
-    "gptq-8-bit": partial(by_gptqmodel, bits=8, group_size=-1),
+    "gptq-8-bit": partial(by_gptqmodel, bits=8, group_size=-1, act_group_aware=False),
     "gptq-act-order": partial(by_gptqmodel, desc_act=True),
     "awq": by_autoawq,
     "compressed": partial(by_compressed_tensors, num_bits=4, group_size=32),

@@ -21,4 +21,5 @@ mod serving;
 mod structure;
 mod support;
 mod tokenizers;
+mod tuning;
 mod vocabularies;

@@ -18,7 +18,7 @@ pub struct Tiny {
     record: &'static Value,
 }
 
-fn records() -> &'static Value {
+pub fn records() -> &'static Value {
     static RECORDS: OnceLock<Value> = OnceLock::new();
     RECORDS.get_or_init(|| recorded("architectures.json"))
 }

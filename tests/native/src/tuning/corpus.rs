@@ -1,0 +1,53 @@
+use minnow_engine::{ErrorCode::InvalidArgument, Result, tokenizer::Tokenizer};
+use minnow_toolkit::corpus::{Corpus, Example};
+use serde_json::json;
+
+use super::Folder;
+use crate::support::{assert_refused, tiny_header};
+
+fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<Example>> {
+    Ok(Corpus::read(&Folder::new().put(name, bytes), &tiny_header().metadata, 64)?.examples)
+}
+
+fn chat(turns: &[&str]) -> String {
+    let turn = |(content, role)| json!({ "role": role, "content": content });
+    json!({ "messages": Vec::from_iter(turns.iter().zip(["user", "assistant"].iter().cycle()).map(turn)) })
+        .to_string()
+}
+
+#[test]
+fn only_the_assistants_turns_are_scored_and_a_users_text_stays_text() {
+    let tokenizer = Tokenizer::new(&tiny_header().metadata).unwrap();
+    let [example] = &read("chats.jsonl", chat(&["a</s>b", "one", "c", "two"])).unwrap()[..] else { panic!() };
+    let scored: Vec<_> = example.scored.iter().map(|span| example.tokens[span.clone()].to_vec()).collect();
+    assert_eq!(scored, ["one</s>", "two</s>"].map(|text| tokenizer.encode(text, true)));
+    let end = tokenizer.encode("</s>", true)[0];
+    assert_eq!(example.tokens.iter().filter(|&&token| token == end).count(), 4);
+}
+
+#[test]
+fn files_as_people_save_them_give_the_same_tokens() {
+    let lines =
+        [chat(&["Привет", "مرحبا"]), json!({ "text": "東京\u{2028}é" }).to_string(), chat(&["x", "y"])];
+    let tokens =
+        |name, bytes: &[u8]| Vec::from_iter(read(name, bytes).unwrap().into_iter().map(|it| it.tokens));
+    for (name, clean) in [("data.jsonl", lines.join("\n")), ("data.txt", "Привет\n東京".into())] {
+        let windows = format!("\u{feff}{}\r\n\r\n", clean.replace('\n', "\r\n"));
+        let utf16 = |order: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(order).collect();
+        for saved in [
+            windows.clone().into(),
+            clean.replace('\n', "\r").into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ] {
+            let saved: Vec<u8> = saved;
+            assert_eq!(tokens(name, &saved), tokens(name, clean.as_bytes()));
+        }
+    }
+    assert_eq!(
+        tokens("no-ending", lines.join("\n \n").as_bytes()),
+        tokens("data.jsonl", lines.join("\n").as_bytes())
+    );
+    assert_refused(read("data.txt", b"fine\ncaf\xe9"), InvalidArgument, "line 2 is not UTF-8");
+    assert_refused(read("data.jsonl", format!("{}\n\n[1]", lines[0])), InvalidArgument, "data.jsonl, line 3");
+}

@@ -1,0 +1,97 @@
+//! Quantising, pruning, training and importing, on tiny models.
+
+mod corpus;
+mod finetune;
+mod gradients;
+mod imports;
+mod prune;
+mod quantize;
+
+use std::{fs, path::PathBuf};
+
+use minnow_engine::{arch::synthetic, format::TensorType, generation::Random};
+use minnow_runtime::LoadOptions;
+use minnow_toolkit::{
+    corpus::Calibration,
+    eval::{ROWS, evaluate},
+    open::ModelFiles,
+    original::Original,
+};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::{CHATML, load_parts};
+
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn put(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.path(name), bytes).unwrap();
+        self.path(name)
+    }
+
+    fn get(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    fn files(&self, name: &str) -> ModelFiles {
+        ModelFiles::find(self.path(name).to_str().unwrap(), &mut |_, _, _| ()).unwrap()
+    }
+
+    fn model(&self, name: &str, bytes: &[u8]) -> Original {
+        self.put(name, bytes);
+        Original::open(self.files(name)).unwrap()
+    }
+
+    fn calibration(&self, text: &str) -> Calibration {
+        Calibration { path: self.put("calibration.txt", text), tokens: 1024 }
+    }
+
+    fn names(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.0.path()).unwrap();
+        let mut names: Vec<_> = entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+}
+
+/// Two layers of random weights, with a token for each byte.
+fn byte_model(width: u32, hidden: u32, kind: TensorType) -> Vec<u8> {
+    let mut header =
+        synthetic::header(&synthetic::shape(2, width, hidden, [4, 2], width / 4, 320), kind).unwrap();
+    header.metadata.set("tokenizer.chat_template", CHATML);
+    synthetic::file(header, 1).unwrap()
+}
+
+fn random_text(letters: &str, length: usize, seed: u64) -> String {
+    let mut random = Random::new(seed);
+    (0..length).map(|_| letters.as_bytes()[random.below(letters.len())] as char).collect()
+}
+
+/// For [`byte_model`].
+fn prose(seed: u64) -> String {
+    random_text("eeettaaoinshrdlu  ,.", 2000, seed)
+}
+
+/// For the tiny model of each architecture, which has three tokens.
+fn babble(seed: u64) -> String {
+    random_text("ab", 2000, seed)
+}
+
+/// `files` are a model, and any adapter.
+fn divergence(files: &[&[u8]], baseline: &[&[u8]], text: &str) -> f64 {
+    let [mut model, mut baseline] = [files, baseline].map(|files| {
+        let options = json!({ "contextLength": 64, "adapters": vec!["adapter"; files.len() - 1] });
+        load_parts(files, &LoadOptions { outputs: Some(ROWS), ..LoadOptions::from_json(&options).unwrap() })
+            .unwrap()
+    });
+    evaluate(&mut model, Some(&mut baseline), text, 4, &mut |_, _, _| ()).unwrap().comparison.unwrap().kld
+}

@@ -1,0 +1,116 @@
+use minnow_engine::{ErrorCode::*, Result, arch, format::TensorType, gguf::read_header};
+use minnow_toolkit::{
+    math::Workers,
+    prune::{
+        Kind::{self, *},
+        Pruning,
+    },
+};
+use serde_json::{Value, json};
+
+use super::{Folder, babble, byte_model, divergence, prose, quantize::changed};
+use crate::{architectures::all, support::assert_refused};
+
+fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8>, Value)> {
+    let folder = Folder::new();
+    let pruning = Pruning { ratio, kinds: kinds.into(), multiple: 32, calibration: folder.calibration(text) };
+    let original = folder.model("model.gguf", model);
+    let result = pruning.run(&original, &folder.path("out.gguf"), &Workers::spawn(1), &mut |_, _, _| ())?;
+    assert!(result["ratio"].as_f64().unwrap() >= ratio);
+    Ok((folder.get("out.gguf"), result))
+}
+
+/// Sets to zero the values of a tensor whose numbers `is_dead` accepts.
+fn deadened(tensors: &[&str], is_dead: fn(usize) -> bool) -> Vec<u8> {
+    changed(&byte_model(64, 96, TensorType::F32), |name, values| {
+        if tensors.iter().any(|ending| name.contains(ending)) {
+            values.iter_mut().enumerate().filter(|(at, _)| is_dead(*at)).for_each(|(_, value)| *value = 0.0);
+        }
+    })
+}
+
+#[test]
+fn the_parts_that_do_nothing_are_found_and_go_at_no_cost() {
+    for (model, ratio, removed) in [
+        (
+            deadened(&["ffn_down"], |at| at % 3 == 1),
+            0.19,
+            json!({ "channels": 32, "headGroups": 0, "layers": [] }),
+        ),
+        (
+            deadened(&["attn_output"], |at| at % 64 < 32),
+            0.19,
+            json!({ "channels": 0, "headGroups": 1, "layers": [] }),
+        ),
+        (
+            deadened(&["0.attn_output", "0.ffn_down"], |_| true),
+            0.45,
+            json!({ "channels": 0, "headGroups": 0, "layers": [0] }),
+        ),
+    ] {
+        let (file, result) = prune(&model, ratio, &Kind::ALL, &prose(1)).unwrap();
+        assert_eq!(result["removed"], removed);
+        assert!(file.len() < model.len() && divergence(&[&file], &[&model], &prose(2)) < 1e-5, "{removed}");
+    }
+}
+
+#[test]
+fn a_channel_stands_in_for_its_twin() {
+    let model = changed(&byte_model(64, 96, TensorType::F32), |name, values| {
+        if name.contains("ffn_up") || name.contains("ffn_gate") {
+            values.copy_within(..32 * 64, 64 * 64);
+        }
+    });
+    let plain = byte_model(64, 96, TensorType::F32);
+    let [twins, strangers] = [model, plain].map(|model| {
+        divergence(&[&prune(&model, 0.19, &[Channels], &prose(1)).unwrap().0], &[&model], &prose(2))
+    });
+    assert!(twins < 0.25 * strangers, "{twins} {strangers}");
+}
+
+#[test]
+fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
+    let mut refused = Vec::new();
+    for (tiny, kind) in all().iter().flat_map(|tiny| Kind::ALL.map(|kind| (tiny, kind))) {
+        match prune(&tiny.file, 0.05, &[kind], &babble(1)) {
+            Ok((file, _)) if tiny.name == "bert" => {
+                drop(arch::describe(&read_header(&file).unwrap()).unwrap())
+            }
+            Ok((file, _)) => {
+                let kld = divergence(&[&file], &[&tiny.file], &babble(2));
+                eprintln!("PRUNE {} {kind:?} {kld}", tiny.name);
+                assert!(
+                    file.len() < tiny.file.len() && (kind == Layers || kld < 0.1),
+                    "{} {kind:?}: {kld}",
+                    tiny.name
+                );
+            }
+            Err(error) => {
+                assert_eq!(error.code, UnsupportedModel, "{} {kind:?}: {error}", tiny.name);
+                refused.push(format!("{} {}", tiny.name, kind.name()));
+            }
+        }
+    }
+    eprintln!("REFUSED {refused:?}");
+    assert!(
+        refused.iter().all(|name| !name.starts_with("llama"))
+            && refused.contains(&"qwen3moe channels".into())
+    );
+    let (file, _) = prune(&byte_model(64, 96, TensorType::Q4_0), 0.1, &[Channels], &prose(1)).unwrap();
+    let down = read_header(&file)
+        .unwrap()
+        .tensors
+        .into_iter()
+        .find(|it| it.name == "blk.0.ffn_down.weight")
+        .unwrap();
+    assert_eq!((down.kind, down.shape), (TensorType::Q4_0, vec![64, 64]));
+}
+
+#[test]
+fn a_ratio_that_cannot_be_met_is_refused() {
+    let model = byte_model(64, 96, TensorType::F32);
+    assert_refused(prune(&model, 0.6, &[Channels], &prose(1)), InvalidArgument, "at most 0.39");
+    for ratio in [0.0, 1.0, -0.2, 20.0] {
+        assert_refused(prune(&model, ratio, &[Channels], &prose(1)), InvalidArgument, "between 0 and 1");
+    }
+}
