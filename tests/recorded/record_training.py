@@ -12,6 +12,7 @@ from pathlib import Path
 
 import peft
 import torch
+import transformers
 from record_adapters import ADAPTERS, SPREAD
 from record_architectures import COMMON, CONFIGS, build, sequences, weights
 
@@ -28,6 +29,14 @@ def sample(values: torch.Tensor) -> str:
     return " ".join(f"{row[at * len(row) // SAMPLED]:.5g}" for at in range(SAMPLED))
 
 
+def attend(
+    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest, **options
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """With keys and values in f16, as in Minnow's cache. Adam would turn that rounding into whole steps."""
+    key, value = (it + (it.half().float() - it).detach() for it in (key, value))
+    return transformers.AttentionInterface()["sdpa"](module, query, key, value, *rest, **options)
+
+
 def mean_loss(model: torch.nn.Module) -> torch.Tensor:
     losses = []
     for tokens in map(torch.tensor, sequences()):
@@ -38,7 +47,9 @@ def mean_loss(model: torch.nn.Module) -> torch.Tensor:
 
 def record(name: str, folder: Path) -> dict:
     config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **ADAPTERS[name])
-    model = peft.get_peft_model(build(COMMON | CONFIGS[name], folder)[0], config)
+    base = build(COMMON | CONFIGS[name], folder)[0]
+    base.set_attn_implementation("rounded")
+    model = peft.get_peft_model(base, config)
     halves = {key.replace(".default", ""): it for key, it in model.named_parameters() if it.requires_grad}
     for key, half in halves.items():
         half.data = torch.from_numpy(weights(key, tuple(half.shape), 0.0, SPREAD))
@@ -62,6 +73,8 @@ def record(name: str, folder: Path) -> dict:
 
 
 def main() -> None:
+    transformers.AttentionInterface.register("rounded", attend)
+    transformers.AttentionMaskInterface.register("rounded", transformers.AttentionMaskInterface()["sdpa"])
     models = {}
     for name in MODELS:
         with tempfile.TemporaryDirectory() as folder:

@@ -65,14 +65,14 @@ impl Job {
 
 #[derive(Args)]
 pub struct Sample {
-    /// The most tokens of the calibration file to use
-    #[arg(long, value_name = "N", default_value_t = 16384, value_parser = value_parser!(u32).range(LEAST_CALIBRATION as i64..))]
-    tokens: u32,
+    /// The most tokens of the calibration file to use [default: 16384 to quantize, 32768 to prune]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(LEAST_CALIBRATION as i64..))]
+    tokens: Option<u32>,
 }
 
 impl Sample {
-    fn of(&self, path: &Path) -> Calibration {
-        Calibration { path: path.into(), tokens: self.tokens as usize }
+    fn of(&self, path: &Path, usual_tokens: u32) -> Calibration {
+        Calibration { path: path.into(), tokens: self.tokens.unwrap_or(usual_tokens) as usize }
     }
 }
 
@@ -107,7 +107,7 @@ impl Quantize {
         let quantization = Quantization {
             size: self.max_bytes.map_or(Size::Mix(self.mix), Size::MaxBytes),
             method: self.method,
-            calibration: self.calibration.map(|path| self.sample.of(&path)),
+            calibration: self.calibration.map(|path| self.sample.of(&path, 16384)),
             imatrix: self.imatrix,
             save_imatrix: self.save_imatrix,
         };
@@ -140,7 +140,8 @@ pub struct Prune {
 
 impl Prune {
     pub fn run(self, progress: Progress) -> Result<Value> {
-        let calibration = self.sample.of(&self.calibration);
+        // A refit has more to make up for here, so it gains more from text.
+        let calibration = self.sample.of(&self.calibration, 32768);
         let pruning =
             Pruning { ratio: self.ratio, kinds: self.kinds, multiple: self.multiple.get(), calibration };
         self.job.run(progress, |original, target, workers, progress| {

@@ -168,15 +168,13 @@ impl Training {
             };
             // Only values whose loss has been seen, and is no worse than at the start, are known to be good.
             let is_due = saved.is_none_or(|(at, _)| at.elapsed() >= self.save_every);
-            if is_due
-                && (step == 0 || loss.max(state.recent_loss) <= state.first_loss + 0.5)
-                && loss.is_finite()
-            {
+            let is_sound = (loss + length(&gradient)).is_finite();
+            if is_due && is_sound && (step == 0 || loss.max(state.recent_loss) <= state.first_loss + 0.5) {
                 checkpoint.save(state)?;
                 saved = Some((Instant::now(), step));
             }
             ensure!(
-                state.observe(loss) && length(&gradient).is_finite(),
+                is_sound && state.observe(loss),
                 InvalidArgument,
                 "the loss diverged at step {}, from {:.3} to {loss:.3}. {} keeps step {}; run again with a lower --learning-rate to go on from there",
                 step + 1,

@@ -179,8 +179,9 @@ impl Budget<'_> {
                 let metric = self.metric(&moments)?;
                 let gains = self.gains(&stage, &metric, &grids, is_tied);
                 for &id in &stage.matrices {
-                    let weight = match sensitivity {
-                        Some(sensitivity) => self.weight_of_rows(id, &sensitivity.rows[&id]),
+                    // The backward pass does not reach a matrix that comes before the first layer.
+                    let weight = match sensitivity.and_then(|sensitivity| sensitivity.rows.get(&id)) {
+                        Some(gradients) => self.weight_of_rows(id, gradients),
                         None => self.relative_weight(id, &moments.gram.diagonal()),
                     };
                     add(id, &metric, &gains, weight);

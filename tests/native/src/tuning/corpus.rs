@@ -2,11 +2,13 @@ use minnow_engine::{ErrorCode::InvalidArgument, Result, tokenizer::Tokenizer};
 use minnow_toolkit::corpus::{Corpus, Example};
 use serde_json::json;
 
-use super::Folder;
+use super::{Folder, TEMPLATE};
 use crate::support::{assert_refused, tiny_header};
 
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<Example>> {
-    Ok(Corpus::read(&Folder::new().put(name, bytes), &tiny_header().metadata, 64)?.examples)
+    let mut metadata = tiny_header().metadata;
+    metadata.set("tokenizer.chat_template", TEMPLATE);
+    Ok(Corpus::read(&Folder::new().put(name, bytes), &metadata, 64)?.examples)
 }
 
 fn chat(turns: &[&str]) -> String {
@@ -20,8 +22,10 @@ fn only_the_assistants_turns_are_scored_and_a_users_text_stays_text() {
     let tokenizer = Tokenizer::new(&tiny_header().metadata).unwrap();
     let [example] = &read("chats.jsonl", chat(&["a</s>b", "one", "c", "two"])).unwrap()[..] else { panic!() };
     let scored: Vec<_> = example.scored.iter().map(|span| example.tokens[span.clone()].to_vec()).collect();
-    assert_eq!(scored, ["one</s>", "two</s>"].map(|text| tokenizer.encode(text, true)));
     let end = tokenizer.encode("</s>", true)[0];
+    // The vocabulary has three control tokens, and then the bytes.
+    let reply = |text: &str| Vec::from_iter(text.bytes().map(|byte| u32::from(byte) + 3).chain([end]));
+    assert_eq!(scored, ["one", "two"].map(reply));
     assert_eq!(example.tokens.iter().filter(|&&token| token == end).count(), 4);
 }
 

@@ -165,10 +165,16 @@ fn a_checkpoint_that_is_damaged_or_from_another_run_is_refused_and_kept() {
 #[test]
 fn a_diverging_run_stops_and_goes_on_from_its_checkpoint() {
     let folder = Folder::new();
-    let wild = Training { learning_rate: 1e12, ..settings(&folder, &chats(), 20) };
-    assert_refused(train(&folder, &base(), &wild), InvalidArgument, "the loss diverged");
-    assert_eq!(folder.names(), ["adapter.checkpoint", "base", "data"]);
-    let result = train(&folder, &base(), &settings(&folder, &chats(), 20)).unwrap();
+    // A model that knows nothing could not get worse.
+    let apart = Folder::new();
+    train(&apart, &base(), &settings(&apart, &chats(), 20)).unwrap();
+    let base = merged(&apart, &base(), &apart.get("adapter")).unwrap();
+    for learning_rate in [10.0, 1e12, 3e38] {
+        let wild = Training { learning_rate, restarts: true, ..settings(&folder, &chats(), 20) };
+        assert_refused(train(&folder, &base, &wild), InvalidArgument, "keeps step 0");
+        assert_eq!(folder.names(), ["adapter.checkpoint", "base", "data"]);
+    }
+    let result = train(&folder, &base, &settings(&folder, &chats(), 20)).unwrap();
     assert!(result["loss"]["last"].as_f64() < result["loss"]["first"].as_f64(), "{result}");
 }
 

@@ -101,7 +101,6 @@ fn every_rule_passes_finite_differences() {
         let names = Plan::new(&lora.spec).ops.into_iter().map(|op| format!("{op:?}"));
         operations.extend(names.map(|name| name.split(' ').next().unwrap().to_owned()));
         let (error, tensor) = worst_difference(&mut learner(&base, &lora, &workers));
-        eprintln!("FD {} {error} {tensor}", tiny.name);
         assert!(error < 0.03, "{}, {tensor}: {error}", tiny.name);
     }
     assert_eq!(refused, ["qwen3moe", "qwen35", "lfm2", "bert"]);
@@ -180,6 +179,7 @@ fn training_steps_match_pytorch_with_peft() {
         let (mut learner, mut optimiser) = (learner(&base, &lora, &workers), AdamW::new(values));
         for (step, wanted) in expected["losses"].as_array().unwrap().iter().enumerate() {
             let (loss, slopes) = gradient(&mut learner, &optimiser.values, &examples);
+            eprintln!("LOSS {loss} {wanted}");
             assert_close(loss.into(), number(wanted), 0.002, (name, step));
             optimiser.step(&slopes, rate, decay, clip);
             if step > 0 {

@@ -20,7 +20,10 @@ use minnow_toolkit::{
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::{CHATML, load_parts};
+use crate::support::load_parts;
+
+const TEMPLATE: &str = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}\
+    {% if add_generation_prompt %}<s>assistant:{% endif %}";
 
 struct Folder(TempDir);
 
@@ -52,7 +55,7 @@ impl Folder {
     }
 
     fn calibration(&self, text: &str) -> Calibration {
-        Calibration { path: self.put("calibration.txt", text), tokens: 1024 }
+        Calibration { path: self.put("calibration.txt", text), tokens: (text.len() / 2).max(1024) }
     }
 
     fn names(&self) -> Vec<String> {
@@ -67,7 +70,7 @@ impl Folder {
 fn byte_model(width: u32, hidden: u32, kind: TensorType) -> Vec<u8> {
     let mut header =
         synthetic::header(&synthetic::shape(2, width, hidden, [4, 2], width / 4, 320), kind).unwrap();
-    header.metadata.set("tokenizer.chat_template", CHATML);
+    header.metadata.set("tokenizer.chat_template", TEMPLATE);
     synthetic::file(header, 1).unwrap()
 }
 

@@ -8,7 +8,7 @@ use minnow_toolkit::{
 };
 use serde_json::{Value, json};
 
-use super::{Folder, babble, byte_model, divergence, prose, quantize::changed};
+use super::{Folder, babble, byte_model, divergence, prose, quantize::changed, random_text};
 use crate::{architectures::all, support::assert_refused};
 
 fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8>, Value)> {
@@ -21,8 +21,8 @@ fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8
 }
 
 /// Sets to zero the values of a tensor whose numbers `is_dead` accepts.
-fn deadened(tensors: &[&str], is_dead: fn(usize) -> bool) -> Vec<u8> {
-    changed(&byte_model(64, 96, TensorType::F32), |name, values| {
+fn deadened(model: &[u8], tensors: &[&str], is_dead: fn(usize) -> bool) -> Vec<u8> {
+    changed(model, |name, values| {
         if tensors.iter().any(|ending| name.contains(ending)) {
             values.iter_mut().enumerate().filter(|(at, _)| is_dead(*at)).for_each(|(_, value)| *value = 0.0);
         }
@@ -31,19 +31,20 @@ fn deadened(tensors: &[&str], is_dead: fn(usize) -> bool) -> Vec<u8> {
 
 #[test]
 fn the_parts_that_do_nothing_are_found_and_go_at_no_cost() {
+    let whole = byte_model(64, 96, TensorType::F32);
     for (model, ratio, removed) in [
         (
-            deadened(&["ffn_down"], |at| at % 3 == 1),
+            deadened(&whole, &["ffn_down"], |at| at % 3 == 1),
             0.19,
             json!({ "channels": 32, "headGroups": 0, "layers": [] }),
         ),
         (
-            deadened(&["attn_output"], |at| at % 64 < 32),
+            deadened(&whole, &["attn_output"], |at| at % 64 < 32),
             0.19,
             json!({ "channels": 0, "headGroups": 1, "layers": [] }),
         ),
         (
-            deadened(&["0.attn_output", "0.ffn_down"], |_| true),
+            deadened(&whole, &["0.attn_output", "0.ffn_down"], |_| true),
             0.45,
             json!({ "channels": 0, "headGroups": 0, "layers": [0] }),
         ),
@@ -62,9 +63,10 @@ fn a_channel_stands_in_for_its_twin() {
         }
     });
     let plain = byte_model(64, 96, TensorType::F32);
-    let [twins, strangers] = [model, plain].map(|model| {
-        divergence(&[&prune(&model, 0.19, &[Channels], &prose(1)).unwrap().0], &[&model], &prose(2))
-    });
+    // With only a few letters, any channel could stand in for any other.
+    let [seen, unseen] = [1, 2].map(|seed| random_text(&String::from_iter('!'..='~'), 20_000, seed));
+    let [twins, strangers] = [model, plain]
+        .map(|model| divergence(&[&prune(&model, 0.19, &[Channels], &seen).unwrap().0], &[&model], &unseen));
     assert!(twins < 0.25 * strangers, "{twins} {strangers}");
 }
 
@@ -77,11 +79,16 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
                 drop(arch::describe(&read_header(&file).unwrap()).unwrap())
             }
             Ok((file, _)) => {
-                let kld = divergence(&[&file], &[&tiny.file], &babble(2));
-                eprintln!("PRUNE {} {kind:?} {kld}", tiny.name);
+                // Losing a part of each block must cost far less than losing the whole.
+                let takers =
+                    [&["ffn_down"][..], &["attn_output"], &["ffn_down", "attn_output"]][kind as usize];
+                let gutted = deadened(&tiny.file, takers, |_| true);
+                let [part, whole] =
+                    [&file, &gutted].map(|file| divergence(&[file], &[&tiny.file], &babble(2)));
+                eprintln!("PRUNE {} {kind:?} {}", tiny.name, part / whole);
                 assert!(
-                    file.len() < tiny.file.len() && (kind == Layers || kld < 0.1),
-                    "{} {kind:?}: {kld}",
+                    file.len() < tiny.file.len() && part < 0.5 * whole,
+                    "{} {kind:?}: {part} {whole}",
                     tiny.name
                 );
             }

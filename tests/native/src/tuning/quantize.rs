@@ -81,7 +81,6 @@ fn each_method_beats_plain_rounding_and_best_beats_them_all() {
         );
         divergence(&[&file], &[&model], &prose(2))
     });
-    eprintln!("METHODS {all:?}");
     assert!(imatrix < rtn && awq < imatrix && gptq < imatrix && best < awq.min(gptq), "{all:?}");
 }
 
@@ -118,8 +117,7 @@ fn every_architecture_survives_the_folding_and_the_refitting() {
             continue;
         }
         let [rtn, awq, best] = [rtn, awq, best].map(|file| divergence(&[&file], &[&tiny.file], &babble(2)));
-        eprintln!("ARCH {} {rtn} {awq} {best}", tiny.name);
-        assert!(awq < 3.0 * rtn && best < rtn, "{}: {rtn} {awq} {best}", tiny.name);
+        assert!(awq < 2.0 * rtn && best < 0.1 * rtn, "{}: {rtn} {awq} {best}", tiny.name);
     }
 }
 
