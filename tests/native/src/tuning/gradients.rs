@@ -179,8 +179,7 @@ fn training_steps_match_pytorch_with_peft() {
         let (mut learner, mut optimiser) = (learner(&base, &lora, &workers), AdamW::new(values));
         for (step, wanted) in expected["losses"].as_array().unwrap().iter().enumerate() {
             let (loss, slopes) = gradient(&mut learner, &optimiser.values, &examples);
-            eprintln!("LOSS {loss} {wanted}");
-            assert_close(loss.into(), number(wanted), 0.002, (name, step));
+            assert_close(loss.into(), number(wanted), 0.0005, (name, step));
             optimiser.step(&slopes, rate, decay, clip);
             if step > 0 {
                 continue;

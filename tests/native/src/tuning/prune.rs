@@ -85,7 +85,6 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
                 let gutted = deadened(&tiny.file, takers, |_| true);
                 let [part, whole] =
                     [&file, &gutted].map(|file| divergence(&[file], &[&tiny.file], &babble(2)));
-                eprintln!("PRUNE {} {kind:?} {}", tiny.name, part / whole);
                 assert!(
                     file.len() < tiny.file.len() && part < 0.5 * whole,
                     "{} {kind:?}: {part} {whole}",
@@ -98,7 +97,6 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
             }
         }
     }
-    eprintln!("REFUSED {refused:?}");
     assert!(
         refused.iter().all(|name| !name.starts_with("llama"))
             && refused.contains(&"qwen3moe channels".into())

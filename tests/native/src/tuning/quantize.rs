@@ -156,15 +156,13 @@ fn a_budget_is_filled_and_never_passed() {
     assert!(found.is_sorted(), "{found:?}");
     assert_refused(within(&model, 20_000), InvalidArgument, "the least is");
     for tiny in all() {
-        let size = Size::MaxBytes(tiny.file.len() as u64 / 4);
+        // An embedding model's table of positions is never rounded.
+        let most = tiny.file.len() / if tiny.name == "bert" { 2 } else { 4 };
+        let size = Size::MaxBytes(most as u64);
         let settings = Quantization { size, ..settings(&folder, "Q4_0", Method::Gptq, &babble(1)) };
         let file =
             run(&folder, &tiny.file, &settings).unwrap_or_else(|error| panic!("{}: {error}", tiny.name));
-        assert!(
-            file.len() <= tiny.file.len() / 4 && load(&[&file], serde_json::json!({})).is_ok(),
-            "{}",
-            tiny.name
-        );
+        assert!(file.len() <= most && load(&[&file], serde_json::json!({})).is_ok(), "{}", tiny.name);
     }
 }
 
