@@ -8,10 +8,13 @@ import { fail } from "./lib/shell.js";
 const SYSTEM = 'Reply with only JSON, like {"name":"Ann","guests":2,"day":"Monday","time":"18:30"}';
 const words = (/** @type {string} */ text) => text.trim().split(/\s+/);
 const NAMES = {
-  train: words(`Aisha Bruno Carmen Dmitri Elena Farid Grace Hiro Ingrid Jamal Keiko Liam Marta Nikhil Olga Pedro
+  train:
+    words(`Aisha Bruno Carmen Dmitri Elena Farid Grace Hiro Ingrid Jamal Keiko Liam Marta Nikhil Olga Pedro
     Quentin Rosa Sven Tariq Uma Victor Wanda Xavier Yusuf Zoe Amara Boris Chloe Diego Esther Felix Greta Hassan
     Irene Jonas Kwame Lucia Mateo Nadia Oscar Priya Rafael Sofia Tomas Ursula Vera Wei Yara Zoltan`),
-  test: words("Anton Beatriz Cyrus Dalia Emil Fatima Gustav Helena Ivan Julia Kenji Leila Marco Noor Pablo Ruth"),
+  test: words(
+    "Anton Beatriz Cyrus Dalia Emil Fatima Gustav Helena Ivan Julia Kenji Leila Marco Noor Pablo Ruth",
+  ),
 };
 const DAYS = words("Monday Tuesday Wednesday Thursday Friday Saturday Sunday");
 const COUNTS = words("two three four five six seven eight nine ten eleven twelve");

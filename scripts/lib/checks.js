@@ -28,9 +28,11 @@ export function lintRust() {
     });
   }
   // This target has no standard library, so the engine cannot reach one through a dependency.
+  const bare = ["--target", "wasm32v1-none", "-Zbuild-std=core,alloc"];
+  // Apart, since build scripts watch this variable, and all that depends on them would compile again.
   run(
     "cargo",
-    ["check", "--locked", ...packages("engine"), "--target", "wasm32v1-none", "-Zbuild-std=core,alloc"],
+    ["check", "--locked", ...packages("engine"), ...bare, "--target-dir", join(targetFolder, "bare")],
     {
       env: { RUSTC_BOOTSTRAP: "1" },
     },

@@ -22,7 +22,17 @@ function jsonl(name, lines) {
 /** Both engines must give a file the same perplexity. Gives that. */
 async function assertLlamaAgrees(model, adapter) {
   const [own, other] = adapter ? ["--adapter", "--lora"].map((flag) => [flag, adapter]) : [[], []];
-  const { perplexity } = await minnowJson("eval", model, "--text", text, "--context", 128, "--chunks", 2, ...own);
+  const { perplexity } = await minnowJson(
+    "eval",
+    model,
+    "--text",
+    text,
+    "--context",
+    128,
+    "--chunks",
+    2,
+    ...own,
+  );
   const size = ["-c", 128, "-b", 128, "--chunks", 2, "--device", "none"];
   const { stdout, stderr } = await llama("llama-perplexity", "-m", model, "-f", text, ...size, ...other);
   const theirs = Number(/Final estimate: PPL = ([\d.]+)/.exec(stdout + stderr)?.[1]);
@@ -34,14 +44,33 @@ const pruned = path("pruned.gguf");
 
 test("llama.cpp runs a pruned model", needsLlama, async () => {
   const kinds = ["--kinds", "channels,heads,layers", "--multiple", 64];
-  const result = await minnowJson("prune", modelPath("F16"), "-o", pruned, "--ratio", 0.9, ...kinds, ...calibration);
+  const result = await minnowJson(
+    "prune",
+    modelPath("F16"),
+    "-o",
+    pruned,
+    "--ratio",
+    0.9,
+    ...kinds,
+    ...calibration,
+  );
   assert.ok(result.ratio >= 0.9 && result.removed.layers.length > 0, JSON.stringify(result));
   await assertLlamaAgrees(pruned);
 });
 
 test("llama.cpp runs each type, and the two share importance matrices", needsLlama, async () => {
   const [small, out] = [path("small.gguf"), path("out.gguf")];
-  await minnowJson("prune", modelPath("F16"), "-o", small, "--ratio", 0.85, "--kinds", "layers", ...calibration);
+  await minnowJson(
+    "prune",
+    modelPath("F16"),
+    "-o",
+    small,
+    "--ratio",
+    0.85,
+    "--kinds",
+    "layers",
+    ...calibration,
+  );
   await minnowJson("quantize", small, "-o", out, "--save-imatrix", path("ours.gguf"), ...calibration);
   await assertLlamaAgrees(out);
   const theirs = await llama("llama-quantize", "--imatrix", path("ours.gguf"), small, out, "Q4_0");
@@ -50,17 +79,39 @@ test("llama.cpp runs each type, and the two share importance matrices", needsLla
 
   await llama("llama-imatrix", "-m", small, "-f", text, "-c", 128, "--chunks", 2, "-o", path("theirs.gguf"));
   for (const type of ["Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"]) {
-    const result = await minnowJson("quantize", small, "-o", out, "--type", type, "--imatrix", path("theirs.gguf"));
+    const result = await minnowJson(
+      "quantize",
+      small,
+      "-o",
+      out,
+      "--type",
+      type,
+      "--imatrix",
+      path("theirs.gguf"),
+    );
     assert.ok(result.method === "imatrix" && result.tensorTypes[type.replace(/_M$/, "")], type);
     await assertLlamaAgrees(out);
   }
 });
 
-test("a full disk is found before the work, and the old output stays", { skip: process.platform === "win32" }, async () => {
+test("a full disk is found before the work, and the old output stays", {
+  skip: process.platform === "win32",
+}, async () => {
   const place = scratchFolder();
   writeFileSync(join(place, "out.gguf"), "old");
-  const args = [testFiles.command, "quantize", modelPath("F16"), "-o", join(place, "out.gguf"), ...calibration];
-  const { status, stderr } = await start("sh", ["-c", 'trap "" XFSZ; ulimit -f 20000; exec "$0" "$@"', ...args]);
+  const args = [
+    testFiles.command,
+    "quantize",
+    modelPath("F16"),
+    "-o",
+    join(place, "out.gguf"),
+    ...calibration,
+  ];
+  const { status, stderr } = await start("sh", [
+    "-c",
+    'trap "" XFSZ; ulimit -f 20000; exec "$0" "$@"',
+    ...args,
+  ]);
   assert.equal(status, 1);
   assert.match(stderr, /^minnow: cannot write .*free some space \[quota\]/);
   assert.deepEqual(readdirSync(place), ["out.gguf"]);
@@ -70,8 +121,23 @@ test("a full disk is found before the work, and the old output stays", { skip: p
 test("training resumes after a kill, and llama.cpp loads the adapter and the merge", needsLlama, async () => {
   const [base, adapter] = [modelPath("Q4_0"), path("adapter.gguf")];
   const turns = { system: "Chat.", user: "Password?", assistant: "Plaice." };
-  const data = jsonl("chats.jsonl", [{ messages: Object.entries(turns).map(([role, content]) => ({ role, content })) }]);
-  const args = ["finetune", base, "-o", adapter, "--data", data, "--steps", 12, "--rank", 4, "--save-every", 0];
+  const data = jsonl("chats.jsonl", [
+    { messages: Object.entries(turns).map(([role, content]) => ({ role, content })) },
+  ]);
+  const args = [
+    "finetune",
+    base,
+    "-o",
+    adapter,
+    "--data",
+    data,
+    "--steps",
+    12,
+    "--rank",
+    4,
+    "--save-every",
+    0,
+  ];
   const first = minnow(...args, "--learning-rate", 0.003);
   first.child.stderr.on("data", (line) => /Training: [3-9]\d%/.test(line) && first.child.kill("SIGKILL"));
   await first;
@@ -80,9 +146,16 @@ test("training resumes after a kill, and llama.cpp loads the adapter and the mer
 
   const passRate = async (...model) => (await minnowJson("eval", ...model, "--suite", data)).suite.passRate;
   await minnowJson("merge", base, adapter, "-o", path("merged.gguf"));
-  const rates = [await passRate(base), await passRate(base, "--adapter", adapter), await passRate(path("merged.gguf"))];
+  const rates = [
+    await passRate(base),
+    await passRate(base, "--adapter", adapter),
+    await passRate(path("merged.gguf")),
+  ];
   assert.deepEqual(rates, [0, 1, 1]);
-  const [apart, merged] = [await assertLlamaAgrees(base, adapter), await assertLlamaAgrees(path("merged.gguf"))];
+  const [apart, merged] = [
+    await assertLlamaAgrees(base, adapter),
+    await assertLlamaAgrees(path("merged.gguf")),
+  ];
   assert.ok(Math.abs(apart / merged - 1) < 0.05, `${apart} and ${merged}`);
 });
 
@@ -95,7 +168,10 @@ test("a suite's thresholds decide the exit status, and its report keeps text as 
   const args = ["eval", modelPath("Q4_0"), "--suite", suite, "--text", text, "--context", 128, "--chunks", 1];
   const compared = [...args, "--baseline", modelPath("Q8_0")];
   const result = await minnowJson(...compared, "--min-pass", 0.5, "--max-drop", 0, "--max-kld", 1);
-  assert.deepEqual([result.missed, result.suite.groups.facts.passed, result.baseline.suite.passRate], [[], 1, 0.5]);
+  assert.deepEqual(
+    [result.missed, result.suite.groups.facts.passed, result.baseline.suite.passRate],
+    [[], 1, 0.5],
+  );
 
   const limits = ["--min-pass", 0.51, "--max-kld", 0.001, "--max-perplexity", 1];
   const { status, stdout } = await minnow(...compared, ...limits, "--report", path("report.html"));

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-const HEAD: &str = include_str!("page.html");
+const FRAME: &str = include_str!("page.html");
 
 /// Of a plot, and of the margins that its axes' labels take.
 const WIDTH: f64 = 460.0;
@@ -168,7 +168,7 @@ pub fn page(result: &Value) -> String {
     let qualities: Vec<_> = QUALITIES.iter().filter(|quality| quality.of(result).is_some()).collect();
     let groups: Vec<_> =
         result["suite"]["groups"].as_object().into_iter().flat_map(|all| all.keys()).collect();
-    let mut html = format!("{HEAD}<h1>{}</h1>\n", text(&result["model"]));
+    let mut html = format!("<h1>{}</h1>\n", text(&result["model"]));
     html.extend(
         items(&result["missed"]).map(|miss| format!("<p class=\"missed\">Missed: {}.</p>\n", text(miss))),
     );
@@ -196,5 +196,5 @@ pub fn page(result: &Value) -> String {
     html.extend(qualities.iter().map(|quality| plot(&models, quality)));
     html += "</div>\n";
     html.extend(models.iter().map(|model| failures(model)));
-    html + "</main>\n"
+    FRAME.replace("</main>", &(html + "</main>"))
 }
