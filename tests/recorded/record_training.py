@@ -30,7 +30,12 @@ def sample(values: torch.Tensor) -> str:
 
 
 def attend(
-    module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest, **options
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *rest: object,
+    **options: object,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """With keys and values in f16, as in Minnow's cache. Adam would turn that rounding into whole steps."""
     key, value = (it + (it.half().float() - it).detach() for it in (key, value))
