@@ -31,7 +31,12 @@ pub struct Example {
 
 impl Example {
     fn of_text(tokens: Vec<Token>, line: usize) -> Self {
-        Self { scored: Vec::from([1..tokens.len()]), tokens, line, is_chat: false }
+        Self { scored: Vec::new(), tokens, line, is_chat: false }.scored_from(1)
+    }
+
+    /// With a loss at every token from `first` on.
+    pub fn scored_from(self, first: usize) -> Self {
+        Self { scored: Vec::from_iter(Some(first..self.tokens.len())), ..self }
     }
 }
 

@@ -67,11 +67,10 @@ impl Check {
         // With no schemes, a `$ref` cannot read a file.
         compiler.use_loader(Box::new(SchemeUrlLoader::new()));
         compiler.enable_format_assertions();
-        let index =
-            compiler.add_resource(NAME, schema.clone()).and_then(|()| compiler.compile(NAME, &mut schemas));
-        let index = index.map_err(|cause| {
-            error!(InvalidArgument, "its schema is wrong: {}", one_line(format!("{cause:#}")))
-        })?;
+        let wrong =
+            |cause| error!(InvalidArgument, "its schema is wrong: {}", one_line(format!("{cause:#}")));
+        compiler.add_resource(NAME, schema.clone()).map_err(wrong)?;
+        let index = compiler.compile(NAME, &mut schemas).map_err(wrong)?;
         Ok(Self::Schema(schemas, index))
     }
 

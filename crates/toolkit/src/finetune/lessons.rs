@@ -34,7 +34,7 @@ fn name_lines<'a>(examples: impl Iterator<Item = &'a Example>) -> Option<String>
     match lines.len() {
         0 => None,
         1 => Some(format!("line {named}")),
-        ..=LINES_NAMED => Some(format!("lines {named}")),
+        2..=LINES_NAMED => Some(format!("lines {named}")),
         count => Some(format!("lines {named} and {} more", count - LINES_NAMED)),
     }
 }
@@ -45,7 +45,7 @@ impl Lessons {
         let mut examples = Corpus::read(&settings.data, &base.header.metadata, context)?.examples;
         if settings.teacher.is_some() {
             // A teacher has something to say of every token.
-            examples.iter_mut().for_each(|example| example.scored = Vec::from([1..example.tokens.len()]));
+            examples = examples.into_iter().map(|example| example.scored_from(1)).collect();
         }
         if let Some(lines) = name_lines(examples.iter().filter(|example| example.scored.is_empty())) {
             bail!(InvalidArgument, "{name}, {lines}: there is no assistant's reply to learn from");

@@ -28,7 +28,7 @@ fn examples(first_scored: usize) -> Vec<Example> {
     let lengths = records()["lengths"].as_array().unwrap().iter().map(|it| it.as_u64().unwrap() as usize);
     let example = |(first, length): (usize, usize)| Example {
         tokens: (first..first + length).map(|token| token as u32 % 64).collect(),
-        scored: Vec::from([first_scored..length]),
+        scored: Vec::from_iter(Some(first_scored..length)),
         line: 0,
         is_chat: false,
     };
