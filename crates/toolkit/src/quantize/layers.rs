@@ -29,6 +29,8 @@ use crate::{
 
 /// Enough rows to compare ways of rounding a matrix.
 const SAMPLE_ROWS: usize = 64;
+/// Damping that no amount of text removes, since other kinds of text have other correlations.
+const CAUTION: f32 = 0.08;
 
 /// Rows from all over a matrix.
 pub fn sample(original: &Original, id: WeightId) -> Matrix {
@@ -129,7 +131,8 @@ impl Layers<'_> {
             Some(walk) => {
                 let mut moments = walk.measure(segment, stage, edits)?;
                 let correction = moments.correction(self.workers)?;
-                (Metric::full(&moments.gram, moments.damping())?, correction)
+                let caution = if self.method == Method::Best { CAUTION } else { 0.0 };
+                (Metric::full(&moments.gram, moments.damping() + caution)?, correction)
             }
             None => (self.diagonal(first), None),
         };

@@ -6,6 +6,7 @@ mod grid;
 mod importance;
 mod layers;
 mod mix;
+mod noise;
 mod packing;
 mod round;
 
@@ -15,7 +16,7 @@ use minnow_engine::{Result, backend::Batch, ensure, gguf::TensorInfo};
 use serde_json::{Value, json};
 
 pub use self::mix::{MIXES, Mix};
-use self::{budget::Budget, importance::Importance, layers::Layers, mix::is_rounded};
+use self::{budget::Budget, importance::Importance, layers::Layers, mix::is_rounded, noise::noise_for};
 pub(crate) use self::{
     grid::Grid,
     layers::Grids,
@@ -137,7 +138,8 @@ impl Quantization {
         header.metadata.set("general.quantization_version", 2);
         let sample =
             |calibration: &Calibration| calibration.sample("quantize", &mut header.metadata, &mut notes);
-        let batches = batches_of(&self.calibration.as_ref().map(sample).transpose()?.unwrap_or_default());
+        let mut text = self.calibration.as_ref().map(sample).transpose()?.unwrap_or_default();
+        let batches = batches_of(&text);
         let is_short = |tensor: &TensorInfo| tensor.kind.format().is_some_and(|format| format.shape.bits < 8);
         if header.tensors.iter().any(is_short) {
             notes.push(
@@ -166,6 +168,9 @@ impl Quantization {
         let mut rewrite = Rewrite::start(output, header)?;
         rewrite.copy_alike(original)?;
         let importance = self.importance(original, (&batches, to_save), workers, progress)?;
+        if method == Method::Best {
+            text.extend(noise_for(&text, original.spec.weights[original.spec.input.tokens].rows));
+        }
         Layers {
             original,
             rewrite: &mut rewrite,
@@ -175,7 +180,7 @@ impl Quantization {
             table_metric,
             grids: Grids::new(),
         }
-        .run(&batches, progress)?;
+        .run(&batches_of(&text), progress)?;
         let header = rewrite.finish()?;
         Ok(json!({
             "method": method.name(),
