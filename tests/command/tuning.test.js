@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { createInterface } from "node:readline";
 import { test } from "node:test";
 import { root } from "../../scripts/lib/shell.js";
 import { modelPath, needsLlama, scratchFolder, testFiles } from "../support.js";
@@ -78,7 +79,9 @@ test("llama.cpp runs each type, and the two share importance matrices", needsLla
   assert.equal(theirs.status, 0, theirs.stderr);
 
   await llama("llama-imatrix", "-m", small, "-f", text, "-c", 128, "--chunks", 2, "-o", path("theirs.gguf"));
-  for (const type of ["Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"]) {
+  // Only this model's last feed-forward matrices can take K types, and the Q2_K mix raises those.
+  const stored = { Q5_K_M: "Q5_K", Q4_K_M: "Q4_K", IQ4_XS: "IQ4_XS", Q2_K: "Q3_K" };
+  for (const type of Object.keys(stored)) {
     const result = await minnowJson(
       "quantize",
       small,
@@ -89,7 +92,7 @@ test("llama.cpp runs each type, and the two share importance matrices", needsLla
       "--imatrix",
       path("theirs.gguf"),
     );
-    assert.ok(result.method === "imatrix" && result.tensorTypes[type.replace(/_M$/, "")], type);
+    assert.ok(result.method === "imatrix" && result.tensorTypes[stored[type]], type);
     await assertLlamaAgrees(out);
   }
 });
@@ -139,9 +142,10 @@ test("training resumes after a kill, and llama.cpp loads the adapter and the mer
     0,
   ];
   const first = minnow(...args, "--learning-rate", 0.003);
-  first.child.stderr.on("data", (line) => /Training: [3-9]\d%/.test(line) && first.child.kill("SIGKILL"));
-  await first;
-  assert.ok(existsSync(`${adapter}.checkpoint`) && !existsSync(adapter));
+  const lines = createInterface(first.child.stderr);
+  lines.on("line", (line) => /Training: [3-9]\d%/.test(line) && first.child.kill("SIGKILL"));
+  const { stderr } = await first;
+  assert.ok(existsSync(`${adapter}.checkpoint`) && !existsSync(adapter), stderr);
   assert.ok((await minnowJson(...args, "--learning-rate", 0.003)).resumedAt > 0);
 
   const passRate = async (...model) => (await minnowJson("eval", ...model, "--suite", data)).suite.passRate;
