@@ -55,6 +55,11 @@ impl Moments {
         0.01 + self.gram.columns as f32 / self.tokens as f32
     }
 
+    /// Scales each column's own energy, which makes its correlations with the others count for less or more.
+    pub fn scale_energies(&mut self, factor: f32) {
+        self.gram.rows_mut().enumerate().for_each(|(at, row)| row[at] *= factor);
+    }
+
     /// Whether the columns fill whole groups, as rounding with feedback needs.
     pub fn can_feed_back(&self) -> bool {
         self.gram.columns.is_multiple_of(PART)

@@ -29,8 +29,9 @@ use crate::{
 
 /// Enough rows to compare ways of rounding a matrix.
 const SAMPLE_ROWS: usize = 64;
-/// Damping that no amount of text removes, since other kinds of text have other correlations.
-const CAUTION: f32 = 0.08;
+/// The share of the measured correlations that `best` believes when it refits, and when it rounds. No amount of
+/// text makes it whole, since other kinds of text have other correlations.
+const TRUST: (f32, f32) = (0.4, 0.7);
 
 /// Rows from all over a matrix.
 pub fn sample(original: &Original, id: WeightId) -> Matrix {
@@ -130,9 +131,11 @@ impl Layers<'_> {
         let (metric, correction) = match walk.filter(|_| weights[first].columns.is_multiple_of(PART)) {
             Some(walk) => {
                 let mut moments = walk.measure(segment, stage, edits)?;
+                let (refitting, rounding) = if self.method == Method::Best { TRUST } else { (1.0, 1.0) };
+                moments.scale_energies(1.0 / refitting);
                 let correction = moments.correction(self.workers)?;
-                let caution = if self.method == Method::Best { CAUTION } else { 0.0 };
-                (Metric::full(&moments.gram, moments.damping() + caution)?, correction)
+                moments.scale_energies(refitting / rounding);
+                (Metric::full(&moments.gram, moments.damping())?, correction)
             }
             None => (self.diagonal(first), None),
         };
