@@ -31,12 +31,12 @@ pub struct Example {
 
 impl Example {
     fn of_text(tokens: Vec<Token>, line: usize) -> Self {
-        Self { scored: Vec::new(), tokens, line, is_chat: false }.scored_from(1)
+        Self { scored: Vec::new(), tokens, line, is_chat: false }.scored_throughout()
     }
 
-    /// With a loss at every token from `first` on.
-    pub fn scored_from(self, first: usize) -> Self {
-        Self { scored: Vec::from_iter(Some(first..self.tokens.len())), ..self }
+    /// With a loss at every token but the first, which nothing predicts.
+    pub fn scored_throughout(self) -> Self {
+        Self { scored: Vec::from_iter(Some(1..self.tokens.len())), ..self }
     }
 }
 

@@ -45,7 +45,7 @@ impl Lessons {
         let mut examples = Corpus::read(&settings.data, &base.header.metadata, context)?.examples;
         if settings.teacher.is_some() {
             // A teacher has something to say of every token.
-            examples = examples.into_iter().map(|example| example.scored_from(1)).collect();
+            examples = examples.into_iter().map(Example::scored_throughout).collect();
         }
         if let Some(lines) = name_lines(examples.iter().filter(|example| example.scored.is_empty())) {
             bail!(InvalidArgument, "{name}, {lines}: there is no assistant's reply to learn from");
