@@ -2,17 +2,14 @@
 //
 // Each figure compares two ways of doing one thing, which take turns in one Chromium.
 
-import { mkdtempSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { basename, dirname, join, resolve } from "node:path";
+import { resolve } from "node:path";
 import { parseArgs } from "node:util";
 import { waitUntilQuiet } from "./bench/chromium.js";
 import { median } from "./bench/contest.js";
 import { measure, TRIALS } from "./bench/serving.js";
-import { launchChromium } from "./lib/browser.js";
+import { withBlankPage } from "./lib/blank-page.js";
 import { buildCommand, buildPackage, prepare } from "./lib/build.js";
 import { convertSmolLM2, quantisedSmolLM2 } from "./lib/models.js";
-import { serve } from "./lib/server.js";
 import { fail } from "./lib/shell.js";
 
 const { values, positionals } = parseArgs({
@@ -37,21 +34,12 @@ const files =
     ? positionals.map((file) => resolve(process.env.INIT_CWD ?? ".", file))
     : usualFiles(buildCommand());
 
-const server = await serve({
-  folders: Object.fromEntries(files.map((file, index) => [`/models/${index}/`, dirname(file)])),
-  intercept: (request, response) =>
-    request.url === "/" && !!response.setHeader("Content-Type", "text/html").end(""),
-});
-const profile = mkdtempSync(join(tmpdir(), "minnow-bench-"));
-const browser = await launchChromium(profile);
-try {
-  const page = browser.pages()[0] ?? (await browser.newPage());
-  const urls = files.map((file, index) => `/models/${index}/${basename(file)}`);
+await withBlankPage(files, async (page, urls) => {
   console.log(
     `Medians of ${rounds} round(s).\n\n| Trial | Without | With | Ratio | Note |\n| --- | --- | --- | --- | --- |`,
   );
   for (const name of names) {
-    await page.goto(server.origin);
+    await page.reload();
     await waitUntilQuiet(page);
     for (const { label, pairs, note } of await page.evaluate(measure, { name, urls, rounds })) {
       const figures = [
@@ -64,8 +52,4 @@ try {
       );
     }
   }
-} finally {
-  await browser.close();
-  server.close();
-  rmSync(profile, { recursive: true, force: true, maxRetries: 5 });
-}
+});
