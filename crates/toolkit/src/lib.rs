@@ -21,6 +21,7 @@ pub mod parity;
 pub mod pass;
 pub mod prune;
 pub mod quantize;
+pub mod recover;
 pub mod safetensors;
 pub mod session;
 pub mod split;

@@ -6,6 +6,7 @@ mod gradients;
 mod imports;
 mod prune;
 mod quantize;
+mod recover;
 
 use std::{fs, path::PathBuf};
 
