@@ -25,7 +25,7 @@ use crate::{
         walk::{Edits, Walk},
     },
     quantize::Grids,
-    system::keep_freed_memory,
+    system::{keep_freed_memory, return_freed_memory},
 };
 
 /// Least squares needs less text than training does.
@@ -70,6 +70,7 @@ impl Recovery {
         rewrite.copy_alike(pruned)?;
         pair.distil(&batches, &mut rewrite, progress)?;
         rewrite.finish()?;
+        return_freed_memory();
 
         let mut divergence = Value::Null;
         if !held_out.is_empty() {
@@ -86,10 +87,10 @@ impl Recovery {
     }
 }
 
-/// Takes out some batches from all over the text, if it can spare them.
+/// Takes the last batches, if the text can spare them. Pruning's smaller sample stops short of those, and the
+/// pruned model would seem far better than it is on ones that it was fitted to.
 fn hold_out(batches: &mut Vec<Batch>) -> Vec<Batch> {
-    let (total, count) = (batches.len(), (batches.len() / 8).min(MOST_HELD_OUT_BATCHES));
-    (0..count).rev().map(|number| batches.remove((2 * number + 1) * total / (2 * count))).collect()
+    batches.split_off(batches.len() - (batches.len() / 8).min(MOST_HELD_OUT_BATCHES))
 }
 
 struct Pair<'a> {

@@ -54,6 +54,19 @@ fn training_mends_what_least_squares_cannot() {
 }
 
 #[test]
+fn the_held_out_text_is_the_end_which_pruning_does_not_sample() {
+    let model = byte_model(64, 96, TensorType::F32);
+    let start = pruned(&model, Channels, &prose(1));
+    let [body, other_body] = [1, 2].map(|seed| random_text("abcdefgh", 20_000, seed));
+    let [end, other_end] = [3, 4].map(|seed| random_text("abcdefgh", 4_000, seed));
+    let [base, new_body, new_end] =
+        [(&body, &end), (&other_body, &end), (&body, &other_end)].map(|(body, end)| {
+            recover(&start, &model, &format!("{body}{end}")).unwrap().1["divergence"]["first"].clone()
+        });
+    assert!(base == new_body && base != new_end, "{base} {new_body} {new_end}");
+}
+
+#[test]
 fn every_architecture_that_can_be_narrowed_is_recovered() {
     let (text, mut count) = (random_text("ab", 12_000, 3), 0);
     for (tiny, kind) in all().iter().flat_map(|tiny| [(tiny, Channels), (tiny, Heads)]) {
