@@ -41,7 +41,7 @@ async function assertLlamaAgrees(model, adapter) {
   return perplexity;
 }
 
-const [pruned, small] = [path("pruned.gguf"), path("small.gguf")];
+const pruned = path("pruned.gguf");
 
 test("llama.cpp runs a pruned model", needsLlama, async () => {
   const kinds = ["--kinds", "channels,heads,layers", "--multiple", 64];
@@ -60,7 +60,7 @@ test("llama.cpp runs a pruned model", needsLlama, async () => {
 });
 
 test("llama.cpp runs each type, and the two share importance matrices", needsLlama, async () => {
-  const out = path("out.gguf");
+  const [small, out] = [path("small.gguf"), path("out.gguf")];
   await minnowJson(
     "prune",
     modelPath("F16"),
@@ -95,19 +95,6 @@ test("llama.cpp runs each type, and the two share importance matrices", needsLla
     assert.ok(result.method === "imatrix" && result.tensorTypes[stored[type]], type);
     await assertLlamaAgrees(out);
   }
-});
-
-test("llama.cpp runs a recovered model, which is nearer its teacher", needsLlama, async () => {
-  const [narrow, out] = [path("narrow.gguf"), path("out.gguf")];
-  await minnowJson("prune", small, "-o", narrow, "--ratio", 0.2, ...calibration);
-  await minnowJson("recover", narrow, "-o", out, "--teacher", small, "--calibration", text);
-  await assertLlamaAgrees(out);
-  const measure = ["--text", text, "--context", 128, "--chunks", 4, "--baseline", small];
-  const [before, after] = [
-    await minnowJson("eval", narrow, ...measure),
-    await minnowJson("eval", out, ...measure),
-  ];
-  assert.ok(after.kld < before.kld, `${before.kld} and ${after.kld}`);
 });
 
 test("a full disk is found before the work, and the old output stays", {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     eval::Eval,
-    tune::{Finetune, Merge, Prune, Quantize, Recover},
+    tune::{Finetune, Merge, Prune, Quantize},
 };
 
 /// Runs, converts and measures small language models.
@@ -61,8 +61,6 @@ pub enum Command {
     Quantize(Quantize),
     /// Remove a model's least useful channels, heads or layers
     Prune(Prune),
-    /// Distil a pruned model from its original, block by block
-    Recover(Recover),
     /// Train a LoRA adapter, on data or towards another model
     Finetune(Finetune),
     /// Fold a LoRA adapter into a model

@@ -84,7 +84,6 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
         }
         Command::Quantize(args) => (args.run(progress)?, report::quantization),
         Command::Prune(args) => (args.run(progress)?, report::pruning),
-        Command::Recover(args) => (args.run(progress)?, report::recovery),
         Command::Finetune(args) => (args.run(progress)?, report::training),
         Command::Merge(args) => (args.run(progress)?, report::conversion),
         Command::Eval(args) => (args.run(progress)?, report::scores),

@@ -68,17 +68,6 @@ pub fn pruning(result: &Value) -> String {
     )
 }
 
-pub fn recovery(result: &Value) -> String {
-    let (mut lines, divergence) =
-        (vec![format!("Learnt from {} tokens", result["tokens"])], &result["divergence"]);
-    if !divergence.is_null() {
-        let [first, last] = ["first", "last"].map(|key| number(&divergence[key]));
-        lines.push(format!("On text that was held out, the KL divergence went from {first:.4} to {last:.4}"));
-    }
-    lines.push(conversion(result));
-    lines.join("\n")
-}
-
 pub fn training(result: &Value) -> String {
     let mut lines = vec![format!(
         "{} steps on {} examples, at {:.0} tokens a second",

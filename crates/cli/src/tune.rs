@@ -24,7 +24,6 @@ use minnow_toolkit::{
     original::Original,
     prune::{Kind, Pruning},
     quantize::{MIXES, Method, Mix, Quantization, Size},
-    recover::Recovery,
     system::peak_memory_bytes,
 };
 use serde_json::{Value, json};
@@ -66,7 +65,7 @@ impl Job {
 
 #[derive(Args)]
 pub struct Sample {
-    /// The most tokens of the calibration file to use [default: 16384 to quantize, 32768 to prune, 262144 to recover]
+    /// The most tokens of the calibration file to use [default: 16384 to quantize, 32768 to prune]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(LEAST_CALIBRATION as i64..))]
     tokens: Option<u32>,
 }
@@ -147,32 +146,6 @@ impl Prune {
             Pruning { ratio: self.ratio, kinds: self.kinds, multiple: self.multiple.get(), calibration };
         self.job.run(progress, |original, target, workers, progress| {
             pruning.run(original, target, workers, progress)
-        })
-    }
-}
-
-#[derive(Args)]
-pub struct Recover {
-    #[command(flatten)]
-    job: Job,
-    /// The model that it was pruned from
-    #[arg(long, value_name = "MODEL")]
-    teacher: String,
-    /// Text, or JSONL chats, like those that the model will see
-    #[arg(long, value_name = "FILE")]
-    calibration: PathBuf,
-    #[command(flatten)]
-    sample: Sample,
-}
-
-impl Recover {
-    pub fn run(self, progress: Progress) -> Result<Value> {
-        let recovery = Recovery {
-            teacher: Original::open(ModelFiles::find(&self.teacher, progress)?)?,
-            calibration: self.sample.of(&self.calibration, 262_144),
-        };
-        self.job.run(progress, |pruned, target, workers, progress| {
-            recovery.run(pruned, target, workers, progress)
         })
     }
 }

@@ -21,7 +21,6 @@ pub mod parity;
 pub mod pass;
 pub mod prune;
 pub mod quantize;
-pub mod recover;
 pub mod safetensors;
 pub mod session;
 pub mod split;

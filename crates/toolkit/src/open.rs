@@ -1,9 +1,6 @@
 //! Finds a model's files by its path, URL or hub name, and loads them.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::PathBuf};
 
 use minnow_cpu::Pool;
 use minnow_engine::{
@@ -49,11 +46,6 @@ impl ModelFiles {
             paths: urls.iter().map(fetch).collect::<Result<_>>()?,
             is_download: true,
         })
-    }
-
-    /// One local file, whatever its name looks like.
-    pub fn single(path: &Path) -> Self {
-        Self { name: path.display().to_string(), paths: vec![path.into()], is_download: false }
     }
 
     pub fn name(&self) -> &str {

@@ -49,10 +49,6 @@ impl Stored<'_> {
         Stored { kind: self.kind, bytes: self.bytes[..].into() }
     }
 
-    pub fn into_owned(self) -> Stored<'static> {
-        Stored { kind: self.kind, bytes: self.bytes.into_owned().into() }
-    }
-
     pub fn decode(&self, columns: usize, rows: Range<usize>) -> Matrix {
         let (mut matrix, row_bytes) = (Matrix::zeros(rows.len(), columns), self.kind.bytes(columns));
         self.kind.decode(&self.bytes[rows.start * row_bytes..rows.end * row_bytes], &mut matrix.values);

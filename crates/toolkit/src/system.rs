@@ -72,15 +72,6 @@ pub fn keep_freed_memory() {
     }
 }
 
-/// For the end of a stage whose memory the next one could not reuse.
-pub fn return_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: this only touches memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
 /// Asks that the next read of a file come from the disk. Returns whether the system can be asked.
 pub fn evict_from_page_cache(path: &Path) -> bool {
     #[cfg(target_os = "linux")]

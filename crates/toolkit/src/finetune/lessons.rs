@@ -7,7 +7,6 @@ use minnow_engine::{Result, bail, ensure, generation::Random};
 use super::Training;
 use crate::{
     corpus::{Corpus, Example},
-    math::shuffled,
     original::Original,
     pass::packed,
 };
@@ -21,6 +20,12 @@ pub struct Lessons {
     pub validation: Vec<Example>,
     /// For each step, numbers of training examples.
     pub steps: Vec<Vec<usize>>,
+}
+
+fn shuffled(count: usize, random: &mut Random) -> Vec<usize> {
+    let mut order: Vec<_> = (0..count).collect();
+    (1..count).rev().for_each(|at| order.swap(at, random.below(at + 1)));
+    order
 }
 
 fn name_lines<'a>(examples: impl Iterator<Item = &'a Example>) -> Option<String> {

@@ -2,28 +2,25 @@
 //! knows nothing of any model.
 
 mod attention;
-mod block;
 pub mod loss;
-mod rewind;
 mod rules;
 mod tape;
 mod transposed;
 
+use std::collections::BTreeMap;
+
 use minnow_engine::{
     Result,
+    adapter::Adaptation,
     backend::Batch,
-    ensure,
+    ensure, error,
     format::{PART, TensorType},
-    plan::{Op, Plan},
+    plan::{BufferId, Op, Plan},
     spec::ModelSpec,
-    weights::{Weight, WeightId},
+    weights::WeightId,
 };
 
-pub use self::{block::OpenBlock, rewind::Listener};
-use self::{
-    rewind::{Gradients, Rewinder},
-    tape::Tape,
-};
+use self::{attention::Attention, rules::Unrotation, tape::Tape, transposed::Transposed};
 use crate::{
     math::{Matrix, Workers},
     original::{Original, Stored, slabs},
@@ -43,22 +40,39 @@ pub enum Precision {
     Bytes,
 }
 
-impl Precision {
-    fn kind_of(self, weight: &Weight) -> TensorType {
-        let is_float_matrix = weight.is_matrix && weight.kind.format().is_none();
-        let shrinks = self == Self::Bytes && is_float_matrix && weight.columns.is_multiple_of(PART);
-        if shrinks { TensorType::Q8_0 } else { weight.kind }
-    }
-}
-
 /// Replaces the logits of some rows of the batch with the gradient at them.
 pub type Loss<'a> = &'a mut dyn FnMut(&[usize], &mut Matrix) -> Result<()>;
 
+/// Hears the gradient at a frozen matrix's product, and at the weights of each half of an adaptation.
+pub type Listener<'a> = &'a mut dyn FnMut(WeightId, &Matrix);
+
+/// The gradient so far at each buffer.
+#[derive(Default)]
+struct Gradients(BTreeMap<BufferId, Matrix>);
+
+impl Gradients {
+    fn add(&mut self, buffer: BufferId, gradient: Matrix) {
+        match self.0.get_mut(&buffer) {
+            Some(sum) => sum.add(1.0, &gradient),
+            None => drop(self.0.insert(buffer, gradient)),
+        }
+    }
+
+    fn take(&mut self, buffer: BufferId) -> Result<Matrix> {
+        self.0.remove(&buffer).ok_or_else(|| error!(Internal, "an operation's result is never used"))
+    }
+}
+
 /// A whole model, loaded to run in both directions.
 pub struct Network<'a> {
+    original: &'a Original,
+    workers: &'a Workers,
     pass: Pass,
     runner: Runner,
-    rewinder: Rewinder<'a>,
+    /// Made at the first backward pass, so a teacher has none.
+    transposed: Option<Transposed>,
+    halves: BTreeMap<WeightId, Matrix>,
+    unrotations: Vec<Unrotation>,
     pub tape_bytes: usize,
 }
 
@@ -88,7 +102,11 @@ impl<'a> Network<'a> {
     ) -> Result<Self> {
         let mut pass = Pass::new(&spec);
         let base = &mut pass.plan.weights[..original.spec.weights.len()];
-        base.iter_mut().for_each(|weight| weight.kind = precision.kind_of(weight));
+        for weight in base.iter_mut().filter(|weight| weight.is_matrix && precision == Precision::Bytes) {
+            if weight.kind.format().is_none() && weight.columns.is_multiple_of(PART) {
+                weight.kind = TensorType::Q8_0;
+            }
+        }
         let mut runner = Runner::empty(pass.plan.clone(), workers)?;
         for (id, (weight, stored)) in pass.plan.weights.iter().zip(&original.spec.weights).enumerate() {
             if weight.kind != stored.kind {
@@ -102,12 +120,22 @@ impl<'a> Network<'a> {
             }
             original.release();
         }
-        Ok(Self { pass, runner, rewinder: Rewinder::new(original, workers), tape_bytes: TAPE_BYTES })
+        let (halves, unrotations) = Default::default();
+        Ok(Self {
+            original,
+            workers,
+            pass,
+            runner,
+            transposed: None,
+            halves,
+            unrotations,
+            tape_bytes: TAPE_BYTES,
+        })
     }
 
     pub fn set_half(&mut self, id: WeightId, values: Matrix) -> Result<()> {
-        self.runner.load(id, values.bytes())?;
-        self.rewinder.trained.insert(id, values);
+        self.runner.load(id, &Stored::encode(TensorType::F32, &values.values)?.bytes)?;
+        self.halves.insert(id, values);
         Ok(())
     }
 
@@ -141,7 +169,7 @@ impl<'a> Network<'a> {
         let mut records = Vec::new();
         for block in blocks {
             if unkept * batch.rows.len() <= self.tape_bytes {
-                records.push(Ok(Tape::record(&self.pass, block, &mut self.runner, false)?));
+                records.push(Ok(Tape::record(&self.pass, block, &mut self.runner)?));
             } else {
                 records.push(Err(self.runner.read_all(&block.inputs)));
                 self.runner.run(block.ops.clone())?;
@@ -153,11 +181,11 @@ impl<'a> Network<'a> {
         let mut at_hidden = Matrix::zeros(hidden.height(), hidden.columns);
         for rows in scored.chunks(HEAD_ROWS) {
             self.runner.start_rows(RESIDUAL, &hidden.select_rows(rows))?;
-            let tape = Tape::record(&self.pass, &head, &mut self.runner, false)?;
+            let tape = Tape::record(&self.pass, &head, &mut self.runner)?;
             let mut logits = self.runner.read(self.pass.plan.logits);
             loss(rows, &mut logits)?;
             gradients.add(self.pass.plan.logits, logits);
-            self.rewinder.rewind(&self.pass.plan, tape, batch, &mut gradients, listener)?;
+            self.rewind(tape, batch, &mut gradients, listener)?;
             let part = gradients.take(RESIDUAL)?;
             rows.iter()
                 .zip(part.rows())
@@ -167,10 +195,105 @@ impl<'a> Network<'a> {
         for (block, record) in blocks.iter().zip(records).rev() {
             let tape = record.or_else(|inputs| {
                 self.runner.start(batch, &block.inputs, &inputs)?;
-                Tape::record(&self.pass, block, &mut self.runner, false)
+                Tape::record(&self.pass, block, &mut self.runner)
             })?;
-            self.rewinder.rewind(&self.pass.plan, tape, batch, &mut gradients, listener)?;
+            self.rewind(tape, batch, &mut gradients, listener)?;
         }
         gradients.take(RESIDUAL)
+    }
+
+    fn vector(&self, id: Option<WeightId>) -> Option<Vec<f32>> {
+        id.map(|id| self.original.matrix(id).values)
+    }
+
+    fn rewind(
+        &mut self,
+        Tape(mut steps): Tape,
+        batch: &Batch,
+        gradients: &mut Gradients,
+        listener: Listener,
+    ) -> Result<()> {
+        let workers = self.workers;
+        while let Some((op, values)) = steps.pop() {
+            let Some(out) = op.writes() else { continue };
+            let mut gradient = gradients.take(out)?;
+            // Where the gradient goes next. An operation that works in place passes it on to its own buffer.
+            let mut target = out;
+            match op {
+                Op::Norm { input, norm, .. } => {
+                    rules::norm(&mut gradient, &values[0], norm, self.vector(norm.gains).as_deref(), workers);
+                    target = input;
+                }
+                Op::MatMul { input, weight, .. } => {
+                    listener(weight, &gradient);
+                    let transposed = match &mut self.transposed {
+                        Some(made) => made,
+                        room => room.insert(Transposed::new(&self.pass.plan, self.original, workers)?),
+                    };
+                    (gradient, target) = (transposed.multiply(weight, &gradient)?, input);
+                }
+                Op::Adapt { input, adaptation, .. } => {
+                    let sum = gradients.0.entry(input);
+                    let sum = sum.or_insert_with(|| Matrix::zeros(gradient.height(), values[0].columns));
+                    self.adapt(adaptation, &values[0], &gradient, sum, listener);
+                }
+                Op::Rope { head_size, rope, .. } => {
+                    let known =
+                        self.unrotations.iter().position(|known| known.rope == rope).unwrap_or_else(|| {
+                            self.unrotations
+                                .push(Unrotation::new(rope, self.vector(rope.divisors).as_deref()));
+                            self.unrotations.len() - 1
+                        });
+                    self.unrotations[known].apply(&mut gradient, head_size, batch, workers);
+                }
+                Op::Attention { cache, query, scores, .. } => {
+                    let Some((Op::CacheWrite { key, value, .. }, cached)) = steps.last() else {
+                        return Err(error!(Internal, "attention does not follow its keys"));
+                    };
+                    let (shape, inputs) =
+                        (self.pass.plan.caches[cache], [&*values[0], &cached[0], &cached[1]]);
+                    let [at_query, at_key, at_value] =
+                        Attention { batch, shape, scores, inputs }.backward(&gradient, workers);
+                    gradients.add(*key, at_key);
+                    gradients.add(*value, at_value);
+                    (gradient, target) = (at_query, query);
+                }
+                Op::Activate { activation, times, .. } => {
+                    let factors = times.map(|(_, first)| (&*values[1], first));
+                    let at_times = rules::activate(&mut gradient, &values[0], activation, factors, workers);
+                    times
+                        .zip(at_times)
+                        .into_iter()
+                        .for_each(|((buffer, _), at_times)| gradients.add(buffer, at_times));
+                }
+                Op::Add { input, factor, .. } => {
+                    let mut share = gradient.clone();
+                    share.scale(factor);
+                    gradients.add(input, share);
+                }
+                Op::Scale { by, .. } => gradient.scale(self.original.matrix(by).values[0]),
+                _ => return Err(error!(Internal, "{op:?} has no derivative")),
+            }
+            gradients.add(target, gradient);
+        }
+        Ok(())
+    }
+
+    fn adapt(
+        &self,
+        adaptation: Adaptation,
+        input: &Matrix,
+        gradient: &Matrix,
+        at_input: &mut Matrix,
+        listener: Listener,
+    ) {
+        let (workers, [down, up]) =
+            (self.workers, [adaptation.down, adaptation.up].map(|id| self.halves[&id].view()));
+        let mut middle = workers.product(input.view(), down.transpose());
+        let mut at_middle = workers.product(gradient.view(), up);
+        [&mut middle, &mut at_middle].into_iter().for_each(|matrix| matrix.scale(adaptation.scale));
+        listener(adaptation.up, &workers.product(gradient.view().transpose(), middle.view()));
+        listener(adaptation.down, &workers.product(at_middle.view().transpose(), input.view()));
+        workers.add_product(at_input.view_mut(), 1.0, at_middle.view(), down);
     }
 }

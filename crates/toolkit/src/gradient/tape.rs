@@ -15,9 +15,8 @@ use crate::{
 /// For each operation, the values that it read, if its derivative needs them.
 pub struct Tape(pub Vec<(Op, Vec<Rc<Matrix>>)>);
 
-fn needed(op: Op, trains_matrices: bool) -> Vec<BufferId> {
+fn needed(op: Op) -> Vec<BufferId> {
     match op {
-        Op::MatMul { input, .. } if trains_matrices => vec![input],
         Op::Adapt { input, .. } => vec![input],
         Op::Norm { .. } | Op::CacheWrite { .. } | Op::Attention { .. } | Op::Activate { .. } => op.reads(),
         _ => Vec::new(),
@@ -30,20 +29,15 @@ impl Tape {
         let ops = &pass.plan.ops[segment.ops.clone()];
         // Adaptations that follow one another share their input.
         let runs = ops.chunk_by(|a, b| matches!((a, b), (Op::Adapt { .. }, Op::Adapt { .. })));
-        runs.flat_map(|run| needed(run[0], false)).map(|buffer| 4 * pass.plan.buffers[buffer]).sum()
+        runs.flat_map(|run| needed(run[0])).map(|buffer| 4 * pass.plan.buffers[buffer]).sum()
     }
 
     /// `runner` holds the segment's inputs.
-    pub fn record(
-        pass: &Pass,
-        segment: &Segment,
-        runner: &mut Runner,
-        trains_matrices: bool,
-    ) -> Result<Self> {
+    pub fn record(pass: &Pass, segment: &Segment, runner: &mut Runner) -> Result<Self> {
         let (mut steps, mut known, mut reached) = (Vec::new(), BTreeMap::new(), segment.ops.start);
         for at in segment.ops.clone() {
             let (op, mut values) = (pass.plan.ops[at], Vec::new());
-            for buffer in needed(op, trains_matrices) {
+            for buffer in needed(op) {
                 runner.run(reached..at)?;
                 reached = at;
                 values.push(Rc::clone(known.entry(buffer).or_insert_with(|| Rc::new(runner.read(buffer)))));

@@ -41,12 +41,6 @@ impl Matrix {
         self.values.chunks_exact_mut(self.columns)
     }
 
-    /// As a file holds them in F32.
-    pub fn bytes(&self) -> &[u8] {
-        const { assert!(cfg!(target_endian = "little")) };
-        pulp::bytemuck::cast_slice(&self.values)
-    }
-
     pub fn view(&self) -> MatRef<'_, f32> {
         MatRef::from_row_major_slice(&self.values, self.height(), self.columns)
     }

@@ -8,7 +8,7 @@ pub use matrix::Matrix;
 pub use workers::Workers;
 
 use faer::{Side, linalg::solvers::Llt};
-use minnow_engine::{Result, bail, generation::Random};
+use minnow_engine::{Result, bail};
 
 /// Adding and subtracting this rounds a small number to a whole one, in a way that vectorises.
 pub const ROUNDER: f32 = 12_582_912.0;
@@ -75,12 +75,6 @@ pub fn median(values: &[f32]) -> f32 {
 pub fn ranked(values: &[f32]) -> Vec<usize> {
     let mut order: Vec<_> = (0..values.len()).collect();
     order.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
-    order
-}
-
-pub fn shuffled(count: usize, random: &mut Random) -> Vec<usize> {
-    let mut order: Vec<_> = (0..count).collect();
-    (1..count).rev().for_each(|at| order.swap(at, random.below(at + 1)));
     order
 }
 

@@ -4,7 +4,7 @@ mod runner;
 mod stage;
 pub mod walk;
 
-use std::{mem::discriminant, ops::Range};
+use std::ops::Range;
 
 use minnow_engine::{
     Token,
@@ -12,7 +12,6 @@ use minnow_engine::{
     pages::{PAGE_TOKENS, PageId},
     plan::{BufferId, Op, Plan},
     spec::{Block, ModelSpec},
-    weights::WeightId,
 };
 pub use runner::Runner;
 pub use stage::{Fold, Stage, products};
@@ -64,27 +63,6 @@ impl Pass {
         Self { plan, segments }
     }
 
-    pub fn weights(&self, segment: &Segment) -> impl Iterator<Item = WeightId> {
-        self.plan.ops[segment.ops.clone()].iter().flat_map(|op| op.weights())
-    }
-
-    /// Whether the plans differ only inside their segments' widths. Their buffers may be numbered differently.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let outline = |pass: &Self| {
-            let ops = pass.plan.ops.iter().map(|op| (discriminant(op), Vec::from_iter(op.weights())));
-            let widths =
-                |buffers: &[BufferId]| Vec::from_iter(buffers.iter().map(|&at| pass.plan.buffers[at]));
-            let segments = pass.segments.iter().map(|segment| (segment.ops.clone(), widths(&segment.inputs)));
-            (Vec::from_iter(ops), Vec::from_iter(segments))
-        };
-        outline(self) == outline(other)
-    }
-
-    /// The segment in the place that `segment` has in a like pass.
-    pub fn counterpart(&self, segment: &Segment) -> &Segment {
-        &self.segments[self.segments.partition_point(|own| own.ops.end < segment.ops.end)]
-    }
-
     pub fn head(&self) -> &Segment {
         &self.segments[self.segments.len() - 1]
     }
@@ -134,13 +112,6 @@ pub fn batch_of<'a>(sequences: impl IntoIterator<Item = &'a [Token]>) -> Batch {
     batch
 }
 
-/// Rows of no sequence, for operations that work row by row.
-pub fn loose_rows(count: usize) -> Batch {
-    let mut batch = batch_of([&vec![0; count][..]]);
-    batch.sequences[0] = Default::default();
-    batch
-}
-
 /// Groups neighbours until they have `rows` between them, since short sequences alone would waste the kernels.
 pub fn packed<T>(items: &[T], rows: usize, length: impl Fn(&T) -> usize) -> Vec<&[T]> {
     let (mut groups, mut first, mut filled) = (Vec::new(), 0, 0);
@@ -163,11 +134,8 @@ pub fn batches_of(sequences: &[Vec<Token>]) -> Vec<Batch> {
     groups.into_iter().map(|group| batch_of(group.iter().map(Vec::as_slice))).collect()
 }
 
-/// Enough tokens to rank a model's parts by.
-pub const RANKING_TOKENS: usize = 8192;
-
-/// Evenly spaced batches, with about `most_tokens` between them at most.
-pub fn thinned(batches: &[Batch], most_tokens: usize) -> Vec<Batch> {
+/// Enough of the batches to rank a model's parts by.
+pub fn thinned(batches: &[Batch]) -> Vec<Batch> {
     let tokens: usize = batches.iter().map(|batch| batch.rows.len()).sum();
-    batches.iter().step_by(tokens.div_ceil(most_tokens).max(1)).cloned().collect()
+    batches.iter().step_by(tokens.div_ceil(8192).max(1)).cloned().collect()
 }

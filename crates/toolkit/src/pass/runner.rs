@@ -8,7 +8,6 @@ use minnow_engine::{
     weights::WeightId,
 };
 
-use super::Segment;
 use crate::{
     math::{Matrix, Workers},
     original::Stored,
@@ -56,17 +55,13 @@ impl Runner {
 
     /// For operations that work row by row, and so need no sequence.
     pub fn start_rows(&mut self, buffer: BufferId, values: &Matrix) -> Result<()> {
-        self.start(&super::loose_rows(values.height()), &[buffer], std::slice::from_ref(values))
+        let mut batch = super::batch_of([&vec![0; values.height()][..]]);
+        batch.sequences[0] = Default::default();
+        self.start(&batch, &[buffer], std::slice::from_ref(values))
     }
 
     pub fn run(&mut self, ops: Range<usize>) -> Result<()> {
         self.cpu.run_ops(ops.start - self.first_op..ops.end - self.first_op)
-    }
-
-    /// A whole segment, from its inputs to its outputs.
-    pub fn pass_on(&mut self, segment: &Segment, batch: &Batch, inputs: &[Matrix]) -> Result<Vec<Matrix>> {
-        self.start(batch, &segment.inputs, inputs)?;
-        self.run(segment.ops.clone()).map(|()| self.read_all(&segment.outputs))
     }
 
     pub fn read(&self, buffer: BufferId) -> Matrix {

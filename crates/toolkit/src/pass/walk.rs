@@ -23,10 +23,6 @@ pub struct Walk<'a> {
     pub original: &'a Original,
     pub pass: &'a Pass,
     pub workers: &'a Workers,
-    /// Weights that stand in for the original's in both streams.
-    pub baseline: Edits,
-    /// The model that the exact stream goes through. Its pass is like this one, but may be wider.
-    teacher: (&'a Original, &'a Pass),
     batches: &'a [Batch],
     changed: Stream,
     exact: Option<Stream>,
@@ -100,8 +96,6 @@ impl<'a> Walk<'a> {
             original,
             pass,
             workers,
-            baseline: Edits::new(),
-            teacher: (original, pass),
             batches,
             changed: vec![Vec::new(); batches.len()],
             exact: None,
@@ -114,39 +108,21 @@ impl<'a> Walk<'a> {
         Self { exact: Some(self.changed.clone()), ..self }
     }
 
-    /// Keeps the exact stream of another model, from which this one was cut.
-    pub fn with_teacher(self, teacher: &'a Original, pass: &'a Pass) -> Self {
-        Self { teacher: (teacher, pass), ..self.with_exact() }
-    }
-
     pub fn tokens(&self) -> usize {
         self.batches.iter().map(|batch| batch.rows.len()).sum()
     }
 
     fn runner(&self, segment: &Segment, end: usize, edits: &Edits) -> Result<Runner> {
-        let weights = |id| edits.get(&id).map_or_else(|| self.unedited(id), Stored::borrow);
+        let weights = |id| edits.get(&id).map_or_else(|| self.original.stored(id), Stored::borrow);
         Runner::new(&self.pass.plan, segment.ops.start..end, self.workers, weights)
-    }
-
-    pub fn unedited(&self, id: WeightId) -> Stored<'_> {
-        self.baseline.get(&id).map_or_else(|| self.original.stored(id), Stored::borrow)
-    }
-
-    fn teacher_runner(&self, segment: &Segment) -> Result<(Runner, &'a Segment)> {
-        let (teacher, pass) = self.teacher;
-        let runner = Runner::new(&pass.plan, segment.ops.clone(), self.workers, |id| teacher.stored(id))?;
-        Ok((runner, pass.counterpart(segment)))
     }
 
     /// Stages are measured in order, once each.
     pub fn measure(&mut self, segment: &Segment, stage: &Stage, edits: &Edits) -> Result<Moments> {
         let factor = stage.residual_factor.filter(|_| self.exact.is_some());
         let end = if factor.is_some() { segment.ops.end } else { stage.at };
-        let mut runner = self.runner(segment, end, edits)?;
-        let (mut exact_runner, exact_segment) = match factor {
-            Some(_) => self.teacher_runner(segment)?,
-            None => (self.runner(segment, end, &Edits::new())?, segment),
-        };
+        let (mut runner, mut exact_runner) =
+            (self.runner(segment, end, edits)?, self.runner(segment, end, &Edits::new())?);
         let width = self.pass.plan.buffers[stage.input];
         let mut gram = Matrix::zeros(width, width);
         let drift_rows = factor.map_or(width, |_| self.original.spec.width);
@@ -156,12 +132,12 @@ impl<'a> Walk<'a> {
             runner.run(segment.ops.start..end)?;
             let (mut input, mut weights) = (runner.read(stage.input), vec![1.0; batch.rows.len()]);
             if let Some(exact) = &mut self.exact {
-                exact_runner.start(batch, &exact_segment.inputs, &exact[index])?;
+                exact_runner.start(batch, &segment.inputs, &exact[index])?;
                 exact_runner.run(segment.ops.start..end)?;
                 let compared = factor.map_or(stage.input, |_| RESIDUAL);
                 let mut lack = exact_runner.read(compared);
                 if factor.is_some() {
-                    exact[index] = exact_runner.read_all(&exact_segment.outputs);
+                    exact[index] = exact_runner.read_all(&segment.outputs);
                     weights = token_weights(&lack);
                 }
                 lack.add(-1.0, &runner.read(compared));
@@ -182,24 +158,6 @@ impl<'a> Walk<'a> {
             .as_ref()
             .map(|_| if factor.is_some() { Drift::Output(drift) } else { Drift::Input(drift) });
         Ok(Moments { gram, drift, tokens: self.tokens() })
-    }
-
-    /// Measures a stage, and gives its matrices as they best make up for the drift.
-    pub fn refit(
-        &mut self,
-        segment: &Segment,
-        stage: &Stage,
-        edits: &Edits,
-    ) -> Result<(Vec<Matrix>, Moments)> {
-        let mut moments = self.measure(segment, stage, edits)?;
-        let correction = moments.correction(self.workers)?;
-        let matrices = stage.matrices.iter().map(|&id| {
-            let weight = self.pass.plan.weights[id];
-            let mut matrix = self.unedited(id).decode(weight.columns, 0..weight.rows);
-            correction.iter().for_each(|correction| correction.apply(&mut matrix, 0, self.workers));
-            matrix
-        });
-        Ok((matrices.collect(), moments))
     }
 
     /// Moves past a segment. `watch` hears each batch's input to each stage, and then its residual stream
@@ -244,9 +202,11 @@ impl<'a> Walk<'a> {
     /// Alone, this drops the segment from the changed model.
     pub fn advance_exact(&mut self, segment: &Segment) -> Result<()> {
         let Some(mut exact) = self.exact.take_if(|_| self.exact_at < segment.ops.end) else { return Ok(()) };
-        let (mut runner, segment) = self.teacher_runner(segment)?;
+        let mut runner = self.runner(segment, segment.ops.end, &Edits::new())?;
         for (batch, values) in self.batches.iter().zip(&mut exact) {
-            *values = runner.pass_on(segment, batch, values)?;
+            runner.start(batch, &segment.inputs, values)?;
+            runner.run(segment.ops.clone())?;
+            *values = runner.read_all(&segment.outputs);
         }
         (self.exact, self.exact_at) = (Some(exact), segment.ops.end);
         Ok(())

@@ -6,7 +6,7 @@ mod parts;
 
 use std::path::Path;
 
-use minnow_engine::{Result, backend::Batch, ensure, format::TensorType};
+use minnow_engine::{Result, backend::Batch, ensure, format::TensorType, weights::WeightId};
 use serde_json::{Value, json};
 
 use self::{
@@ -18,10 +18,10 @@ use crate::{
     Progress,
     corpus::Calibration,
     files::Output,
-    math::Workers,
+    math::{Matrix, Workers},
     original::{Original, Rewrite, Stored},
     pass::{
-        Pass, RANKING_TOKENS, Segment, batches_of, thinned,
+        Pass, Segment, batches_of, thinned,
         walk::{Edits, Walk},
     },
     quantize::Grids,
@@ -73,8 +73,7 @@ impl Pruning {
         let batches = batches_of(&self.calibration.sample("prune", &mut header.metadata, &mut notes)?);
         original.check(workers)?;
         keep_freed_memory();
-        let cut =
-            Chooser { pruning: self, original, workers }.cut(&thinned(&batches, RANKING_TOKENS), progress)?;
+        let cut = Chooser { pruning: self, original, workers }.cut(&thinned(&batches), progress)?;
         cut.apply(&mut header, &original.spec)?;
         let ratio = 1.0 - layer_parameters(&header) as f64 / layer_parameters(&original.header) as f64;
         header.metadata.set("minnow.prune.ratio", ratio as f32);
@@ -121,7 +120,7 @@ impl Surgery<'_> {
                 results = self.block(&units, segment, &mut walk, &mut edits)?;
             }
             walk.advance(segment, &edits)?;
-            for id in pass.weights(segment) {
+            for id in pass.plan.ops[segment.ops.clone()].iter().flat_map(|op| op.weights()) {
                 let stored = results.get(&id).map_or_else(|| original.stored(id), Stored::borrow);
                 rewrite.put(kept.partition_point(|&earlier| earlier < id), &stored)?;
             }
@@ -129,17 +128,30 @@ impl Surgery<'_> {
         Ok(())
     }
 
+    fn encode(&self, id: WeightId, matrix: &Matrix) -> Result<Stored<'static>> {
+        let kind = self.original.spec.weights[id].kind;
+        let bytes = self
+            .grids
+            .encode(kind, matrix, self.workers)
+            .map_err(|error| error.within(self.original.name(id)))?;
+        Ok(Stored { kind, bytes: bytes.into() })
+    }
+
     /// Gives the block's smaller weights. `edits` get ones that compute the same in the old shapes.
     fn block(&self, units: &Units, segment: &Segment, walk: &mut Walk, edits: &mut Edits) -> Result<Edits> {
         let (spec, workers, stages) = (&self.original.spec, self.workers, walk.pass.stages(segment));
         let Some((last, earlier)) = stages.split_last() else { return Ok(Edits::new()) };
         for stage in earlier {
-            for (&id, matrix) in stage.matrices.iter().zip(walk.refit(segment, stage, edits)?.0) {
-                edits.insert(id, self.grids.encode_like(self.original, id, &matrix, workers)?);
+            let correction = walk.measure(segment, stage, edits)?.correction(workers)?;
+            for (&id, correction) in stage.matrices.iter().zip(correction.iter().cycle()) {
+                let mut matrix = self.original.matrix(id);
+                correction.apply(&mut matrix, 0, workers);
+                edits.insert(id, self.encode(id, &matrix)?);
             }
         }
-        let (mut matrices, moments) = walk.refit(segment, last, edits)?;
-        let matrix = matrices.swap_remove(0);
+        let (mut moments, mut matrix) =
+            (walk.measure(segment, last, edits)?, self.original.matrix(units.taker));
+        moments.correction(workers)?.inspect(|correction| correction.apply(&mut matrix, 0, workers));
         let (unit, damping) = (units.size_in(units.taker, spec), moments.damping());
         let elimination = Elimination { matrix: &matrix, gram: &moments.gram, damping, unit, workers };
         let gone = elimination.order(self.cut.units(units.kind))?;
@@ -153,8 +165,7 @@ impl Surgery<'_> {
             results.insert(id, Stored { kind: stored.kind, bytes: bytes.into() });
         }
         let columns = spread(&kept, unit);
-        let taker =
-            self.grids.encode_like(self.original, units.taker, &elimination.refit(&columns)?, workers)?;
+        let taker = self.encode(units.taker, &elimination.refit(&columns)?)?;
         let (rounded, mut padded) = (taker.decode(columns.len(), 0..matrix.height()), matrix);
         for (row, values) in padded.rows_mut().zip(rounded.rows()) {
             row.fill(0.0);

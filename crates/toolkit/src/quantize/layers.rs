@@ -63,19 +63,6 @@ impl Grids {
         let (metric, gains) = (Metric::plain(rows.columns), vec![1.0; rows.columns]);
         Ok(Rounder { grid, metric: &metric, gains: &gains }.round(rows, workers).bytes)
     }
-
-    /// In the type that one of a model's weights has.
-    pub fn encode_like(
-        &self,
-        model: &Original,
-        id: WeightId,
-        rows: &Matrix,
-        workers: &Workers,
-    ) -> Result<Stored<'static>> {
-        let kind = model.spec.weights[id].kind;
-        let bytes = self.encode(kind, rows, workers).map_err(|error| error.within(model.name(id)))?;
-        Ok(Stored { kind, bytes: bytes.into() })
-    }
 }
 
 pub struct Layers<'a> {
@@ -103,7 +90,8 @@ impl Layers<'_> {
             let (mut edits, mut stages) = (Edits::new(), pass.stages(segment));
             // A tied head has been rounded as the table of inputs.
             stages.retain(|stage| stage.matrices.iter().all(|&id| is_left[id]));
-            for id in pass.weights(segment).filter(|&id| mem::take(&mut is_left[id])) {
+            let weights = pass.plan.ops[segment.ops.clone()].iter().flat_map(|op| op.weights());
+            for id in weights.filter(|&id| mem::take(&mut is_left[id])) {
                 if stages.iter().all(|stage| !stage.matrices.contains(&id)) {
                     let metric = self.table_metric.take_if(|_| id == original.spec.input.tokens);
                     let metric = metric.unwrap_or_else(|| self.diagonal(id));

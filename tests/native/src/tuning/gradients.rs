@@ -2,9 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use minnow_engine::{
-    arch::Role, format::TensorType, generation::Random, gguf::TensorInfo, plan::Plan, spec::Body,
-};
+use minnow_engine::{arch::Role, format::TensorType, generation::Random, gguf::TensorInfo, plan::Plan};
 use minnow_toolkit::{
     corpus::Example,
     finetune::{
@@ -12,10 +10,9 @@ use minnow_toolkit::{
         lora::Lora,
         optimiser::{AdamW, length},
     },
-    gradient::{Network, OpenBlock, Precision},
-    math::{Matrix, Workers, dot},
+    gradient::{Network, Precision},
+    math::{Workers, dot},
     original::Original,
-    pass::{Pass, batch_of},
 };
 use serde_json::Value;
 
@@ -120,58 +117,6 @@ fn the_divergence_from_a_teacher_passes_finite_differences() {
     let teacher = Network::new(&teacher, teacher.spec.clone(), Precision::AsStored, &workers).ok();
     let (error, tensor) = worst_difference(&mut Learner { teacher, ..learner(&base, &lora, &workers) });
     assert!(error < 0.03, "{tensor}: {error}");
-}
-
-/// As [`worst_difference`] does, for a block's own matrices and a loss that weighs its outputs at random.
-fn assert_block_gradients(block: &mut OpenBlock, width: usize, name: &str) {
-    let examples = examples(1);
-    let batch = batch_of(examples.iter().map(|example| &example.tokens[..]));
-    let [input, weights] = [1, 2].map(|seed| Matrix::new(width, noise(batch.rows.len() * width, 1.0, seed)));
-    let run = |block: &mut OpenBlock| {
-        let mut loss = 0.0;
-        let slopes = block.backward(&batch, &input, |output| {
-            loss = dot(&output.values, &weights.values);
-            output.clone_from(&weights);
-        });
-        (slopes.unwrap(), loss)
-    };
-    for (id, start) in block.matrices().clone() {
-        let (own, random) = (run(block).0[&id].values.clone(), noise(start.values.len(), 1.0, id as u64));
-        let (own_length, random_length) = (length(&own), length(&random));
-        let direction = own.iter().zip(&random).map(|(g, r)| g / own_length + r / random_length);
-        let direction = Matrix::new(start.columns, direction.collect());
-        let mut at = |step: f32| {
-            block.change(id, |matrix| matrix.add(step, &direction)).unwrap();
-            let loss = run(block).1;
-            block.change(id, |matrix| matrix.clone_from(&start)).unwrap();
-            loss
-        };
-        let step = 0.01 * length(&start.values);
-        let slope = (8.0 * (at(step) - at(-step)) - (at(2.0 * step) - at(-2.0 * step))) / (12.0 * step);
-        assert_close(
-            (slope / own_length).into(),
-            (dot(&own, &direction.values) / own_length).into(),
-            0.03,
-            (name, id),
-        );
-    }
-}
-
-#[test]
-fn a_blocks_own_matrices_pass_finite_differences() {
-    let (folder, workers, mut blocks) = (Folder::new(), Workers::spawn(1), 0);
-    for tiny in all() {
-        let model = folder.model(tiny.name, &tiny.file);
-        let pass = Pass::new(&model.spec);
-        for segment in pass.segments.iter().filter(|segment| segment.layer == Some(0)) {
-            if matches!(segment.block.unwrap().body, Body::Dense { .. } | Body::Attention(_)) {
-                let mut block = OpenBlock::new(&model, &pass, segment, &workers).unwrap();
-                assert_block_gradients(&mut block, model.spec.width, tiny.name);
-                blocks += 1;
-            }
-        }
-    }
-    assert!(blocks > all().len());
 }
 
 #[test]

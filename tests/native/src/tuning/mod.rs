@@ -6,7 +6,6 @@ mod gradients;
 mod imports;
 mod prune;
 mod quantize;
-mod recover;
 
 use std::{fs, path::PathBuf};
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Folder, babble, byte_model, divergence, prose, quantize::changed, random_text};
 use crate::{architectures::all, support::assert_refused};
 
-pub fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8>, Value)> {
+fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8>, Value)> {
     let folder = Folder::new();
     let pruning = Pruning { ratio, kinds: kinds.into(), multiple: 32, calibration: folder.calibration(text) };
     let original = folder.model("model.gguf", model);
