@@ -79,6 +79,12 @@ impl Moments {
 pub struct Correction(Drift);
 
 impl Correction {
+    pub fn scaled(mut self, share: f32) -> Self {
+        let (Drift::Input(matrix) | Drift::Output(matrix)) = &mut self.0;
+        matrix.scale(share);
+        self
+    }
+
     /// Refits some rows of a matrix, from `first_row` on.
     pub fn apply(&self, rows: &mut Matrix, first_row: usize, workers: &Workers) {
         match &self.0 {

@@ -6,10 +6,11 @@ use super::{
     Kind, Pruning,
     eliminate::Elimination,
     parts::{Cut, Units, all_units, layer_parameters},
+    skip::skipping_errors,
 };
 use crate::{
     Progress,
-    math::{Matrix, Workers, ranked},
+    math::{Matrix, Workers, median, ranked},
     original::Original,
     pass::{
         Pass,
@@ -79,7 +80,14 @@ impl Chooser<'_> {
             return Ok(Cut { layers: Vec::new(), channels, head_groups });
         }
         let most = [2, 1].map(|at| candidates.iter().map(|cut| cut[at]).max().unwrap_or(0));
-        let costs = self.survey(batches, most, progress)?;
+        let mut costs = self.survey(batches, most, progress)?;
+        if self.pruning.kinds.contains(&Kind::Layers) {
+            let errors = skipping_errors(self.original, batches, self.workers, progress)?;
+            let changes = Vec::from_iter(costs.iter().map(|layer| layer.whole));
+            // The typical layer keeps its cost, so that layers can be weighed against the other kinds.
+            let rate = (median(&changes) + 1e-30) / (median(&errors) + 1e-30);
+            costs.iter_mut().zip(errors).for_each(|(layer, error)| layer.whole = rate * error);
+        }
         let priced = candidates.into_iter().map(|[dropped, head_groups, channels]| {
             let trimmed = |layer: &LayerCosts| {
                 layer.units[0][..channels].iter().chain(&layer.units[1][..head_groups]).sum::<f32>()

@@ -3,6 +3,7 @@
 mod choose;
 mod eliminate;
 mod parts;
+mod skip;
 
 use std::path::Path;
 
@@ -21,7 +22,7 @@ use crate::{
     math::{Matrix, Workers},
     original::{Original, Rewrite, Stored},
     pass::{
-        Pass, Segment, batches_of, thinned,
+        Pass, SURVEY_TOKENS, Segment, batches_of, thinned,
         walk::{Edits, Walk},
     },
     quantize::Grids,
@@ -73,7 +74,8 @@ impl Pruning {
         let batches = batches_of(&self.calibration.sample("prune", &mut header.metadata, &mut notes)?);
         original.check(workers)?;
         keep_freed_memory();
-        let cut = Chooser { pruning: self, original, workers }.cut(&thinned(&batches), progress)?;
+        let cut =
+            Chooser { pruning: self, original, workers }.cut(&thinned(&batches, SURVEY_TOKENS), progress)?;
         cut.apply(&mut header, &original.spec)?;
         let ratio = 1.0 - layer_parameters(&header) as f64 / layer_parameters(&original.header) as f64;
         header.metadata.set("minnow.prune.ratio", ratio as f32);
@@ -93,6 +95,10 @@ impl Pruning {
         }))
     }
 }
+
+/// With this many tokens for each column, half of a matrix's answer to the errors before it is applied. No
+/// matrix can predict most of those errors, and what it learns of them from a few tokens is largely noise.
+const TOKENS_TO_TRUST: usize = 48;
 
 struct Surgery<'a> {
     original: &'a Original,
@@ -140,18 +146,13 @@ impl Surgery<'_> {
     /// Gives the block's smaller weights. `edits` get ones that compute the same in the old shapes.
     fn block(&self, units: &Units, segment: &Segment, walk: &mut Walk, edits: &mut Edits) -> Result<Edits> {
         let (spec, workers, stages) = (&self.original.spec, self.workers, walk.pass.stages(segment));
-        let Some((last, earlier)) = stages.split_last() else { return Ok(Edits::new()) };
-        for stage in earlier {
-            let correction = walk.measure(segment, stage, edits)?.correction(workers)?;
-            for (&id, correction) in stage.matrices.iter().zip(correction.iter().cycle()) {
-                let mut matrix = self.original.matrix(id);
-                correction.apply(&mut matrix, 0, workers);
-                edits.insert(id, self.encode(id, &matrix)?);
-            }
-        }
+        let Some(last) = stages.last() else { return Ok(Edits::new()) };
         let (mut moments, mut matrix) =
             (walk.measure(segment, last, edits)?, self.original.matrix(units.taker));
-        moments.correction(workers)?.inspect(|correction| correction.apply(&mut matrix, 0, workers));
+        let trust = moments.tokens as f32 / (moments.tokens + TOKENS_TO_TRUST * matrix.columns) as f32;
+        if let Some(correction) = moments.correction(workers)? {
+            correction.scaled(trust).apply(&mut matrix, 0, workers);
+        }
         let (unit, damping) = (units.size_in(units.taker, spec), moments.damping());
         let elimination = Elimination { matrix: &matrix, gram: &moments.gram, damping, unit, workers };
         let gone = elimination.order(self.cut.units(units.kind))?;
@@ -159,7 +160,7 @@ impl Surgery<'_> {
 
         let mut results = Edits::new();
         for &id in &units.makers {
-            let stored = edits.get(&id).map_or_else(|| self.original.stored(id), Stored::borrow);
+            let stored = self.original.stored(id);
             let pieces: Vec<_> = stored.bytes.chunks(stored.bytes.len() / units.count).collect();
             let bytes = kept.iter().map(|&unit| pieces[unit]).collect::<Vec<_>>().concat();
             results.insert(id, Stored { kind: stored.kind, bytes: bytes.into() });

@@ -29,7 +29,7 @@ use crate::{
     math::{Matrix, Workers},
     original::{Original, file_bytes, slabs},
     pass::{
-        Pass, Stage, thinned,
+        Pass, SURVEY_TOKENS, Stage, thinned,
         walk::{Edits, Moments, Walk},
     },
 };
@@ -75,7 +75,7 @@ impl Budget<'_> {
             InvalidArgument,
             "the model cannot be made as small as {max_bytes} bytes: the least is {least}; prune it first"
         );
-        let batches = thinned(self.batches);
+        let batches = thinned(self.batches, SURVEY_TOKENS);
         let survey = Budget { batches: &batches, ..*self };
         let (losses, table_metric) = survey.losses(survey.sensitivity(progress)?.as_ref(), progress)?;
 

@@ -68,8 +68,12 @@ impl Folder {
 
 /// Two layers of random weights, with a token for each byte.
 fn byte_model(width: u32, hidden: u32, kind: TensorType) -> Vec<u8> {
+    deep_byte_model(2, width, hidden, kind)
+}
+
+fn deep_byte_model(layers: u32, width: u32, hidden: u32, kind: TensorType) -> Vec<u8> {
     let mut header =
-        synthetic::header(&synthetic::shape(2, width, hidden, [4, 2], width / 4, 320), kind).unwrap();
+        synthetic::header(&synthetic::shape(layers, width, hidden, [4, 2], width / 4, 320), kind).unwrap();
     header.metadata.set("tokenizer.chat_template", TEMPLATE);
     synthetic::file(header, 1).unwrap()
 }

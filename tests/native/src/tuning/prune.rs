@@ -8,7 +8,7 @@ use minnow_toolkit::{
 };
 use serde_json::{Value, json};
 
-use super::{Folder, babble, byte_model, divergence, prose, quantize::changed, random_text};
+use super::{Folder, babble, byte_model, deep_byte_model, divergence, prose, quantize::changed, random_text};
 use crate::{architectures::all, support::assert_refused};
 
 fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8>, Value)> {
@@ -53,6 +53,24 @@ fn the_parts_that_do_nothing_are_found_and_go_at_no_cost() {
         assert_eq!(result["removed"], removed);
         assert!(file.len() < model.len() && divergence(&[&file], &[&model], &prose(2)) < 1e-5, "{removed}");
     }
+}
+
+#[test]
+fn a_layer_stays_if_a_later_one_builds_on_its_small_change() {
+    // Layer 0 alone writes to the stream's first half, faintly, and layer 2 enlarges that half.
+    let model = changed(&deep_byte_model(3, 64, 64, TensorType::F32), |name, values| {
+        let is_taker = name.contains("attn_output") || name.contains("ffn_down");
+        let (factors, size) = match name.split('.').nth(1) {
+            Some("0") if is_taker => ([0.001, 0.0], 64),
+            Some("1") if is_taker => ([0.0, 0.03], 64),
+            Some("2") if name.contains("norm") => ([1000.0, 1.0], 1),
+            _ if name == "token_embd.weight" => ([0.0, 1.0], 1),
+            _ => return,
+        };
+        (0..).zip(values).for_each(|(at, value)| *value *= factors[at / size % 64 / 32]);
+    });
+    let (_, result) = prune(&model, 0.3, &[Layers], &prose(1)).unwrap();
+    assert_eq!(result["removed"]["layers"], json!([1]));
 }
 
 #[test]
