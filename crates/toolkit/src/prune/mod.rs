@@ -77,7 +77,8 @@ impl Pruning {
         let cut =
             Chooser { pruning: self, original, workers }.cut(&thinned(&batches, SURVEY_TOKENS), progress)?;
         cut.apply(&mut header, &original.spec)?;
-        let ratio = 1.0 - layer_parameters(&header) as f64 / layer_parameters(&original.header) as f64;
+        let [before, after] = [&original.header, &header].map(layer_parameters);
+        let ratio = (before - after) as f64 / before as f64;
         header.metadata.set("minnow.prune.ratio", ratio as f32);
 
         let mut rewrite = Rewrite::start(output, header)?;
@@ -96,8 +97,8 @@ impl Pruning {
     }
 }
 
-/// With this many tokens for each column, half of a matrix's answer to the errors before it is applied. No
-/// matrix can predict most of those errors, and what it learns of them from a few tokens is largely noise.
+/// With this many tokens for each column, half of a matrix's answer to the errors before it is applied. The
+/// whole answer fits the calibration text better, and other text worse.
 const TOKENS_TO_TRUST: usize = 48;
 
 struct Surgery<'a> {
@@ -122,7 +123,9 @@ impl Surgery<'_> {
                 continue;
             }
             let (mut edits, mut results) = (Edits::new(), Edits::new());
-            if let Some(units) = segment.block.and_then(|block| Units::of(&block, &original.spec)) {
+            if let Some(units) = segment.block.and_then(|block| Units::of(&block, &original.spec))
+                && (self.cut.units(units.kind) > 0 || self.makes_up_for_errors(units.kind))
+            {
                 results = self.block(&units, segment, &mut walk, &mut edits)?;
             }
             walk.advance(segment, &edits)?;
@@ -132,6 +135,12 @@ impl Surgery<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether such a block answers the errors before it. Attention can stand in for a lost layer, but fitting
+    /// it to the errors of lost channels or heads raises the divergence.
+    fn makes_up_for_errors(&self, kind: Kind) -> bool {
+        kind == Kind::Channels || (self.cut.head_groups == 0 && !self.cut.layers.is_empty())
     }
 
     fn encode(&self, id: WeightId, matrix: &Matrix) -> Result<Stored<'static>> {
@@ -150,7 +159,9 @@ impl Surgery<'_> {
         let (mut moments, mut matrix) =
             (walk.measure(segment, last, edits)?, self.original.matrix(units.taker));
         let trust = moments.tokens as f32 / (moments.tokens + TOKENS_TO_TRUST * matrix.columns) as f32;
-        if let Some(correction) = moments.correction(workers)? {
+        if self.makes_up_for_errors(units.kind)
+            && let Some(correction) = moments.correction(workers)?
+        {
             correction.scaled(trust).apply(&mut matrix, 0, workers);
         }
         let (unit, damping) = (units.size_in(units.taker, spec), moments.damping());
