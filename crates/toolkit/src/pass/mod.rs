@@ -134,11 +134,14 @@ pub fn batches_of(sequences: &[Vec<Token>]) -> Vec<Batch> {
     groups.into_iter().map(|group| batch_of(group.iter().map(Vec::as_slice))).collect()
 }
 
+pub fn tokens_in(batches: &[Batch]) -> usize {
+    batches.iter().map(|batch| batch.rows.len()).sum()
+}
+
 /// Enough to rank a model's parts by.
 pub const SURVEY_TOKENS: usize = 8192;
 
 /// An even spread of the batches, with about `most` tokens.
 pub fn thinned(batches: &[Batch], most: usize) -> Vec<Batch> {
-    let tokens: usize = batches.iter().map(|batch| batch.rows.len()).sum();
-    batches.iter().step_by(tokens.div_ceil(most).max(1)).cloned().collect()
+    batches.iter().step_by(tokens_in(batches).div_ceil(most).max(1)).cloned().collect()
 }

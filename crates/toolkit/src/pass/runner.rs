@@ -8,6 +8,7 @@ use minnow_engine::{
     weights::WeightId,
 };
 
+use super::Segment;
 use crate::{
     math::{Matrix, Workers},
     original::Stored,
@@ -62,6 +63,21 @@ impl Runner {
 
     pub fn run(&mut self, ops: Range<usize>) -> Result<()> {
         self.cpu.run_ops(ops.start - self.first_op..ops.end - self.first_op)
+    }
+
+    /// Replaces each batch's inputs to a segment with its outputs.
+    pub fn advance(
+        &mut self,
+        segment: &Segment,
+        batches: &[Batch],
+        stream: &mut [Vec<Matrix>],
+    ) -> Result<()> {
+        for (batch, values) in batches.iter().zip(stream) {
+            self.start(batch, &segment.inputs, values)?;
+            self.run(segment.ops.clone())?;
+            *values = self.read_all(&segment.outputs);
+        }
+        Ok(())
     }
 
     pub fn read(&self, buffer: BufferId) -> Matrix {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, iter};
 
 use minnow_engine::{Result, backend::Batch, ensure, format::PART, weights::WeightId};
 
-use super::{Pass, RESIDUAL, Runner, Segment, Stage};
+use super::{Pass, RESIDUAL, Runner, Segment, Stage, tokens_in};
 use crate::{
     math::{Matrix, Workers, cholesky},
     original::{Original, Stored},
@@ -115,7 +115,7 @@ impl<'a> Walk<'a> {
     }
 
     pub fn tokens(&self) -> usize {
-        self.batches.iter().map(|batch| batch.rows.len()).sum()
+        tokens_in(self.batches)
     }
 
     fn runner(&self, segment: &Segment, end: usize, edits: &Edits) -> Result<Runner> {
@@ -208,12 +208,7 @@ impl<'a> Walk<'a> {
     /// Alone, this drops the segment from the changed model.
     pub fn advance_exact(&mut self, segment: &Segment) -> Result<()> {
         let Some(mut exact) = self.exact.take_if(|_| self.exact_at < segment.ops.end) else { return Ok(()) };
-        let mut runner = self.runner(segment, segment.ops.end, &Edits::new())?;
-        for (batch, values) in self.batches.iter().zip(&mut exact) {
-            runner.start(batch, &segment.inputs, values)?;
-            runner.run(segment.ops.clone())?;
-            *values = runner.read_all(&segment.outputs);
-        }
+        self.runner(segment, segment.ops.end, &Edits::new())?.advance(segment, self.batches, &mut exact)?;
         (self.exact, self.exact_at) = (Some(exact), segment.ops.end);
         Ok(())
     }

@@ -8,7 +8,7 @@ use crate::{
     Progress,
     math::{Matrix, Workers},
     original::Original,
-    pass::{Pass, RESIDUAL, Runner, thinned, walk::token_weights},
+    pass::{Pass, RESIDUAL, Runner, thinned, tokens_in, walk::token_weights},
 };
 
 /// Few, since each of them runs again for every layer.
@@ -32,19 +32,14 @@ pub fn skipping_errors(
         }
         let mut runner = Runner::new(&pass.plan, segment.ops.clone(), workers, |id| original.stored(id))?;
         for stream in skipping[..segment.layer.unwrap_or(0)].iter_mut().chain([&mut whole]) {
-            for (batch, values) in batches.iter().zip(stream) {
-                runner.start(batch, &segment.inputs, values)?;
-                runner.run(segment.ops.clone())?;
-                *values = runner.read_all(&segment.outputs);
-            }
+            runner.advance(segment, &batches, stream)?;
         }
         original.release();
     }
-    let tokens: usize = batches.iter().map(|batch| batch.rows.len()).sum();
     let error = |stream: &Vec<Vec<Matrix>>| {
         // The residual stream is the first buffer, and so the first of any list of them.
         let errors = stream.iter().zip(&whole).map(|(own, whole)| turn(&own[RESIDUAL], &whole[RESIDUAL]));
-        errors.sum::<f32>() / tokens as f32
+        errors.sum::<f32>() / tokens_in(&batches) as f32
     };
     Ok(skipping.iter().map(error).collect())
 }
