@@ -9,7 +9,7 @@ import { recorded, scratchFolder, testFiles } from "./support.js";
 export const tiny = recorded("architectures.json");
 
 /** As the recording script makes them. */
-function weights(name, count, centre, spread) {
+export function weights(name, count, centre, spread) {
   const seed = crc32(name);
   return Float32Array.from({ length: count }, (_, index) => {
     let bits = Math.imul(index, 0x9e3779b9) + seed;
@@ -49,8 +49,9 @@ function convert(files, ...more) {
 }
 
 /** Takes one of `tiny.models`, or something like it. */
-export function convertTiny({ config, tensors }) {
+export function convertTiny({ config, tensors }, otherFiles) {
   return convert({
+    ...otherFiles,
     "config.json": { ...tiny.common, ...config },
     "tokenizer.json": tiny.tokenizer,
     "model.safetensors": safetensors(tensors),
