@@ -10,7 +10,7 @@ import type {
 import { toRequest } from "./ai-sdk/request.js";
 import { withoutQuery } from "./errors.js";
 import { LazyModel } from "./lazy.js";
-import { withAnySignal } from "./requests.js";
+import { withAnySignal } from "./signals.js";
 import { forward } from "./stream.js";
 import type { GenerateOptions, LoadOptions, Message, Model, ModelSource, Reply } from "./types.js";
 

@@ -1,6 +1,6 @@
 // Checks what cannot travel as JSON, and turns the rest into it.
 
-import { MinnowError, messageOf } from "./errors.js";
+import { MinnowError, messageOf, withoutQuery } from "./errors.js";
 import { isNode, node } from "./node/builtins.js";
 import type { Files, PinnedFile, ReleaseLabel } from "./protocol.js";
 
@@ -44,8 +44,9 @@ export function splitOptions<T extends { signal?: AbortSignal }>(
 export function toHeaders(headers: HeadersInit | undefined): [string, string][] {
   try {
     return [...new Headers(headers ?? {})];
-  } catch (cause) {
-    throw invalid(`headers are not valid: ${messageOf(cause)}`);
+  } catch {
+    // The browser's message may quote a token.
+    throw invalid("headers are not valid: a name or a value has a character that HTTP does not allow");
   }
 }
 
@@ -65,9 +66,12 @@ export function toUrl(source: unknown): string {
   try {
     url = new URL(source, globalThis.document?.baseURI ?? globalThis.location?.href);
   } catch {
-    throw invalid(`"${source}" is not a valid URL`);
+    throw invalid(`"${withoutQuery(`${source}`)}" is not a valid URL`);
   }
   if (url.protocol === "hf:") throw invalid("an hf: name stands for all of a model's shards; pass it alone");
+  // `fetch` would refuse it too, with the whole URL in its message.
+  if (url.username || url.password)
+    throw invalid("a URL cannot have a user name or password; pass them in headers");
   url.hash = "";
   return url.href;
 }

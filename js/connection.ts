@@ -21,6 +21,8 @@ export class Connection extends Caller {
   readonly #engine: Thread;
   readonly #helpers = new Set<Thread>();
   #hasAnswered = false;
+  /** Whether the browser gave a shared memory that can grow less than a plain one. */
+  hasSmallMemory = false;
 
   constructor() {
     super();
@@ -52,8 +54,15 @@ export class Connection extends Caller {
     this.rejectAll(reason);
   }
 
-  #crash(detail: string): void {
-    this.close(new MinnowError("internal", `the engine crashed (${detail}); load the model again`));
+  #crash(detail: string, isOutOfMemory = false): void {
+    this.close(
+      isOutOfMemory
+        ? new MinnowError(
+            "out-of-memory",
+            "the engine ran out of memory, and has stopped; load a smaller model or context",
+          )
+        : new MinnowError("internal", `the engine crashed (${detail}); load the model again`),
+    );
   }
 
   protected send(message: ToWorker): void {
@@ -67,7 +76,8 @@ export class Connection extends Caller {
   #receive(message: FromWorker): void {
     this.#hasAnswered = true;
     if (message.type === "start-helpers") void this.#startHelpers(message.count, message.shared);
-    else if (message.type === "crashed") this.#crash(message.message);
+    else if (message.type === "crashed") this.#crash(message.message, message.isOutOfMemory);
+    else if (message.type === "small-memory") this.hasSmallMemory = true;
     else if (message.type === "device-lost") this.watch?.deviceLost();
     else if (message.type !== "helping") this.hear(message);
   }

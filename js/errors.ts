@@ -33,7 +33,7 @@ export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
 
-/** A query may hold a secret, so an address loses it before it goes into an error or a log. */
+/** A query or a password may be a secret, so an address loses both before it goes into an error or a log. */
 export function withoutQuery(url: string): string {
-  return url.replace(/\?.*/s, "");
+  return url.replace(/[?#].*/s, "").replace(/^([^/]*\/\/)[^/]*@/, "$1");
 }

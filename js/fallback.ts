@@ -16,7 +16,9 @@ import { askServer } from "./fallback/server.js";
 import { hasLoader } from "./lazy.js";
 import { load } from "./load.js";
 import { telemetry } from "./observer.js";
-import { ensureListeners, type Stream, withAnySignal } from "./requests.js";
+import { ensureListeners, type Stream } from "./requests.js";
+import { resolveSchemas } from "./schemas.js";
+import { withAnySignal } from "./signals.js";
 import { inspect } from "./store.js";
 import { createStream, forward } from "./stream.js";
 import type { GenerateOptions, Input, LoadOptions, Model, ModelSource, Reply, ReplyStream } from "./types.js";
@@ -125,8 +127,9 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
           : await tryDevice(device, input, options, stream?.onText);
       if (typeof outcome !== "string") return { ...outcome, ranOn: "device" };
       telemetry.observer?.sentToServer(outcome);
+      const [resolved, check] = resolveSchemas(options);
       return {
-        ...(await askServer(server, input, options, stream?.onText)),
+        ...(await check(await askServer(server, input, resolved, stream?.onText))),
         ranOn: "server",
         fallbackCause: outcome,
       };

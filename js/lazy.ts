@@ -3,7 +3,7 @@
 import type { Listeners } from "./caller.js";
 import { load } from "./load.js";
 import { callerOf } from "./model.js";
-import { whenAborted } from "./requests.js";
+import { whenAborted } from "./signals.js";
 import type { LoadOptions, Model, ModelSource, Progress } from "./types.js";
 
 export function isModel(source: ModelSource | Model): source is Model {

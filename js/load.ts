@@ -4,9 +4,10 @@ import { Connection, callOnce } from "./connection.js";
 import { bestSimd, canShareMemory, defaultThreads } from "./device.js";
 import { MinnowError } from "./errors.js";
 import { createModel } from "./model.js";
-import { observed, type Subject, telemetry } from "./observer.js";
+import { observed, type Subject, telemetry, type Watch } from "./observer.js";
+import { requestPersistence } from "./persistence.js";
 import type { Delivery, Files, LoadRequest, Methods } from "./protocol.js";
-import type { LoadOptions, Model, Source } from "./types.js";
+import type { LoadOptions, Model, ModelInfo, Source } from "./types.js";
 
 /** The `hf:` name or the first URL. */
 function addressOf(files: Files): string | undefined {
@@ -31,14 +32,17 @@ function subjectOf(files: Files, memoryLimit: number | undefined): Subject {
 /** The model's headers may hold a token, so another origin does not get them. */
 function beside(model: Delivery, source: unknown): Delivery {
   const files = toFiles(source);
-  return { ...model, files, headers: originOf(files) === originOf(model.files) ? model.headers : [] };
+  const headers = originOf(files) === originOf(model.files) ? model.headers : [];
+  return { ...model, files, headers, cacheKey: undefined };
 }
 
 function toRequest(source: Source, options: LoadOptions | undefined): [LoadRequest, Listeners] {
-  const [signal, { onProgress, headers, cache, refresh, draft, adapters, ...engineOptions }] =
+  const [signal, { onProgress, headers, cache, cacheKey, refresh, draft, adapters, ...engineOptions }] =
     splitOptions(options);
   if (onProgress != null && typeof onProgress !== "function") throw invalid("onProgress must be a function");
   if (cache != null && typeof cache !== "boolean") throw invalid("cache must be true or false");
+  if (cacheKey != null && (typeof cacheKey !== "string" || cacheKey === ""))
+    throw invalid("cacheKey must be a name");
   if (refresh != null && typeof refresh !== "boolean") throw invalid("refresh must be true or false");
   if (signal?.aborted) throw signal.reason;
   if (adapters != null && (typeof adapters !== "object" || Array.isArray(adapters)))
@@ -47,6 +51,7 @@ function toRequest(source: Source, options: LoadOptions | undefined): [LoadReque
     files: toFiles(source),
     headers: toHeaders(headers),
     cache: cache ?? true,
+    cacheKey: cacheKey ?? undefined,
     refresh: refresh ?? false,
   };
   const named = adapters instanceof Map ? [...adapters] : Object.entries(adapters ?? {});
@@ -76,20 +81,36 @@ export async function askWorker<M extends "inspect" | "prefetch">(
   return callOnce(method, { ...request, shared: false }, listeners);
 }
 
+async function start(
+  request: LoadRequest,
+  listeners: Listeners,
+  watch?: Watch,
+): Promise<[Connection, ModelInfo]> {
+  const connection = new Connection();
+  connection.watch = watch;
+  try {
+    return [connection, await connection.call("load", request, listeners)];
+  } catch (error) {
+    connection.close(new MinnowError("disposed", "the model did not load"));
+    if (!(connection.hasSmallMemory && error instanceof MinnowError && error.code === "out-of-memory"))
+      throw error;
+    const whyNotShared = "The browser's shared memory is too small for the model";
+    return start({ ...request, shared: false, whyNotShared }, listeners, watch);
+  }
+}
+
 /** Starts a model in a worker. A download is kept in the origin's storage, so it happens once. */
 export async function load(source: Source, options?: LoadOptions): Promise<Model> {
   const [request, listeners] = toRequest(source, options);
-  const connection = new Connection();
-  connection.watch = telemetry.observer?.watch(subjectOf(request.model.files, options?.memoryLimit));
-  try {
-    const loading = connection.call("load", request, listeners);
-    const stats = () => connection.call("stats", null);
-    return createModel(
-      connection,
-      await observed(connection.watch?.loading, loading, (info) => ({ info, stats })),
-    );
-  } catch (error) {
-    connection.close(new MinnowError("disposed", "the model did not load"));
-    throw error;
-  }
+  if (request.model.cache && /^(https?|hf):/.test(addressOf(request.model.files) ?? "")) requestPersistence();
+  const watch = telemetry.observer?.watch(subjectOf(request.model.files, options?.memoryLimit));
+  const [connection, info] = await observed(
+    watch?.loading,
+    start(request, listeners, watch),
+    ([connection, info]) => ({
+      info,
+      stats: () => connection.call("stats", null),
+    }),
+  );
+  return createModel(connection, info);
 }

@@ -4,6 +4,7 @@ import { ASYNC_DISPOSE } from "./dispose.js";
 import { embed } from "./embed.js";
 import { openAiShapes } from "./openai.js";
 import { generate } from "./requests.js";
+import { resolveSchemas } from "./schemas.js";
 import { openSession } from "./session.js";
 import { createStream } from "./stream.js";
 import type { Model, ModelInfo } from "./types.js";
@@ -33,7 +34,7 @@ export function createModel(caller: Caller, firstInfo: ModelInfo): Model {
     },
     generate: (input, options) => generate(caller, input, options),
     stream: (input, options) => createStream((stream) => generate(caller, input, options, stream)),
-    session: (options) => openSession(caller, options),
+    session: (options) => openSession({ caller, contextLength: info.contextLength }, options),
     embed: (texts, options) => embed(caller, texts, options),
     async tokenize(text, options) {
       if (typeof text !== "string") throw invalid("the text must be a string");
@@ -41,7 +42,10 @@ export function createModel(caller: Caller, firstInfo: ModelInfo): Model {
     },
     detokenize: async (tokens) => caller.call("detokenize", toJson(tokens)),
     countTokens: async (input, options) =>
-      caller.call("countTokens", { input: toJson(input), options: toJson(options) }),
+      caller.call("countTokens", {
+        input: toJson(input),
+        options: toJson(options && resolveSchemas(options)[0]),
+      }),
     stats: () => caller.call("stats", null),
     dispose,
     [ASYNC_DISPOSE]: dispose,

@@ -4,20 +4,44 @@ import { splitOptions, toJson } from "./arguments.js";
 import type { Caller } from "./caller.js";
 import { embed } from "./embed.js";
 import type { OpenAiShapes, RequestOptions } from "./openai-types.js";
-import { sendRequest, withAnySignal } from "./requests.js";
+import { sendRequest } from "./requests.js";
+import { type ReplyCheck, resolveSchemas } from "./schemas.js";
+import { withAnySignal } from "./signals.js";
 import { createStream } from "./stream.js";
+
+interface Body {
+  stream?: boolean | null;
+  tools?: unknown;
+  response_format?: { json_schema?: { schema?: unknown } };
+}
+
+function withJsonSchemas(body: Body | undefined): [Body | undefined, ReplyCheck] {
+  const format = body?.response_format;
+  const [{ schema, tools }, check] = resolveSchemas({
+    schema: format?.json_schema?.schema,
+    tools: body?.tools,
+  });
+  const changes = {
+    ...(tools != null && { tools }),
+    ...(schema != null && {
+      response_format: { ...format, json_schema: { ...format?.json_schema, schema } },
+    }),
+  };
+  return [Object.keys(changes).length > 0 ? { ...body, ...changes } : body, check];
+}
 
 async function complete(
   caller: Caller,
   endpoint: "chat" | "text",
-  body: { stream?: boolean | null } | undefined,
+  given: Body | undefined,
   options: RequestOptions | undefined,
 ): Promise<unknown> {
   const [[ownSignal], controller] = [splitOptions(options), new AbortController()];
+  const [body, check] = withJsonSchemas(given);
   const argument = { input: toJson(body), options: "null", streams: true, endpoint };
   const send = (onOpenAi: (value: unknown) => void, leaving?: AbortSignal) =>
     withAnySignal([ownSignal, controller.signal, leaving], (signal) =>
-      sendRequest(caller, argument, { signal, onOpenAi }),
+      sendRequest(caller, argument, { signal, onOpenAi }).then(check),
     );
   if (!body?.stream) {
     const values: unknown[] = [];

@@ -1,13 +1,22 @@
 // minnow-llm/prompt-api: the shape of Chrome's `LanguageModel`, with a model of the app's choice.
 
 import { hasLoader, isModel, LazyModel } from "./lazy.js";
-import { type Prompt, PromptSession, unsupported } from "./prompt-session.js";
+import {
+  PARAMS,
+  type Prompt,
+  PromptSession,
+  type SamplingMode,
+  type SessionSampling,
+  unsupported,
+} from "./prompt-session.js";
 import { inspect } from "./store.js";
 import type { LoadOptions, Model, ModelSource, Progress } from "./types.js";
 
-export type { Prompt, PromptMessage, PromptOptions, PromptSession } from "./prompt-session.js";
+export type { Prompt, PromptMessage, PromptOptions, PromptSession, SamplingMode } from "./prompt-session.js";
 
 export interface CreateOptions {
+  /** It cannot go with `temperature` or `topK`. The default, `"balanced"`, samples as the model's file advises. */
+  samplingMode?: SamplingMode;
   temperature?: number;
   topK?: number;
   initialPrompts?: Prompt;
@@ -30,7 +39,30 @@ export interface LanguageModel {
   unload(): Promise<void>;
 }
 
-const PARAMS = { defaultTopK: 40, maxTopK: 128, defaultTemperature: 0.7, maxTemperature: 2 };
+const SAMPLING_MODES: Record<SamplingMode, SessionSampling["options"]> = {
+  "most-predictable": { temperature: 0, topK: 1 },
+  predictable: { temperature: 0.3, topK: 20 },
+  balanced: {},
+  creative: { temperature: 1.1, topK: 50 },
+  "most-creative": { temperature: 1.4, topK: 64 },
+};
+
+function toSampling({ samplingMode: mode, temperature, topK }: CreateOptions): SessionSampling {
+  if (mode !== undefined) {
+    if (!Object.hasOwn(SAMPLING_MODES, mode))
+      throw new TypeError(`samplingMode must be one of ${Object.keys(SAMPLING_MODES).join(", ")}`);
+    if (temperature !== undefined || topK !== undefined)
+      throw new TypeError("samplingMode cannot go with temperature or topK");
+    return { mode, options: SAMPLING_MODES[mode] };
+  }
+  if (!((temperature ?? 0) >= 0 && (topK ?? 1) >= 1))
+    throw new RangeError("temperature must be 0 or more, and topK 1 or more");
+  const options = {
+    ...(temperature != null && { temperature: Math.min(temperature, PARAMS.maxTemperature) }),
+    ...(topK != null && { topK: Math.min(Math.floor(topK), PARAMS.maxTopK) }),
+  };
+  return { mode: "balanced", options };
+}
 
 function obstacle({
   expectedInputs = [],
@@ -69,25 +101,15 @@ export function createLanguageModel(source: ModelSource | Model, loadOptions?: L
     },
 
     async create(options = {}) {
-      const {
-        temperature = PARAMS.defaultTemperature,
-        topK = PARAMS.defaultTopK,
-        initialPrompts,
-        signal,
-      } = options;
+      const { initialPrompts, signal } = options;
       const refusal = obstacle(options);
       if (refusal) throw unsupported(refusal);
-      if (!(temperature >= 0 && topK >= 1))
-        throw new RangeError("temperature must be 0 or more, and topK 1 or more");
+      const sampling = toSampling(options);
       const report = monitoring(options.monitor);
       report(0);
       // It reaches 1 only when the model is ready.
       const onProgress = ({ phase, loaded, total }: Progress) =>
         phase === "download" && report((0.99 * loaded) / total);
-      const sampling = {
-        temperature: Math.min(temperature, PARAMS.maxTemperature),
-        topK: Math.min(Math.floor(topK), PARAMS.maxTopK),
-      };
       const session = new PromptSession(await lazy.get({ signal, onProgress }), sampling, signal);
       report(1);
       await session.append(initialPrompts ?? [], signal && { signal });

@@ -1,11 +1,15 @@
 // A session with the shape of Chrome's `LanguageModel`.
 
 import { invalid, splitOptions } from "./arguments.js";
-import { MinnowError } from "./errors.js";
-import { type Stream, whenAborted, withAnySignal } from "./requests.js";
-import { afterReply } from "./session.js";
+import { MinnowError, messageOf } from "./errors.js";
+import { splitMessages } from "./history-log.js";
+import { toRustRegex } from "./regexp.js";
+import type { Stream } from "./requests.js";
+import { toJsonSchema } from "./schemas.js";
+import { toMessage } from "./session.js";
+import { whenAborted, withAnySignal } from "./signals.js";
 import { createStream, forward } from "./stream.js";
-import type { GenerateOptions, JsonSchema, Message, Model, Reply } from "./types.js";
+import type { GenerateOptions, JsonSchema, Message, Model, Reply, StandardSchema } from "./types.js";
 
 export interface PromptMessage {
   role: "system" | "user" | "assistant";
@@ -16,10 +20,30 @@ export interface PromptMessage {
 export type Prompt = string | readonly PromptMessage[];
 
 export interface PromptOptions {
-  responseConstraint?: Exclude<JsonSchema, boolean> | RegExp;
+  responseConstraint?: Exclude<JsonSchema, boolean> | StandardSchema | RegExp;
   /** By default the model is also told the constraint. */
   omitResponseConstraintInput?: boolean;
   signal?: AbortSignal;
+}
+
+export type SamplingMode = "most-predictable" | "predictable" | "balanced" | "creative" | "most-creative";
+
+/** What a session samples with. A parameter that `options` lacks is the model's own. */
+export interface SessionSampling {
+  mode: SamplingMode;
+  options: Pick<GenerateOptions, "temperature" | "topK">;
+}
+
+export const PARAMS = { defaultTopK: 40, maxTopK: 128, defaultTemperature: 0.7, maxTemperature: 2 };
+
+function toSchema(constraint: unknown): JsonSchema {
+  try {
+    if (Object(constraint) !== constraint)
+      throw new Error("responseConstraint must be a JSON Schema or a RegExp");
+    return toJsonSchema(constraint, "responseConstraint");
+  } catch (cause) {
+    throw new TypeError(messageOf(cause), { cause });
+  }
 }
 
 export function unsupported(what: string): DOMException {
@@ -44,44 +68,55 @@ function toMessages(
     last.content +=
       responseConstraint instanceof RegExp
         ? `\n\nThe answer must match this regular expression: ${responseConstraint.source}`
-        : `\n\nThe answer must be JSON that fits this schema: ${JSON.stringify(responseConstraint)}`;
+        : `\n\nThe answer must be JSON that fits this schema: ${JSON.stringify(toSchema(responseConstraint))}`;
   }
   return messages;
 }
 
 function toShape(constraint: PromptOptions["responseConstraint"]): GenerateOptions {
-  if (!(constraint instanceof RegExp)) return constraint ? { schema: constraint } : {};
-  const flags = constraint.flags.replace(/[^is]/g, "");
-  // The whole answer must match in any case.
-  const source = constraint.source.replace(/^\^/, "").replace(/(?<!\\)((?:\\\\)*)\$$/, "$1");
-  return { regex: flags ? `(?${flags}:${source})` : source };
+  if (constraint === undefined) return {};
+  if (!(constraint instanceof RegExp)) {
+    toSchema(constraint);
+    return { schema: constraint };
+  }
+  const regex = toRustRegex(constraint);
+  if (regex === undefined)
+    throw unsupported(`look-around, back-references, inner anchors or nested classes, as in ${constraint}`);
+  return { regex };
 }
 
-/** Chrome's name for it, which callers test for. */
-function asQuotaError(error: unknown): never {
-  const isOverflow = error instanceof MinnowError && error.code === "context-overflow";
-  throw isOverflow ? new DOMException(error.message, "QuotaExceededError") : error;
+/** The specification's names for Minnow's errors, which callers test for. */
+function asDomException(error: unknown): never {
+  if (!(error instanceof MinnowError)) throw error;
+  if (error.code === "context-overflow") throw new DOMException(error.message, "QuotaExceededError");
+  if (error.code !== "schema") throw error;
+  throw new DOMException(
+    error.message,
+    error.message.startsWith("the answer") ? "SyntaxError" : "NotSupportedError",
+  );
 }
 
 export class PromptSession extends EventTarget {
   readonly temperature: number;
   readonly topK: number;
+  readonly samplingMode: SamplingMode;
   oncontextoverflow: ((event: Event) => unknown) | null = null;
   onquotaoverflow: ((event: Event) => unknown) | null = null;
   readonly #model: Model;
+  readonly #sampling: SessionSampling;
   readonly #ending = new AbortController();
   #messages: readonly Message[] = [];
   #usage = 0;
   #queue: Promise<unknown> = Promise.resolve();
 
   /** `signal` destroys it. */
-  constructor(
-    model: Model,
-    { temperature, topK }: { temperature: number; topK: number },
-    signal?: AbortSignal,
-  ) {
+  constructor(model: Model, sampling: SessionSampling, signal?: AbortSignal) {
     super();
-    [this.#model, this.temperature, this.topK] = [model, temperature, topK];
+    this.#model = model;
+    this.#sampling = sampling;
+    this.samplingMode = sampling.mode;
+    this.temperature = sampling.options.temperature ?? PARAMS.defaultTemperature;
+    this.topK = sampling.options.topK ?? PARAMS.defaultTopK;
     signal?.addEventListener("abort", () => this.#ending.abort(signal.reason), {
       signal: this.#ending.signal,
     });
@@ -130,26 +165,31 @@ export class PromptSession extends EventTarget {
   }
 
   async #answer(prompt: Prompt, options: PromptOptions | undefined, stream?: Stream): Promise<Reply> {
-    const [added, shape] = [toMessages(prompt, options), toShape(options?.responseConstraint)];
+    const constraint = options?.responseConstraint;
+    const [added, shape] = [toMessages(prompt, options), toShape(constraint)];
     return this.#inTurn([splitOptions(options)[0], stream?.signal], async (signal) => {
-      const [messages, { temperature, topK }] = [[...this.#messages, ...added], this];
+      const messages = [...this.#messages, ...added];
       const pieces = this.#model.stream(messages, {
         ...shape,
-        temperature,
-        topK,
+        ...this.#sampling.options,
         overflow: "drop-oldest",
         signal,
       });
       const reply = await forward(pieces, stream?.onText);
       // Otherwise the caller would parse half an answer.
-      if (options?.responseConstraint && reply.finishReason === "length")
+      if (constraint && reply.finishReason === "length")
         throw new MinnowError("context-overflow", "the context was full before the answer was whole");
-      this.#messages = afterReply(messages, reply);
+      // An anchor inside a group that repeats, or a repeat of half a surrogate pair, is more than the mask enforces.
+      if (constraint instanceof RegExp && reply.text.search(constraint) < 0)
+        throw new DOMException(`the answer does not match ${constraint}`, "SyntaxError");
+      // As the specification says, what no longer fits is gone from the session.
+      const { system, turns } = splitMessages(messages);
+      this.#messages = [...system, ...turns.slice(reply.droppedMessages), toMessage(reply)];
       this.#usage = reply.usage.promptTokens + reply.usage.completionTokens;
       if (reply.droppedMessages)
         for (const type of ["contextoverflow", "quotaoverflow"]) this.dispatchEvent(new Event(type));
       return reply;
-    }).catch(asQuotaError);
+    }).catch(asDomException);
   }
 
   async prompt(prompt: Prompt, options?: PromptOptions): Promise<string> {
@@ -172,13 +212,15 @@ export class PromptSession extends EventTarget {
         );
       signal.throwIfAborted();
       [this.#messages, this.#usage] = [messages, Math.min(together, this.contextWindow)];
-    });
+    }).catch(asDomException);
   }
 
   async measureContextUsage(prompt: Prompt, options?: PromptOptions): Promise<number> {
-    this.#ending.signal.throwIfAborted();
     const [before, added] = [this.#messages, toMessages(prompt, options)];
-    return (await this.#count([...before, ...added])) - (await this.#count(before));
+    const measure = async () => (await this.#count([...before, ...added])) - (await this.#count(before));
+    return withAnySignal([splitOptions(options)[0], this.#ending.signal], (signal) =>
+      Promise.race([whenAborted(signal), measure()]),
+    ).catch(asDomException);
   }
 
   /** The earlier name of `measureContextUsage`. */
@@ -189,13 +231,13 @@ export class PromptSession extends EventTarget {
   async clone(options?: Pick<PromptOptions, "signal">): Promise<PromptSession> {
     const [signal] = splitOptions(options);
     return this.#inTurn([signal], async () => {
-      const twin = new PromptSession(this.#model, this, signal);
+      const twin = new PromptSession(this.#model, this.#sampling, signal);
       [twin.#messages, twin.#usage] = [this.#messages, this.#usage];
       return twin;
     });
   }
 
   destroy(): undefined {
-    this.#ending.abort(new DOMException("the session was destroyed", "InvalidStateError"));
+    this.#ending.abort(new DOMException("the session was destroyed", "AbortError"));
   }
 }

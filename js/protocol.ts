@@ -5,7 +5,7 @@ import type { Inspection, ModelInfo, Progress, Reply, Stats, ToolCallPiece } fro
 
 /** The page reads a saved session's history, and the worker does the rest. */
 export const SESSIONS_FOLDER = "sessions-v1";
-export const HISTORY_FILES = ["history.json", "history-copy.json"];
+export const HISTORY_FILE = "history.jsonl";
 export const CACHE_FILE = "cache";
 
 /** All that WebAssembly can address. */
@@ -37,6 +37,7 @@ export interface Delivery {
   files: Files;
   headers: [string, string][];
   cache: boolean;
+  cacheKey: string | undefined;
   refresh: boolean;
 }
 
@@ -49,8 +50,13 @@ export interface LoadRequest {
   simd: ModelInfo["simd"];
   /** Whether to use a build with shared memory. */
   shared: boolean;
+  /** Why not, if the page could have. */
+  whyNotShared?: string;
   defaultThreads: number;
 }
+
+/** A small JSON file, and the copy that is read if that does not parse. */
+export type RecordFiles = readonly [main: string, copy: string];
 
 /** Each method's argument and result. */
 export interface Methods {
@@ -59,7 +65,7 @@ export interface Methods {
   /** Gives the id in the store. */
   prefetch: [LoadRequest, string];
   fetchText: [{ url: string; headers: Delivery["headers"] }, string];
-  writeCopies: [{ folder: string[]; names: string[]; text: string }, null];
+  writeRecord: [{ folder: string[]; names: RecordFiles; text: string }, null];
   attach: [null, ModelInfo];
   /** With an `endpoint`, `input` is a body in OpenAI's shape. */
   generate: [{ input: string; options: string; streams: boolean; endpoint?: "chat" | "text" }, Reply];
@@ -69,9 +75,10 @@ export interface Methods {
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
   countTokens: [{ input: string; options: string }, number];
-  /** Both take the name of the session's folder. */
-  restoreSession: [string, null];
-  saveSession: [{ id: string; history: string; input: string; options: string }, null];
+  /** These three take the name of a session's folder. This one replaces all of its history's file from byte `at` on. */
+  appendHistory: [{ id: string; at: number; text: string }, null];
+  restoreCache: [string, null];
+  saveCache: [{ id: string; input: string; options: string }, null];
   stats: [null, Stats];
   dispose: [null, null];
 }
@@ -102,4 +109,5 @@ export type FromWorker =
   | { type: "start-helpers"; count: number; shared: SharedModule }
   | { type: "device-lost" }
   | { type: "helping" }
-  | { type: "crashed"; message: string };
+  | { type: "small-memory" }
+  | { type: "crashed"; message: string; isOutOfMemory: boolean };

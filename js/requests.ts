@@ -4,33 +4,9 @@ import { invalid, splitOptions, toJson } from "./arguments.js";
 import type { Caller, Listeners } from "./caller.js";
 import { observed } from "./observer.js";
 import type { Methods } from "./protocol.js";
+import { resolveSchemas } from "./schemas.js";
+import { withAnySignal } from "./signals.js";
 import type { GenerateOptions, Input, Reply } from "./types.js";
-
-/** Runs `work` with a signal that aborts when any of `signals` does. */
-export async function withAnySignal<T>(
-  signals: (AbortSignal | undefined)[],
-  work: (signal: AbortSignal) => Promise<T>,
-): Promise<T> {
-  const controller = new AbortController();
-  const check = () => {
-    const aborted = signals.find((signal) => signal?.aborted);
-    if (aborted) controller.abort(aborted.reason);
-  };
-  check();
-  for (const signal of signals) signal?.addEventListener("abort", check);
-  try {
-    return await work(controller.signal);
-  } finally {
-    for (const signal of signals) signal?.removeEventListener("abort", check);
-  }
-}
-
-export function whenAborted(signal: AbortSignal): Promise<never> {
-  return new Promise((_, reject) => {
-    if (signal.aborted) reject(signal.reason);
-    signal.addEventListener("abort", () => reject(signal.reason));
-  });
-}
 
 export interface Stream<Piece = string> {
   onText: (text: Piece) => void;
@@ -51,10 +27,12 @@ export async function generate(
   const [ownSignal, { onReasoning, onToolCall, ...rest }] = splitOptions(options);
   ensureListeners(onReasoning, onToolCall);
   const streams = Boolean(stream || onReasoning || onToolCall);
-  const argument = { input: toJson(input), options: toJson(rest), streams };
-  return withAnySignal([ownSignal, stream?.signal], (signal) =>
+  const [resolved, check] = resolveSchemas(rest);
+  const argument = { input: toJson(input), options: toJson(resolved), streams };
+  const reply = await withAnySignal([ownSignal, stream?.signal], (signal) =>
     sendRequest(caller, argument, { signal, onText: stream?.onText, onReasoning, onToolCall }),
   );
+  return check(reply);
 }
 
 export function sendRequest(

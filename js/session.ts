@@ -1,11 +1,16 @@
-// A conversation. Its history lives here, and the engine finds its cache again by the tokens.
+// A conversation. Its whole history lives here, the prompt has as much of it as fits, and the engine finds its KV cache
+// again by the tokens.
 
 import { invalid, splitOptions, toJson } from "./arguments.js";
 import type { Caller } from "./caller.js";
 import { ASYNC_DISPOSE } from "./dispose.js";
 import { MinnowError } from "./errors.js";
-import { generate, type Stream, whenAborted, withAnySignal } from "./requests.js";
-import { type History, readHistory, withSaved } from "./saved-sessions.js";
+import { EMPTY_HISTORY, type History, HistoryLog, splitMessages } from "./history-log.js";
+import { requestPersistence } from "./persistence.js";
+import { generate, type Stream } from "./requests.js";
+import { removalCount, withSaved } from "./saved-sessions.js";
+import { resolveSchemas } from "./schemas.js";
+import { whenAborted, withAnySignal } from "./signals.js";
 import { createStream } from "./stream.js";
 import type {
   GenerateOptions,
@@ -17,26 +22,19 @@ import type {
   SessionOptions,
 } from "./types.js";
 
-type State = Pick<History, "messages" | "tools" | "tokenCount">;
-
 /** Neither the caller's later changes nor a reader's can then reach the history. */
 function frozenCopy<T>(value: T): T {
   return JSON.parse(toJson(value), (_key, item) => Object.freeze(item)) as T;
 }
 
-function countSystem(messages: readonly Message[]): number {
-  const first = messages.findIndex(({ role }) => role !== "system" && role !== "developer");
-  return first < 0 ? messages.length : first;
+export function toMessage({ text: content, reasoning, toolCalls }: Reply): Message {
+  return frozenCopy({ role: "assistant", content, reasoning, toolCalls } as Message);
 }
 
-export function afterReply(messages: readonly Message[], reply: Reply): readonly Message[] {
-  const { text: content, reasoning, toolCalls, droppedMessages = 0 } = reply;
-  const system = countSystem(messages);
-  return [
-    ...messages.slice(0, system),
-    ...messages.slice(system + droppedMessages),
-    frozenCopy({ role: "assistant", content, reasoning, toolCalls } as Message),
-  ];
+/** The model that a session runs on. */
+export interface SessionHost {
+  caller: Caller;
+  contextLength: number;
 }
 
 function checked(options: SessionOptions | undefined): SessionOptions {
@@ -50,46 +48,77 @@ function checked(options: SessionOptions | undefined): SessionOptions {
     throw invalid('overflow must be "drop-oldest" or "error"');
   if (persist != null && (typeof persist !== "string" || persist === ""))
     throw invalid("persist must be a name");
-  return frozenCopy({ system, tools, overflow, persist } as SessionOptions);
+  return { system, tools, overflow, persist } as SessionOptions;
 }
 
-export function openSession(caller: Caller, options?: SessionOptions, start?: State): OpeningSession {
-  const { system, tools, overflow, persist } = checked(options);
+export function openSession(
+  host: SessionHost,
+  options?: SessionOptions,
+  start = EMPTY_HISTORY,
+): OpeningSession {
+  const { caller, contextLength } = host;
+  const [resolved, checkToolCalls] = resolveSchemas(checked(options));
+  const { system, tools, overflow, persist } = frozenCopy(resolved);
   if (persist != null && caller.whyNotSaving)
     throw invalid(`persist cannot be used here: ${caller.whyNotSaving}`);
+  if (persist != null) requestPersistence();
   const disposal = new AbortController();
-  let state: State;
-  /** While the last turn is only in memory, the saved history is not to replace it. */
-  let isUnsaved = false;
+  /** What is saved, and then any turns that could not be. */
+  let history: History;
+  let messages: readonly Message[];
+  let log: HistoryLog | undefined;
+  let removals = removalCount(persist ?? "");
+  /** Until then, a saved history replaces the one that a clone starts with. */
+  let hasTakenTurn = false;
 
-  function adopt(next: State): void {
-    const turns = next.messages.slice(countSystem(next.messages));
-    const messages =
-      system == null ? next.messages : [{ role: "system", content: system } as const, ...turns];
-    state = frozenCopy({ messages, tools: tools ?? next.tools, tokenCount: next.tokenCount });
+  function setHistory(next: History): void {
+    history = next;
+    messages = Object.freeze([...next.system, ...next.turns]);
   }
-  adopt(start ?? { messages: [], tokenCount: 0 });
 
-  /** Runs `work` on the latest history, which another tab may have added to, with its cache in place. */
+  /** This session's own system message and tools go over those in `next`. */
+  function adopt(next: History): void {
+    const own = system == null ? next.system : frozenCopy([{ role: "system", content: system } as const]);
+    setHistory({ ...next, system: own, tools: tools ?? next.tools });
+  }
+  adopt(start);
+
+  /** Takes in what other tabs have saved. Turns that this one could not save go after theirs. */
+  async function catchUp(name: string, log: HistoryLog): Promise<void> {
+    const before = log.history;
+    const { wasRemoved, hasFailedSave } = await log.catchUp();
+    if (wasRemoved || removals !== removalCount(name)) {
+      removals = removalCount(name);
+      adopt(log.history ?? EMPTY_HISTORY);
+    } else if (log.history && log.history !== before) {
+      const unsaved = hasTakenTurn && !hasFailedSave ? history.turns.slice(before?.turns.length ?? 0) : [];
+      adopt({ ...log.history, turns: [...log.history.turns, ...unsaved] });
+    }
+  }
+
+  /** Runs `work` on the latest history, with its cache in place. */
   function inTurn<T>(signal: AbortSignal, work: (id?: string) => Promise<T>): Promise<T> {
     if (persist == null) return work();
     return withSaved(persist, signal, async (id) => {
-      const saved = await readHistory(id);
-      if (saved && !isUnsaved) adopt(saved);
-      if (saved) await caller.call("restoreSession", id);
+      log ??= new HistoryLog(id);
+      await catchUp(persist, log);
+      if (log.history) await caller.call("restoreCache", id);
       return work(id);
     });
   }
 
   async function countFirstTokens(): Promise<void> {
-    const { messages, tools, tokenCount } = state;
-    const input = toJson(messages.length > 0 ? messages : "");
+    const isUncounted = history.tokenCount === 0 && messages.length > 0;
+    const argument = {
+      input: toJson(isUncounted ? messages : ""),
+      options: toJson({ tools: history.tools }),
+    };
     // This also checks the tools. Some templates refuse a conversation that has no user yet.
-    const count = await caller.call("countTokens", { input, options: toJson({ tools }) }).catch((error) => {
+    const tokenCount = await caller.call("countTokens", argument).catch((error) => {
       if (error instanceof MinnowError && error.code === "template") return 0;
       throw error;
     });
-    if (tokenCount === 0 && messages.length > 0) state = { ...state, tokenCount: count };
+    if (isUncounted) history = { ...history, tokenCount };
   }
 
   const opened = inTurn(disposal.signal, countFirstTokens);
@@ -97,26 +126,39 @@ export function openSession(caller: Caller, options?: SessionOptions, start?: St
   let queue: Promise<unknown> = opened.catch(() => undefined);
 
   async function answer(added: Message[], options: GenerateOptions, id?: string, stream?: Stream) {
-    const messages = [...state.messages, ...added];
     const request = {
       ...options,
-      tools: options.tools ?? state.tools,
+      tools: options.tools ?? history.tools,
       overflow: options.overflow ?? overflow ?? "drop-oldest",
     };
-    const reply = await generate(caller, messages, request as GenerateOptions, stream);
-    const tokenCount = reply.usage.promptTokens + reply.usage.completionTokens;
-    state = { ...state, messages: Object.freeze(afterReply(messages, reply)), tokenCount };
-    if (id === undefined || persist == null) return reply;
-    isUnsaved = true;
-    const history: History = { version: 1, name: persist, savedAt: Date.now(), ...state };
-    const prompting = toJson({ tools: request.tools, thinking: options.thinking, adapter: options.adapter });
-    await caller.call("saveSession", {
-      id,
-      history: toJson(history),
-      input: toJson(state.messages),
-      options: prompting,
+    const { system, turns } = splitMessages([...messages, ...added]);
+    const promptFrom = (turns: readonly Message[], dropped: number) => [...system, ...turns.slice(dropped)];
+    const keepsWindow = request.overflow === "drop-oldest" && history.window?.contextLength === contextLength;
+    const skipped = (keepsWindow && history.window?.dropped) || 0;
+    const generated = await generate(caller, promptFrom(turns, skipped), request as GenerateOptions, stream);
+    if (!options.tools) await checkToolCalls(generated);
+    const dropped = skipped + (generated.droppedMessages ?? 0);
+    const reply = { ...generated, ...(dropped > 0 && { droppedMessages: dropped }) };
+    setHistory({
+      system,
+      turns: [...turns, toMessage(reply)],
+      tools: history.tools,
+      tokenCount: reply.usage.promptTokens + reply.usage.completionTokens,
+      window: dropped > 0 ? { dropped, contextLength } : undefined,
     });
-    isUnsaved = false;
+    hasTakenTurn = true;
+    if (id === undefined || persist == null) return reply;
+    await log?.save(caller, persist, history);
+    const [prompting] = resolveSchemas({
+      tools: request.tools,
+      thinking: options.thinking,
+      adapter: options.adapter,
+    });
+    await caller.call("saveCache", {
+      id,
+      input: toJson(promptFrom(history.turns, dropped)),
+      options: toJson(prompting),
+    });
     return reply;
   }
 
@@ -141,16 +183,20 @@ export function openSession(caller: Caller, options?: SessionOptions, start?: St
   };
   const session: Session = {
     get messages() {
-      return state.messages;
+      return messages;
     },
     get tokenCount() {
-      return state.tokenCount;
+      return history.tokenCount;
     },
     generate: (input, options) => takeTurn(input, options),
     stream: (input, options) => createStream((stream) => takeTurn(input, options, stream)),
     clone(changes) {
       if (disposal.signal.aborted) throw disposal.signal.reason;
-      return openSession(caller, { ...(overflow && { overflow }), ...changes }, state);
+      return openSession(
+        host,
+        { ...(overflow && { overflow }), ...(tools && { tools: options?.tools ?? tools }), ...changes },
+        history,
+      );
     },
     dispose,
     [ASYNC_DISPOSE]: dispose,

@@ -1,10 +1,12 @@
 // Lists, fetches and removes stored models, and says what one would cost.
 
 import { invalid } from "./arguments.js";
-import { lockName, MODELS_FOLDER, measure, readEntry } from "./entries.js";
+import { hideSecrets, MODELS_FOLDER, measure, modelLock, readEntry, readNext } from "./entries.js";
 import { MinnowError, messageOf } from "./errors.js";
 import { askWorker } from "./load.js";
+import { withLock } from "./locks.js";
 import { isNamed, openFolder, whenUnlocked } from "./opfs.js";
+import { requestPersistence } from "./persistence.js";
 import { system } from "./system.js";
 import type { Inspection, LoadOptions, Source, Store, StoredModel } from "./types.js";
 
@@ -22,16 +24,19 @@ async function describe(root: FileSystemDirectoryHandle, id: string): Promise<St
   const folder = await root.getDirectoryHandle(id);
   const entry = await readEntry(folder);
   if (!entry) return { id, bytes: (await measure(folder)).bytes, isComplete: false };
-  const bytes = entry.sizes.reduce((sum, size) => sum + size, 0);
-  return { id, source: entry.key.split("\n")[0] ?? "", bytes, storedAt: entry.storedAt, isComplete: true };
+  const next = await readNext(folder, entry);
+  const bytes = [...entry.sizes, ...(next?.sizes ?? [])].reduce((sum, size) => sum + size, 0);
+  // An entry of version 1 has its secrets until it is next loaded.
+  const [source = ""] = hideSecrets(entry.key, id).split("\n");
+  return { id, source, bytes, storedAt: (next ?? entry).storedAt, isComplete: true };
 }
 
-export async function removeModel(id: string, locking: LockOptions): Promise<boolean> {
+export async function removeModel(id: string, { ifAvailable = false } = {}): Promise<boolean> {
   const root = await modelsFolder();
   if (!root) return false;
   try {
-    await system().locks.request(lockName(id), locking, (lock) =>
-      lock ? whenUnlocked(() => root.removeEntry(id, { recursive: true })) : Promise.reject("it is in use"),
+    await withLock({ ...modelLock(id), ifAvailable }, () =>
+      whenUnlocked(() => root.removeEntry(id, { recursive: true })),
     );
     return true;
   } catch (cause) {
@@ -55,10 +60,7 @@ export const store: Store = {
 
   async prefetch(source, options) {
     if (options?.cache === false) throw invalid("prefetch stores the model, so it cannot take cache: false");
-    // Some browsers ask the user, and the download need not wait for the answer.
-    system()
-      .storage?.persist?.()
-      .catch(() => undefined);
+    requestPersistence({ allowsPrompt: true });
     const id = await askWorker("prefetch", source, options);
     return describe(await openFolder([MODELS_FOLDER], false), id);
   },
@@ -66,7 +68,7 @@ export const store: Store = {
   async remove(id) {
     if (typeof id !== "string" || !/^[0-9a-f]{64}$/.test(id))
       throw invalid("the id must be one that list() gave");
-    return removeModel(id, {});
+    return removeModel(id);
   },
 
   async usage() {

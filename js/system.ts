@@ -1,11 +1,16 @@
 // The parts of `navigator` that Minnow uses. In Node, a folder and the system's locks stand in for them.
 
+import { browserHeartbeat, type Heartbeat } from "./heartbeat.js";
 import { isNode } from "./node/builtins.js";
 import { nodeSystem } from "./node/system.js";
 
 /** A browser has no storage or locks outside a secure context, whatever the types say. */
-export type System = Pick<typeof navigator, "hardwareConcurrency" | "locks" | "storage">;
+export interface System extends Pick<typeof navigator, "hardwareConcurrency" | "locks" | "storage"> {
+  heartbeatFor(lockName: string): Promise<Heartbeat>;
+}
 
 export function system(): System {
-  return isNode() ? nodeSystem() : navigator;
+  if (isNode()) return nodeSystem();
+  const { hardwareConcurrency, locks, storage } = navigator;
+  return { hardwareConcurrency, locks, storage, heartbeatFor: async (name) => browserHeartbeat(name) };
 }

@@ -44,7 +44,9 @@ export interface LoadOptions {
   sha256?: string | readonly string[];
   /** `false` keeps the model out of the origin's storage. */
   cache?: boolean;
-  /** Replaces a stored model that has changed on the server. If that fails, the stored one is used. */
+  /** The name to store the model under, in place of its URL. Use it where the URL has a token that changes. */
+  cacheKey?: string;
+  /** Replaces a stored model that has changed on the server, once the new one has loaded. If it does not, the stored one is used. */
   refresh?: boolean;
   headers?: Record<string, string> | Headers | [string, string][];
   signal?: AbortSignal;
@@ -71,7 +73,10 @@ export interface Inspection {
 
 export interface StoredModel {
   id: string;
-  /** The `hf:` name, the first URL, or `sha256:…` from a manifest. An unfinished download has neither this nor `storedAt`. */
+  /**
+   * The `hf:` name, the `cacheKey`, `sha256:…` from a manifest, or the first URL with any secrets hidden, which `load` takes
+   * too. An unfinished download has neither this nor `storedAt`.
+   */
   source?: string;
   bytes: number;
   /** Milliseconds since 1970. */
@@ -114,11 +119,29 @@ export interface Message {
 
 export type JsonSchema = boolean | { readonly [keyword: string]: unknown };
 
+/** A schema of zod 4, ArkType or any library that follows standardschema.dev and can give JSON Schema. */
+export interface StandardSchema {
+  readonly "~standard": {
+    readonly vendor: string;
+    readonly jsonSchema: { input(options: { target: "draft-2020-12" }): Record<string, unknown> };
+    readonly validate?: (value: unknown) => StandardResult | Promise<StandardResult>;
+  };
+}
+
+export type StandardResult =
+  | { readonly value: unknown; readonly issues?: undefined }
+  | {
+      readonly issues: readonly {
+        readonly message: string;
+        readonly path?: readonly (PropertyKey | { readonly key: PropertyKey })[] | undefined;
+      }[];
+    };
+
 export interface ToolDefinition {
   name: string;
   description?: string;
   /** The schema of an object. */
-  parameters?: Exclude<JsonSchema, boolean>;
+  parameters?: Exclude<JsonSchema, boolean> | StandardSchema;
 }
 
 /** It may be wrapped as in OpenAI's requests. */
@@ -139,7 +162,7 @@ export interface ToolCallPiece {
   arguments: string;
 }
 
-/** What a conversation does when the context is full: lose its oldest turns, or fail with `context-overflow`. */
+/** What a conversation does when the context is full: leave its oldest turns out of the prompt, or fail with `context-overflow`. */
 export type Overflow = "drop-oldest" | "error";
 
 /** One user message, a conversation, or, with no template applied, a prompt or its tokens. */
@@ -148,11 +171,11 @@ export type Input = string | readonly Message[] | { prompt: string } | { tokens:
 export interface GenerateOptions {
   /** Default: the rest of the context. */
   maxTokens?: number;
-  /** 0 is greedy. Default: 0.7. */
+  /** 0 is greedy. Default: the model's, or 0.7. */
   temperature?: number;
-  /** 0 keeps every token. Default: 40. */
+  /** 0 keeps every token. Default: the model's, or 40. */
   topK?: number;
-  /** Default: 0.95. */
+  /** Default: the model's, or 0.95. */
   topP?: number;
   minP?: number;
   repeatPenalty?: number;
@@ -167,7 +190,7 @@ export interface GenerateOptions {
   /** Reports each token's log-probability, with this many alternatives. */
   logprobs?: number;
   /** The answer is JSON that fits this schema. */
-  schema?: JsonSchema;
+  schema?: JsonSchema | StandardSchema;
   /** The whole answer matches this regular expression. */
   regex?: string;
   /** The answer fits this grammar, in Lark's syntax. */
@@ -208,7 +231,7 @@ export interface Reply {
   reasoning?: string;
   /** Those that are whole. */
   toolCalls?: ToolCall[];
-  /** How many of the oldest messages after the system's were left out, if any were. */
+  /** How many of the oldest messages after the system's the prompt left out, if any. */
   droppedMessages?: number;
   /** With a `draft`: how many guesses were checked, and how many were right. */
   speculation?: { draftedTokens: number; acceptedTokens: number };
@@ -270,6 +293,7 @@ export type SessionInput = string | Message | readonly Message[];
 
 /** Turns run one after another. One that fails or is aborted leaves the history as it was. */
 export interface Session extends AsyncDisposable {
+  /** All of them, whether or not they still fit the context. */
   readonly messages: readonly Message[];
   /** The tokens of the last turn's prompt and reply. */
   readonly tokenCount: number;

@@ -54,7 +54,7 @@ export interface Channel {
   rollBack(): Promise<ChannelStatus>;
 }
 
-const PINNED_OPTIONS = ["adapters", "chatTemplate", "headers", "refresh", "sha256"] as const;
+const PINNED_OPTIONS = ["adapters", "cacheKey", "chatTemplate", "headers", "refresh", "sha256"] as const;
 
 async function describe(state: State): Promise<ChannelStatus> {
   const { current, previous, pinned, manifest } = state;
@@ -138,16 +138,25 @@ export function openChannel(options: ChannelOptions): Channel {
   const loadInstalled: Channel["load"] = async (options = {}) => {
     const pinnedOption = PINNED_OPTIONS.find((option) => option in splitOptions(options)[1]);
     if (pinnedOption) throw invalid(`the channel sets ${pinnedOption}, so its load does not take it`);
-    const { current, previous, pinned } = await ledger.update(async (state) => state);
+    const { current, previous, pinned, failed } = await ledger.update(async (state) => state);
     if (!current) return (await loadFirst(options)) ?? loadInstalled(options);
+    // The model has loaded, so a failure to take note of that is no reason to lose it.
+    const noteFailure = async (version: string | undefined) => {
+      if (version === failed) return;
+      await ledger.update(async (state) => Object.assign(state, { failed: version })).catch(() => undefined);
+    };
     try {
-      return await load(...argumentsFor(current, options));
+      const model = await load(...argumentsFor(current, options));
+      await noteFailure(undefined);
+      return model;
     } catch (error) {
       if (!previous || pinned !== undefined || !(error instanceof MinnowError)) throw error;
       const why = `Version ${current.version} did not load (${error.message}), so this is ${previous.version}.`;
-      return load(...argumentsFor(previous, options, why)).catch((second: unknown) =>
+      const model = await load(...argumentsFor(previous, options, why)).catch((second: unknown) =>
         Promise.reject(second instanceof MinnowError ? error : second),
       );
+      await noteFailure(current.version);
+      return model;
     }
   };
 

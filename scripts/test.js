@@ -17,9 +17,10 @@ await findChromium();
 const files = readdirSync(join(root, "tests"), { recursive: true, encoding: "utf8" })
   .filter((name) => name.endsWith(".test.js"))
   .map((name) => join("tests", name));
-// The GPU's tests mostly wait for one core to compile shaders.
-const isGpu = (/** @type {string} */ name) => name.endsWith("gpu.test.js");
+// These take about one core, or wait for a time limit, so they can run beside the rest.
+const isLight = (/** @type {string} */ name) =>
+  /(gpu|neon|frozen|downloads|files|stored|metadata|schemas)\.test\.js$/.test(name);
 await together(
-  [checks, "testInNode", files.filter(isGpu)],
-  [checks, "testInNode", files.filter((name) => !isGpu(name))],
+  [checks, "testInNode", files.filter(isLight)],
+  [checks, "testInNode", files.filter((name) => !isLight(name))],
 );

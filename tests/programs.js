@@ -14,6 +14,13 @@ export async function freePort() {
   return port;
 }
 
+/** Has an HTTP server listen on loopback until the test ends. Gives its origin. */
+export async function listen(t, server) {
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  t.after(() => server.close().closeAllConnections());
+  return `http://127.0.0.1:${server.address().port}`;
+}
+
 /** Gives the first truthy result of `attempt`. */
 export async function eventually(attempt, explain) {
   for (let tries = 0; tries < 600; tries++) {

@@ -1,21 +1,25 @@
 // What the command's and the browser's tests share. `npm test` builds and makes everything first.
 
+import assert from "node:assert/strict";
 import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after } from "node:test";
-import { root } from "../scripts/lib/shell.js";
+import { isStrict, root } from "../scripts/lib/shell.js";
 import { testFiles } from "../scripts/lib/test-files.js";
 
 export { testFiles };
 
 export const dataFolder = process.env.MINNOW_TEST_DATA ?? join(root, "..", "shared", "data");
-export const needsData = {
-  skip: !existsSync(dataFolder) && "it needs the public test data in MINNOW_TEST_DATA",
-};
-export const needsLlama = {
-  skip: !existsSync(testFiles.llama) && "it needs llama.cpp, which micromamba installs",
-};
+
+/** A test's options. If `isThere` is false the test counts as skipped, but in CI its file fails. */
+export function needs(isThere, what) {
+  assert.ok(isThere || !isStrict, `this file's tests need ${what}`);
+  return { skip: !isThere && `it needs ${what}` };
+}
+
+export const needsData = needs(existsSync(dataFolder), "the public test data in MINNOW_TEST_DATA");
+export const needsLlama = needs(existsSync(testFiles.llama), "llama.cpp, which micromamba installs");
 
 export const modelName = (type) => `SmolLM2-135M-Instruct-${type}.gguf`;
 export const modelPath = (type) => join(testFiles.models, modelName(type));

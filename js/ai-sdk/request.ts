@@ -49,7 +49,8 @@ function toMessages({ role, content }: LanguageModelV3Message): Message[] {
   return role === "tool" ? results : [message, ...results];
 }
 
-export function toRequest(call: LanguageModelV3CallOptions) {
+/** Version 7 of the SDK adds `reasoning`, and passes it to every provider. */
+export function toRequest(call: LanguageModelV3CallOptions & { reasoning?: string }) {
   const { temperature, topP, topK, presencePenalty, frequencyPenalty, seed, responseFormat, toolChoice } =
     call;
   const warnings: SharedV3Warning[] = [];
@@ -59,8 +60,14 @@ export function toRequest(call: LanguageModelV3CallOptions) {
     warnings.push({ type: "unsupported", feature: `the provider's tool ${tool.id}` });
     return [];
   });
+  const { reasoning = "provider-default" } = call;
+  const thinking = reasoning === "provider-default" ? undefined : reasoning !== "none";
+  if (thinking) {
+    const details = `Reasoning is only on or off, so "${reasoning}" turns it on, if the model has it.`;
+    warnings.push({ type: "compatibility", feature: "reasoning", details });
+  }
   const options = {
-    ...{ temperature, topP, topK, presencePenalty, frequencyPenalty, seed, tools },
+    ...{ temperature, topP, topK, presencePenalty, frequencyPenalty, seed, tools, thinking },
     maxTokens: call.maxOutputTokens,
     stop: call.stopSequences,
     signal: call.abortSignal,

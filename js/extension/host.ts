@@ -15,7 +15,7 @@ const FOR_ALL: (keyof Methods)[] = [
   ...(["attach", "generate", "embed", "textsToEmbed", "embeddingsReply"] as const),
   ...(["tokenize", "detokenize", "countTokens", "stats"] as const),
 ];
-const FOR_OWN_PAGES: (keyof Methods)[] = [...FOR_ALL, "restoreSession", "saveSession"];
+const FOR_OWN_PAGES: (keyof Methods)[] = [...FOR_ALL, "appendHistory", "restoreCache", "saveCache"];
 
 export interface Host {
   /** Frees the model. The next request loads it again. */

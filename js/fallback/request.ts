@@ -26,7 +26,7 @@ const FIELDS: { [Name in keyof Given]: ((value: Given[Name]) => Body) | undefine
   schema: (schema) => ({
     response_format: {
       type: "json_schema",
-      json_schema: { name: "answer", schema: schema === true ? {} : schema },
+      json_schema: { name: "answer", strict: true, schema: schema === true ? {} : schema },
     },
   }),
   tools: (tools) => (tools.length > 0 ? { tools: tools.map(wrap) } : {}),
@@ -46,7 +46,7 @@ const FIELDS: { [Name in keyof Given]: ((value: Given[Name]) => Body) | undefine
   regex: undefined,
 };
 
-function wrap(tool: Tool): Extract<Tool, { type: "function" }> {
+export function wrap(tool: Tool): Extract<Tool, { type: "function" }> {
   return "function" in tool ? tool : { type: "function", function: tool };
 }
 
@@ -81,8 +81,8 @@ export function deviceOnly(input: Input, options: GenerateOptions): string | und
 }
 
 export function toRequest(input: Input, options: GenerateOptions): { path: string; body: Body } {
-  // The device's defaults, where every server has the field.
-  const body: Body = { stream: true, stream_options: { include_usage: true }, temperature: 0.7, top_p: 0.95 };
+  // It has no defaults of its own: hosted reasoning models refuse a request that has any sampling option.
+  const body: Body = { stream: true, stream_options: { include_usage: true } };
   for (const [name, value] of given(options)) Object.assign(body, FIELDS[name]?.(value));
   if (!body.tools) delete body.tool_choice;
   else if (typeof body.tool_choice === "object") {

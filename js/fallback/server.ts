@@ -3,8 +3,9 @@
 import { toJson } from "../arguments.js";
 import { MinnowError } from "../errors.js";
 import type { GenerateOptions, Input, Reply, ToolCall, ToolCallPiece } from "../types.js";
-import { postForEvents, serverError } from "./events.js";
-import { toRequest } from "./request.js";
+import { type Post, postForEvents, serverError } from "./events.js";
+import { toRequest, wrap } from "./request.js";
+import { ensureCheckable, findMismatch } from "./validate.js";
 
 export interface Server {
   url: string;
@@ -51,6 +52,30 @@ function wholeCalls(calls: ToolCallPiece[], isCut: boolean): ToolCall[] {
   });
 }
 
+/**
+ * OpenAI's strict mode refuses a schema that has optional properties, or that allows others. The answer is checked in any
+ * case, so such a schema is sent again without it.
+ */
+async function* eventsFor(post: Omit<Post, "body">, body: Record<string, unknown>): AsyncGenerator<string> {
+  try {
+    yield* postForEvents({ ...post, body: toJson(body) });
+  } catch (error) {
+    const format = body.response_format as { json_schema: object } | undefined;
+    if (!format || !(error instanceof MinnowError && /answered 400: .*(schema|strict)/is.test(error.message)))
+      throw error;
+    const response_format = { ...format, json_schema: { ...format.json_schema, strict: false } };
+    yield* postForEvents({ ...post, body: toJson({ ...body, response_format }) });
+  }
+}
+
+/** A server may ignore a schema without saying so. */
+function ensureFits(schema: unknown, value: unknown, what: string): void {
+  const mismatch = findMismatch(schema, value);
+  if (mismatch)
+    throw new MinnowError("schema", `${what} from the server does not fit its schema: ${mismatch}`);
+}
+
+/** The options have only JSON Schema. */
 export async function askServer(
   { url, model, headers, timeoutMs }: Server,
   input: Input,
@@ -59,19 +84,15 @@ export async function askServer(
 ): Promise<Reply> {
   const [{ path, body }, address, began] = [toRequest(input, options), new URL(url), performance.now()];
   address.pathname = `${address.pathname.replace(/\/+$/, "")}/${path}`;
-  const post = {
-    url: address.href,
-    headers,
-    body: toJson({ model, ...body }),
-    timeoutMs,
-    signal: options.signal,
-  };
+  const post = { url: address.href, headers, timeoutMs, signal: options.signal };
+  const tools = options.tools?.map((tool) => wrap(tool).function) ?? [];
+  for (const schema of [options.schema, ...tools.map((tool) => tool.parameters)]) ensureCheckable(schema);
 
   const calls = new Map<number, ToolCallPiece>();
   let [text, reasoning, ending] = ["", "", ""];
   let [firstAt, lastAt]: (number | undefined)[] = [];
   let counts: Chunk["usage"];
-  for await (const event of postForEvents(post)) {
+  for await (const event of eventsFor(post, { model, ...body })) {
     if (event === "[DONE]") break;
     const chunk = (parse(event, "an event") ?? {}) as Chunk;
     if (chunk.error) throw serverError("the server failed", chunk);
@@ -104,6 +125,14 @@ export async function askServer(
 
   const toolCalls = wholeCalls([...calls.values()], ending === "length");
   const finishReason = ending === "length" ? ending : toolCalls.length > 0 ? "tool_calls" : "stop";
+  for (const call of toolCalls) {
+    const tool = tools.find(({ name }) => name === call.name);
+    if (!tool)
+      throw new MinnowError("schema", `the server called "${call.name}", which is not among the tools`);
+    ensureFits(tool.parameters, call.arguments, `the call of ${call.name}`);
+  }
+  const answer = options.schema != null && finishReason === "stop" && { json: parse(text, "the answer") };
+  if (answer) ensureFits(options.schema, answer.json, "the answer");
   const usage = {
     promptTokens: counts?.prompt_tokens ?? 0,
     cachedTokens: counts?.prompt_tokens_details?.cached_tokens ?? 0,
@@ -115,7 +144,7 @@ export async function askServer(
     text,
     tokens: [],
     finishReason,
-    ...(options.schema != null && finishReason === "stop" && { json: parse(text, "the answer") }),
+    ...answer,
     ...(reasoning && { reasoning }),
     ...(toolCalls.length > 0 && { toolCalls }),
     usage,

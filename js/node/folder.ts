@@ -74,7 +74,7 @@ export function openDirectory(path: string, create: boolean): FileSystemDirector
     getDirectoryHandle: async (name: string, { create = false } = {}) =>
       openDirectory(`${path}/${name}`, create),
     async getFileHandle(name: string, { create = false } = {}) {
-      translated(() => fs().closeSync(fs().openSync(`${path}/${name}`, create ? "a" : "r")));
+      translated(() => fs().closeSync(fs().openSync(`${path}/${name}`, create ? "a" : "r", 0o600)));
       return fileHandle(`${path}/${name}`);
     },
     removeEntry: async (name: string) =>

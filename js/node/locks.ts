@@ -2,6 +2,7 @@
 
 import { folderName } from "../names.js";
 import { node } from "./builtins.js";
+import { claimHolderFile } from "./holder-file.js";
 
 const RETRY_MS = 25;
 /** O_EXLOCK, which Node does not name. */
@@ -38,12 +39,22 @@ function holdFile(folder: string, name: string): Release | undefined {
   }
 }
 
-async function tryLock(folder: string, key: string): Promise<Release | undefined> {
+async function trySystemLock(folder: string, key: string): Promise<Release | undefined> {
   const [name, { platform }] = [`minnow-${await folderName(`${folder}\n${key}`)}`, node()];
   if (platform === "win32") return holdName(`\\\\.\\pipe\\${name}`);
   // Versions of Node pad a shorter name differently.
   if (platform === "linux" || platform === "android") return holdName(`\0${name}`.padEnd(107, "-"));
   return holdFile(`${folder}/locks`, name);
+}
+
+async function tryLock(folder: string, key: string): Promise<Release | undefined> {
+  const releaseLock = await trySystemLock(folder, key);
+  const releaseFile = releaseLock && (await claimHolderFile(folder, key));
+  if (!releaseFile) return void releaseLock?.();
+  return () => {
+    releaseFile();
+    releaseLock();
+  };
 }
 
 export function locksFor(folder: string): LockManager {

@@ -3,6 +3,7 @@
 import type { System } from "../system.js";
 import { node } from "./builtins.js";
 import { openDirectory } from "./folder.js";
+import { heartbeatFor } from "./holder-file.js";
 import { locksFor } from "./locks.js";
 
 /** Beside the command's downloads. */
@@ -26,5 +27,10 @@ export function nodeSystem(): System {
     persisted: async () => true,
   };
   const hardwareConcurrency = node().getBuiltinModule("node:os").availableParallelism();
-  return { hardwareConcurrency, locks: locksFor(folder), storage };
+  return {
+    hardwareConcurrency,
+    locks: locksFor(folder),
+    storage,
+    heartbeatFor: (key) => heartbeatFor(folder, key),
+  };
 }

@@ -51,6 +51,12 @@ export function accept(state: State, manifest: Manifest): void {
   if (isRevoked(state, state.pinned)) state.pinned = undefined;
 }
 
+/** A version that does not load never takes the place of the one that stands in for it. */
 export function switchTo(state: State, release: Release): void {
-  if (!isSame(state.current, release)) [state.current, state.previous] = [release, state.current];
+  if (isSame(state.current, release)) return;
+  const keepsPrevious =
+    state.current?.version === state.failed && state.previous && !isSame(state.previous, release);
+  if (!keepsPrevious) state.previous = state.current;
+  state.current = release;
+  state.failed = undefined;
 }

@@ -2,14 +2,15 @@
 
 import { callOnce } from "../connection.js";
 import { pinnedKey, readText } from "../entries.js";
+import { withLock } from "../locks.js";
 import { folderName } from "../names.js";
 import { openFolder } from "../opfs.js";
+import type { RecordFiles } from "../protocol.js";
 import { removeModel } from "../store.js";
-import { system } from "../system.js";
 import type { Manifest, Release } from "./manifest.js";
 
 const UPDATES_FOLDER = "updates-v1";
-const STATE_FILES = ["state.json", "state-copy.json"];
+const STATE_FILES: RecordFiles = ["state.json", "state-copy.json"];
 
 export interface State {
   version: 1;
@@ -20,6 +21,8 @@ export interface State {
   current?: Release | undefined;
   previous?: Release | undefined;
   pinned?: string | undefined;
+  /** The current version, if it failed to load where the previous one did not. */
+  failed?: string | undefined;
   /** Versions that this device was rolled back from. */
   skipped: string[];
   /** The ids of the stored models that the channel may have fetched. */
@@ -73,7 +76,7 @@ export class Ledger {
   /** Runs `change` on the latest state, while no other tab can, and saves what it changed unless it throws. */
   async update<T>(change: (state: State) => Promise<T>): Promise<T> {
     const id = await folderName(this.#name);
-    return system().locks.request(`minnow/${UPDATES_FOLDER}/${id}`, async () => {
+    return withLock({ name: `minnow/${UPDATES_FOLDER}/${id}`, what: "this channel" }, async () => {
       const root = await openFolder([UPDATES_FOLDER], true).catch(() => undefined);
       const stored = root ? await readState(root, id) : structuredClone(this.#remembered);
       let saved = JSON.stringify(stored);
@@ -84,7 +87,7 @@ export class Ledger {
       const save = async () => {
         const text = JSON.stringify(state);
         if (text !== saved)
-          await callOnce("writeCopies", { folder: [UPDATES_FOLDER, id], names: STATE_FILES, text });
+          await callOnce("writeRecord", { folder: [UPDATES_FOLDER, id], names: STATE_FILES, text });
         saved = text;
       };
       const needed = (await Promise.all((await this.#inUse(state)).map(partsOf))).flat().map(({ id }) => id);

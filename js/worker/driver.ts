@@ -2,10 +2,11 @@
 
 import type { FromWorker, Methods } from "../protocol.js";
 import { system } from "../system.js";
-import type { ModelInfo } from "../types.js";
+import type { ModelInfo, Reply } from "../types.js";
 import type { Engine } from "../wasm/plain.js";
 import { toMinnowError } from "./failure.js";
 import { Grammars } from "./grammars.js";
+import { recentInput, startOfText } from "./input-limit.js";
 import type { Loaded } from "./loading.js";
 import { scheduler } from "./scope.js";
 
@@ -28,6 +29,8 @@ export class Driver {
   readonly #post: (message: FromWorker) => void;
   readonly #takeTurnSoon: () => void;
   readonly #streaming = new Set<number>();
+  /** How many messages a request lost before the engine saw it. */
+  readonly #dropped = new Map<number, number>();
   readonly #awaitingGrammars = new Set<number>();
   /** While their module is being fetched. */
   #grammars: Promise<void> | undefined;
@@ -57,7 +60,9 @@ export class Driver {
   }
 
   async start(id: number, request: Methods["generate"][0]): Promise<void> {
-    if (this.engine.start(id, request.input, request.options, request.endpoint)) {
+    const [input, dropped] = recentInput(this.engine, request.input, request.options);
+    if (this.engine.start(id, input, request.options, request.endpoint)) {
+      if (dropped > 0) this.#dropped.set(id, dropped);
       if (request.streams) this.#streaming.add(id);
       return this.#wake();
     }
@@ -85,7 +90,7 @@ export class Driver {
   }
 
   embed(id: number, { text, options }: Methods["embed"][0]): void {
-    this.engine.startEmbedding(id, text, options);
+    this.engine.startEmbedding(id, startOfText(this.engine, text), options);
     this.#wake();
   }
 
@@ -97,6 +102,7 @@ export class Driver {
   cancel(id: number): void {
     this.engine.cancel(id);
     this.#streaming.delete(id);
+    this.#dropped.delete(id);
     this.#awaitingGrammars.delete(id);
     // The work that the turn is waiting for may have been dropped.
     this.#loaded.bell.ring();
@@ -139,12 +145,22 @@ export class Driver {
         continue;
       }
       this.#losses = 0;
-      if (message.type === "result" || message.type === "error") this.#streaming.delete(message.id);
+      if (message.type === "result" || message.type === "error") this.#end(message);
       else if (("text" in message && message.text === "") || !this.#streaming.has(message.id)) continue;
       this.#post(message);
       hasPosted = true;
     }
     return hasPosted;
+  }
+
+  #end(message: Extract<Message, { type: "result" | "error" }>): void {
+    const dropped = this.#dropped.get(message.id);
+    if (dropped && message.type === "result") {
+      const reply = message.value as Reply;
+      reply.droppedMessages = dropped + (reply.droppedMessages ?? 0);
+    }
+    this.#dropped.delete(message.id);
+    this.#streaming.delete(message.id);
   }
 
   async #recover(): Promise<void> {

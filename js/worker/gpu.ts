@@ -28,9 +28,23 @@ export class Bell {
 export async function findAdapter(allowsSoftware: boolean): Promise<GPUAdapter | string> {
   if (isNode()) return "Node has no WebGPU";
   if (!navigator.gpu) return "this browser has no WebGPU";
-  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  const adapter = await navigator.gpu
+    .requestAdapter({ powerPreference: "high-performance" })
+    .catch(() => null);
   if (!adapter) return "WebGPU found no adapter";
-  if (adapter.info.isFallbackAdapter && !allowsSoftware)
+  // Older browsers have this flag on the adapter itself, and the oldest have no `info`, which wgpu reads.
+  const isSoftware: boolean =
+    adapter.info?.isFallbackAdapter ?? Reflect.get(adapter, "isFallbackAdapter") ?? false;
+  if (!adapter.info) {
+    const value = {
+      description: "",
+      isFallbackAdapter: isSoftware,
+      subgroupMinSize: 4,
+      subgroupMaxSize: 128,
+    };
+    Object.defineProperty(GPUAdapter.prototype, "info", { value, configurable: true });
+  }
+  if (isSoftware && !allowsSoftware)
     return "the only WebGPU adapter is a software one, which is slower than the CPU";
   return adapter;
 }

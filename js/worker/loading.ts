@@ -1,16 +1,18 @@
 // Takes a load request to a running engine.
 
 import { MinnowError } from "../errors.js";
-import type { Delivery, LoadRequest, SharedModule } from "../protocol.js";
+import { type Delivery, type LoadRequest, type SharedModule, WASM_BYTES } from "../protocol.js";
 import type { Inspection, ModelInfo, Progress } from "../types.js";
 import type { Engine, Loader, Options } from "../wasm/plain.js";
+import { readHeaders } from "./delivery/checks.js";
 import { type Courier, withShards } from "./delivery/files.js";
 import { inspect } from "./delivery/inspect.js";
+import { Replacements } from "./delivery/replacements.js";
 import { detach, type Report, type Shard, totalSize } from "./delivery/shard.js";
 import { openStore } from "./delivery/slot.js";
 import { toMinnowError } from "./failure.js";
 import { Bell, type Opened, openGpu, release } from "./gpu.js";
-import { startModule } from "./module.js";
+import { type Bindings, startModule } from "./module.js";
 
 const REPORT_EVERY_MS = 50;
 
@@ -18,6 +20,8 @@ export interface Host {
   report(progress: Progress): void;
   /** Resolves to how many started. */
   startHelpers(count: number, shared: SharedModule): Promise<number>;
+  /** Says that the shared memory cannot grow as far as a plain one. */
+  hasSmallMemory(): void;
 }
 
 export interface Loaded {
@@ -77,18 +81,36 @@ async function takeAdapter([shard, ...others]: Shard[]): Promise<Shard> {
   return detach(shard);
 }
 
-function describe(engine: Engine, request: LoadRequest, threads: number, wantedThreads: number): ModelInfo {
+/** A file whose template is broken still loads, for plain prompts. It must not replace one that can chat. */
+async function ensureStillChats(shards: Shard[], replaced: Shard[], bindings: Bindings): Promise<void> {
+  const problemOf = async (shards: Shard[]) => (await readHeaders(shards, bindings)).templateProblem();
+  const problem = await problemOf(shards);
+  if (problem && !(await problemOf(replaced).catch(() => "it is damaged")))
+    throw new MinnowError("template", problem);
+}
+
+interface Circumstances {
+  threads: number;
+  /** Why there are fewer threads than were wanted, if there are. */
+  whyFewer: string | false;
+  /** Why a stored file is used, and not the server's. */
+  whyStored: string[];
+}
+
+function describe(
+  engine: Engine,
+  request: LoadRequest,
+  { threads, whyFewer, whyStored }: Circumstances,
+): ModelInfo {
   const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<ModelInfo, "threads" | "simd">;
   const { files } = request.model;
   const release = files.kind === "pinned" ? files.release : undefined;
-  const reasons = [release?.whyOlder, fallbackReason].filter(Boolean);
-  if (threads < wantedThreads && placement.backend !== "webgpu") {
-    reasons.push(
-      request.shared
-        ? `Only ${threads} of ${wantedThreads} threads started.`
-        : "The page is not cross-origin isolated, so there is one thread.",
-    );
-  }
+  const reasons = [
+    release?.whyOlder,
+    ...whyStored,
+    fallbackReason,
+    placement.backend !== "webgpu" && whyFewer,
+  ].filter(Boolean);
   return {
     ...placement,
     threads,
@@ -114,7 +136,7 @@ export async function prefetchModel(request: LoadRequest, host: Host): Promise<s
     request.model,
     new bindings.Options(request.options).sha256,
     courier,
-    async (_, id) => id,
+    async (_, { id }) => id,
   );
   if (!id) throw new MinnowError("invalid-argument", "only http:, https: and hf: sources are stored");
   for (const other of [request.draft, ...request.adapters])
@@ -123,12 +145,13 @@ export async function prefetchModel(request: LoadRequest, host: Host): Promise<s
 }
 
 export async function loadModel(request: LoadRequest, host: Host): Promise<Loaded> {
-  const { bindings, module, memory } = await startModule(request);
+  const { bindings, module, memory, sharedBytes } = await startModule(request);
   const [options, bell] = [new bindings.Options(request.options), new Bell()];
   const courier: Courier = { bindings, reporter: (phase) => reporter(host, phase) };
   const wantedThreads = options.threads ?? request.defaultThreads;
+  if (sharedBytes && sharedBytes < WASM_BYTES) host.hasSmallMemory();
   // They start while the files are fetched.
-  const helpers = request.shared ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
+  const helpers = sharedBytes ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
 
   /** Runs `finish` on a loader that has all of `shards`. */
   async function read<T>(
@@ -144,44 +167,88 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     return finish(loader);
   }
 
-  // One at a time and before the model, so that no worker holds one file's lock while it waits for another's.
-  const adapters: Shard[] = [];
-  for (const adapter of request.adapters) adapters.push(await withShards(adapter, [], courier, takeAdapter));
+  let adapters: Shard[] = [];
 
-  /** Runs `finish` on a loader that has the whole model. */
+  /** Runs `finish` on a loader that has the whole model, and says whether that is to replace a stored version. */
   async function fill<T>(
     delivery: Delivery,
+    courier: Courier,
     opening: Promise<Opened> | string,
-    finish: (loader: Loader) => T,
+    finish: (loader: Loader, isReplacement: boolean) => T,
   ): Promise<T> {
     // Only a back end that was named holds up the download.
     const early = options.needsGpu && (await opening);
     if (typeof early === "string")
       throw new MinnowError("backend-unavailable", `${early}; use the back end "auto" or "cpu"`);
     try {
-      return await withShards(delivery, options.sha256, courier, async (shards) =>
-        read([...shards, ...adapters], options, await opening, finish),
-      );
+      return await withShards(delivery, options.sha256, courier, async (shards, { replaced }) => {
+        if (replaced && !options.hasTemplate) await ensureStillChats(shards, replaced, bindings);
+        return read([...shards, ...adapters], options, await opening, (loader) =>
+          finish(loader, replaced !== undefined),
+        );
+      });
     } finally {
       void release(opening);
     }
   }
 
   const openDevice = () => (options.wantsGpu ? openGpu(options.needsGpu, bell) : "");
-  const engine = await fill(request.model, openDevice(), (loader) => loader.finish());
-  if (request.draft) {
-    await withShards(request.draft, [], courier, (shards) =>
-      read(shards, options.forDraft(engine), "", (loader) => loader.draftFor(engine)),
-    );
+
+  async function loadAll(replacements: Replacements): Promise<Engine> {
+    const trying = { ...courier, replacements };
+    const sourceOf = (delivery: Delivery) => ({
+      ...delivery,
+      refresh: delivery.refresh && replacements.takesOptional,
+    });
+    // One at a time and before the model, so that no worker holds one file's lock while it waits for another's.
+    adapters = [];
+    for (const adapter of request.adapters)
+      adapters.push(await withShards(sourceOf(adapter), [], trying, takeAdapter));
+    const engine = await fill(sourceOf(request.model), trying, openDevice(), (loader, isReplacement) => {
+      const engine = loader.finish();
+      if (!(isReplacement && engine.hasOverflowed())) return engine;
+      engine.free();
+      throw new MinnowError("corrupt-model", "its output is not finite");
+    });
+    try {
+      if (request.draft) {
+        await withShards(sourceOf(request.draft), [], trying, (shards) =>
+          read(shards, options.forDraft(engine), "", (loader) => loader.draftFor(engine)),
+        );
+      }
+    } catch (error) {
+      if (toMinnowError(error)) engine.free();
+      throw error;
+    }
+    await replacements.promote();
+    return engine;
   }
+
+  const newest = new Replacements(true);
+  const engine = await loadAll(newest).catch((thrown: unknown) => {
+    const error = toMinnowError(thrown);
+    if (!error || !newest.hasOptional) throw thrown;
+    newest.reasons.push(`The stored file is used, since the newer one did not load (${error.message}).`);
+    return loadAll(new Replacements(false));
+  });
   const threads = 1 + (await helpers);
+  const whyNotShared =
+    request.whyNotShared ??
+    (request.shared ? "The browser refused a shared memory" : "The page is not cross-origin isolated");
+  const whyFewer =
+    threads < wantedThreads &&
+    (sharedBytes
+      ? `Only ${threads} of ${wantedThreads} threads started.`
+      : `${whyNotShared}, so there is one thread.`);
   options.keepContext(engine);
   return {
     engine,
     memory,
     bell,
-    info: () => describe(engine, request, threads, wantedThreads),
+    info: () => describe(engine, request, { threads, whyFewer, whyStored: newest.reasons }),
     rebuild: (refusal) =>
-      fill({ ...request.model, refresh: false }, refusal ?? openDevice(), (loader) => loader.restore(engine)),
+      fill({ ...request.model, refresh: false }, courier, refusal ?? openDevice(), (loader) =>
+        loader.restore(engine),
+      ),
   };
 }

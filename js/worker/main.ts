@@ -6,11 +6,12 @@ import { cannotStore } from "./delivery/part.js";
 import { fetchText } from "./delivery/transfer.js";
 import { Driver } from "./driver.js";
 import { toMinnowError } from "./failure.js";
+import { ensureEachWithinLimit, ensureWithinLimit } from "./input-limit.js";
 import { type Host, inspectModel, loadModel, prefetchModel } from "./loading.js";
-import { joinModule } from "./module.js";
-import { writeCopies } from "./records.js";
+import { isOutOfMemory, joinModule } from "./module.js";
+import { writeRecord } from "./records.js";
 import { workerScope } from "./scope.js";
-import { withCache, writeHistory } from "./sessions.js";
+import { appendHistory, withCache } from "./sessions.js";
 
 const scope = workerScope();
 
@@ -19,7 +20,7 @@ function post(message: FromWorker): void {
 }
 
 function crash(error: unknown): void {
-  post({ type: "crashed", message: messageOf(error) });
+  post({ type: "crashed", message: messageOf(error), isOutOfMemory: isOutOfMemory(error) });
 }
 
 let driver: Driver | undefined;
@@ -34,13 +35,14 @@ async function answer(call: Call): Promise<unknown> {
         onHelpersStarted = resolve;
         post({ type: "start-helpers", count, shared });
       }),
+    hasSmallMemory: () => post({ type: "small-memory" }),
   };
   if (call.type === "inspect") return inspectModel(call.argument);
   if (call.type === "prefetch") return prefetchModel(call.argument, host);
   if (call.type === "fetchText") return fetchText(call.argument.url, call.argument.headers);
-  if (call.type === "writeCopies") {
+  if (call.type === "writeRecord") {
     const { folder, names, text } = call.argument;
-    await writeCopies(folder, names, text).catch((cause: unknown) => Promise.reject(cannotStore(cause)));
+    await writeRecord(folder, names, text).catch((cause: unknown) => Promise.reject(cannotStore(cause)));
     return null;
   }
   if (call.type === "load") {
@@ -57,6 +59,7 @@ async function answer(call: Call): Promise<unknown> {
     case "embed":
       return driver.embed(call.id, call.argument);
     case "textsToEmbed":
+      ensureEachWithinLimit(engine, call.argument);
       return engine.textsToEmbed(call.argument);
     case "embeddingsReply":
       return JSON.parse(engine.embeddingsReply(call.argument.body, Float32Array.from(call.argument.joined)));
@@ -67,15 +70,18 @@ async function answer(call: Call): Promise<unknown> {
     case "detokenize":
       return engine.detokenize(call.argument);
     case "countTokens":
+      ensureWithinLimit(engine, call.argument.input);
       return engine.countTokens(call.argument.input, call.argument.options);
-    case "restoreSession":
+    case "appendHistory":
+      await appendHistory(call.argument.id, call.argument.at, call.argument.text);
+      return null;
+    case "restoreCache":
       await withCache(call.argument, (file) =>
         running.copy(call.id, () => engine.startRestoring(call.id, file)),
       );
       return null;
-    case "saveSession": {
-      const { id, history, input, options } = call.argument;
-      await writeHistory(id, history);
+    case "saveCache": {
+      const { id, input, options } = call.argument;
       // A template that refuses the history says so at the next turn.
       await withCache(id, (file) =>
         running.copy(call.id, () => engine.startSaving(call.id, input, options, file)),

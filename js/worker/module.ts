@@ -10,6 +10,17 @@ export type Bindings = Omit<typeof plain, "default" | "initSync">;
 
 export interface Instance extends SharedModule {
   bindings: Bindings;
+  /** The most that the memory can grow to, if it is shared. */
+  sharedBytes: number | undefined;
+}
+
+/** Those of this worker's instance, once it has one. */
+let started: Bindings | undefined;
+
+/** Whether what was thrown, such as a trap, came of an allocation that failed. */
+export function isOutOfMemory(thrown: unknown): boolean {
+  if (thrown instanceof RangeError) return /memory|alloc/i.test(thrown.message);
+  return thrown instanceof WebAssembly.RuntimeError && started?.isOutOfMemory() === true;
 }
 
 const PAGES_IN_MIB = 16;
@@ -43,34 +54,31 @@ export async function compile(url: URL): Promise<WebAssembly.Module> {
   }
 }
 
-/** A shared memory reserves its maximum at once, and phones may refuse a large one. */
-function createSharedMemory(): WebAssembly.Memory {
+/** A shared memory reserves its maximum at once, and phones may refuse a large one, or any. */
+function createSharedMemory(): [memory: WebAssembly.Memory, mostBytes: number] | undefined {
   for (let mebibytes = 4096; mebibytes >= 256; mebibytes /= 2) {
     try {
-      return new WebAssembly.Memory({
-        initial: 4 * PAGES_IN_MIB,
-        maximum: mebibytes * PAGES_IN_MIB,
-        shared: true,
-      });
-    } catch (error) {
-      if (!(error instanceof RangeError)) throw error;
+      const limits = { initial: 4 * PAGES_IN_MIB, maximum: mebibytes * PAGES_IN_MIB };
+      return [new WebAssembly.Memory({ ...limits, shared: true }), mebibytes * 2 ** 20];
+    } catch {
+      // A smaller one may do.
     }
   }
-  throw new MinnowError(
-    "out-of-memory",
-    "the browser refused a shared memory; dispose other models, or set threads to 1",
-  );
+  return undefined;
 }
 
+/** Without a shared memory, it starts the build for one thread. */
 export async function startModule(request: LoadRequest): Promise<Instance> {
-  const module = await compile(buildUrl(request));
-  if (!request.shared)
-    return { bindings: plain, module, memory: (await plain.default({ module_or_path: module })).memory };
-  const shared = { module, memory: createSharedMemory() };
-  return { bindings: await joinModule(shared), ...shared };
+  const [memory, sharedBytes] = (request.shared && createSharedMemory()) || [];
+  const module = await compile(buildUrl({ ...request, shared: memory !== undefined }));
+  if (memory) return { bindings: await joinModule({ module, memory }), module, memory, sharedBytes };
+  const instance = await plain.default({ module_or_path: module });
+  started = plain;
+  return { bindings: plain, module, memory: instance.memory, sharedBytes };
 }
 
 export async function joinModule({ module, memory }: SharedModule): Promise<Bindings> {
   await threads.default({ module_or_path: module, memory, thread_stack_size: HELPER_STACK_BYTES });
+  started = threads;
   return threads;
 }

@@ -1,14 +1,14 @@
 // Writes a saved session's files. The page holds its lock, and reads its history.
 
 import { MinnowError, messageOf } from "../errors.js";
-import { CACHE_FILE, HISTORY_FILES, SESSIONS_FOLDER } from "../protocol.js";
-import { openFile, writeCopies } from "./records.js";
+import { CACHE_FILE, HISTORY_FILE, SESSIONS_FOLDER } from "../protocol.js";
+import { openFile, writeFrom } from "./records.js";
 
-export async function writeHistory(id: string, history: string): Promise<void> {
-  const write = () => writeCopies([SESSIONS_FOLDER, id], HISTORY_FILES, history);
+export async function appendHistory(id: string, at: number, text: string): Promise<void> {
+  const write = () => writeFrom([SESSIONS_FOLDER, id], HISTORY_FILE, at, text);
   try {
     // The cache can be computed again, so it gives up its room.
-    await write().catch(() => writeCopies([SESSIONS_FOLDER, id], [CACHE_FILE], "").then(write));
+    await write().catch(() => writeFrom([SESSIONS_FOLDER, id], CACHE_FILE, 0, "").then(write));
   } catch (cause) {
     throw new MinnowError(
       "quota",

@@ -1,11 +1,11 @@
 // The lanes of `npm run lint` and `npm test`.
 
-import { copyFileSync, mkdirSync, rmSync } from "node:fs";
+import { copyFileSync, existsSync, mkdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { buildPackage, compileWasm, targetFolder } from "./build.js";
 import { convertSmolLM2, quantiseWithLlamaCpp, runLlamaTool } from "./models.js";
-import { attempt, run, say } from "./shell.js";
-import { testFiles } from "./test-files.js";
+import { attempt, isStrict, run, say } from "./shell.js";
+import { BUN_PACKAGE, bunFolder, testFiles } from "./test-files.js";
 import { addTarget, WASM_TARGET } from "./toolchain.js";
 
 const ARM = "aarch64-unknown-linux-gnu";
@@ -47,22 +47,31 @@ export function checkOtherSystems() {
   }
 }
 
-/** On x86 Linux, the NEON kernels run under an emulator. */
-function testNeon() {
-  if (process.arch === "arm64") return;
-  const hasTools = ["qemu-aarch64", "aarch64-linux-gnu-gcc"].every(
-    (tool) => attempt(tool, ["--version"]) !== undefined,
-  );
-  if (!hasTools || !addTarget(ARM))
-    return say(
-      "SKIPPED the NEON kernels: they need qemu-aarch64, aarch64-linux-gnu-gcc and Rust's ARM target",
-    );
-  const env = {
-    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER: "aarch64-linux-gnu-gcc",
-    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER: "qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu",
-  };
+/** Builds the kernels' checks for ARM, where that can be done. `tests/command/neon.test.js` runs them. */
+function buildForArm() {
+  rmSync(testFiles.armKernels, { force: true });
+  const linker = "aarch64-linux-gnu-gcc";
+  if (process.arch === "arm64" || attempt(linker, ["--version"]) === undefined || !addTarget(ARM)) return;
   const place = ["--target", ARM, "--target-dir", targetFolder];
-  run("cargo", ["run", "--locked", ...packages("conformance"), "--bin", "conformance", ...place], { env });
+  run("cargo", ["build", "--locked", ...packages("conformance"), "--bin", "conformance", ...place], {
+    env: { CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER: linker },
+  });
+  copyFileSync(join(targetFolder, ARM, "debug", "conformance"), testFiles.armKernels);
+}
+
+/** Installs a build of JavaScriptCore that has Safari 26.2's fault in shared memory. Without it, its test is skipped. */
+function installBun() {
+  if (existsSync(testFiles.bun)) return;
+  mkdirSync(bunFolder, { recursive: true });
+  attempt("npm", [
+    "install",
+    "--prefix",
+    bunFolder,
+    "--no-audit",
+    "--no-fund",
+    "--ignore-scripts",
+    BUN_PACKAGE,
+  ]);
 }
 
 /** They are made anew each time, so that they test today's converter. */
@@ -88,6 +97,11 @@ export function testNatively() {
   const cargo = ["--locked", "--target-dir", targetFolder, "--workspace", ...untested];
   // The tests of the command need the binary, which `cargo test` does not build.
   run("cargo", ["build", ...cargo, "--all-targets"]);
+  const fails = (/** @type {string} */ name) =>
+    attempt("cargo", ["test", ...cargo, "--lib", name]) === undefined;
+  // See tests/native/build.rs.
+  if (!isStrict && fails("the_adapter_has_subgroups"))
+    process.env.MINNOW_TEST_LACKS = fails("there_is_an_adapter") ? "gpu,subgroups" : "subgroups";
   run("cargo", ["test", ...cargo]);
   // Lavapipe's subgroups then have 8 threads, not 4.
   if (process.env.LP_NATIVE_VECTOR_WIDTH)
@@ -102,7 +116,8 @@ export async function prepareWasm() {
     const module = compileWasm("minnow-conformance", { relaxed, threads: false });
     copyFileSync(module, join(testFiles.kernels, relaxed ? "relaxed.wasm" : "simd128.wasm"));
   }
-  testNeon();
+  buildForArm();
+  installBun();
 }
 
 /** @param {string[]} files */

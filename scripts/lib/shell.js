@@ -30,6 +30,9 @@ export function say(message) {
   console.error(`minnow: ${message}`);
 }
 
+/** In CI, a test that lacks a tool or an input fails. Elsewhere it counts as skipped. */
+export const isStrict = process.env.MINNOW_TEST_STRICT !== undefined;
+
 /**
  * Runs a command with its output shown, and ends the script if it fails.
  * @param {string} command

@@ -96,7 +96,8 @@ test("the service worker, a content script and the panel share one model, which 
     for await (const piece of model.stream("What is the capital of France?", options)) text += piece;
     await model.session({ persist: "kept" }).generate("Hi", { maxTokens: 2 });
     const error = await model.generate("Hi", { topK: -1 }).catch(({ code }) => code);
-    model.generate({ prompt: "1, 2," }, { ignoreEos: true });
+    // It is running once it has given a piece.
+    await model.stream({ prompt: "1, 2," }, { ignoreEos: true }).getReader().read();
     return {
       text,
       error,
@@ -144,9 +145,13 @@ test("the service worker, a content script and the panel share one model, which 
 
   const last = await panel.evaluate(async () => {
     const model = await (await import("./minnow/extension.js")).connectModel();
-    const [{ running }, { messages }] = [await model.stats(), await model.session({ persist: "kept" })];
-    const cut = model.generate({ prompt: "1, 2," }, { ignoreEos: true }).catch(({ code }) => code);
-    await model.stats();
+    const { messages } = await model.session({ persist: "kept" });
+    // The host hears in its own time that the service worker has gone. Left alone, that request runs far longer.
+    let { running } = await model.stats();
+    for (let tries = 0; running > 0 && tries < 20; tries++) ({ running } = await model.stats());
+    const endless = model.stream({ prompt: "1, 2," }, { ignoreEos: true });
+    const cut = endless.reply.catch(({ code }) => code);
+    await endless.getReader().read();
     await chrome.offscreen.closeDocument();
     return [
       running,

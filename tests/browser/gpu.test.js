@@ -1,7 +1,6 @@
 // The WebGPU back end in Chromium, on its software adapter. That proves results, and says nothing of speed.
 
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import { needsData } from "../support.js";
 import { assertAdapts, assertAgrees, assertEmbeds, serveTiny } from "./architectures.js";
@@ -10,7 +9,6 @@ import { openPage } from "./support.js";
 import { addTelemetry } from "./telemetry.js";
 
 const LAYERS = 5;
-const workerSource = readFileSync(new URL("../../dist/worker/main.js", import.meta.url), "utf8");
 
 /** Runs in the page. */
 function addGpuHelpers() {
@@ -32,14 +30,11 @@ const STORY = /^, there was a$/;
 
 /** With one thread, so that only one worker answers `spy`. */
 function openSpied(t, settings = {}) {
-  const spied = `(${spyOnGpu})(${JSON.stringify(settings)});\n${workerSource}`;
   return openPage(t, {
     withGpu: true,
     isolated: false,
     setUp: addGpuHelpers,
-    intercept: (request, response) =>
-      request.url === "/dist/worker/main.js" &&
-      !!response.writeHead(200, { "Content-Type": "text/javascript" }).end(spied),
+    inWorker: `(${spyOnGpu})(${JSON.stringify(settings)})`,
   });
 }
 

@@ -10,7 +10,7 @@ import { test } from "node:test";
 import { gzipSync } from "node:zlib";
 import { serve } from "../../scripts/lib/server.js";
 import { attempt, root } from "../../scripts/lib/shell.js";
-import { scratchFolder } from "../support.js";
+import { needs, scratchFolder } from "../support.js";
 import { folders, modelUrl, openPage } from "./support.js";
 
 const ANSWER = "The capital of France is Paris.";
@@ -118,7 +118,7 @@ async function inOtherBrowser(t, program, argsFor, env) {
 const has = (program) => attempt(program, ["--help"]) !== undefined;
 const firefox = ["firefox", "firefox-esr"].find(has);
 
-test("it chats in Firefox", { skip: !firefox && "it needs Firefox", timeout: 300_000 }, async (t) => {
+test("it chats in Firefox", { ...needs(firefox, "Firefox"), timeout: 300_000 }, async (t) => {
   const profile = scratchFolder();
   // With no names to look up, it reaches nothing but loopback.
   const preferences = { "network.dns.disabled": true };
@@ -140,7 +140,7 @@ const webkit = (existsSync("/usr/lib") ? readdirSync("/usr/lib") : [])
   )
   .find(existsSync);
 const needsWebKit = {
-  skip: !(webkit && has("xvfb-run")) && "it needs WebKitGTK's MiniBrowser and xvfb-run",
+  ...needs(webkit && has("xvfb-run"), "WebKitGTK's MiniBrowser and xvfb-run"),
   timeout: 300_000,
 };
 

@@ -11,7 +11,7 @@ import { SlowdownDetector } from "../../dist/otel/slowdown.js";
 import { serve } from "../../scripts/lib/server.js";
 import { attempt, root } from "../../scripts/lib/shell.js";
 import { eventually, startServer } from "../programs.js";
-import { modelName, scratchFolder } from "../support.js";
+import { modelName, needs, scratchFolder } from "../support.js";
 import { modelUrl, openPage } from "./support.js";
 import { addTelemetry } from "./telemetry.js";
 
@@ -155,7 +155,7 @@ test("a page exports spans and metrics over OTLP, and nothing that anyone wrote"
   );
 });
 
-const needsPrometheus = { skip: attempt("prometheus", ["--version"]) === undefined && "it needs Prometheus" };
+const needsPrometheus = needs(attempt("prometheus", ["--version"]) !== undefined, "Prometheus");
 
 test("every query of the dashboard finds a page's measurements in Prometheus", needsPrometheus, async (t) => {
   const { page } = await openPage(t);

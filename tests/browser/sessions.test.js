@@ -103,23 +103,37 @@ test("a session keeps its history, takes turns in order, and can be cloned", asy
   for (const [index, cause] of causes.entries()) assert.match(found.failures[index], cause);
 });
 
-test("a full context drops the oldest turns, or fails", async (t) => {
+test("a full context leaves the oldest turns out of the prompt and in the history, or fails", async (t) => {
   const { page } = await openSessions(t);
-  const [contents, refusal] = await page.evaluate(async (url) => {
+  const found = await page.evaluate(async (url) => {
     const model = await load(url, { contextLength: 96 });
-    const session = model.session({ system: "Be brief." });
-    for (let turn = 0; turn < 8; turn++) await session.generate(`Say ${turn}`, SHORT);
-    const strict = session.clone({ overflow: "error" });
-    const talk = async () => {
-      for (;;) await strict.generate("More", SHORT);
+    const [session, replies] = [model.session({ system: "Be brief.", persist: "long" }), []];
+    for (let turn = 0; turn < 12; turn++) replies.push(await session.generate(`Say ${turn}`, SHORT));
+    const reopened = await (await load(url, { contextLength: 96 })).session({ persist: "long" });
+    const saved = reopened.messages;
+    const roomy = await (await load(url)).session({ persist: "long" });
+    const recent = session.messages.slice(1 + replies[11].droppedMessages, -1);
+    return {
+      messages: session.messages,
+      saved,
+      dropped: replies.map(({ droppedMessages = 0 }) => droppedMessages),
+      prompts: [replies[11].usage.promptTokens, await model.countTokens([session.messages[0], ...recent])],
+      refusal: await failure(session.clone({ overflow: "error" }).generate("More", SHORT)),
+      inRoom: (await roomy.generate("More", SHORT)).droppedMessages,
     };
-    return [
-      session.messages.filter(({ role }) => role !== "assistant").map(({ content }) => content),
-      await failure(talk()),
-    ];
   }, Q4);
-  assert.deepEqual([contents[0], contents.at(-1), contents.includes("Say 0")], ["Be brief.", "Say 7", false]);
-  assert.match(refusal, /^context-overflow/);
+  const asked = found.messages.filter(({ role }) => role === "user").map(({ content }) => content);
+  assert.deepEqual(
+    asked,
+    Array.from({ length: 12 }, (_, turn) => `Say ${turn}`),
+  );
+  assert.deepEqual(
+    [found.messages.length, found.saved, found.prompts[0], found.inRoom],
+    [25, found.messages, found.prompts[1], undefined],
+  );
+  // The prompt's start stays put for several turns at a time.
+  assert.ok(found.dropped[11] > 12 && new Set(found.dropped).size <= 7, `${found.dropped}`);
+  assert.match(found.refusal, /^context-overflow/);
 });
 
 for (const isolated of [true, false]) {
@@ -135,7 +149,11 @@ for (const isolated of [true, false]) {
 
     await page.evaluate(() => overwrite("cache", 1_000_000, "damage"));
     assert.deepEqual(await turn(Q4), { before: 5, isSame: true, isRestored: false });
-    await page.evaluate(() => overwrite("history.json", 0, "damage"));
+    // As a tab that closed in the middle of a save leaves it.
+    await page.evaluate(async () => {
+      const { size } = await (await savedFile("history.jsonl")).getFile();
+      await overwrite("history.jsonl", size, '{"turns":[{"role":"us');
+    });
     assert.deepEqual(await turn(Q4), { before: 7, isSame: true, isRestored: true });
     assert.deepEqual(await turn(Q4, { kvCache: "q8_0" }), { before: 9, isSame: true, isRestored: false });
     assert.deepEqual(await turn(Q8, { kvCache: "q8_0" }), { before: 11, isSame: true, isRestored: false });

@@ -1,4 +1,5 @@
 import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { after } from "node:test";
 import { launchChromium } from "../../scripts/lib/browser.js";
@@ -52,17 +53,26 @@ async function addHelpers() {
   };
 }
 
+const workerSource = readFileSync(new URL("../../dist/worker/main.js", import.meta.url), "utf8");
+
 /**
  * Opens an empty page on an origin of its own, and so with empty storage. The test fails if the page
- * has an uncaught error. `requests` lists what the server was asked for.
+ * has an uncaught error. `requests` lists what the server was asked for. `inWorker` is code that each worker runs first.
  */
-export async function openPage(t, { isolated = true, intercept, path = "/empty", setUp, withGpu } = {}) {
+export async function openPage(
+  t,
+  { isolated = true, intercept, path = "/empty", setUp, inWorker, withGpu } = {},
+) {
   const requests = [];
   const server = await serve({
     folders,
     isolated,
     intercept(request, response) {
       requests.push(`${request.method} ${request.url}`);
+      if (inWorker && request.url === "/dist/worker/main.js")
+        return !!response
+          .writeHead(200, { "Content-Type": "text/javascript" })
+          .end(`${inWorker};\n${workerSource}`);
       if (request.url !== "/empty") return intercept?.(request, response) ?? false;
       response.writeHead(200, { "Content-Type": "text/html" }).end("<!doctype html><title>Test</title>");
       return true;

@@ -7,6 +7,7 @@ import { join } from "node:path";
 import { test } from "node:test";
 import { wanted } from "../../dist/updates/choice.js";
 import { minnowJson } from "../command/support.js";
+import { tinyGguf } from "../gguf.js";
 import { scratchFolder } from "../support.js";
 import { convertTiny, convertTinyAdapter, tiny } from "../tiny.js";
 import { openPage } from "./support.js";
@@ -253,6 +254,19 @@ test("the publisher stages, rolls back and revokes, and a pin holds against all 
   await site.publish([], { revoked: ["2", "3"] });
   await call(page, "check");
   assert.match(await page.evaluate(() => failure(running())), /^signature.*no version/);
+});
+
+test("updates that do not load never push out the version that does", async (t) => {
+  const { page, site } = await openSite(t);
+  // Only the first fits the memory.
+  const { memoryBytes } = await page.evaluate(() => inspect("/site/1.gguf"));
+  for (const version of [2, 3])
+    writeFileSync(site.at(`${version}.gguf`), tinyGguf({ hidden: 4096 * version }));
+  for (const version of [1, 2, 3]) {
+    await site.publish([release(version)]);
+    assert.equal((await call(page, "install")).current, `${version}`);
+    assert.equal(await page.evaluate((memoryLimit) => running({ memoryLimit }), memoryBytes), "1 llama");
+  }
 });
 
 test("either copy of the state is enough, and with no storage a channel still loads", async (t) => {

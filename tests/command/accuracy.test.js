@@ -2,10 +2,20 @@
 
 import assert from "node:assert/strict";
 import { createHash } from "node:crypto";
-import { readFileSync } from "node:fs";
+import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { dataFolder, modelPath, needsData, needsLlama, recorded, testFiles } from "../support.js";
+import { load } from "minnow-llm";
+import { tinyFile } from "../gguf.js";
+import {
+  dataFolder,
+  modelPath,
+  needsData,
+  needsLlama,
+  recorded,
+  scratchFolder,
+  testFiles,
+} from "../support.js";
 import { minnowJson, start } from "./support.js";
 
 const expected = recorded("llama.json")["smollm2-135m"];
@@ -67,19 +77,53 @@ test("llama.cpp runs a converted file, with its chat template", needsLlama, asyn
   assert.match(stdout, /assistant\s+The capital of France is Paris/, stderr);
 });
 
-test("a long text gets llama.cpp's tokens", { skip: needsData.skip || needsLlama.skip }, async () => {
-  const { stdout } = await llama(
-    "llama-tokenize",
-    "-m",
-    modelPath("Q4_0"),
-    "-f",
-    text,
-    "--ids",
-    "--no-escape",
-    "--no-parse-special",
-    "--log-disable",
+async function assertTokenizesAsLlamaCpp(model, file) {
+  const flags = ["--ids", "--no-escape", "--no-parse-special", "--no-bos", "--log-disable"];
+  const { stdout } = await llama("llama-tokenize", "-m", model, "-f", file, ...flags);
+  const { tokens } = await minnowJson("tokenize", model, "--file", file);
+  assert.ok(tokens.length > 30_000);
+  assert.ok(tokens.join() === JSON.parse(stdout).join(), `${model} on ${file}`);
+}
+
+test("a long text, and words of many windows, get llama.cpp's tokens", {
+  skip: needsData.skip || needsLlama.skip,
+}, async () => {
+  const words = join(scratchFolder(), "words.txt");
+  const letters = readFileSync(text, "utf8").replace(/[^a-z]/g, "");
+  writeFileSync(
+    words,
+    [letters.slice(0, 200_000), "a".repeat(30_001), "=".repeat(20_003), "é小".repeat(9000)].join(" "),
   );
-  const { tokens } = await minnowJson("tokenize", modelPath("Q4_0"), "--file", text);
-  assert.ok(tokens.length > 100_000);
-  assert.equal(tokens.join(), JSON.parse(stdout).join());
+  for (const model of [modelPath("Q4_0"), join(dataFolder, "gguf", "stories260K.gguf")])
+    for (const file of [text, words]) await assertTokenizesAsLlamaCpp(model, file);
+});
+
+test("attention.causal = false gives llama.cpp's embedding", needsLlama, async () => {
+  const embed = async (isCausal) => {
+    const metadata = {
+      "qwen2.pooling_type": 1,
+      "qwen2.attention.causal": isCausal,
+      "tokenizer.ggml.add_bos_token": false,
+    };
+    const file = tinyFile({ architecture: "qwen2", metadata });
+    const { stdout, stderr } = await llama(
+      "llama-embedding",
+      "-m",
+      file,
+      "-p",
+      "minnow",
+      "--embd-output-format",
+      "array",
+    );
+    assert.match(stdout, /\[\[/, stderr);
+    const model = await load(file, { threads: 1 });
+    return { ours: (await model.embed("minnow").finally(model.dispose))[0], theirs: JSON.parse(stdout)[0] };
+  };
+  const cosine = (first, second) => first.reduce((sum, value, index) => sum + value * second[index], 0);
+  const [causal, { ours, theirs }] = [await embed(true), await embed(false)];
+  assert.ok(
+    cosine(ours, theirs) > 0.9999 && cosine(causal.ours, causal.theirs) > 0.9999,
+    `${cosine(ours, theirs)}`,
+  );
+  assert.ok(cosine(causal.ours, theirs) < 0.99, "the flag must matter to this model");
 });

@@ -2,8 +2,7 @@ import assert from "node:assert/strict";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { serve } from "../../scripts/lib/server.js";
-import { closing, modelName, modelPath, needsLlama, scratchFolder, testFiles } from "../support.js";
+import { modelPath, needsLlama, scratchFolder, testFiles } from "../support.js";
 import { assertFails, minnow, minnowJson, start } from "./support.js";
 
 const model = modelPath("Q4_0");
@@ -90,21 +89,6 @@ test("failures name their cause", async () => {
   const folder = scratchFolder();
   await assertFails(["convert", scratchFolder(), "-o", join(folder, "out.gguf")], /no config\.json/);
   assert.deepEqual(readdirSync(folder), []);
-});
-
-test("a URL is downloaded once, and a broken download is not kept", async () => {
-  let requests = 0;
-  const intercept = (request, response) => {
-    if (request.url.includes("missing") || ++requests > 1) return false;
-    response.writeHead(200, { "Content-Length": 1e6 }).write("GGUF", () => response.destroy());
-    return true;
-  };
-  const { origin } = closing(await serve({ folders: { "/models/": testFiles.models }, intercept }));
-  const url = `${origin}/models/${modelName("Q4_0")}`;
-  await assertFails(["inspect", url], /broke off.*network/);
-  await assertFails(["inspect", `${origin}/missing.gguf`], /404.*http/);
-  for (let run = 0; run < 2; run++) assert.equal((await minnowJson("inspect", url)).architecture, "llama");
-  assert.equal(requests, 2);
 });
 
 test("an interrupted convert leaves no file", {

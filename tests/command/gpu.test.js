@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { join } from "node:path";
 import { test } from "node:test";
-import { dataFolder, needsData, testFiles } from "../support.js";
+import { dataFolder, needs, needsData, testFiles } from "../support.js";
 import { minnowJson, start } from "./support.js";
 
 const stories = join(dataFolder, "gguf", "stories260K.gguf");
@@ -9,9 +9,9 @@ const story = ["run", stories, "Once upon a time", "--raw", "--temperature", 0, 
 const withoutGpu = (...args) => start(testFiles.command, args, "", { WGPU_BACKEND: "noop" });
 
 const parity = needsData.skip ? {} : await minnowJson("parity", stories);
-const needsGpu = {
-  skip: needsData.skip || (!process.env.MINNOW_TEST_NEEDS_GPU && (parity.gpuSkipped ?? false)),
-};
+const needsGpu = needsData.skip
+  ? needsData
+  : needs(!parity.gpuSkipped, `a GPU adapter (${parity.gpuSkipped})`);
 
 test("parity names the adapter, and gives each operation's error on each back end", needsGpu, () => {
   assert.match(parity.adapter, / on (Vulkan|Metal|Dx12)$/);

@@ -8,6 +8,7 @@ import { test } from "node:test";
 import OpenAI from "openai";
 import { zodResponseFormat } from "openai/helpers/zod";
 import { z } from "zod";
+import { tinyFile } from "../gguf.js";
 import { assertCompletes, assertEmbeds, tools } from "../openai.js";
 import { eventually } from "../programs.js";
 import { modelPath, testFiles } from "../support.js";
@@ -151,4 +152,33 @@ test("bash completes commands and flags with the script that it is given", {
 }, async () => {
   const script = `source <("$0" completions bash); COMP_WORDS=(minnow serve --api); COMP_CWORD=2; _minnow minnow --api serve; echo $COMPREPLY`;
   assert.equal((await start("bash", ["-c", script, testFiles.command])).stdout, "--api-key\n");
+});
+
+test("a huge schema is refused by its limit, and a slow one holds up no other client", async (t) => {
+  const { client } = await serve(t, tinyFile());
+  const ask = (schema) =>
+    client.chat.completions.create({
+      ...hello,
+      max_tokens: 2,
+      ...(schema && { response_format: { type: "json_schema", json_schema: { name: "answer", schema } } }),
+    });
+  const named = (count, before = "") =>
+    Object.fromEntries(Array.from({ length: count }, (_, index) => [before + index.toString(36), {}]));
+  await assert.rejects(ask({ properties: named(15_000) }), {
+    status: 400,
+    message: /15000 names in properties.*1000/,
+  });
+  await assert.rejects(ask({ patternProperties: named(3000, "^") }), {
+    status: 400,
+    message: /patternProperties.*64/,
+  });
+
+  // Each of these takes hundreds of times as long to compile, and then be refused, as the tiny model takes to answer.
+  const order = [];
+  const slow = Array.from({ length: 8 }, () =>
+    ask({ type: "object", properties: named(1000) }).catch(({ code }) => order.push(code)),
+  );
+  for (let turn = 0; turn < 3; turn++) await ask().then(() => order.push("quick"));
+  await Promise.all(slow);
+  assert.deepEqual(order, [...Array(3).fill("quick"), ...Array(8).fill("schema")]);
 });

@@ -6,6 +6,7 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { test } from "node:test";
 import { root } from "../../scripts/lib/shell.js";
+import { tinyGguf } from "../gguf.js";
 import { modelPath, needsLlama, scratchFolder, testFiles } from "../support.js";
 import { assertFails, minnow, minnowJson, start } from "./support.js";
 
@@ -101,7 +102,7 @@ test("a full disk is found before the work, and the old output stays", {
   skip: process.platform === "win32",
 }, async () => {
   const place = scratchFolder();
-  writeFileSync(join(place, "out.gguf"), "old");
+  writeFileSync(join(place, "out.gguf"), tinyGguf());
   const args = [
     testFiles.command,
     "quantize",
@@ -118,7 +119,7 @@ test("a full disk is found before the work, and the old output stays", {
   assert.equal(status, 1);
   assert.match(stderr, /^minnow: cannot write .*free some space \[quota\]/);
   assert.deepEqual(readdirSync(place), ["out.gguf"]);
-  assert.equal(readFileSync(join(place, "out.gguf"), "utf8"), "old");
+  assert.deepEqual(readFileSync(join(place, "out.gguf")), tinyGguf());
 });
 
 test("training resumes after a kill, and llama.cpp loads the adapter and the merge", needsLlama, async () => {

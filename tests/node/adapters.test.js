@@ -8,6 +8,7 @@ import { load } from "minnow-llm";
 import { minnow } from "minnow-llm/ai-sdk";
 import { createLanguageModel } from "minnow-llm/prompt-api";
 import { z } from "zod";
+import { tinyFile } from "../gguf.js";
 import { collect } from "../openai.js";
 import { modelPath, scratchFolder, testFiles } from "../support.js";
 
@@ -133,7 +134,42 @@ test("LanguageModel's sessions prompt, stream, append, clone, overflow and end",
   await assert.rejects(session.prompt("word ".repeat(200)), { name: "QuotaExceededError" });
   const cut = session.prompt(QUESTION);
   session.destroy();
-  for (const late of [cut, session.prompt("a")]) await assert.rejects(late, { name: "InvalidStateError" });
+  for (const late of [cut, session.prompt("a"), session.measureContextUsage("a")])
+    await assert.rejects(late, { name: "AbortError" });
+});
+
+test("samplingMode is shown, kept by a clone, and changes the sampling", async (t) => {
+  const LanguageModel = createLanguageModel(tinyFile(), { contextLength: 128 });
+  t.after(LanguageModel.unload);
+  const varietyOf = async (samplingMode) => {
+    const session = await LanguageModel.create({ samplingMode });
+    const clones = await Promise.all([1, 2, 3].map(() => session.clone()));
+    assert.equal(clones[0].samplingMode, samplingMode ?? "balanced");
+    return new Set(await Promise.all(clones.map((clone) => clone.prompt("Hi")))).size;
+  };
+  assert.equal(await varietyOf("most-predictable"), 1);
+  for (const mode of [undefined, "most-creative"]) assert.ok((await varietyOf(mode)) > 1);
+  for (const options of [{ samplingMode: "wild" }, { samplingMode: "creative", topK: 1 }])
+    await assert.rejects(LanguageModel.create(options), TypeError);
+});
+
+test("the SDK's reasoning turns thinking off, or on with a warning", async (t) => {
+  const thinker = minnow(tinyFile(), {
+    chatTemplate: "a{% if enable_thinking is defined %}a{% if not enable_thinking %}a{% endif %}{% endif %}",
+  });
+  t.after(thinker.unload);
+  // As version 7 calls a provider.
+  const call = async (reasoning) => {
+    const prompt = [{ role: "user", content: [{ type: "text", text: "Hi" }] }];
+    const { usage, warnings } = await thinker.doGenerate({ prompt, reasoning, maxOutputTokens: 1 });
+    return [usage.inputTokens.total - 1, ...warnings.map(({ feature }) => feature)];
+  };
+  assert.deepEqual(await Promise.all([undefined, "provider-default", "high", "none"].map(call)), [
+    [1],
+    [1],
+    [2, "reasoning"],
+    [3],
+  ]);
 });
 
 test("a model that came loaded is not freed by its adapter", async () => {

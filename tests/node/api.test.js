@@ -12,17 +12,10 @@ import { minnowJson, start } from "../command/support.js";
 import { assertCompletes, assertEmbeds } from "../openai.js";
 import { eventually } from "../programs.js";
 import { modelPath, scratchFolder, testFiles } from "../support.js";
-
-process.env.MINNOW_CACHE = scratchFolder();
+import { using } from "./support.js";
 
 const [QUESTION, GREEDY] = ["What is the capital of France?", { temperature: 0, maxTokens: 12 }];
 const runNode = (script, env) => start(process.execPath, ["--input-type=module", "--eval", script], "", env);
-
-async function using(t, ...args) {
-  const model = await load(...args);
-  t.after(model.dispose);
-  return model;
-}
 
 test("a model on worker threads answers, aborts, saves a session, and has OpenAI's methods", async (t) => {
   const model = await using(t, relative(".", modelPath("Q8_0")), { threads: 2 });

@@ -54,6 +54,13 @@ async function unload(): Promise<void> {
   await old?.dispose();
 }
 
+/** The store lists an address as it is only if it has no secret in it. Gives whether it does. */
+async function rememberIfListed(address: string): Promise<boolean> {
+  const isListed = (await store.list()).some(({ source }) => source === address);
+  remember("model", isListed ? address : null);
+  return isListed;
+}
+
 async function open(next: Choice): Promise<void> {
   choice = next;
   const unloaded = unload();
@@ -69,7 +76,7 @@ async function open(next: Choice): Promise<void> {
     status.title = model.info.fallbackReason ?? "";
     element("why", HTMLElement).textContent = status.title;
     if (typeof next === "string")
-      remember("model", next.startsWith("hf:") ? next : new URL(next, location.href).href);
+      await rememberIfListed(next.startsWith("hf:") ? next : new URL(next, location.href).href);
   } catch (error) {
     if (signal.aborted) return;
     showStatus(describe(error), "error");
@@ -89,7 +96,7 @@ function showView(): void {
 /** Only a model that is on this device already starts by itself. */
 async function firstChoice(): Promise<string | undefined> {
   const last = recall<string>("model");
-  if (last && (await store.list()).some(({ source }) => source === last)) return last;
+  if (last && (await rememberIfListed(last))) return last;
   const answer = await fetch(LOCAL_MODEL, { method: "HEAD" }).catch(() => undefined);
   return answer?.ok && !answer.headers.get("content-type")?.includes("html") ? LOCAL_MODEL : undefined;
 }

@@ -5,7 +5,7 @@ use std::{num::NonZero, path::PathBuf};
 use clap::{Args, Parser, Subcommand};
 use minnow_engine::{Result, cache::CacheType, format::TensorType};
 use minnow_runtime::LoadOptions;
-use minnow_toolkit::parity::MAX_TOKENS;
+use minnow_toolkit::{Progress, open::ModelFiles, overwrite::Overwrite, parity::MAX_TOKENS};
 use serde_json::{Value, json};
 
 use crate::{
@@ -32,13 +32,13 @@ pub enum Command {
     Serve(Box<Serve>),
     /// Show a model's metadata, its tensor types and the memory it needs
     Inspect {
-        /// A path, a URL, or hf:owner/repo[:QUANT]
-        model: String,
+        #[command(flatten)]
+        model: ModelName,
     },
     /// Print the token ids of a text, with no BOS and no special tokens
     Tokenize {
-        /// A path, a URL, or hf:owner/repo[:QUANT]
-        model: String,
+        #[command(flatten)]
+        model: ModelName,
         /// The text
         #[arg(long)]
         file: PathBuf,
@@ -56,6 +56,8 @@ pub enum Command {
         /// For an adapter, the checkpoint that it changes [default: the one that it names]
         #[arg(long, value_name = "CHECKPOINT")]
         base: Option<String>,
+        #[command(flatten)]
+        force: Force,
     },
     /// Write a model in smaller types
     Quantize(Quantize),
@@ -73,14 +75,16 @@ pub enum Command {
     Parity(Parity),
     /// Write a model as shards, which download in parallel
     Split {
-        /// A path, a URL, or hf:owner/repo[:QUANT]
-        model: String,
+        #[command(flatten)]
+        model: ModelName,
         /// The start of the shards' paths [default: the model's, less .gguf]
         #[arg(short, long, value_name = "PREFIX")]
         output: Option<PathBuf>,
         /// Such as 50M or 1.5G. A larger tensor gets a shard of its own
         #[arg(long, value_name = "N", default_value = "200M", value_parser = byte_count)]
         max_bytes: u64,
+        #[command(flatten)]
+        force: Force,
     },
     /// Make a key that signs manifests, and print its public half
     Keygen {
@@ -104,6 +108,35 @@ pub enum Command {
     },
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct ModelName {
+    /// A path, a URL, or hf:owner/repo[:QUANT]
+    #[arg(value_name = "MODEL")]
+    pub name: String,
+    /// The SHA-256 that the model's file must have. Give one for each shard
+    #[arg(long, value_name = "HEX", value_delimiter = ',', value_parser = digest)]
+    pub sha256: Vec<String>,
+}
+
+impl ModelName {
+    pub fn find(&self, progress: Progress) -> Result<ModelFiles> {
+        ModelFiles::find_verified(&self.name, &self.sha256, progress)
+    }
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Force {
+    /// Replace a file even if it is of another kind than the output
+    #[arg(long)]
+    force: bool,
+}
+
+impl Force {
+    pub fn overwrite(self) -> Overwrite {
+        if self.force { Overwrite::Anything } else { Overwrite::SameKind }
+    }
 }
 
 #[derive(Args)]
@@ -146,8 +179,8 @@ impl Device {
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Run {
-    /// A path, a URL, or hf:owner/repo[:QUANT]
-    pub model: String,
+    #[command(flatten)]
+    pub model: ModelName,
     /// Without it: a chat at a terminal, or else standard input
     pub prompt: Option<String>,
     /// Continue the prompt as it is, with no chat template
@@ -156,13 +189,13 @@ pub struct Run {
     /// The system message
     #[arg(long, conflicts_with = "raw")]
     pub system: Option<String>,
-    /// 0 is greedy [default: 0.7]
+    /// 0 is greedy [default: the model's, or 0.7]
     #[arg(long, value_name = "T", value_parser = finite)]
     pub temperature: Option<f64>,
-    /// [default: 40]
+    /// [default: the model's, or 40]
     #[arg(long, value_name = "K")]
     pub top_k: Option<u32>,
-    /// [default: 0.95]
+    /// [default: the model's, or 0.95]
     #[arg(long, value_name = "P", value_parser = finite)]
     pub top_p: Option<f64>,
     #[arg(long, value_name = "P", value_parser = finite)]
@@ -229,8 +262,8 @@ pub struct Setup {
 
 #[derive(Args)]
 pub struct Serve {
-    /// A path, a URL, or hf:owner/repo[:QUANT]
-    pub model: String,
+    #[command(flatten)]
+    pub model: ModelName,
     /// On 127.0.0.1. With 0, the system chooses
     #[arg(long, value_name = "N", default_value_t = 8000)]
     pub port: u16,
@@ -258,6 +291,9 @@ pub struct ModelOrShape {
     /// A path, a URL, or hf:owner/repo[:QUANT]
     #[arg(required_unless_present = "shape", conflicts_with_all = ["shape", "kind"])]
     pub model: Option<String>,
+    /// The SHA-256 that the model's file must have. Give one for each shard
+    #[arg(long, value_name = "HEX", value_delimiter = ',', value_parser = digest, conflicts_with = "shape")]
+    pub sha256: Vec<String>,
     /// Use random weights of a known model's size, such as smollm2-360m
     #[arg(long, value_name = "NAME")]
     pub shape: Option<String>,
@@ -295,6 +331,11 @@ pub struct Bench {
 pub fn tensor_type(name: &str) -> std::result::Result<TensorType, String> {
     let names = || TensorType::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
     TensorType::named(name).ok_or_else(|| format!("the types are {}", names()))
+}
+
+fn digest(text: &str) -> std::result::Result<String, &'static str> {
+    let is_digest = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_digest.then(|| text.to_ascii_lowercase()).ok_or("it must be 64 hex digits")
 }
 
 fn named(text: &str) -> std::result::Result<(String, String), &'static str> {

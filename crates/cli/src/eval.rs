@@ -7,10 +7,11 @@ use minnow_engine::Result;
 use minnow_toolkit::{
     Progress,
     eval::{Evaluation, Thresholds},
+    overwrite::FileKind,
 };
 use serde_json::{Value, json};
 
-use crate::args::{Device, finite};
+use crate::args::{Device, Force, ModelName, finite};
 
 /// The exit status when a threshold is missed, so that a script can tell that from an error.
 pub const MISSED: u8 = 3;
@@ -18,8 +19,8 @@ pub const MISSED: u8 = 3;
 #[derive(Args)]
 #[command(group(ArgGroup::new("work").args(["text", "suite"]).required(true).multiple(true)))]
 pub struct Eval {
-    /// A path, a URL, or hf:owner/repo[:QUANT]
-    model: String,
+    #[command(flatten)]
+    model: ModelName,
     /// The text to score
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
@@ -45,6 +46,8 @@ pub struct Eval {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
+    force: Force,
+    #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
     device: Device,
@@ -68,6 +71,7 @@ struct Limits {
 
 impl Eval {
     pub fn run(self, progress: Progress) -> Result<Value> {
+        self.report.iter().try_for_each(|path| self.force.overwrite().check(path, FileKind::Report))?;
         let Limits { min_pass, max_drop, max_perplexity, max_kld } = self.limits;
         let evaluation = Evaluation {
             text: self.text,
@@ -81,7 +85,7 @@ impl Eval {
             options: self.device.options(json!({ "contextLength": self.context }))?,
             locks_memory: self.device.mlock,
         };
-        evaluation.run(&self.model, progress)
+        evaluation.run(&self.model.name, &self.model.sha256, progress)
     }
 }
 

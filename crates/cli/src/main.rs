@@ -17,7 +17,7 @@ use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
     Progress,
     bench::{Benchmark, synthetic_model},
-    convert::{convert_with_base, import_summary},
+    convert::{convert_with_base, import_summary, output_kind},
     devices::{open_gpu, thread_count},
     files::{Output, abandon_outputs_and_exit, read_text},
     inspect::{inspect, tensor_types},
@@ -66,13 +66,16 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut help::command(), "minnow", &mut script);
             return print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS);
         }
-        Command::Inspect { model } => (inspect(&ModelFiles::find(&model, progress)?)?, report::inspection),
+        Command::Inspect { model } => (inspect(&model.find(progress)?)?, report::inspection),
         Command::Tokenize { model, file } => {
             let text = read_text(&file)?;
-            let tokenizer = Tokenizer::new(&ModelFiles::find(&model, progress)?.header()?.metadata)?;
+            let tokenizer = Tokenizer::new(&model.find(progress)?.header()?.metadata)?;
             (json!({ "tokens": tokenizer.encode(&text, false) }), report::tokens)
         }
-        Command::Convert { checkpoint, output, kind, base } => {
+        Command::Convert { checkpoint, output, kind, base, force } => {
+            if force.overwrite().applies_to(&output) {
+                force.overwrite().check(&output, output_kind(&checkpoint, progress)?)?;
+            }
             let header = convert_with_base(&checkpoint, base.as_deref(), &output, kind, progress)?;
             let mut result = written(&output);
             result["type"] = kind.unwrap_or(TensorType::F16).name().into();
@@ -93,11 +96,11 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             let threads = thread_count(&LoadOptions::default());
             (parity(&files, open_gpu(true), args.tokens.into(), threads, progress)?, report::parity)
         }
-        Command::Split { model, output, max_bytes } => {
-            let files = ModelFiles::find(&model, progress)?;
+        Command::Split { model, output, max_bytes, force } => {
+            let files = model.find(progress)?;
             let prefix = output.or_else(|| files.prefix());
             let prefix = prefix.ok_or_else(|| error!(InvalidArgument, "name the shards with --output"))?;
-            let paths = split(&files, &prefix, max_bytes, progress)?;
+            let paths = split(&files, &prefix, max_bytes, force.overwrite(), progress)?;
             (json!({ "shards": paths.iter().map(|path| written(path)).collect::<Vec<_>>() }), report::shards)
         }
         Command::Keygen { output } => {
@@ -128,7 +131,7 @@ fn find_or_make(args: &args::ModelOrShape, progress: Progress) -> Result<(ModelF
         Some(file) => file.flushed_path()?.to_string_lossy().into_owned(),
         None => args.model.clone().unwrap_or_default(),
     };
-    Ok((ModelFiles::find(&name, progress)?, synthetic))
+    Ok((ModelFiles::find_verified(&name, &args.sha256, progress)?, synthetic))
 }
 
 fn bench(args: &args::Bench, progress: Progress) -> Result<Value> {

@@ -10,14 +10,14 @@ use minnow_runtime::{Event, Model, Reply, Request};
 use minnow_toolkit::{
     Progress,
     files::{read_json, read_text},
-    open::ModelFiles,
-    session::SavedSession,
+    open::{ModelFiles, shown_name},
+    session::{History, SavedSession},
     system,
 };
 use serde_json::{Value, json};
 
 use crate::{
-    args::{Run, Setup},
+    args::{ModelName, Run, Setup},
     terminal::print,
 };
 
@@ -25,15 +25,9 @@ pub struct Chat {
     args: Run,
     options: Value,
     model: Model,
-    history: Vec<Value>,
+    /// With a session, only the turns that could not be saved. Its file has the rest.
+    history: History,
     session: Option<SavedSession>,
-}
-
-fn system_messages(messages: &[Value]) -> usize {
-    messages
-        .iter()
-        .take_while(|message| message["role"] == "system" || message["role"] == "developer")
-        .count()
 }
 
 /// The id of the last reply's first call that has no result yet.
@@ -48,7 +42,7 @@ fn input_error(cause: io::Error) -> minnow_engine::Error {
 
 /// `adapters` are names and files.
 pub fn open_model(
-    name: &str,
+    name: &ModelName,
     setup: &Setup,
     max_concurrent: Option<u32>,
     adapters: &[(String, String)],
@@ -65,7 +59,7 @@ pub fn open_model(
     let draft = draft.map(|name| ModelFiles::find(name, progress)).transpose()?;
     let adapters: Vec<_> =
         adapters.iter().map(|(_, file)| ModelFiles::find(file, progress)).collect::<Result<_>>()?;
-    let model = ModelFiles::find(name, progress)?.open(&options, draft.as_ref(), &adapters)?;
+    let model = name.find(progress)?.open(&options, draft.as_ref(), &adapters)?;
     model.parts.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
     if setup.device.mlock {
         system::lock_memory()?;
@@ -94,23 +88,18 @@ impl Chat {
                 name => json!({ "name": name }),
             }),
             "thinking": args.thinking,
-            "adapter": args.adapter,
+            "adapter": args.adapter.as_deref().map(shown_name),
             "overflow": args.overflow,
         });
         // Checked before a download that may be long.
         Request::from_json(&json!(""), &options, 0)?;
-        let session = args.session.clone().map(SavedSession);
-        let mut history = session.as_ref().map_or(Ok(Vec::new()), SavedSession::messages)?;
-        if let Some(text) = &args.system {
-            history.splice(..system_messages(&history), [json!({ "role": "system", "content": text })]);
-        }
-        let adapters: Vec<_> = args.adapter.iter().map(|file| (file.clone(), file.clone())).collect();
-        let mut model = open_model(&args.model, &args.setup, None, &adapters, progress)?;
+        let session = args.session.as_deref().map(SavedSession::open).transpose()?;
+        let adapters: Vec<_> = args.adapter.iter().map(|file| (shown_name(file), file.clone())).collect();
+        let model = open_model(&args.model, &args.setup, None, &adapters, progress)?;
         if let (false, Err(cause)) = (args.raw, &model.parts.template) {
             return Err(error!(Template, "{cause} (here, --raw and --chat-template do that)"));
         }
-        session.iter().try_for_each(|session| session.restore(&mut model))?;
-        Ok(Self { args, options, model, history, session })
+        Ok(Self { args, options, model, history: History::default(), session })
     }
 
     pub fn run(mut self, json: bool) -> Result<()> {
@@ -135,14 +124,28 @@ impl Chat {
     }
 
     fn answer(&mut self, text: &str, json: bool) -> Result<Reply> {
-        let mut messages = self.history.clone();
-        messages.push(match unanswered_call(&messages) {
+        // Held until the turn is saved, and read only now, since other processes may share the file.
+        let session = self.session.as_ref().map(SavedSession::lock).transpose()?;
+        let mut history = self.history.clone();
+        if let Some(session) = &session {
+            let unsaved = std::mem::replace(&mut history, session.restore(&mut self.model)?);
+            history.messages.extend(unsaved.messages);
+        }
+        if let Some(text) = &self.args.system {
+            history
+                .messages
+                .splice(..history.system_messages(), [json!({ "role": "system", "content": text })]);
+        }
+        if self.args.overflow == "error" {
+            history.dropped = 0;
+        }
+        history.messages.push(match unanswered_call(&history.messages) {
             Some(id) => json!({ "role": "tool", "content": text, "toolCallId": id }),
             None => json!({ "role": "user", "content": text }),
         });
-        let input = if self.args.raw { json!({ "prompt": text }) } else { json!(messages) };
+        let input = if self.args.raw { json!({ "prompt": text }) } else { history.prompt() };
         let request = Request::from_json(&input, &self.options, RandomState::new().hash_one(0))?;
-        let reply = self.model.generate_with(0, request, |event| match event {
+        let mut reply = self.model.generate_with(0, request, |event| match event {
             Event::Token(_, piece) if !json => print(piece),
             Event::Reasoning(_, piece) if !json => {
                 eprint!("{piece}");
@@ -150,16 +153,35 @@ impl Chat {
             }
             _ => Ok(()),
         })?;
+        let has_dropped_more = reply.dropped_messages > 0;
+        history.dropped += reply.dropped_messages;
+        reply.dropped_messages = history.dropped;
+        history.messages.push(reply.to_message());
+
+        // Before the last output, since a closed pipe ends the process.
+        let saved = session.as_ref().map(|session| session.save(&self.model, &history));
+        match &saved {
+            None => self.history = history.clone(),
+            Some(Ok(())) => self.history = History::default(),
+            Some(Err(_)) => {
+                self.history.messages.extend_from_slice(&history.messages[history.messages.len() - 2..])
+            }
+        }
         let calls: String = reply.tool_calls.iter().map(|call| format!("{}\n", call.to_json())).collect();
         let end = if reply.text.is_empty() && !calls.is_empty() { "" } else { "\n" };
         print(&if json { format!("{}\n", reply.to_json()) } else { format!("{end}{calls}") })?;
-        let system = system_messages(&messages);
-        messages.drain(system..system + reply.dropped_messages);
-        messages.push(reply.to_message());
-        self.history = messages;
-        self.session
-            .iter()
-            .try_for_each(|session| session.save(&mut self.model, &self.history, &self.options))?;
+        if has_dropped_more && !json {
+            eprintln!(
+                "minnow: the context is full, so the model no longer sees the {} oldest messages",
+                history.dropped
+            );
+        }
+        saved.transpose()?;
+        if let Some(Err(error)) =
+            session.map(|session| session.save_cache(&mut self.model, &history, &self.options))
+        {
+            eprintln!("minnow: the turn is saved, but its cache is not: {error}");
+        }
         Ok(reply)
     }
 }

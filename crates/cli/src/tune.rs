@@ -17,11 +17,12 @@ use minnow_toolkit::{
     Progress,
     corpus::{Calibration, LEAST_CALIBRATION},
     devices::thread_count,
-    finetune::Training,
+    finetune::{Training, checkpoint_path},
     math::Workers,
     merge::merge,
     open::ModelFiles,
     original::Original,
+    overwrite::FileKind,
     prune::{Kind, Pruning},
     quantize::{MIXES, Method, Mix, Quantization, Size},
     system::peak_memory_bytes,
@@ -29,17 +30,19 @@ use minnow_toolkit::{
 use serde_json::{Value, json};
 
 use crate::{
-    args::{byte_count, finite, tensor_type},
+    args::{Force, ModelName, byte_count, finite, tensor_type},
     written,
 };
 
 #[derive(Args)]
 pub struct Job {
-    /// A path, a URL, or hf:owner/repo[:QUANT]
-    model: String,
+    #[command(flatten)]
+    model: ModelName,
     /// The GGUF file to write
     #[arg(short, long)]
     output: PathBuf,
+    #[command(flatten)]
+    force: Force,
     /// [default: one for each core, up to 8]
     #[arg(long, value_name = "N")]
     threads: Option<u32>,
@@ -49,12 +52,14 @@ impl Job {
     /// Adds the file's path and size to what `work` reports.
     fn run(
         &self,
+        kind: FileKind,
         progress: Progress,
         work: impl FnOnce(&Original, &Path, &Workers, Progress) -> Result<Value>,
     ) -> Result<Value> {
+        self.force.overwrite().check(&self.output, kind)?;
         let workers =
             Workers::spawn(thread_count(&LoadOptions::from_json(&json!({ "threads": self.threads }))?));
-        let original = Original::open(ModelFiles::find(&self.model, progress)?)?;
+        let original = Original::open(self.model.find(progress)?)?;
         let (details, mut result) =
             (work(&original, &self.output, &workers, progress)?, written(&self.output));
         details.as_object().into_iter().flatten().for_each(|(key, value)| result[key] = value.clone());
@@ -104,6 +109,9 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn run(self, progress: Progress) -> Result<Value> {
+        if let Some(path) = &self.save_imatrix {
+            self.job.force.overwrite().check(path, FileKind::ImportanceMatrix)?;
+        }
         let quantization = Quantization {
             size: self.max_bytes.map_or(Size::Mix(self.mix), Size::MaxBytes),
             method: self.method,
@@ -111,7 +119,7 @@ impl Quantize {
             imatrix: self.imatrix,
             save_imatrix: self.save_imatrix,
         };
-        self.job.run(progress, |original, target, workers, progress| {
+        self.job.run(FileKind::Model, progress, |original, target, workers, progress| {
             quantization.run(original, target, workers, progress)
         })
     }
@@ -144,7 +152,7 @@ impl Prune {
         let calibration = self.sample.of(&self.calibration, 32768);
         let pruning =
             Pruning { ratio: self.ratio, kinds: self.kinds, multiple: self.multiple.get(), calibration };
-        self.job.run(progress, |original, target, workers, progress| {
+        self.job.run(FileKind::Model, progress, |original, target, workers, progress| {
             pruning.run(original, target, workers, progress)
         })
     }
@@ -207,6 +215,9 @@ pub struct Finetune {
 
 impl Finetune {
     pub fn run(self, progress: Progress) -> Result<Value> {
+        if self.restart {
+            self.job.force.overwrite().check(&checkpoint_path(&self.job.output), FileKind::Checkpoint)?;
+        }
         let training = Training {
             data: self.data,
             teacher: self
@@ -229,8 +240,9 @@ impl Finetune {
             save_every: Duration::from_secs(self.save_every),
             restarts: self.restart,
         };
-        self.job
-            .run(progress, |base, target, workers, progress| training.run(base, target, workers, progress))
+        self.job.run(FileKind::Adapter, progress, |base, target, workers, progress| {
+            training.run(base, target, workers, progress)
+        })
     }
 }
 
@@ -248,7 +260,7 @@ pub struct Merge {
 impl Merge {
     pub fn run(self, progress: Progress) -> Result<Value> {
         let adapter = ModelFiles::find(&self.adapter, progress)?;
-        self.job.run(progress, |original, target, workers, progress| {
+        self.job.run(FileKind::Model, progress, |original, target, workers, progress| {
             merge((original, &adapter), target, self.kind, workers, progress)
         })
     }

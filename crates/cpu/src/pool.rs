@@ -123,7 +123,7 @@ unsafe impl Send for Shared {}
 
 impl Shared {
     /// Does a thread's own portion, and then what is left of the others'.
-    fn drain(&self, thread: usize) {
+    fn drain(&self, thread: usize, before_items: impl Fn()) {
         let offer = &self.offer.0;
         for owner in (thread..self.portions.len()).chain(0..thread) {
             let mut finished = 0;
@@ -131,6 +131,7 @@ impl Shared {
                 self.portions[owner].0.claim(owner == thread, offer.grain.load(Relaxed).max(1))
             {
                 finished += items.len();
+                before_items();
                 // SAFETY: these items are unfinished, so `for_each` has not returned and the body is alive.
                 // A thread that woke for an earlier loop has still claimed items of this one.
                 if let Some(body) = unsafe { (*offer.body.get()).map(|body| &*body) }
@@ -159,13 +160,13 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// Works until the pool and its clones are dropped.
-    pub fn run(self) {
+    /// Works until the pool and its clones are dropped. It calls `before_items` each time it has claimed some.
+    pub fn run(self, before_items: impl Fn()) {
         let (offer, mut seen) = (&self.shared.offer.0, 0);
         while !offer.closed.load(SeqCst) {
             self.shared.work.0.wait(|| offer.serial.load(SeqCst) != seen || offer.closed.load(SeqCst));
             seen = offer.serial.load(SeqCst);
-            self.shared.drain(self.thread);
+            self.shared.drain(self.thread, &before_items);
         }
     }
 }
@@ -184,7 +185,7 @@ impl Pool {
     pub fn spawn(threads: usize) -> Self {
         let (pool, helpers) = Self::new(threads);
         for helper in helpers {
-            drop(thread::Builder::new().name("minnow".into()).spawn(|| helper.run()));
+            drop(thread::Builder::new().name("minnow".into()).spawn(|| helper.run(|| ())));
         }
         pool
     }
@@ -215,7 +216,7 @@ impl Pool {
         }
         shared.offer.0.serial.fetch_add(1, SeqCst);
         shared.work.0.notify();
-        shared.drain(0);
+        shared.drain(0, || ());
         shared.done.0.wait(|| shared.unfinished.0.load(SeqCst) == 0);
         assert!(!shared.panicked.load(Relaxed), "a kernel panicked");
     }

@@ -3,7 +3,13 @@
 use minnow_engine::{Result, bail, ensure, error, gguf::shard_names};
 use serde_json::Value;
 
-const HUB: &str = "https://huggingface.co";
+use crate::urls::without_secrets;
+
+/// The hub's own address. `HF_ENDPOINT` names another.
+pub const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+
+/// Repositories keep draft heads for speculative decoding beside the model, with these before their names or as their folder.
+const DRAFT_HEADS: [&str; 3] = ["mtp", "eagle3", "dflash"];
 
 /// Tried in order when a name gives no type and the repository has several.
 const PREFERRED: &[&str] = &["Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16"];
@@ -23,18 +29,31 @@ pub struct HubName {
 }
 
 /// The files of a repository at one commit.
+#[derive(Clone)]
 pub struct Listing {
-    pub repository: String,
-    pub commit: String,
-    pub files: Vec<String>,
+    repository: String,
+    files: Vec<HubFile>,
+}
+
+#[derive(Clone, Debug)]
+pub struct HubFile {
+    pub path: String,
+    /// Pinned to the commit, so that all shards are of one upload.
+    pub url: String,
+    pub size: Option<u64>,
+    /// The hub gives it for a large file.
+    pub sha256: Option<String>,
+    /// The SHA-1 of the file as a git blob, for a small one.
+    pub blob_id: Option<String>,
 }
 
 impl HubName {
     /// Gives `None` for text that does not start with `hf:`.
     pub fn parse(text: &str) -> Result<Option<Self>> {
         let Some(name) = text.strip_prefix("hf:") else { return Ok(None) };
+        let shown = without_secrets(text);
         let malformed =
-            || error!(InvalidArgument, "\"{text}\" should be hf:owner/repo[@revision][:QUANT or /file]");
+            || error!(InvalidArgument, "\"{shown}\" should be hf:owner/repo[@revision][:QUANT or /file]");
         let (owner, rest) = name.split_once('/').ok_or_else(malformed)?;
         let (versioned, choice) = match rest.find([':', '/']).map(|at| rest.split_at(at)) {
             None => (rest, Choice::Any),
@@ -47,69 +66,87 @@ impl HubName {
             word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
                 && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         };
-        if ![owner, repo, revision].into_iter().all(is_word) {
+        if ![owner, repo, revision].into_iter().all(is_word) || name.contains('?') {
             return Err(malformed());
         }
         Ok(Some(Self { repository: format!("{owner}/{repo}"), revision: revision.into(), choice }))
     }
 
-    /// Whether a hub token may be sent to `url`.
-    pub fn is_hub_url(url: &str) -> bool {
-        url.strip_prefix(HUB).is_some_and(|path| path.starts_with('/'))
-    }
-
     /// Where to fetch the JSON that [`listing`](Self::listing) reads.
-    pub fn listing_url(&self) -> String {
-        format!("{HUB}/api/models/{}/revision/{}", self.repository, self.revision)
+    pub fn listing_url(&self, endpoint: &str) -> String {
+        format!("{endpoint}/api/models/{}/revision/{}?blobs=true", self.repository, self.revision)
     }
 
-    pub fn listing(&self, json: &str) -> Result<Listing> {
+    pub fn listing(&self, endpoint: &str, json: &str) -> Result<Listing> {
+        let hex = |value: &Value| {
+            let is_hex = |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+            value.as_str().filter(is_hex).map(str::to_ascii_lowercase)
+        };
+        // Hosts use these names as paths.
+        let is_plain = |name: &&str| {
+            name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':']))
+        };
         let read = || {
             let answer: Value = serde_json::from_str(json).ok()?;
-            let commit = answer["sha"]
-                .as_str()
-                .filter(|sha| !sha.is_empty() && sha.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-            let names = answer["siblings"].as_array()?.iter().filter_map(|file| file["rfilename"].as_str());
-            // Hosts use these names as paths.
-            let is_plain = |name: &&str| {
-                name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':']))
+            let commit = hex(&answer["sha"])?;
+            let file = |sibling: &Value| {
+                let path = sibling["rfilename"].as_str().filter(is_plain)?;
+                Some(HubFile {
+                    path: path.into(),
+                    url: format!("{endpoint}/{}/resolve/{commit}/{}", self.repository, escape_path(path)),
+                    size: sibling["lfs"]["size"].as_u64().or(sibling["size"].as_u64()),
+                    sha256: hex(&sibling["lfs"]["sha256"]),
+                    // A large file's blob is only a pointer to it.
+                    blob_id: hex(&sibling["blobId"]).filter(|_| sibling["lfs"].is_null()),
+                })
             };
-            let files = names.filter(is_plain).map(str::to_owned).collect();
-            Some(Listing { repository: self.repository.clone(), commit: commit.into(), files })
+            let files = answer["siblings"].as_array()?.iter().filter_map(file).collect();
+            Some(Listing { repository: self.repository.clone(), files })
         };
         read().ok_or_else(|| error!(Http, "the hub's answer for {} is not a list of files", self.repository))
     }
 }
 
+/// Whether a file is a model or its first shard, and not something that goes beside one.
+fn is_model(path: &str) -> bool {
+    let lower = path.to_ascii_lowercase();
+    let is_draft_head = lower.split('/').any(|part| {
+        DRAFT_HEADS
+            .iter()
+            .any(|head| part.strip_prefix(head).is_some_and(|rest| rest.is_empty() || rest.starts_with('-')))
+    });
+    lower.ends_with(".gguf")
+        && !lower.contains("mmproj")
+        && !lower.contains("imatrix.gguf")
+        && !is_draft_head
+        && shard_names(path)[0] == path
+}
+
 impl Listing {
-    /// Pinned to the commit, so that all shards are of one upload.
-    pub fn url(&self, file: &str) -> String {
-        format!("{HUB}/{}/resolve/{}/{}", self.repository, self.commit, escape_path(file))
+    pub fn file(&self, path: &str) -> Option<&HubFile> {
+        self.files.iter().find(|file| file.path == path)
     }
 
     /// The shards of the GGUF model that `choice` stands for.
-    pub fn choose(&self, choice: &Choice) -> Result<Vec<String>> {
+    pub fn choose(&self, choice: &Choice) -> Result<Vec<&HubFile>> {
         let repository = &self.repository;
-        let is_model = |name: &&String| {
-            let lower = name.to_ascii_lowercase();
-            lower.ends_with(".gguf")
-                && !lower.contains("mmproj")
-                && !lower.contains("imatrix.gguf")
-                && shard_names(name)[0] == **name
-        };
-        let models: Vec<&String> = self.files.iter().filter(is_model).collect();
+        let models: Vec<&String> =
+            self.files.iter().map(|file| &file.path).filter(|path| is_model(path)).collect();
         // Of "Q4_0" and "Q4_0_4_4", only the first is a Q4_0; of equals, the plainest name wins.
         let of_type = |quant: &str| {
             models.iter().copied().filter(|name| has_type(name, quant)).min_by_key(|name| name.len())
         };
         let found = match choice {
-            Choice::File(file) => self.files.iter().find(|name| *name == file),
+            Choice::File(file) => self.file(file).map(|file| &file.path),
             Choice::Quant(quant) => of_type(quant),
             Choice::Any if models.len() == 1 => Some(models[0]),
             Choice::Any => PREFERRED.iter().find_map(|quant| of_type(quant)),
         };
         if let Some(name) = found {
-            return Ok(shard_names(name));
+            let find = |shard: &String| {
+                self.file(shard).ok_or_else(|| error!(CorruptModel, "{repository} lacks the shard {shard}"))
+            };
+            return shard_names(name).iter().map(find).collect();
         }
         ensure!(
             !models.is_empty(),
@@ -133,12 +170,6 @@ pub fn escape_path(path: &str) -> String {
         _ => format!("%{byte:02X}"),
     };
     path.bytes().map(escape).collect()
-}
-
-/// Given the URL of any shard, those of all. They share its query.
-pub fn shard_urls(url: &str) -> Vec<String> {
-    let (path, query) = url.split_at(url.find(['?', '#']).unwrap_or(url.len()));
-    shard_names(path).into_iter().map(|path| path + query).collect()
 }
 
 fn has_type(name: &str, quant: &str) -> bool {

@@ -1,7 +1,47 @@
 //! Writes a grammar in Lark's syntax, with llguidance's additions.
 
 use minnow_engine::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+
+/// Of a whole grammar, and so of any schema or list of tools in it.
+const MAX_BYTES: usize = 256 << 10;
+/// The time to compile an object grows with the square of its properties, and faster still with its patterns.
+const MAX_NAMES: [(&str, usize); 3] = [("properties", 1000), ("required", 1000), ("patternProperties", 64)];
+
+fn ensure_size(bytes: usize) -> Result<()> {
+    ensure!(
+        bytes <= MAX_BYTES,
+        Schema,
+        "the schema, regex, grammar or tools are over {} KiB",
+        MAX_BYTES >> 10
+    );
+    Ok(())
+}
+
+/// How many names `keyword` lists, at any depth: `allOf` and `$ref` can gather them all in one object.
+fn count_names(schema: &Value, keyword: &str) -> usize {
+    match schema {
+        Value::Array(items) => items.iter().map(|item| count_names(item, keyword)).sum(),
+        Value::Object(fields) => {
+            let own = schema[keyword].as_object().map(Map::len).or(schema[keyword].as_array().map(Vec::len));
+            own.unwrap_or(0) + fields.values().map(|field| count_names(field, keyword)).sum::<usize>()
+        }
+        _ => 0,
+    }
+}
+
+/// Refuses a schema, or a list of tools, that would take long to compile. This takes time in step with its size.
+pub fn ensure_within_limits(schema: &Value) -> Result<()> {
+    for (keyword, most) in MAX_NAMES {
+        let count = count_names(schema, keyword);
+        ensure!(
+            count <= most,
+            Schema,
+            "the schema or tools have {count} names in {keyword}, and the limit is {most}"
+        );
+    }
+    ensure_size(schema.to_string().len())
+}
 
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string()
@@ -73,6 +113,8 @@ impl Lark {
     }
 
     pub fn json(&mut self, schema: &Value) -> Result<String> {
+        // Some formats repeat a tool's definitions for each of its parameters.
+        ensure_size(self.text.len())?;
         check(schema, true)?;
         let mut schema = if schema.is_object() { schema.clone() } else { json!({ "allOf": [schema] }) };
         // With free white space, a small model can pad for ever. This also replaces any setting that relaxes the checks.

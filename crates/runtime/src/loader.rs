@@ -22,7 +22,9 @@ use minnow_engine::{
 
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
-use crate::{ChatTemplate, Devices, LoadOptions, MemoryPlan, Placement, placement::Placer};
+use crate::{
+    ChatTemplate, Devices, LoadOptions, MemoryPlan, Placement, placement::Placer, sampling::SamplingOverrides,
+};
 
 /// Small enough to stay in the processor's cache between the read and the repacking.
 const WINDOW_BYTES: usize = 1 << 20;
@@ -43,6 +45,10 @@ pub struct Parts {
     pub tokenizer: Tokenizer,
     /// A model whose template is missing or broken still takes plain prompts.
     pub template: Result<ChatTemplate>,
+    /// What the file advises.
+    pub sampling: SamplingOverrides,
+    /// Whether the warm-up, if there was one, gave NaN or infinity. Finite weights can still overflow.
+    pub has_overflowed: bool,
     pub architecture: &'static str,
     pub parameters: u64,
     pub weight_bytes: u64,
@@ -93,6 +99,8 @@ struct Filling {
     fingerprints: Vec<u64>,
     /// What is left to run once the weights are in, last first.
     warm_up: Vec<Batch>,
+    /// Whether the back end has one of those.
+    is_warming_up: bool,
 }
 
 enum Stage {
@@ -256,6 +264,7 @@ fn prepare(
         (header.parameters(), spec.architecture, spec.pooling(), Plan::new(&spec));
     let check =
         (options.wants_gpu() && devices.gpu.is_ok()).then(|| arch::miniature(&header, &spec)).transpose()?;
+    let sampling = SamplingOverrides::of_file(&header.metadata);
     drop(header);
     let (weight_bytes, needs, sources) =
         (plan.weight_bytes(), plan.cache_needs(), mem::take(&mut spec.sources));
@@ -266,6 +275,8 @@ fn prepare(
         backend,
         tokenizer,
         template,
+        sampling,
+        has_overflowed: false,
         architecture,
         parameters,
         weight_bytes,
@@ -279,7 +290,16 @@ fn prepare(
     let fingerprints = vec![0; 1 + options.adapters.len()];
     let weights = sources.into_iter().enumerate().map(|(id, source)| (id, plan.weights[id], source));
     let weights = weights.filter(|(_, weight, _)| weight.rows > 0).collect();
-    Ok(Stage::Weights(Box::new(Filling { parts, placer, weights, next: 0, row: 0, fingerprints, warm_up })))
+    Ok(Stage::Weights(Box::new(Filling {
+        parts,
+        placer,
+        weights,
+        next: 0,
+        row: 0,
+        fingerprints,
+        warm_up,
+        is_warming_up: false,
+    })))
 }
 
 /// A token, so that a GPU has had all of the weights and run its shaders before it is trusted. In a browser the
@@ -325,9 +345,14 @@ impl Filling {
     fn settle(&mut self, waker: &Waker) -> Poll<Result<()>> {
         loop {
             ready!(self.parts.backend.poll(waker))?;
+            if mem::take(&mut self.is_warming_up) {
+                self.parts.has_overflowed =
+                    !self.parts.backend.logits(0).iter().all(|logit| logit.is_finite());
+            }
             let is_whole = self.next == self.weights.len();
             let Some(batch) = self.warm_up.pop_if(|_| is_whole) else { return Poll::Ready(Ok(())) };
             self.parts.backend.submit(batch)?;
+            self.is_warming_up = true;
         }
     }
 
@@ -336,6 +361,7 @@ impl Filling {
         self.placer.retreat(self.parts.placement.gpu_layers, cause)?;
         (self.parts.placement, self.parts.backend) = self.placer.place()?;
         self.fingerprints.fill(0);
+        self.is_warming_up = false;
         (self.next, self.row, self.warm_up) = (0, 0, warm_up(&self.parts.placement));
         Ok(())
     }

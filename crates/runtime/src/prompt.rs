@@ -1,12 +1,40 @@
 //! Turns a request's input into tokens, and drops old turns until they fit.
 
-use minnow_engine::{Result, Token, ensure, tokenizer::Tokenizer};
+use minnow_engine::{Error, Result, Token, ensure, error, tokenizer::Tokenizer};
 
 use crate::{Input, Message, Parts, Request};
 
 /// The share of the context that is kept for a reply whose length is not given, and the most that is kept for any.
 const USUAL_REPLY: usize = 4;
 const LONGEST_REPLY: usize = 2;
+
+/// Any context may be offered this much text, since a template may leave some of it out.
+const LEAST_TEXT_LIMIT: usize = 1 << 20;
+/// What a message counts for beside its text. This bounds their number too.
+const MESSAGE_BYTES: usize = 32;
+
+/// The most bytes of text in a prompt. More cannot fit the context, so they are refused before they are tokenized.
+pub fn text_limit(parts: &Parts) -> usize {
+    let context = parts.placement.context_length;
+    context.saturating_mul(parts.tokenizer.longest_token_bytes).max(LEAST_TEXT_LIMIT)
+}
+
+pub fn too_much_text(parts: &Parts) -> Error {
+    error!(
+        ContextOverflow,
+        "the input has over {} bytes of text, which cannot fit a context of {}; shorten it",
+        text_limit(parts),
+        parts.placement.context_length
+    )
+}
+
+fn bytes_of(message: &Message) -> usize {
+    let calls = message.tool_calls.iter().map(|call| call.name.len() + call.arguments.to_string().len());
+    MESSAGE_BYTES
+        + message.content.len()
+        + message.reasoning.as_ref().map_or(0, String::len)
+        + calls.sum::<usize>()
+}
 
 pub struct Prompter<'a> {
     pub parts: &'a Parts,
@@ -47,7 +75,13 @@ impl Prompter<'_> {
 
     /// The prompt, and how many messages were dropped after the system's.
     pub fn fitted(&self) -> Result<(Vec<Token>, usize)> {
-        let (mut fitted, context) = ((self.whole()?, 0), self.parts.placement.context_length);
+        let context = self.parts.placement.context_length;
+        let bytes = match &self.request.input {
+            Input::Tokens(_) => 0,
+            Input::Prompt(text) => text.len(),
+            Input::Messages(messages) => messages.iter().map(bytes_of).sum(),
+        };
+        let mut fitted = if bytes <= text_limit(self.parts) { Some((self.whole()?, 0)) } else { None };
         let reply = self
             .request
             .settings
@@ -56,10 +90,11 @@ impl Prompter<'_> {
             .min(context / LONGEST_REPLY)
             .max(1);
         if let (Input::Messages(messages), true) = (&self.request.input, self.request.drops_turns)
-            && fitted.0.len() > context - reply
+            && fitted.as_ref().is_none_or(|(tokens, _)| tokens.len() > context - reply)
         {
-            fitted = self.without_oldest(messages, context - reply)?.unwrap_or(fitted);
+            fitted = self.without_oldest(messages, context - reply)?.or(fitted);
         }
+        let fitted = fitted.ok_or_else(|| too_much_text(self.parts))?;
         ensure!(!fitted.0.is_empty(), InvalidArgument, "the prompt is empty");
         ensure!(
             fitted.0.len() < context,
@@ -76,7 +111,13 @@ impl Prompter<'_> {
         let (system, turns) =
             messages.split_at(messages.iter().take_while(|message| message.is_system()).count());
         let from = |first: usize| Result::Ok((self.of_messages(&[system, &turns[first..]].concat())?, first));
-        let starts: Vec<_> = (1..turns.len()).filter(|&first| turns[first].role == "user").collect();
+        let mut bytes: usize = system.iter().map(bytes_of).sum();
+        let within_limit = turns.iter().rev().take_while(|message| {
+            bytes += bytes_of(message);
+            bytes <= text_limit(self.parts)
+        });
+        let earliest = (turns.len() - within_limit.count()).max(1);
+        let starts: Vec<_> = (earliest..turns.len()).filter(|&first| turns[first].role == "user").collect();
         let Some(&last) = starts.last() else { return Ok(None) };
         let least = from(last)?.0.len();
         let wanted = least + limit.saturating_sub(least) / 2;

@@ -9,6 +9,8 @@ use serde_json::Value;
 use crate::{
     Message,
     fields::{ANY, Fields, one_or_more, whole, wrong},
+    lark::ensure_within_limits,
+    sampling::SamplingOverrides,
     tools::Tools,
 };
 
@@ -82,7 +84,11 @@ impl Shape {
             InvalidArgument,
             "give only one of schema, regex and grammar"
         );
-        Ok(shapes.into_iter().flatten().next())
+        let shape = shapes.into_iter().flatten().next();
+        if let Some(Self::Schema(schema)) = &shape {
+            ensure_within_limits(schema)?;
+        }
+        Ok(shape)
     }
 }
 
@@ -90,6 +96,8 @@ impl Shape {
 pub struct Request {
     pub input: Input,
     pub settings: Settings,
+    /// These go over the model's own, and both over those in `settings`.
+    pub sampling: SamplingOverrides,
     /// Passed to the template as `enable_thinking`.
     pub thinking: Option<bool>,
     pub cache_prompt: bool,
@@ -105,6 +113,7 @@ impl Request {
         Self {
             input,
             settings,
+            sampling: SamplingOverrides::default(),
             thinking: None,
             cache_prompt: true,
             shape: None,
@@ -123,19 +132,13 @@ impl Request {
     pub fn from_json(input: &Value, options: &Value, random_seed: u64) -> Result<Self> {
         let input = Input::from_json(input)?;
         let mut fields = Fields::new(options, "the options", "option")?;
-        let default = Sampling::default();
+        let overrides = SamplingOverrides::of_request(&mut fields)?;
         let sampling = Sampling {
-            temperature: fields.number("temperature", 0.0..=100.0)?.unwrap_or(default.temperature),
-            top_k: fields.count("topK", 0..=ANY)?.unwrap_or(default.top_k),
-            top_p: fields.number("topP", 0.0..=1.0)?.unwrap_or(default.top_p),
-            min_p: fields.number("minP", 0.0..=1.0)?.unwrap_or(default.min_p),
-            repeat_penalty: fields.number("repeatPenalty", 0.01..=100.0)?.unwrap_or(default.repeat_penalty),
-            presence_penalty: fields.number("presencePenalty", -100.0..=100.0)?.unwrap_or(0.0),
-            frequency_penalty: fields.number("frequencyPenalty", -100.0..=100.0)?.unwrap_or(0.0),
             logit_bias: fields
                 .read("logitBias", "a map of token ids to numbers", biases)?
                 .unwrap_or_default(),
             seed: fields.read("seed", "a whole number", whole)?.map_or(random_seed, |seed| seed as u64),
+            ..Sampling::default()
         };
         let stops = |value: &Value| {
             one_or_more(value, |text| (1..=MAX_STOP_BYTES).contains(&text.len()).then(|| text.to_owned()))
@@ -153,6 +156,7 @@ impl Request {
         let request = Self {
             input,
             settings,
+            sampling: overrides,
             thinking: fields.flag("thinking")?,
             cache_prompt: fields.flag("cachePrompt")?.unwrap_or(true),
             shape: Shape::read(&mut fields)?,

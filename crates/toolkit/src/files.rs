@@ -84,6 +84,11 @@ pub fn ensure_distinct<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a P
     Ok(())
 }
 
+/// The file that a symbolic link names, or else the path as it is.
+pub fn follow_link(path: &Path) -> PathBuf {
+    path.canonicalize().ok().filter(|_| path.is_symlink()).unwrap_or_else(|| path.to_owned())
+}
+
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut output = Output::create(path)?;
     output.write(bytes)?;
@@ -113,21 +118,43 @@ pub struct Output {
 }
 
 impl Output {
+    /// A file that it replaces keeps its permissions, and a symbolic link stays one.
     pub fn create(target: &Path) -> Result<Self> {
-        let is_replaceable = fs::metadata(target).map_or(true, |existing| existing.is_file());
+        Self::with_mode(target, 0o666)
+    }
+
+    /// The same, but a new file is for its owner alone.
+    pub fn create_private(target: &Path) -> Result<Self> {
+        Self::with_mode(target, 0o600)
+    }
+
+    /// `mode` is that of a new file on Unix, less the umask.
+    fn with_mode(target: &Path, mode: u32) -> Result<Self> {
+        let existing = fs::metadata(target).ok();
+        let is_replaceable = existing.as_ref().is_none_or(fs::Metadata::is_file);
         ensure!(is_replaceable, InvalidArgument, "cannot write {}: it is not a file", target.display());
+        let target = follow_link(target);
+        let failed = |cause: io::Error| io_error("write", &target)(cause.kind().into());
         let folder =
             target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let mut builder = tempfile::Builder::new();
         builder.prefix(".minnow-").suffix(".part");
-        // As any new file gets, less the umask.
         #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(if existing.is_some() {
+            0o600
+        } else {
+            mode
+        }));
+        #[cfg(not(unix))]
+        let _ = mode;
         let mut paths = unfinished();
-        let file =
-            builder.tempfile_in(folder).map_err(|cause| io_error("write", target)(cause.kind().into()))?;
+        let file = builder.tempfile_in(folder).map_err(failed)?;
+        if let Some(existing) = existing {
+            // Some file systems have no permissions to set.
+            drop(file.as_file().set_permissions(existing.permissions()));
+        }
         paths.push(file.path().to_owned());
-        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), target: target.to_owned() })
+        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), target })
     }
 
     /// Refuses to replace one of its own inputs.

@@ -7,17 +7,33 @@ use minnow_engine::{
     Error, ErrorCode, Result, ensure,
     gguf::{Header, merge_shards, read_header, shard_names},
 };
-use minnow_runtime::{LoadOptions, Loader, Model, Parts, Screen, hub::HubName, shard_urls};
+use minnow_runtime::{
+    LoadOptions, Loader, Model, Parts,
+    hub::HubName,
+    urls::{shard_urls, without_secrets},
+};
 
 use crate::{
     Progress,
     devices::{devices, thread_count},
-    download,
+    download::{self, Remote, digest_for_each, hub::Repository},
     grammars::LocalCompiler,
     system::{MappedFile, now_ms},
 };
 
+fn is_url(name: &str) -> bool {
+    ["http://", "https://"]
+        .iter()
+        .any(|scheme| name.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme)))
+}
+
+/// A model's name as it may be printed.
+pub fn shown_name(name: &str) -> String {
+    if is_url(name) { without_secrets(name) } else { name.into() }
+}
+
 pub struct ModelFiles {
+    /// It has no secret in it.
     name: String,
     pub paths: Vec<PathBuf>,
     is_download: bool,
@@ -26,26 +42,26 @@ pub struct ModelFiles {
 impl ModelFiles {
     /// Downloads the model if it is remote and not in the cache.
     pub fn find(name: &str, progress: Progress) -> Result<Self> {
-        let urls = if let Some(hub_name) = HubName::parse(name)? {
-            let listing = download::listing(&hub_name)?;
-            listing.choose(&hub_name.choice)?.iter().map(|file| listing.url(file)).collect()
-        } else if name.starts_with("http://") || name.starts_with("https://") {
-            shard_urls(name)
+        Self::find_verified(name, &[], progress)
+    }
+
+    /// `sha256` is empty, or has a digest in lower case for each shard.
+    pub fn find_verified(name: &str, sha256: &[String], progress: Progress) -> Result<Self> {
+        let is_download = is_url(name) || name.starts_with("hf:");
+        let paths = if let Some(hub_name) = HubName::parse(name)? {
+            Repository::new(hub_name)?.fetch_model(sha256, progress)?
+        } else if is_download {
+            let urls = shard_urls(name);
+            let shards = urls.iter().zip(digest_for_each(sha256, urls.len())?);
+            shards.map(|(url, digest)| Remote::gguf(url, digest).fetch(progress)).collect::<Result<_>>()?
         } else {
-            let paths = shard_names(name).into_iter().map(PathBuf::from).collect();
-            return Ok(Self { name: name.into(), paths, is_download: false });
+            let names = shard_names(name);
+            for (name, digest) in names.iter().zip(digest_for_each(sha256, names.len())?) {
+                digest.iter().try_for_each(|digest| digest.verify(name.as_ref(), name))?;
+            }
+            names.into_iter().map(PathBuf::from).collect()
         };
-        let fetch = |url: &String| {
-            let mut screen = Screen::default();
-            download::fetch(url, progress, |chunk| {
-                screen.feed(chunk).map(drop).map_err(|error| error.within(url))
-            })
-        };
-        Ok(Self {
-            name: name.into(),
-            paths: urls.iter().map(fetch).collect::<Result<_>>()?,
-            is_download: true,
-        })
+        Ok(Self { name: shown_name(name), paths, is_download })
     }
 
     pub fn name(&self) -> &str {
@@ -67,7 +83,7 @@ impl ModelFiles {
     /// A damaged download is forgotten, so that the next try fetches it again.
     fn blame(&self, error: Error) -> Error {
         if self.is_download && matches!(error.code, ErrorCode::NotGguf | ErrorCode::CorruptModel) {
-            self.paths.iter().for_each(|path| drop(fs::remove_file(path)));
+            self.paths.iter().for_each(|path| download::remove(path));
         }
         error.within(&self.name)
     }

@@ -3,11 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use minnow_engine::{
-    Result, ensure, error,
+    Result,
+    adapter::is_adapter,
+    ensure, error,
     gguf::{ALIGNMENT, Header, Metadata, TensorInfo, Value, ValueType, write_header},
 };
 
-use crate::{Progress, files::Output, open::ModelFiles};
+use crate::{
+    Progress,
+    files::Output,
+    open::ModelFiles,
+    overwrite::{FileKind, Overwrite},
+};
 
 /// Each is an open file until all are written.
 const MAX_SHARDS: usize = 200;
@@ -45,7 +52,13 @@ fn group(model: &Header, max_bytes: u64) -> Vec<&[TensorInfo]> {
 }
 
 /// The shards are `PREFIX-00001-of-0000N.gguf`. None takes its name before all are written.
-pub fn split(model: &ModelFiles, prefix: &Path, max_bytes: u64, progress: Progress) -> Result<Vec<PathBuf>> {
+pub fn split(
+    model: &ModelFiles,
+    prefix: &Path,
+    max_bytes: u64,
+    overwrite: Overwrite,
+    progress: Progress,
+) -> Result<Vec<PathBuf>> {
     let (header, sources) = (model.header()?, model.map()?);
     let groups = group(&header, max_bytes);
     let count = groups.len();
@@ -60,6 +73,8 @@ pub fn split(model: &ModelFiles, prefix: &Path, max_bytes: u64, progress: Progre
     for (number, tensors) in groups.into_iter().enumerate() {
         let mut path = prefix.as_os_str().to_owned();
         path.push(format!("-{:05}-of-{count:05}.gguf", number + 1));
+        overwrite
+            .check(path.as_ref(), if is_adapter(&header) { FileKind::Adapter } else { FileKind::Model })?;
         let mut output = Output::create(path.as_ref())?;
         output.write(&write_header(&mut shard_header(&header, tensors, number, count)))?;
         for tensor in tensors {

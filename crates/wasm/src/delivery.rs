@@ -6,8 +6,12 @@ use minnow_engine::{
     plan::Plan,
     tokenizer::Tokenizer,
 };
-use minnow_runtime::{LoadOptions, MemoryPlan, hub::HubName};
-use serde_json::json;
+use minnow_runtime::{
+    ChatTemplate, Conversation, LoadOptions, MemoryPlan,
+    hub::{HubFile, HubName},
+    urls,
+};
+use serde_json::{Value, json};
 use sha2::{Digest as _, Sha256};
 use wasm_bindgen::prelude::*;
 
@@ -20,20 +24,27 @@ fn hub_name(name: &str) -> Result<HubName, Thrown> {
 }
 
 #[wasm_bindgen(js_name = hubListingUrl)]
-pub fn hub_listing_url(name: &str) -> Result<String, Thrown> {
-    Ok(hub_name(name)?.listing_url())
+pub fn hub_listing_url(name: &str, endpoint: &str) -> Result<String, Thrown> {
+    Ok(hub_name(name)?.listing_url(endpoint))
 }
 
-#[wasm_bindgen(js_name = hubShardUrls)]
-pub fn hub_shard_urls(name: &str, listing: &str) -> Result<Vec<String>, Thrown> {
+/// JSON with the `url`, the `size` and any `sha256` of each shard.
+#[wasm_bindgen(js_name = hubShards)]
+pub fn hub_shards(name: &str, endpoint: &str, listing: &str) -> Result<String, Thrown> {
     let name = hub_name(name)?;
-    let listing = name.listing(listing)?;
-    Ok(listing.choose(&name.choice)?.iter().map(|file| listing.url(file)).collect())
+    let listing = name.listing(endpoint, listing)?;
+    let describe = |file: &HubFile| json!({ "url": file.url, "size": file.size, "sha256": file.sha256 });
+    Ok(listing.choose(&name.choice)?.into_iter().map(describe).collect::<Value>().to_string())
 }
 
 #[wasm_bindgen(js_name = shardUrls)]
 pub fn shard_urls(url: &str) -> Vec<String> {
-    minnow_runtime::shard_urls(url)
+    urls::shard_urls(url)
+}
+
+#[wasm_bindgen(js_name = withoutSignature)]
+pub fn without_signature(url: &str) -> String {
+    urls::without_signature(url)
 }
 
 #[wasm_bindgen]
@@ -68,6 +79,20 @@ impl Headers {
     /// Returns whether the shard's header is whole.
     pub fn feed(&mut self, bytes: &[u8]) -> Result<bool, Thrown> {
         Ok(self.reader.feed(bytes)?.map(|header| self.done.push(header)).is_some())
+    }
+
+    /// Why the file's own template cannot render a user's message, if it cannot.
+    #[wasm_bindgen(js_name = templateProblem)]
+    pub fn template_problem(self) -> Result<Option<String>, Thrown> {
+        let metadata = merge_shards(self.done)?.metadata;
+        let Some(source) = metadata.string("tokenizer.chat_template")? else {
+            return Ok(Some("it has no chat template".into()));
+        };
+        let messages = [json!({ "role": "user", "content": "Hi" })];
+        let conversation = Conversation { messages: &messages, ..Conversation::default() };
+        let rendered =
+            ChatTemplate::new(source).and_then(|template| template.render(&conversation, ["", ""]));
+        Ok(rendered.err().map(|error| error.message))
     }
 
     /// JSON with what the model needs, and the `problem` if `memoryLimit` has no room for it.

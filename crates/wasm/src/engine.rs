@@ -68,6 +68,11 @@ impl Options {
         self.0.sha256.clone()
     }
 
+    #[wasm_bindgen(getter, js_name = hasTemplate)]
+    pub fn has_template(&self) -> bool {
+        self.0.chat_template.is_some()
+    }
+
     #[wasm_bindgen(getter, js_name = wantsGpu)]
     pub fn wants_gpu(&self) -> bool {
         self.0.wants_gpu()
@@ -187,6 +192,18 @@ impl Engine {
             "fallbackReason": placement.fallback_reason,
         });
         info.to_string()
+    }
+
+    /// Whether the load's warm-up gave NaN or infinity.
+    #[wasm_bindgen(js_name = hasOverflowed)]
+    pub fn has_overflowed(&self) -> bool {
+        self.model.parts.has_overflowed
+    }
+
+    /// The most bytes of text in a prompt.
+    #[wasm_bindgen(js_name = textLimit)]
+    pub fn text_limit(&self) -> usize {
+        self.model.text_limit()
     }
 
     pub fn stats(&self) -> String {

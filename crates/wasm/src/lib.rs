@@ -4,6 +4,8 @@ mod delivery;
 mod engine;
 mod gpu;
 mod grammars;
+#[cfg(target_arch = "wasm32")]
+mod memory;
 mod storage;
 mod threads;
 
@@ -27,9 +29,4 @@ impl From<Thrown> for JsValue {
         drop(js_sys::Reflect::set(&thrown, &"code".into(), &error.code.as_str().into()));
         thrown.into()
     }
-}
-
-#[wasm_bindgen(start)]
-fn report_panics() {
-    std::panic::set_hook(Box::new(|panic| wasm_bindgen::throw_str(&panic.to_string())));
 }

@@ -41,7 +41,12 @@ pub fn help() {
     let is_waiting = |offer: &mut Offer| offer.helpers.is_empty() && !offer.is_dismissed;
     let helper =
         OFFERED.wait_while(offer(), is_waiting).unwrap_or_else(PoisonError::into_inner).helpers.pop();
-    helper.into_iter().for_each(Helper::run);
+    if let Some(helper) = helper {
+        helper.run(|| {
+            #[cfg(target_arch = "wasm32")]
+            crate::memory::catch_up();
+        });
+    }
 }
 
 pub fn dismiss() {

@@ -1,21 +1,27 @@
 // Gets a model's shards from the store or the network, and keeps only those that prove good.
 
 import type { Entry } from "../../entries.js";
+import { MinnowError, messageOf } from "../../errors.js";
 import type { Delivery } from "../../protocol.js";
 import { hasCode } from "../failure.js";
 import type { Bindings } from "../module.js";
 import { inPlace } from "../scope.js";
 import { damagedBlocks, readHeaders, verify } from "./checks.js";
+import { differs } from "./compare.js";
 import { download } from "./download.js";
+import { locate } from "./locate.js";
 import { MemoryPart, type Part, storing } from "./part.js";
 import { repair } from "./repair.js";
+import type { Replacements } from "./replacements.js";
 import { blobShard, type Report, type Shard, storedShard } from "./shard.js";
-import { Slot } from "./slot.js";
-import { ensureOneEach, keyOf, probe, type Remote, resolve } from "./sources.js";
+import { openStore, Slot } from "./slot.js";
+import { ensureOneEach, type Remote, resolve } from "./sources.js";
 
 export interface Courier {
   bindings: Bindings;
   reporter(phase: "download" | "verify"): Report;
+  /** Without it, a newer version is only stored, for a later load to try. */
+  replacements?: Replacements;
 }
 
 interface Order extends Courier {
@@ -25,17 +31,18 @@ interface Order extends Courier {
   remotes(): Promise<Remote[]>;
 }
 
-const DAMAGE = ["not-gguf", "corrupt-model", "integrity"];
-
-/** A server that shows no version is judged by its sizes. */
-export async function isStale({ sizes, shards }: Entry, remotes: Remote[]): Promise<boolean> {
-  const current = await Promise.all(remotes.map(probe));
-  const differs = current.some(({ version, size }, index) => {
-    const stored = shards?.[index]?.version;
-    return version && stored ? version !== stored : size > 0 && size !== sizes[index];
-  });
-  return differs || current.length !== sizes.length;
+export interface Provenance {
+  /** In the store, if the shards are there. */
+  id?: string;
+  /** The stored version, if the shards are a newer one that must prove no worse. */
+  replaced?: Shard[];
 }
+
+type Use<T> = (shards: Shard[], provenance: Provenance) => Promise<T>;
+
+const DAMAGE = ["not-gguf", "corrupt-model", "integrity"];
+/** The file is to blame for these, and not the options or the device. */
+const BAD_FILE = ["unsupported-model", "template", ...DAMAGE];
 
 async function fetchShards(order: Order, slot?: Slot): Promise<Shard[]> {
   const [{ bindings, reporter }, remotes, parts] = [order, await order.remotes(), [] as Part[]];
@@ -77,13 +84,13 @@ function matches(shards: Shard[], digests: (string | undefined)[], order: Order)
   );
 }
 
-/** The stored shards, repaired if need be. There are none if they must be downloaded anew. */
+/** The shards of the slot's `entry` or `next`, repaired if need be. There are none if they must be downloaded anew. */
 async function openStored(order: Order, slot: Slot, entry: Entry): Promise<Shard[] | undefined> {
   const [{ bindings, digests }, shards] = [order, [] as Shard[]];
   ensureOneEach(digests, entry.sizes.length);
   if (digests.some((digest, index) => digest !== (entry.shards?.[index]?.sha256 ?? digest))) return undefined;
   for (const [index, size] of entry.sizes.entries()) {
-    const [file, checksums] = [await slot.openShard(index), entry.shards?.[index]?.checksums];
+    const [file, checksums] = [await slot.openShard(entry, index), entry.shards?.[index]?.checksums];
     if (file.getSize() > size) storing(() => file.truncate(size));
     const blocks = checksums ? await damagedBlocks(storedShard(file), checksums, bindings) : [];
     const remote = blocks.length > 0 ? (await order.remotes())[index] : undefined;
@@ -94,7 +101,7 @@ async function openStored(order: Order, slot: Slot, entry: Entry): Promise<Shard
         // A checksum catches accidents, but a server could forge one.
         (await matches([storedShard(file)], [entry.shards?.[index]?.sha256], order)));
     if (!isSound || file.getSize() !== size) {
-      await slot.remove();
+      await (entry === slot.next ? slot.discardNext() : slot.remove());
       return undefined;
     }
     shards.push(storedShard(file));
@@ -103,56 +110,82 @@ async function openStored(order: Order, slot: Slot, entry: Entry): Promise<Shard
   return (await matches(shards, unchecked, order)) ? shards : undefined;
 }
 
-/** If the server cannot be reached, or its new file is bad, the stored version stays. */
+/** Makes the server's version the slot's `next`. If the server cannot be reached, or its file is bad, nothing changes. */
 async function refresh(order: Order, slot: Slot, entry: Entry): Promise<void> {
+  const isStale = async (stored: Entry) => differs(stored, await order.remotes(), order.bindings);
   try {
-    if (await isStale(entry, await order.remotes())) await fetchShards(order, slot);
+    if (slot.next && !(await isStale(slot.next))) await slot.setNext({ ...slot.next, isTried: false });
+    else if (await isStale(entry)) await fetchShards(order, slot);
+    else await slot.discardNext();
   } catch (error) {
-    if (!hasCode(error, "network", "http", "quota", "unsupported-model", ...DAMAGE)) throw error;
+    if (!hasCode(error, "network", "http", "quota", ...BAD_FILE)) throw error;
+    order.replacements?.reasons.push(`The stored file is used, since refresh failed (${messageOf(error)}).`);
   }
 }
 
-async function useStore<T>(order: Order, slot: Slot, use: (shards: Shard[]) => Promise<T>): Promise<T> {
-  if (slot.entry && order.refresh) await refresh(order, slot, slot.entry);
+/** A good file stays when only the options or the device were at fault. */
+async function useNew<T>(order: Order, slot: Slot, use: () => Promise<T>): Promise<T> {
+  if (slot.next) await order.replacements?.add(slot, slot.next);
   try {
-    const stored = slot.entry && (await openStored(order, slot, slot.entry));
-    if (stored) return await use(stored);
+    return await use();
   } catch (error) {
-    if (!hasCode(error, ...DAMAGE)) throw error;
-    await slot.remove();
-  }
-  const shards = await fetchShards(order, slot);
-  try {
-    return await use(shards);
-  } catch (error) {
-    // A good file stays when only the options or the device were at fault.
-    if (hasCode(error, "unsupported-model", ...DAMAGE)) await slot.remove();
+    if (hasCode(error, ...BAD_FILE)) await (slot.next ? slot.discardNext() : slot.remove());
     throw error;
   }
 }
 
-/** Runs `use` on the shards, with their `id` in the store if they are there. It may run again, on a new download. */
+async function useStore<T>(order: Order, slot: Slot, use: Use<T>): Promise<T> {
+  const { id } = slot;
+  const { replacements } = order;
+  // A digest says exactly which version is wanted.
+  const isPinned = order.digests.length > 0;
+  if (slot.entry && order.refresh && !isPinned) await refresh(order, slot, slot.entry);
+  const { entry, next } = slot;
+  if (entry && next && !next.isTried && !isPinned && replacements?.takesOptional) {
+    replacements.hasOptional = true;
+    const shards = await openStored(order, slot, next);
+    const openOld = async (index: number) => storedShard(await slot.openShard(entry, index));
+    const replaced = await Promise.all([...entry.sizes.keys()].map(openOld));
+    if (shards) return useNew(order, slot, () => use(shards, { id, replaced }));
+  }
+  try {
+    const stored = slot.entry && (await openStored(order, slot, slot.entry));
+    if (stored) return await use(stored, { id });
+  } catch (error) {
+    if (!hasCode(error, ...DAMAGE)) throw error;
+    await slot.remove();
+  }
+  const shards =
+    (slot.next && (await openStored(order, slot, slot.next))) ?? (await fetchShards(order, slot));
+  return useNew(order, slot, () => use(shards, { id }));
+}
+
+/** Runs `use` on a model's shards. It may run again, on a new download. */
 export async function withShards<T>(
-  { files: given, headers, cache, refresh }: Delivery,
+  delivery: Delivery,
   digests: string[],
   courier: Courier,
-  use: (shards: Shard[], id?: string) => Promise<T>,
+  use: Use<T>,
 ): Promise<T> {
-  const files = inPlace(given, courier.bindings);
+  const { bindings } = courier;
+  const files = inPlace(delivery.files, bindings);
   if (files.kind === "blobs") {
     const shards = files.blobs.map(blobShard);
     ensureOneEach(digests, shards.length);
-    await verify(shards, digests, courier.bindings, courier.reporter("verify"));
-    return use(shards);
+    await verify(shards, digests, bindings, courier.reporter("verify"));
+    return use(shards, {});
   }
   let resolved: Promise<Remote[]> | undefined;
   const remotes = () => {
-    resolved ??= resolve(files, headers, digests, courier.bindings);
+    resolved ??= resolve(files, delivery.headers, digests, bindings);
     return resolved;
   };
-  const [order, key] = [{ ...courier, digests, refresh, remotes }, cache && keyOf(files, courier.bindings)];
-  if (!key) return use(await fetchShards(order));
-  return Slot.with(key, async (slot) =>
-    slot ? useStore(order, slot, (shards) => use(shards, slot.id)) : use(await fetchShards(order)),
-  );
+  const order: Order = { ...courier, digests, refresh: delivery.refresh, remotes };
+  const store = delivery.cache ? await openStore(true) : undefined;
+  const location = store && (await locate(store, files, delivery, remotes, bindings));
+  if (!store || !location) return use(await fetchShards(order), {});
+  if (location.isHidden)
+    order.remotes = () =>
+      Promise.reject(new MinnowError("http", "this address has its secrets hidden; load the whole one"));
+  return Slot.with(store, location, (slot) => useStore(order, slot, use));
 }

@@ -1,7 +1,6 @@
 // Says what a model will cost, from its headers alone.
 
-import { BLOCK_BYTES, measure, readEntry, shardFile } from "../../entries.js";
-import { folderName } from "../../names.js";
+import { BLOCK_BYTES, measure, readEntry, readNext, shardFile } from "../../entries.js";
 import { type Delivery, WASM_BYTES } from "../../protocol.js";
 import type { Inspection } from "../../types.js";
 import type { Options } from "../../wasm/plain.js";
@@ -10,11 +9,12 @@ import { findAdapter } from "../gpu.js";
 import type { Bindings } from "../module.js";
 import { inPlace } from "../scope.js";
 import { readHeaders } from "./checks.js";
-import { isStale } from "./files.js";
+import { differs } from "./compare.js";
+import { locate } from "./locate.js";
 import { lackOfRoom } from "./room.js";
 import { blobShard, type Shard } from "./shard.js";
 import { openStore } from "./slot.js";
-import { keyOf, type Remote, type RemoteFiles, resolve } from "./sources.js";
+import { type Remote, type RemoteFiles, resolve } from "./sources.js";
 import { retrying, Transfer } from "./transfer.js";
 
 /** The size that it gives is the largest there is, since a server's may be missing or that of a compressed body. */
@@ -34,19 +34,15 @@ function remoteShard({ url, headers }: Remote): Shard {
 }
 
 /** It takes no lock, so that it answers during a download too. */
-async function findShards(
-  files: RemoteFiles,
-  { headers, cache }: Delivery,
-  digests: string[],
-  bindings: Bindings,
-) {
-  const key = cache ? keyOf(files, bindings) : undefined;
-  const [store, remotes] = [
-    key ? await openStore(true) : undefined,
-    () => resolve(files, headers, digests, bindings),
-  ];
-  const folder = await store?.getDirectoryHandle(await folderName(key ?? "")).catch(() => undefined);
-  const entry = folder && (await readEntry(folder));
+async function findShards(files: RemoteFiles, delivery: Delivery, digests: string[], bindings: Bindings) {
+  const remotes = () => resolve(files, delivery.headers, digests, bindings);
+  const store = delivery.cache ? await openStore(true) : undefined;
+  const location = store && (await locate(store, files, delivery, remotes, bindings));
+  const folder = location && (await store?.getDirectoryHandle(location.id).catch(() => undefined));
+  const current = folder && (await readEntry(folder));
+  const next = folder && (await readNext(folder, current));
+  // The version that a load would try first.
+  const entry = next && !next.isTried ? next : current;
   const open = async (index: number) =>
     blobShard(
       await (
@@ -61,10 +57,10 @@ async function findShards(
     isWhole: entry !== undefined,
     isStale:
       entry &&
-      (await remotes()
-        .then((found) => isStale(entry, found))
+      (await (location?.isHidden ? Promise.resolve(undefined) : remotes())
+        .then((found) => found && differs(entry, found, bindings))
         .catch(offline)),
-    needsStorage: store !== undefined,
+    needsStorage: location !== undefined,
   };
 }
 

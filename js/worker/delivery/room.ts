@@ -1,6 +1,7 @@
 // Finds out whether the origin's storage has room.
 
 import { BLOCK_BYTES } from "../../entries.js";
+import { withLock } from "../../locks.js";
 import { isNamed, openFolder, whenUnlocked } from "../../opfs.js";
 import { system } from "../../system.js";
 
@@ -40,15 +41,13 @@ async function probe(most: number): Promise<number> {
 /** Why `bytes` more do not fit, if they do not. Chromium's estimate hides the real quota, so this also tries. */
 export async function lackOfRoom(bytes: number): Promise<string | undefined> {
   if (bytes <= 0) return undefined;
-  const { quota = Number.POSITIVE_INFINITY, usage = 0 } = await system()
-    .storage.estimate()
-    .catch(() => ({}) as StorageEstimate);
+  // Safari 16 has no estimate.
+  const { quota = Number.POSITIVE_INFINITY, usage = 0 } =
+    (await system()
+      .storage.estimate?.()
+      .catch(() => undefined)) ?? {};
   const estimate = Math.max(0, quota - usage);
-  const free =
-    estimate < bytes
-      ? estimate
-      : await system()
-          .locks.request(`minnow/${PROBE_FILE}`, () => probe(bytes))
-          .catch(() => bytes);
+  const lock = { name: `minnow/${PROBE_FILE}`, what: "the probe" };
+  const free = estimate < bytes ? estimate : await withLock(lock, () => probe(bytes)).catch(() => bytes);
   return free < bytes ? `the model needs ${bytes} more bytes of storage, and ${free} are free` : undefined;
 }

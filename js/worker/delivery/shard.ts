@@ -2,6 +2,7 @@
 
 import { BLOCK_BYTES } from "../../entries.js";
 import { MinnowError, messageOf } from "../../errors.js";
+import { showProgress } from "../../locks.js";
 
 export interface Shard {
   readonly size: number;
@@ -41,6 +42,7 @@ export function storedShard(file: FileSystemSyncAccessHandle) {
   return {
     size: file.getSize(),
     read(into, offset): number {
+      showProgress();
       let filled = 0;
       try {
         for (let count = -1; count !== 0 && filled < into.length; filled += count)

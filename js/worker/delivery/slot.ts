@@ -1,21 +1,25 @@
 // One model's folder in the store. No other tab or worker uses it while a `Slot` exists.
 
 import {
-  ENTRY_FILE,
+  ENTRY_FILES,
   type Entry,
-  lockName,
   MODELS_FOLDER,
   measure,
+  modelLock,
+  NEXT_FILE,
   readEntry,
+  readNext,
   type ShardRecord,
   shardFile,
 } from "../../entries.js";
 import { MinnowError } from "../../errors.js";
-import { folderName } from "../../names.js";
-import { isNamed, openFolder, whenUnlocked } from "../../opfs.js";
+import { withLock } from "../../locks.js";
+import { openFolder, whenUnlocked } from "../../opfs.js";
 import { system } from "../../system.js";
+import { parses, writeFrom, writeRecord } from "../records.js";
 import { hasSyncHandles } from "../scope.js";
-import { cannotStore, StoredPart, storing, writeAt } from "./part.js";
+import type { Location } from "./locate.js";
+import { cannotStore, StoredPart } from "./part.js";
 import { lackOfRoom } from "./room.js";
 
 /** An unfinished download is kept this long, unless its room is needed. */
@@ -31,29 +35,68 @@ export async function openStore(create: boolean): Promise<FileSystemDirectoryHan
   }
 }
 
+function filesOf({ sizes, generation = 0 }: Entry): string[] {
+  return sizes.map((_, index) => shardFile(generation, index));
+}
+
+async function namesIn(folder: FileSystemDirectoryHandle): Promise<string[]> {
+  const names = [];
+  for await (const name of folder.keys()) names.push(name);
+  return names;
+}
+
+/** Removes from a folder what an unfinished download left in it, unless that has changed since `before`. */
+async function clearAbandoned(root: FileSystemDirectoryHandle, id: string, before: number): Promise<void> {
+  const folder = await root.getDirectoryHandle(id);
+  if ((await measure(folder)).changedAt >= before) return;
+  const names = await namesIn(folder);
+  if (!names.includes(ENTRY_FILES[0])) return root.removeEntry(id, { recursive: true });
+  const entry = await readEntry(folder);
+  // An entry that cannot be read may be a later release's.
+  if (!entry || (await readNext(folder, entry))) return;
+  const kept = [...ENTRY_FILES, ...filesOf(entry)];
+  for (const name of names.filter((name) => !kept.includes(name))) await folder.removeEntry(name);
+}
+
 export class Slot {
-  readonly id: string;
-  /** The model that is whole, if there is one. */
+  readonly location: Location;
+  /** The model that is in use, if there is one. */
   entry: Entry | undefined;
+  /** A newer version that is whole. It replaces `entry` only once it has loaded. */
+  next: Entry | undefined;
   readonly #root: FileSystemDirectoryHandle;
-  readonly #key: string;
   readonly #files = new Map<string, FileSystemSyncAccessHandle>();
 
-  private constructor(root: FileSystemDirectoryHandle, id: string, key: string) {
+  private constructor(root: FileSystemDirectoryHandle, location: Location) {
     this.#root = root;
-    this.id = id;
-    this.#key = key;
+    this.location = location;
   }
 
-  /** Runs `use` with the slot for `key`, or with none where there is no storage. */
-  static async with<T>(key: string, use: (slot: Slot | undefined) => Promise<T>): Promise<T> {
-    const root = await openStore(true);
-    if (!root) return use(undefined);
-    const slot = new Slot(root, await folderName(key), key);
-    return system().locks.request(lockName(slot.id), async () => {
-      slot.entry = await root.getDirectoryHandle(slot.id).then(readEntry, () => undefined);
+  static with<T>(
+    root: FileSystemDirectoryHandle,
+    location: Location,
+    use: (slot: Slot) => Promise<T>,
+  ): Promise<T> {
+    const slot = new Slot(root, location);
+    return withLock(modelLock(location.id), async () => {
+      await slot.#read();
       return use(slot).finally(() => slot.#close([...slot.#files.keys()]));
     });
+  }
+
+  get id(): string {
+    return this.location.id;
+  }
+
+  /** It also brings an entry of version 1 up to date: that may have a secret in its key, and has no owner. */
+  async #read(): Promise<void> {
+    const folder = await this.#root.getDirectoryHandle(this.id).catch(() => undefined);
+    this.entry = folder && (await readEntry(folder));
+    this.next = folder && (await readNext(folder, this.entry));
+    const { key, owner = this.entry?.owner } = this.location;
+    if (this.entry && JSON.stringify([key, owner]) !== JSON.stringify([this.entry.key, this.entry.owner]))
+      // With no room to write, the model still loads.
+      await this.#writeEntry({ ...this.entry, key, owner }).catch(() => undefined);
   }
 
   #close(names: string[]): void {
@@ -80,47 +123,74 @@ export class Slot {
     return this.entry ? (this.entry.generation ?? 0) + 1 : 0;
   }
 
-  openShard(index: number): Promise<FileSystemSyncAccessHandle> {
-    return this.#open(shardFile(this.entry?.generation ?? 0, index));
+  openShard({ generation = 0 }: Entry, index: number): Promise<FileSystemSyncAccessHandle> {
+    return this.#open(shardFile(generation, index));
   }
 
   /** With what an earlier download left of it. */
   async openPart(index: number, checksum: (block: Uint8Array) => number): Promise<StoredPart> {
+    // It is about to be written over.
+    if (this.next) await this.setNext(undefined);
     const name = shardFile(this.#nextGeneration, index);
     return new StoredPart(await this.#open(name), await this.#open(`${name}.journal`), checksum);
   }
 
-  /** Makes the parts the model. If this is cut short, their journals still stand. */
+  async #writeEntry(entry: Entry): Promise<void> {
+    const folder = [MODELS_FOLDER, this.id];
+    await writeRecord(folder, ENTRY_FILES, JSON.stringify(entry)).catch((cause) =>
+      Promise.reject(cannotStore(cause)),
+    );
+    this.entry = entry;
+    if (await parses(folder, ENTRY_FILES[0]))
+      await (await this.#root.getDirectoryHandle(this.id)).removeEntry(ENTRY_FILES[1]).catch(() => undefined);
+  }
+
+  async setNext(next: Entry | undefined): Promise<void> {
+    await writeFrom([MODELS_FOLDER, this.id], NEXT_FILE, 0, next ? JSON.stringify(next) : "").catch((cause) =>
+      Promise.reject(cannotStore(cause)),
+    );
+    this.next = next;
+  }
+
+  /** Makes the parts the model, or if there is one, its next version. If this is cut short, their journals still stand. */
   async commit(sizes: number[], shards: ShardRecord[]): Promise<void> {
+    const { key, owner } = this.location;
     const entry: Entry = {
-      version: 1,
-      key: this.#key,
+      version: 2,
+      key,
       sizes,
       storedAt: Date.now(),
       generation: this.#nextGeneration,
       shards,
+      owner,
     };
-    const [file, bytes] = [await this.#open(ENTRY_FILE), new TextEncoder().encode(JSON.stringify(entry))];
-    // Spaces cover a longer entry, so that one write replaces it.
-    const padded = new Uint8Array(Math.max(bytes.length, file.getSize())).fill(32);
-    padded.set(bytes);
-    writeAt(file, 0, padded);
-    storing(() => file.flush());
-    this.#close([ENTRY_FILE]);
-    this.entry = entry;
+    await (this.entry ? this.setNext(entry) : this.#writeEntry(entry));
     await this.tidy();
   }
 
-  /** Removes every file that is not the whole model's. If one stays, the next download writes over it. */
+  /** Makes the next version the model, and removes the one that it replaces. */
+  async promote({ isTried: _, ...entry }: Entry): Promise<void> {
+    await this.#writeEntry(entry);
+    await this.discardNext();
+  }
+
+  discardNext(): Promise<void> {
+    this.next = undefined;
+    return this.tidy();
+  }
+
+  /** Removes every file that is not a whole version's. If one stays, the next download writes over it. */
   async tidy(): Promise<void> {
-    const { sizes, generation = 0 } = this.entry ?? {};
-    const kept = sizes ? [ENTRY_FILE, ...sizes.map((_, index) => shardFile(generation, index))] : [];
+    const { entry, next } = this;
+    const kept = [
+      ...(entry ? [...ENTRY_FILES, ...filesOf(entry)] : []),
+      ...(next ? [NEXT_FILE, ...filesOf(next)] : []),
+    ];
     this.#close([...this.#files.keys()].filter((name) => !kept.includes(name)));
     try {
-      if (!sizes) return await whenUnlocked(() => this.#root.removeEntry(this.id, { recursive: true }));
-      const [folder, names] = [await this.#root.getDirectoryHandle(this.id), [] as string[]];
-      for await (const name of folder.keys()) names.push(name);
-      for (const name of names.filter((name) => !kept.includes(name)))
+      if (!entry) return await whenUnlocked(() => this.#root.removeEntry(this.id, { recursive: true }));
+      const folder = await this.#root.getDirectoryHandle(this.id);
+      for (const name of (await namesIn(folder)).filter((name) => !kept.includes(name)))
         await whenUnlocked(() => folder.removeEntry(name));
     } catch {
       // It is only housekeeping.
@@ -129,7 +199,7 @@ export class Slot {
 
   remove(): Promise<void> {
     this.entry = undefined;
-    return this.tidy();
+    return this.discardNext();
   }
 
   /** Refuses a download that cannot fit, after clearing away others that were abandoned. */
@@ -143,22 +213,9 @@ export class Slot {
   }
 
   async #sweep(before: number): Promise<void> {
-    const removeIfAbandoned = async (id: string) => {
-      const folder = await this.#root.getDirectoryHandle(id);
-      const hasEntry = await folder.getFileHandle(ENTRY_FILE).then(
-        () => true,
-        (error: unknown) => !isNamed(error, "NotFoundError"),
-      );
-      if (!hasEntry && (await measure(folder)).changedAt < before)
-        await this.#root.removeEntry(id, { recursive: true });
-    };
-    const ids = [];
-    for await (const id of this.#root.keys()) ids.push(id);
-    for (const id of ids)
-      await system().locks.request(
-        lockName(id),
-        { ifAvailable: true },
-        (lock) => lock && removeIfAbandoned(id),
-      );
+    for (const id of await namesIn(this.#root)) {
+      const clear = () => clearAbandoned(this.#root, id, before);
+      await withLock({ ...modelLock(id), ifAvailable: true }, clear).catch(() => undefined);
+    }
   }
 }

@@ -1,9 +1,10 @@
-// Turns a source into the name that it is stored under, and into the addresses of its shards.
+// Turns a source into the key that it is stored under, and into the addresses of its shards.
 
 import { pinnedKey } from "../../entries.js";
 import { MinnowError } from "../../errors.js";
 import type { Delivery, Files } from "../../protocol.js";
 import type { Bindings } from "../module.js";
+import { endpoint } from "./hub.js";
 import { fetchText, type Headers, Transfer } from "./transfer.js";
 
 export type RemoteFiles = Exclude<Files, { kind: "blobs" }>;
@@ -17,33 +18,22 @@ export interface Remote {
   size: number;
 }
 
-/** What S3, CloudFront, Google Cloud Storage and most other CDNs sign a URL with. */
-const SIGNING =
-  /^(x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|key-pair-id|policy|signature|expires|token|sig)$/i;
-/** Azure's other parameters, which have names too short to trust without its `sig`. */
-const AZURE_SIGNING = /^(s[a-z]{1,4}|rsc[a-z])$/;
-
-function unsigned(address: string): string {
-  const url = new URL(address);
-  const isAzure = url.searchParams.has("sig") && url.searchParams.has("sv");
-  const names = [...url.searchParams.keys()].filter(
-    (name) => SIGNING.test(name) || (isAzure && AZURE_SIGNING.test(name)),
-  );
-  for (const name of names) url.searchParams.delete(name);
-  return url.href;
-}
-
-function urlsOf(files: Exclude<RemoteFiles, { kind: "hub" }>, bindings: Bindings): string[] {
+export function urlsOf(files: Exclude<RemoteFiles, { kind: "hub" }>, bindings: Bindings): string[] {
   if (files.kind === "pinned") return files.pinned.map(({ url }) => url);
   return files.kind === "url" ? bindings.shardUrls(files.url) : files.urls;
 }
 
 /** There is none for schemes that are on the device already. */
-export function keyOf(files: RemoteFiles, bindings: Bindings): string | undefined {
-  if (files.kind === "hub") return files.name;
+export function keyOf(
+  files: RemoteFiles,
+  cacheKey: string | undefined,
+  bindings: Bindings,
+): string | undefined {
+  if (files.kind === "hub") return cacheKey ?? files.name;
   if (files.kind === "pinned") return pinnedKey(files.pinned);
   const urls = urlsOf(files, bindings);
-  return urls.every((url) => /^https?:/.test(url)) ? urls.map(unsigned).join("\n") : undefined;
+  if (!urls.every((url) => /^https?:/.test(url))) return undefined;
+  return cacheKey ?? urls.map(bindings.withoutSignature).join("\n");
 }
 
 export function ensureOneEach(digests: string[], shards: number): void {
@@ -54,20 +44,17 @@ export function ensureOneEach(digests: string[], shards: number): void {
     );
 }
 
-interface HubFile {
-  rfilename?: string;
-  lfs?: { sha256?: string; size?: number };
-}
-
 async function fromHub(name: string, headers: Headers, bindings: Bindings): Promise<Remote[]> {
-  const listing = await fetchText(`${bindings.hubListingUrl(name)}?blobs=true`, headers);
-  const urls = bindings.hubShardUrls(name, listing);
-  const { sha, siblings } = JSON.parse(listing) as { sha: string; siblings: (HubFile | null)[] };
-  return urls.map((url) => {
-    const { lfs } =
-      siblings.find((file) => decodeURIComponent(url).endsWith(`/${sha}/${file?.rfilename}`)) ?? {};
-    return { url, headers, sha256: lfs?.sha256?.toLowerCase(), size: Number(lfs?.size) || 0 };
-  });
+  const listing = await fetchText(bindings.hubListingUrl(name, endpoint()), headers);
+  const shards: { url: string; sha256: string | null; size: number | null }[] = JSON.parse(
+    bindings.hubShards(name, endpoint(), listing),
+  );
+  return shards.map(({ url, sha256, size }) => ({
+    url,
+    headers,
+    sha256: sha256 ?? undefined,
+    size: size ?? 0,
+  }));
 }
 
 /** `digests` are the caller's, and go before the hub's. */

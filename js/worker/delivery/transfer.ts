@@ -2,6 +2,7 @@
 
 import { BLOCK_BYTES } from "../../entries.js";
 import { MinnowError, messageOf, withoutQuery } from "../../errors.js";
+import { referrerPolicyFor, withHubToken } from "./hub.js";
 
 const PATIENCE_MS = 30_000;
 const FIRST_PAUSE_MS = 250;
@@ -95,7 +96,7 @@ export class Transfer {
   /** Asks for the file from `start` on, or only for its headers. */
   static async open(url: string, headers: Headers, start: number | "headers" = 0): Promise<Transfer> {
     const transfer = new Transfer(url);
-    const response = await transfer.#fetch(headers, start);
+    const response = await transfer.#fetch(withHubToken(url, headers), start);
     // The file has shrunk.
     if (response.status === 416 && start !== 0) return Transfer.open(url, headers);
     if (!response.ok) throw refusal(url, response);
@@ -117,7 +118,14 @@ export class Transfer {
       const [method, signal] = [start === "headers" ? "HEAD" : "GET", this.#controller.signal];
       // The browser's own cache would hold a second copy, and could bring back a damaged one.
       return this.#patiently(
-        fetch(this.#url, { method, headers: [...own, ...range], cache: "no-store", redirect, signal }),
+        fetch(this.#url, {
+          method,
+          headers: [...own, ...range],
+          cache: "no-store",
+          redirect,
+          referrerPolicy: referrerPolicyFor(this.#url),
+          signal,
+        }),
       );
     };
     // A browser takes only this header off a request that is redirected to another origin.
@@ -134,7 +142,8 @@ export class Transfer {
     try {
       return await step;
     } catch (cause) {
-      if (!this.#controller.signal.aborted) throw brokeOff(this.#url, messageOf(cause));
+      if (!this.#controller.signal.aborted)
+        throw brokeOff(this.#url, messageOf(cause).replaceAll(this.#url, shown(this.#url)));
       throw Object.assign(brokeOff(this.#url, `nothing came for ${PATIENCE_MS / 1000} seconds`), {
         weight: MAX_FAILURES / 2,
       });

@@ -1,8 +1,14 @@
 use minnow_engine::{ErrorCode::*, Result};
-use minnow_runtime::{hub::HubName, shard_urls};
+use minnow_runtime::{
+    hub::{HubFile, HubName},
+    urls::{shard_urls, without_secrets, without_signature},
+};
+
 use serde_json::json;
 
 use crate::support::assert_refused;
+
+const HUB: &str = "https://hub.example";
 
 const FILES: &[&str] = &[
     "README.md",
@@ -20,11 +26,10 @@ const FILES: &[&str] = &[
 fn urls(name: &str, files: &[&str]) -> Result<Vec<String>> {
     let name = HubName::parse(name)?.unwrap();
     let siblings: Vec<_> = files.iter().map(|file| json!({ "rfilename": file })).collect();
-    let listing = name.listing(&json!({ "sha": "abc123", "siblings": siblings }).to_string())?;
-    let relative = |file: &String| {
-        listing.url(file).strip_prefix("https://huggingface.co/o/r/resolve/abc123/").unwrap().into()
-    };
-    Ok(listing.choose(&name.choice)?.iter().map(relative).collect())
+    let listing = name.listing(HUB, &json!({ "sha": "abc123", "siblings": siblings }).to_string())?;
+    let relative =
+        |file: &HubFile| file.url.strip_prefix("https://hub.example/o/r/resolve/abc123/").unwrap().into();
+    Ok(listing.choose(&name.choice)?.into_iter().map(relative).collect())
 }
 
 #[test]
@@ -36,7 +41,7 @@ fn names_choose_the_right_files() {
     assert_eq!(urls("hf:o/r:Q8_0", FILES).unwrap(), shards);
     assert_eq!(urls("hf:o/r@main/Q8_0/M 1-00002-of-00002.gguf", FILES).unwrap(), shards);
     assert_eq!(urls("hf:o/r", &["only.gguf"]).unwrap(), ["only.gguf"]);
-    assert!(HubName::parse("hf:o/r@v2").unwrap().unwrap().listing_url().ends_with("/o/r/revision/v2"));
+    assert!(HubName::parse("hf:o/r@v2").unwrap().unwrap().listing_url(HUB).contains("/o/r/revision/v2?"));
 }
 
 #[test]
@@ -47,13 +52,46 @@ fn wrong_names_say_what_there_is() {
     for malformed in ["hf:", "hf:o", "hf:o/", "hf:../r", "hf:o/r?x", "hf:o/r@", "hf:o/r:"] {
         assert_refused(HubName::parse(malformed), InvalidArgument, "hf:owner/repo");
     }
-    assert_refused(HubName::parse("hf:o/r").unwrap().unwrap().listing("<html>"), Http, "not a list");
+    assert_refused(HubName::parse("hf:o/r").unwrap().unwrap().listing(HUB, "<html>"), Http, "not a list");
 }
 
 #[test]
-fn a_token_goes_only_to_the_hub() {
-    assert!(HubName::is_hub_url("https://huggingface.co/o/r"));
-    assert!(!HubName::is_hub_url("https://huggingface.co.example/o/r"));
+fn a_draft_head_is_never_the_model() {
+    for head in ["MTP/mtp-x-Q4_0.gguf", "eagle3-x-Q4_0.gguf", "a/DFlash-x-Q4_0.gguf", "MTP/x-Q4_0.gguf"] {
+        let files = [head, "x-UD-Q4_K_XL.gguf"];
+        assert_eq!(urls("hf:o/r", &files).unwrap(), ["x-UD-Q4_K_XL.gguf"]);
+        assert_refused(urls("hf:o/r:Q4_0", &files), InvalidArgument, "no Q4_0; it has x-UD");
+    }
+    // This is a whole model that has such layers.
+    assert_eq!(urls("hf:o/r:Q4_0", &["x-MTP-Q4_0.gguf"]).unwrap(), ["x-MTP-Q4_0.gguf"]);
+}
+
+#[test]
+fn only_a_whole_signature_is_left_out_of_a_key() {
+    let signatures = [
+        "X-Amz-Algorithm=a&X-Amz-Credential=b&X-Amz-Date=c&X-Amz-Expires=d&X-Amz-SignedHeaders=e&X-Amz-Signature=f",
+        "X-Goog-Algorithm=a&X-Goog-Credential=b&X-Goog-Date=c&X-Goog-Expires=d&X-Goog-Signature=f",
+        "AWSAccessKeyId=a&Expires=1&Signature=b&x-amz-security-token=c",
+        "GoogleAccessId=a&Expires=1&Signature=b",
+        "Expires=1&Signature=a&Key-Pair-Id=b",
+        "Policy=a&Signature=b&Key-Pair-Id=c",
+        "Expires=1&KeyName=a&Signature=b",
+        "sp=r&st=1&se=2&spr=https&sv=3&sr=b&sig=a",
+    ];
+    for signature in signatures {
+        assert_eq!(without_signature(&format!("/m?{signature}")), "/m");
+        assert_eq!(without_signature(&format!("/m?size=1&{signature}&token=a")), "/m?size=1&token=a");
+    }
+    for query in
+        ["token=a", "sig=a", "policy=a", "Expires=1&Signature=a", "sv=1&sig=a", "x-amz-meta-file=a", ""]
+    {
+        assert_eq!(without_signature(&format!("/m?{query}")), format!("/m?{query}"));
+    }
+}
+
+#[test]
+fn a_url_is_shown_without_its_secrets() {
+    assert_eq!(without_secrets("https://me:p@ss@host:1/a@b.gguf?key=c@d#e"), "https://host:1/a@b.gguf");
 }
 
 #[test]

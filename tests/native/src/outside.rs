@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use crate::support::{assemble, assert_close, data, generate, load, load_parts, recorded, tensor_bytes};
 
-fn stories() -> Option<Vec<u8>> {
-    data("gguf/stories260K.gguf").map(|path| fs::read(path).unwrap())
+fn stories() -> Vec<u8> {
+    fs::read(data("gguf/stories260K.gguf")).unwrap()
 }
 
 /// The same changes as the recording script makes.
@@ -38,8 +38,9 @@ fn variant(file: &[u8], name: &str) -> Vec<u8> {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn the_reference_and_the_cpu_give_llama_cpps_distribution() {
-    let Some(file) = stories() else { return };
+    let file = stories();
     let recorded = &recorded("llama.json")["stories"];
     for (name, expected) in recorded["top"].as_object().unwrap() {
         let (file, options) = (variant(&file, name), LoadOptions::default());
@@ -69,8 +70,9 @@ fn the_reference_and_the_cpu_give_llama_cpps_distribution() {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn perplexity_with_a_bos_is_llama_cpps() {
-    let Some((file, text)) = stories().zip(data("text/wiki.test.raw")) else { return };
+    let (file, text) = (stories(), data("text/wiki.test.raw"));
     let options = LoadOptions { context_length: Some(128), ..LoadOptions::default() };
     let [mut model, mut same] = [(); 2].map(|()| load_parts(&[&file], &options).unwrap());
     let scores = evaluate(

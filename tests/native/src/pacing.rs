@@ -27,6 +27,7 @@ struct Simulated {
     tick_ms: f64,
     ends: VecDeque<f64>,
     log: Log,
+    is_warming_up: bool,
 }
 
 impl Backend for Simulated {
@@ -49,7 +50,9 @@ impl Backend for Simulated {
     }
 
     fn logits(&mut self, _: usize) -> &mut [f32] {
-        unreachable!("the default sampling needs no logits")
+        assert!(self.is_warming_up, "the default sampling needs no logits");
+        self.is_warming_up = false;
+        &mut []
     }
 
     fn selection(&self) -> Selection {
@@ -69,8 +72,8 @@ fn simulate(ms_per_row: f64, tick_ms: f64, prompt: usize, tokens: usize) -> (Rep
     let (log, options) = (Log::default(), LoadOptions::from_json(&Value::Null).unwrap());
     let shared = Rc::clone(&log);
     let gpu = move |_| {
-        Ok(Box::new(Simulated { ms_per_row, tick_ms, ends: VecDeque::new(), log: Rc::clone(&shared) })
-            as Box<dyn Backend>)
+        let (ends, log) = (VecDeque::new(), Rc::clone(&shared));
+        Ok(Box::new(Simulated { ms_per_row, tick_ms, ends, log, is_warming_up: true }) as Box<dyn Backend>)
     };
     let devices = Devices { cpu: cpu(1), gpu: Ok(Box::new(gpu)) };
     let parts = Loader::load_slices(&[&tiny_file()], options.clone(), devices, |_| ()).unwrap();

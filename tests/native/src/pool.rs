@@ -25,7 +25,7 @@ fn each_item_runs_once_and_no_two_calls_share_a_thread_number() {
 #[test]
 fn sleeping_helpers_wake_and_leave_with_the_pool() {
     let (mut pool, helpers) = Pool::new(2);
-    let helpers: Vec<_> = helpers.into_iter().map(|helper| thread::spawn(|| helper.run())).collect();
+    let helpers: Vec<_> = helpers.into_iter().map(|helper| thread::spawn(|| helper.run(|| ()))).collect();
     thread::sleep(Duration::from_millis(100));
     // Both items must be running at once for either to finish.
     let meeting = std::sync::Barrier::new(2);

@@ -1,11 +1,14 @@
 use minnow_engine::{
-    ErrorCode,
-    generation::{Random, Sampler, Sampling, TextStream, TokenLogprobs, most_likely},
+    ErrorCode, Result, Token,
+    generation::{
+        Constraint, Generation, Random, Sampler, Sampling, Settings, TextStream, TokenLogprobs, most_likely,
+    },
+    tokenizer::Tokenizer,
 };
 
 use serde_json::json;
 
-use crate::support::{assert_close, assert_refused, generate, load, tiny_file};
+use crate::support::{assert_close, assert_refused, generate, load, tiny_file, tiny_header};
 
 const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
@@ -21,10 +24,16 @@ fn sample(sampler: &mut Sampler, logits: &mut [f32]) -> u32 {
 
 #[track_caller]
 fn assert_shares(sampling: Sampling, weights: [f64; 5]) {
+    let mut sampler = Sampler::new(sampling, &[]);
+    assert_draws(|| sample(&mut sampler, &mut PROBABILITIES.map(f32::ln)), weights);
+}
+
+#[track_caller]
+fn assert_draws(mut draw: impl FnMut() -> Token, weights: [f64; 5]) {
     const DRAWS: usize = 40_000;
-    let (mut sampler, mut counts) = (Sampler::new(sampling, &[]), [0; 5]);
+    let mut counts = [0; 5];
     for _ in 0..DRAWS {
-        counts[sample(&mut sampler, &mut PROBABILITIES.map(f32::ln)) as usize] += 1;
+        counts[draw() as usize] += 1;
     }
     for (count, weight) in counts.into_iter().zip(weights) {
         let tolerance = if weight == 0.0 { 0.0 } else { 0.01 };
@@ -49,6 +58,55 @@ fn each_option_gives_the_distribution_it_should() {
     assert_shares(Sampling { min_p: 0.2, ..plain() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
     let logit_bias = vec![(1, f32::NEG_INFINITY), (2, 4f32.ln())];
     assert_shares(Sampling { logit_bias, ..plain() }, [0.1, 0.0, 0.2, 0.3, 0.15]);
+}
+
+/// The five probabilities are those of the tokens from this one on.
+const FIRST: Token = 40;
+
+struct Bans(Token);
+
+impl Constraint for Bans {
+    fn allows(&mut self, token: Token) -> Result<bool> {
+        Ok(token != self.0)
+    }
+
+    fn mask(&mut self) -> Result<Vec<u32>> {
+        let mut words = vec![u32::MAX; 10];
+        words[self.0 as usize / 32] ^= 1 << (self.0 % 32);
+        Ok(words)
+    }
+
+    fn accept(&mut self, _: Token) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_constraint_gives_exactly_the_masked_distribution() {
+    let tokenizer = Tokenizer::new(&tiny_header().metadata).unwrap();
+    let mut logits = vec![-100.0; tokenizer.len()];
+    logits[FIRST as usize..][..5].copy_from_slice(&PROBABILITIES.map(f32::ln));
+    // The mask comes first, so top-k and top-p choose among what it leaves.
+    let cases = [
+        (1, plain(), [0.1, 0.0, 0.05, 0.3, 0.15]),
+        (1, Sampling { top_k: 40, ..plain() }, [0.1, 0.0, 0.05, 0.3, 0.15]),
+        (1, Sampling { top_k: 2, ..plain() }, [0.0, 0.0, 0.0, 0.3, 0.15]),
+        (2, Sampling { top_k: 2, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+        (2, Sampling { top_k: 40, top_p: 0.72, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+    ];
+    for (banned, sampling, weights) in cases {
+        for is_free in [false, true] {
+            let settings = Settings { sampling: sampling.clone(), ..Settings::default() };
+            let mut generation = Generation::new(settings, &tokenizer, &[], usize::MAX, true);
+            generation.constraint = Some(Box::new(Bans(FIRST + banned)));
+            generation.is_free = is_free;
+            let draw = || {
+                generation.advance(&mut logits.clone(), &tokenizer).unwrap();
+                generation.tokens.last().unwrap() - FIRST
+            };
+            assert_draws(draw, weights);
+        }
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use std::{fmt::Debug, fs, io::Write, path::PathBuf};
+use std::{fmt::Debug, fs, path::PathBuf};
 
 use minnow_cpu::{Cpu, Isa, Pool};
 use minnow_engine::{
@@ -19,20 +19,15 @@ fn repository() -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-/// A public test file. Without one, this says so past the harness's capture.
-pub fn data(name: &str) -> Option<PathBuf> {
-    let folder =
-        std::env::var_os("MINNOW_TEST_DATA").map_or(repository().join("../shared/data"), PathBuf::from);
-    if !folder.exists() {
-        writeln!(
-            std::io::stderr(),
-            "SKIPPED {}: it needs {name} from MINNOW_TEST_DATA",
-            std::thread::current().name()?
-        )
-        .ok()?;
-        return None;
-    }
-    Some(folder.join(name))
+/// A public test file. A test that reads one is marked to be ignored where `cfg(lacks_data)` holds.
+pub fn data(name: &str) -> PathBuf {
+    let path = PathBuf::from(env!("TEST_DATA")).join(name);
+    assert!(
+        path.exists(),
+        "{} is missing; MINNOW_TEST_DATA names the folder of public test data",
+        path.display()
+    );
+    path
 }
 
 pub fn recorded(name: &str) -> Value {

@@ -29,22 +29,23 @@ const NAMES: [&str; 12] = [
 ];
 
 /// A published vocabulary, loaded once for all the tests.
-pub fn tokenizer(name: &str) -> Option<&'static Tokenizer> {
+pub fn tokenizer(name: &str) -> &'static Tokenizer {
     static LOADED: LazyLock<[OnceLock<Tokenizer>; NAMES.len()]> = LazyLock::new(Default::default);
-    let path = data(&format!("tokenizers/{name}.gguf.gz"))?;
-    Some(LOADED[NAMES.iter().position(|&known| known == name).unwrap()].get_or_init(|| {
+    let path = data(&format!("tokenizers/{name}.gguf.gz"));
+    LOADED[NAMES.iter().position(|&known| known == name).unwrap()].get_or_init(|| {
         let mut file = Vec::new();
         flate2::read::GzDecoder::new(fs::File::open(path).unwrap()).read_to_end(&mut file).unwrap();
         Tokenizer::new(&read_header(&file).unwrap().metadata).unwrap()
-    }))
+    })
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn vocabularies_give_llama_cpps_tokens_and_decode_back() {
     for name in NAMES {
-        let Some(tokenizer) = tokenizer(name) else { return };
-        let [inputs, outputs] = ["inp", "out"]
-            .map(|end| fs::read_to_string(data(&format!("tokenizers/{name}.{end}")).unwrap()).unwrap());
+        let tokenizer = tokenizer(name);
+        let [inputs, outputs] =
+            ["inp", "out"].map(|end| fs::read_to_string(data(&format!("tokenizers/{name}.{end}"))).unwrap());
         let cases: Vec<_> = inputs.split_terminator("\n__ggml_vocab_test__\n").zip(outputs.lines()).collect();
         assert!(cases.len() > 40);
         for (text, ids) in cases {
@@ -59,6 +60,7 @@ fn vocabularies_give_llama_cpps_tokens_and_decode_back() {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn each_family_has_its_ends() {
     let families: [(_, _, &[_]); 7] = [
         ("bert-bge", "[CLS]a[SEP]", &["[SEP]"]),
@@ -70,7 +72,7 @@ fn each_family_has_its_ends() {
         ("tekken", "<s>a", &["</s>"]),
     ];
     for (name, document, ends) in families {
-        let Some(tokenizer) = tokenizer(name) else { return };
+        let tokenizer = tokenizer(name);
         assert_eq!(tokenizer.decode(&tokenizer.encode_document("a")).unwrap(), document);
         let texts: Vec<_> =
             tokenizer.end_tokens().iter().map(|&end| tokenizer.decode(&[end]).unwrap()).collect();
@@ -83,8 +85,9 @@ fn each_family_has_its_ends() {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn phi_3s_markers_swallow_the_white_space_after_them() {
-    let Some(tokenizer) = tokenizer("phi-3") else { return };
+    let tokenizer = tokenizer("phi-3");
     // From llama-tokenize.
     let expected = [32010, 6324, 32007, 32001, 32000, 29871, 13];
     assert_eq!(tokenizer.encode("<|user|>\nHi<|end|>\n<|assistant|>\n<|endoftext|>\n", true), expected);
@@ -154,9 +157,10 @@ fn scanners_split_as_their_regular_expressions_do() {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn one_endless_word_survives_a_round_trip() {
     for name in ["deepseek-llm", "llama-bpe", "llama-spm", "tekken"] {
-        let Some(tokenizer) = tokenizer(name) else { return };
+        let tokenizer = tokenizer(name);
         for text in ["a", " ", "\n", "<|", "\u{301}A"].map(|unit| unit.repeat(100_000)) {
             assert!(tokenizer.decode(&tokenizer.encode(&text, true)).unwrap() == text);
         }

@@ -2,7 +2,13 @@
 
 use std::fs;
 
-use minnow_engine::{ErrorCode::*, Result, Token, format::TensorType, gguf::Metadata, tokenizer::Tokenizer};
+use minnow_engine::{
+    ErrorCode::*,
+    Result, Token,
+    format::TensorType,
+    gguf::{Array, Metadata, ValueType},
+    tokenizer::{TokenKind, Tokenizer},
+};
 use minnow_toolkit::convert::convert;
 use safetensors::{Dtype, tensor::TensorView};
 use serde_json::{Value, json};
@@ -66,13 +72,20 @@ pub fn small_vocabulary(family: &str) -> Metadata {
     converted(&tokenizer_json(family)).unwrap()
 }
 
-pub fn with_control_tokens(family: &str, texts: &[&str]) -> Metadata {
+pub fn with_added_tokens(family: &str, texts: &[&str], kind: TokenKind) -> Metadata {
     let mut tokenizer = tokenizer_json(family);
     let added = (ROWS - texts.len()..)
         .zip(texts)
         .map(|(id, text)| json!({ "id": id, "content": text, "special": true }));
     tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
-    converted(&tokenizer).unwrap()
+    // The converter has its own opinion of their kind.
+    let mut metadata = converted(&tokenizer).unwrap();
+    let kinds = metadata.array("tokenizer.ggml.token_type", ValueType::I32).unwrap().unwrap();
+    let usual =
+        kinds.items().take(ROWS - texts.len()).map(|bytes| i32::from_le_bytes(bytes.try_into().unwrap()));
+    let kinds = Array::of_i32(usual.chain(texts.iter().map(|_| kind as i32)));
+    metadata.set("tokenizer.ggml.token_type", kinds);
+    metadata
 }
 
 #[test]
@@ -98,9 +111,10 @@ fn converted_tokenizers_agree_with_hugging_faces() {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn wordpiece_agrees_with_minilms_on_every_character() {
     // BGE and MiniLM both have BERT's uncased vocabulary.
-    let Some(tokenizer) = tokenizer("bert-bge") else { return };
+    let tokenizer = tokenizer("bert-bge");
     let recorded = recorded("tokenizers.json");
     for (block, expected) in
         (0..0x34).chain([0xe0, 0x10f]).zip(recorded["everyCharacter"].as_str().unwrap().split(' '))

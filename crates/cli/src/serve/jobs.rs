@@ -3,19 +3,23 @@
 use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
-    sync::mpsc::Receiver,
+    sync::mpsc::{Receiver, RecvTimeoutError},
+    time::Duration,
 };
 
-use minnow_engine::{Error, Result};
+use minnow_engine::{Error, Result, generation::Constraint};
 use minnow_runtime::{
-    EmbedOptions, Event, Model, RequestId,
+    Admitted, EmbedOptions, Event, Model, RequestId,
     openai::{Completion, Embeddings},
 };
 use minnow_toolkit::system::now_ms;
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::metrics::Totals;
+use super::{compiling::Compiling, metrics::Totals};
+
+/// How often an idle model looks for a grammar that has been compiled.
+const COMPILE_POLL: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Task {
@@ -51,21 +55,27 @@ pub struct Jobs {
     pub name: String,
     model: Model,
     open: HashMap<RequestId, (Work, UnboundedSender<Answer>)>,
+    compiling: Compiling<(RequestId, Admitted)>,
     last_id: RequestId,
     totals: Totals,
 }
 
 impl Jobs {
     pub fn new(model: Model, name: String) -> Self {
-        Self { name, model, open: HashMap::new(), last_id: 0, totals: Totals::default() }
+        let compiling = Compiling::new(&model);
+        Self { name, model, open: HashMap::new(), compiling, last_id: 0, totals: Totals::default() }
     }
 
     /// Returns when no more orders can come, or the GPU is lost.
     pub fn run(mut self, orders: &Receiver<Order>) -> Result<()> {
         loop {
             if self.model.is_idle() {
-                let Ok(order) = orders.recv() else { return Ok(()) };
-                self.take(order);
+                match orders.recv_timeout(if self.compiling.is_idle() { Duration::MAX } else { COMPILE_POLL })
+                {
+                    Ok(order) => self.take(order),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                }
             }
             for (id, _) in self.open.extract_if(|_, (_, client)| client.is_closed()) {
                 self.model.cancel(id);
@@ -73,6 +83,9 @@ impl Jobs {
             }
             // A few at a time, so that a flood of orders cannot stall the replies that are under way.
             orders.try_iter().take(16).for_each(|order| self.take(order));
+            for ((id, admitted), grammar) in self.compiling.poll(|(id, _)| self.open.contains_key(id)) {
+                self.enqueue(id, admitted, grammar.map(|grammar| Some(Box::new(grammar) as _)));
+            }
             for event in self.model.step() {
                 match event {
                     Event::DeviceLost(error) => return Err(error),
@@ -82,15 +95,19 @@ impl Jobs {
         }
     }
 
-    fn begin(&mut self, id: RequestId, task: Task, body: &Value) -> Result<Work> {
+    /// A completion comes with its request, which the model has checked and not yet queued.
+    fn begin(&mut self, id: RequestId, task: Task, body: &Value) -> Result<(Work, Option<Admitted>)> {
         if task == Task::Embed {
             let embeddings = Embeddings::read(body, &self.name)?;
             self.model.start_embedding(id, &embeddings.texts[0], EmbedOptions::default())?;
-            return Ok(Work::Embeddings(embeddings, Vec::new()));
+            return Ok((Work::Embeddings(embeddings, Vec::new()), None));
         }
         let (random, now) = (RandomState::new().hash_one(id), (now_ms() / 1000.0) as u64);
         let (completion, request) = Completion::read(task == Task::Chat, body, &self.name, random, now)?;
-        self.model.start(id, request).map(|()| Work::Completion(completion))
+        if request.is_constrained() {
+            self.compiling.ensure_room()?;
+        }
+        Ok((Work::Completion(completion), Some(self.model.admit(id, request)?)))
     }
 
     fn take(&mut self, Order { task, body, client }: Order) {
@@ -98,17 +115,37 @@ impl Jobs {
             return drop(client.send(Answer::Metrics(self.totals.render(&self.model.stats()))));
         }
         self.last_id = self.last_id.wrapping_add(1);
-        match self.begin(self.last_id, task, &body) {
-            Ok(work) => {
-                if matches!(&work, Work::Completion(completion) if completion.is_streamed) {
-                    drop(client.send(Answer::Streaming));
-                }
-                self.open.insert(self.last_id, (work, client));
-            }
+        let id = self.last_id;
+        let (work, admitted) = match self.begin(id, task, &body) {
+            Ok(begun) => begun,
             Err(error) => {
                 self.totals.failed += 1;
-                drop(client.send(Answer::Failed(error)));
+                return drop(client.send(Answer::Failed(error)));
             }
+        };
+        self.open.insert(id, (work, client));
+        if let Some(mut admitted) = admitted {
+            match admitted.grammar.take() {
+                Some(grammar) => self.compiling.push((id, admitted), grammar),
+                None => self.enqueue(id, admitted, Ok(None)),
+            }
+        }
+    }
+
+    /// A stream starts only here, so that a grammar that is refused still gets an HTTP status.
+    fn enqueue(
+        &mut self,
+        id: RequestId,
+        admitted: Admitted,
+        constraint: Result<Option<Box<dyn Constraint>>>,
+    ) {
+        let Some((work, client)) = self.open.get(&id) else { return };
+        match constraint.and_then(|constraint| self.model.enqueue(admitted, constraint)) {
+            Ok(()) if matches!(work, Work::Completion(completion) if completion.is_streamed) => {
+                drop(client.send(Answer::Streaming));
+            }
+            Ok(()) => {}
+            Err(error) => self.deliver(Event::Done(id, Err(error))),
         }
     }
 

@@ -1,5 +1,6 @@
 //! `minnow serve`: OpenAI's HTTP interface on loopback. One thread runs the model, and another the connections.
 
+mod compiling;
 mod guard;
 mod http;
 mod jobs;
@@ -12,6 +13,7 @@ use std::{
 };
 
 use minnow_engine::{Result, error};
+use minnow_runtime::urls::without_secrets;
 use minnow_toolkit::Progress;
 use serde_json::json;
 
@@ -34,7 +36,7 @@ impl Server {
         })?;
         let model = open_model(&args.model, &args.setup, Some(args.max_concurrent), &args.adapter, progress)?;
         // A folder's name or a URL's query is not the clients' business.
-        let path = args.model.split(['?', '#']).next().unwrap_or_default();
+        let path = &without_secrets(&args.model.name)[..];
         let name =
             if path.starts_with("hf:") { path } else { path.rsplit(['/', '\\']).next().unwrap_or(path) };
         let jobs = Jobs::new(model, name.trim_end_matches(".gguf").into());

@@ -20,6 +20,8 @@ fn layer_norm(parts: &mut Parts, role: Role) -> Result<Option<Norm>> {
 fn describe(parts: &mut Parts) -> Result<()> {
     let width = parts.width;
     parts.output_norm = None;
+    // Converters write these for every architecture. BERT has a table of positions, and no RoPE.
+    ["rope.dimension_count", "rope.freq_base"].iter().for_each(|key| parts.keys.ignore(key));
     parts.input.positions = Some(parts.matrix(Role::Positions, width, parts.context_length)?);
     if parts.has(Role::Segments) {
         parts.input.segments =

@@ -18,7 +18,7 @@ pub struct Claims<'a> {
     by_name: BTreeMap<&'a str, usize>,
     is_claimed: Vec<bool>,
     /// Whether tensors take any shape that is asked for, and keep only their types.
-    is_miniature: bool,
+    pub is_miniature: bool,
     weights: Vec<Weight>,
     sources: Vec<Source>,
 }

@@ -1,6 +1,7 @@
 //! The metadata under an architecture's prefix.
 
-use alloc::{format, string::String};
+use alloc::{collections::BTreeSet, format, string::String};
+use core::cell::RefCell;
 
 use crate::{
     Result, bail, ensure,
@@ -12,11 +13,25 @@ use crate::{
 pub struct Keys<'a> {
     pub metadata: &'a Metadata,
     pub prefix: &'a str,
+    /// The keys that have been asked for, with their prefix.
+    pub asked: &'a RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Keys<'a> {
     fn full(&self, key: &str) -> String {
-        format!("{}.{key}", self.prefix)
+        let full = format!("{}.{key}", self.prefix);
+        self.asked.borrow_mut().insert(full.clone());
+        full
+    }
+
+    /// For a key that is known to play no part in this model's forward pass.
+    pub fn ignore(&self, key: &str) {
+        self.full(key);
+    }
+
+    /// It does not count as asking for the key.
+    pub fn value(&self, key: &str) -> Option<&'a Value> {
+        self.metadata.0.get(&format!("{}.{key}", self.prefix))
     }
 
     pub fn int(&self, key: &str) -> Result<Option<usize>> {

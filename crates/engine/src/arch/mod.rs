@@ -15,14 +15,16 @@ mod qwen35;
 mod rotary;
 pub mod synthetic;
 mod tensors;
+mod unused_keys;
 
 use alloc::vec::Vec;
+use core::cell::RefCell;
 
 pub use dimensions::Dimensions;
 pub use miniature::miniature;
 pub use tensors::Role;
 
-use self::{claims::Claims, keys::Keys, parts::Parts};
+use self::{claims::Claims, keys::Keys, parts::Parts, unused_keys::refuse_unused_keys};
 use crate::{
     Result,
     adapter::is_adapter,
@@ -49,9 +51,16 @@ impl Architecture {
     }
 
     fn build(&'static self, metadata: &Metadata, claims: Claims) -> Result<ModelSpec> {
-        let mut parts = Parts::new(self, Keys { metadata, prefix: self.name }, claims)?;
+        let keys = Keys { metadata, prefix: self.name, asked: &RefCell::default() };
+        let is_miniature = claims.is_miniature;
+        let mut parts = Parts::new(self, keys, claims)?;
         (self.describe)(&mut parts)?;
-        parts.finish()
+        let spec = parts.finish()?;
+        // A miniature's metadata is a real model's, with sizes added.
+        if !is_miniature {
+            refuse_unused_keys(keys)?;
+        }
+        Ok(spec)
     }
 }
 

@@ -121,7 +121,11 @@ impl<'a> Parts<'a> {
     /// The file's sliding window, if it is shorter than the context.
     pub fn window(&self, usual: usize) -> Result<Reach> {
         let size = self.keys.int("attention.sliding_window")?.unwrap_or(usual);
-        Ok(if (1..self.context_length).contains(&size) { Reach::Window(size) } else { Reach::Past })
+        if (1..self.context_length).contains(&size) {
+            return Ok(Reach::Window(size));
+        }
+        self.keys.ignore("attention.sliding_window_pattern");
+        Ok(Reach::Past)
     }
 
     /// Attention around a query and keys that have been claimed.
@@ -218,16 +222,20 @@ impl<'a> Parts<'a> {
     /// A file that names a pooling is an embedding model, whatever its architecture.
     fn head(&mut self) -> Result<Head> {
         let has_logits = self.output_norm.is_some();
+        let cap = self.keys.setting("final_logit_softcapping")?;
         let pooling = match self.keys.int("pooling_type")? {
             None | Some(0) if has_logits => {
                 let weight = match self.has(Role::Output) {
                     true => self.matrix(Role::Output, self.width, self.vocabulary)?,
                     false => self.input.tokens,
                 };
-                let cap = self.keys.setting("final_logit_softcapping")?;
                 return Ok(Head::Logits { weight, scale: self.logit_scale, cap });
             }
-            None | Some(0 | 1) => Pooling::Mean,
+            Some(0) => bail!(
+                UnsupportedModel,
+                "pooling_type 0 asks for a vector for each token, which is not supported"
+            ),
+            None | Some(1) => Pooling::Mean,
             Some(2) => Pooling::First,
             Some(3) => Pooling::Last,
             Some(other) => bail!(UnsupportedModel, "pooling type {other}, as in rerankers, is not supported"),
@@ -236,9 +244,34 @@ impl<'a> Parts<'a> {
         Ok(Head::Embedding(pooling))
     }
 
+    /// Gives a decoder a bidirectional mask if its file asks for one, as gte-Qwen2's does.
+    fn obey_causal_flag(&mut self, head: Head) -> Result<()> {
+        let Some(is_causal) = self.keys.flag("attention.causal")? else { return Ok(()) };
+        for block in self.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
+            let obstacle = match &mut block.body {
+                Body::Attention(attention) => match (attention.cache.reach, is_causal, head) {
+                    (Reach::Whole, true, _) => "an encoder",
+                    (Reach::Whole, false, _) | (_, true, _) => continue,
+                    (_, false, Head::Logits { .. }) => "a model with no pooling_type",
+                    (Reach::Window(_), false, _) => "a sliding window",
+                    (Reach::Past, false, Head::Embedding(_)) => {
+                        attention.cache.reach = Reach::Whole;
+                        continue;
+                    }
+                },
+                Body::Convolution { .. } | Body::Recurrence(_) if !is_causal => "convolutions or recurrences",
+                _ => continue,
+            };
+            let name = self.architecture.name;
+            bail!(UnsupportedModel, "{name}.attention.causal = {is_causal} is not supported with {obstacle}");
+        }
+        Ok(())
+    }
+
     pub fn finish(mut self) -> Result<ModelSpec> {
         let output_norm = self.output_norm.map(|role| self.norm(role, self.width)).transpose()?;
         let head = self.head()?;
+        self.obey_causal_flag(head)?;
         let (weights, sources) = self.claims.finish()?;
         Ok(ModelSpec {
             architecture: self.architecture.name,

@@ -12,6 +12,9 @@ pub use text::TextStream;
 
 use crate::{Result, Token, ensure, tokenizer::Tokenizer};
 
+/// A constraint is asked about at most this many tokens one by one, in place of a mask.
+const MAX_CHECKED_TOKENS: usize = 64;
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub sampling: Sampling,
@@ -49,7 +52,7 @@ pub struct Generation {
     /// Whether to drop the space that SentencePiece puts before a text's first word.
     strips_space: bool,
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Set while the constraint allows nearly every token. Asking about one is then far quicker than a mask.
+    /// Set while the constraint allows nearly every token. Asking about a few is then quicker than a mask.
     pub is_free: bool,
     /// The control tokens whose text is part of the reply.
     pub markers: Vec<Token>,
@@ -68,11 +71,9 @@ impl Generation {
         continues: bool,
     ) -> Self {
         let mut sampling = settings.sampling;
-        if settings.ignore_eos {
-            sampling
-                .logit_bias
-                .extend(tokenizer.end_tokens().iter().map(|&token| (token, f32::NEG_INFINITY)));
-        }
+        let ignored_ends = tokenizer.end_tokens().iter().filter(|_| settings.ignore_eos);
+        let banned = ignored_ends.chain(&tokenizer.suppressed_tokens);
+        sampling.logit_bias.extend(banned.map(|&token| (token, f32::NEG_INFINITY)));
         Self {
             sampler: Sampler::new(sampling, prompt),
             stream: TextStream::new(settings.stop),
@@ -110,8 +111,14 @@ impl Generation {
     fn choose(&mut self, logits: &mut [f32]) -> Result<Token> {
         let Some(constraint) = &mut self.constraint else { return Ok(self.sampler.choose(logits)) };
         self.sampler.penalise(logits);
-        let mut token = if self.is_free { self.sampler.pick(logits, 0) } else { Choice::NO_CANDIDATE };
-        if token == Choice::NO_CANDIDATE || !constraint.allows(token)? {
+        // The mask comes before top-k and top-p, so it can be skipped only if it bans none of the top k. To draw first,
+        // and again after a rejection, would give another distribution.
+        let top_k = self.is_free.then(|| self.sampler.top_k(logits, MAX_CHECKED_TOKENS)).flatten();
+        let mut needs_mask = top_k.is_none();
+        for (token, _) in top_k.into_iter().flatten() {
+            needs_mask = needs_mask || !constraint.allows(token)?;
+        }
+        if needs_mask {
             for (logits, word) in logits.chunks_mut(32).zip(constraint.mask()?) {
                 match word {
                     u32::MAX => {}
@@ -122,8 +129,8 @@ impl Generation {
                     }
                 }
             }
-            token = self.sampler.pick(logits, 0);
         }
+        let token = self.sampler.pick(logits, 0);
         ensure!(
             token != Choice::NO_CANDIDATE,
             Schema,

@@ -5,9 +5,6 @@ use alloc::{collections::BTreeMap, vec::Vec};
 use super::Random;
 use crate::Token;
 
-/// `repeat_penalty` looks at this many of the latest tokens, prompt included.
-const REPEAT_WINDOW: usize = 64;
-
 #[derive(Clone, Debug)]
 pub struct Sampling {
     /// 0 is greedy.
@@ -17,6 +14,8 @@ pub struct Sampling {
     pub top_p: f32,
     pub min_p: f32,
     pub repeat_penalty: f32,
+    /// `repeat_penalty` looks at this many of the latest tokens, prompt included.
+    pub repeat_window: usize,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
     pub logit_bias: Vec<(Token, f32)>,
@@ -31,6 +30,7 @@ impl Default for Sampling {
             top_p: 0.95,
             min_p: 0.0,
             repeat_penalty: 1.0,
+            repeat_window: 64,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             logit_bias: Vec::new(),
@@ -74,7 +74,7 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(sampling: Sampling, prompt: &[Token]) -> Self {
-        let recent = prompt[prompt.len().saturating_sub(REPEAT_WINDOW)..].to_vec();
+        let recent = prompt[prompt.len().saturating_sub(sampling.repeat_window)..].to_vec();
         Self { random: Random::new(sampling.seed), sampling, recent, counts: BTreeMap::new() }
     }
 
@@ -90,6 +90,12 @@ impl Sampler {
     pub fn choose(&self, logits: &mut [f32]) -> Token {
         self.penalise(logits);
         self.pick(logits, 0)
+    }
+
+    /// The tokens that top-k leaves of penalised logits, unless there are more than `most`.
+    pub(super) fn top_k(&self, logits: &[f32], most: usize) -> Option<Vec<(Token, f32)>> {
+        let count = self.candidates(logits.len());
+        (count <= most).then(|| most_likely(logits, count))
     }
 
     /// Draws from penalised logits, with the random number of the token after `ahead` more.
@@ -119,10 +125,10 @@ impl Sampler {
     /// Moves on past a token, wherever it was chosen.
     pub fn record(&mut self, token: Token) {
         self.random.bits();
-        if self.recent.len() == REPEAT_WINDOW {
+        self.recent.push(token);
+        if self.recent.len() > self.sampling.repeat_window {
             self.recent.remove(0);
         }
-        self.recent.push(token);
         *self.counts.entry(token).or_default() += 1;
     }
 
@@ -141,12 +147,13 @@ impl Sampler {
             change(token, &|logit| logit + bias);
         }
         if repeat_penalty != 1.0 {
-            for (index, token) in self.recent.iter().enumerate() {
-                if !self.recent[..index].contains(token) {
-                    change(*token, &|logit| {
-                        if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty }
-                    });
-                }
+            let mut repeated = self.recent.clone();
+            repeated.sort_unstable();
+            repeated.dedup();
+            for token in repeated {
+                change(token, &|logit| {
+                    if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty }
+                });
             }
         }
         if presence_penalty != 0.0 || frequency_penalty != 0.0 {

@@ -69,14 +69,13 @@ impl Bpe {
                     return tokens.push(token);
                 }
             }
-            let symbol = |(at, byte): (usize, u8)| Symbol {
+            let byte_at = |at: usize| Symbol {
                 bytes: at..at + 1,
-                token: self.byte_tokens[byte as usize],
+                token: self.byte_tokens[word.as_bytes()[at] as usize],
             };
             // A byte with no token has no encoding: the model's own tokenizer drops it too.
-            let merged = merger
-                .merge(word.bytes().enumerate().map(symbol), |left, right| self.rules.join(left, right));
-            tokens.extend(merged.filter_map(|symbol| symbol.token));
+            let spell = |symbol: &Symbol, tokens: &mut Vec<Token>| tokens.extend(symbol.token);
+            merger.encode(word.len(), byte_at, |left, right| self.rules.join(left, right), spell, tokens);
         });
     }
 }

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use super::vocabulary::{TokenKind, Vocabulary};
 use crate::Token;
 
-/// Files name an end token at most three ways, but models also end turns with these.
+/// Files name only some of their end tokens. Models also end turns with these.
 const END_TEXTS: &[&str] = &[
     "<|im_end|>",
     "<|endoftext|>",
@@ -20,29 +20,34 @@ const END_TEXTS: &[&str] = &[
     // Gemma 4 stops here to wait for a tool's result.
     "<|tool_response>",
     "<｜end▁of▁sentence｜>",
+    // Code models end a file with these, and would go on to invent the next.
+    "<|fim_pad|>",
+    "<|fim_repo|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
 ];
+
+/// These are ends only where the file labels them as control tokens. To Gemma the first is a tag of HTML.
+const END_TEXTS_IF_CONTROL: &[&str] =
+    &["</s>", "<fim-pad>", "<fim_pad>", "<PAD>", "<fim-repo>", "<REPO>", "<reponame>", "<file_sep>"];
 
 /// Adds to the tokens that the file `named` those known by their text, which become control tokens:
 /// converters often mislabel them, and a user must not be able to type one.
-pub fn claim(named: [Option<Token>; 3], vocabulary: &mut Vocabulary) -> Vec<Token> {
+pub fn claim(named: &[Option<Token>], vocabulary: &mut Vocabulary) -> Vec<Token> {
     let mut ends = Vec::new();
     let mut add = |token: Token| {
         if !ends.contains(&token) {
             ends.push(token);
         }
     };
-    named.into_iter().flatten().for_each(&mut add);
+    named.iter().copied().flatten().for_each(&mut add);
     for text in END_TEXTS {
         if let Some(token) = vocabulary.find(text.as_bytes()) {
             vocabulary.kinds[token as usize] = TokenKind::Control;
             add(token);
         }
     }
-    // This one is an end only where it is labelled so. To Gemma it is a tag of HTML.
-    if let Some(token) =
-        vocabulary.find(b"</s>").filter(|&token| vocabulary.kinds[token as usize].is_control())
-    {
-        add(token);
-    }
+    let found = END_TEXTS_IF_CONTROL.iter().filter_map(|text| vocabulary.find(text.as_bytes()));
+    found.filter(|&token| vocabulary.kinds[token as usize].is_control()).for_each(add);
     ends
 }

@@ -1,7 +1,7 @@
 //! The loop that BPE and SentencePiece share: join the best adjacent pair until none can be joined.
 
 use alloc::{collections::BinaryHeap, vec::Vec};
-use core::{cmp::Reverse, ops::Range};
+use core::{cmp::Reverse, iter, ops::Range};
 
 use hashbrown::HashMap;
 
@@ -12,6 +12,9 @@ use crate::{
 };
 
 const NONE: usize = usize::MAX;
+
+/// A longer word is merged a window at a time, since each symbol takes about 70 bytes while it is merged.
+const WINDOW_BYTES: usize = 8 << 10;
 
 /// A stretch of the input, and the token for it if there is one.
 #[derive(Clone)]
@@ -67,7 +70,7 @@ struct Candidate {
     token: Token,
 }
 
-/// Keeps its buffers between words. A heap makes a word of n symbols cost O(n log n).
+/// Keeps its buffers between words. A heap makes a window of n symbols cost O(n log n).
 #[derive(Default)]
 pub struct Merger {
     nodes: Vec<Node>,
@@ -75,8 +78,47 @@ pub struct Merger {
 }
 
 impl Merger {
-    /// `join` gives a pair's rank, where lower is better, and the token it makes.
-    pub fn merge(
+    /// Appends the tokens of a word of `length` bytes.
+    ///
+    /// `symbol_at` gives the smallest symbol that starts at a byte. `join` gives a pair's rank, where lower is better,
+    /// and the token it makes. `spell` appends the tokens of a symbol that is fully merged.
+    ///
+    /// Windows overlap by one symbol. If the later window starts with that same symbol, no merge would have crossed
+    /// either of its edges in the whole word, so the result is exact. If not, the word starts again in wider windows.
+    pub fn encode(
+        &mut self,
+        length: usize,
+        symbol_at: impl Fn(usize) -> Symbol,
+        join: impl Fn(&Symbol, &Symbol) -> Option<(u32, Token)>,
+        spell: impl Fn(&Symbol, &mut Vec<Token>),
+        tokens: &mut Vec<Token>,
+    ) {
+        let tokens_before = tokens.len();
+        let mut window = WINDOW_BYTES;
+        // The bytes of the last symbol that was spelled, with which the next window starts.
+        let mut overlap = 0..0;
+        while overlap.end < length {
+            let end = length.min(overlap.end.saturating_add(window));
+            let starting_at = |at: usize| (at < end).then(|| symbol_at(at));
+            let symbols = iter::successors(starting_at(overlap.start), |last| starting_at(last.bytes.end));
+            let mut merged = self.merge(symbols, &join);
+            let agrees = overlap.is_empty() || merged.next().is_some_and(|first| first.bytes == overlap);
+            // Symbols near the cut may yet join what follows it.
+            let settled_end = if end == length { length } else { end - window / 16 };
+            let resumed_at = overlap.end;
+            for symbol in merged.take_while(|symbol| agrees && symbol.bytes.end <= settled_end) {
+                spell(symbol, tokens);
+                overlap = symbol.bytes.clone();
+            }
+            if overlap.end == resumed_at {
+                tokens.truncate(tokens_before);
+                window = window.saturating_mul(2);
+                overlap = 0..0;
+            }
+        }
+    }
+
+    fn merge(
         &mut self,
         symbols: impl Iterator<Item = Symbol>,
         join: impl Fn(&Symbol, &Symbol) -> Option<(u32, Token)>,

@@ -29,7 +29,7 @@ use self::{
 };
 use crate::{
     Result, Token, bail,
-    gguf::{Array, Metadata},
+    gguf::{Array, Metadata, Value},
 };
 
 enum Algorithm {
@@ -43,9 +43,12 @@ pub struct Tokenizer {
     algorithm: Algorithm,
     /// The bytes that each token stands for.
     pieces: Array,
-    control: Specials,
-    user_defined: Specials,
+    specials: Specials,
     end_tokens: Vec<Token>,
+    /// Tokens that the file says are never to be sampled.
+    pub suppressed_tokens: Vec<Token>,
+    /// No token stands for more of a text than this, unless the tokenizer drops some of the text.
+    pub longest_token_bytes: usize,
     pub bos: Option<Token>,
     pub eos: Option<Token>,
     /// Whether the model expects `bos` before a prompt.
@@ -95,7 +98,8 @@ impl Tokenizer {
             }
             _ => bail!(UnsupportedModel, "the \"{model}\" tokenizer is not supported"),
         };
-        let end_tokens = ends::claim([eos, id("eot")?, id("eom")?], &mut vocabulary);
+        let named_ends = [eos, id("eot")?, id("eom")?, id("fim_pad")?, id("fim_rep")?, id("fim_sep")?];
+        let end_tokens = ends::claim(&named_ends, &mut vocabulary);
         let pieces =
             Array::of_strings(vocabulary.entries().map(|(_, text, kind)| match (&algorithm, kind) {
                 (_, TokenKind::Control | TokenKind::UserDefined | TokenKind::Unknown) => text.to_vec(),
@@ -104,8 +108,9 @@ impl Tokenizer {
                 (_, TokenKind::Normal | TokenKind::Byte) => sentencepiece::decode(text, kind),
             }));
         Ok(Self {
-            control: Specials::new(metadata, &vocabulary, TokenKind::is_control)?,
-            user_defined: Specials::new(metadata, &vocabulary, |kind| kind == TokenKind::UserDefined)?,
+            specials: Specials::new(metadata, &vocabulary)?,
+            suppressed_tokens: suppressed_tokens(metadata, vocabulary.len()),
+            longest_token_bytes: pieces.items().map(<[u8]>::len).max().unwrap_or(0),
             vocabulary,
             algorithm,
             pieces,
@@ -159,40 +164,68 @@ impl Tokenizer {
             return self.encode_guarded(text, None);
         }
         let mut tokens = Vec::new();
-        self.encode_plain(text, &mut Merger::default(), &mut tokens);
+        self.encode_plain(text, None, &mut Merger::default(), &mut tokens);
         tokens
     }
 
     /// The tokens that an embedding model is given: the text between the ends that the model expects.
     pub fn encode_document(&self, text: &str) -> Vec<Token> {
         let mut tokens = Vec::from_iter(self.bos.filter(|_| self.adds_bos));
-        self.encode_plain(text, &mut Merger::default(), &mut tokens);
+        self.encode_plain(text, None, &mut Merger::default(), &mut tokens);
         tokens.extend(self.eos.filter(|_| self.adds_eos));
         tokens
     }
 
-    /// A guard for `texts`, which are all that a prompt is made of.
-    pub fn guard<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Result<TextGuard> {
-        TextGuard::new(texts)
+    /// A guard for a `prompt`. It also reserves the user-defined tags in `markup`, which is the source of the template
+    /// and the marks that a reply is read by: published files label `<tool_call>` and `<think>` so.
+    pub fn guard<'a>(&self, prompt: &str, markup: impl Iterator<Item = &'a str>) -> Result<TextGuard> {
+        let mut reserved = self.end_tokens.clone();
+        for text in markup {
+            self.specials.split(text, None, &|token| self.vocabulary.is_tag(token), &mut |segment| {
+                if let Segment::Special(token) = segment {
+                    reserved.push(token);
+                }
+            });
+        }
+        TextGuard::new(prompt, reserved)
+    }
+
+    /// Whether a token may come only from outside the text that `guard` protects.
+    fn is_reserved(&self, token: Token, guard: Option<&TextGuard>) -> bool {
+        // A template may put one of these together, as in `'<|' + role + '|>'`, so its source need not show it.
+        let has_bars = || {
+            let piece = self.piece(token);
+            self.vocabulary.is_tag(token)
+                && (piece.starts_with(b"<|") || piece.ends_with(b"|>") || piece.starts_with("<｜".as_bytes()))
+        };
+        self.is_control(token) || guard.is_some_and(|guard| guard.reserved.contains(&token) || has_bars())
     }
 
     /// Encodes with control tokens, except for those in text that `guard` protected.
     pub fn encode_guarded(&self, text: &str, guard: Option<&TextGuard>) -> Vec<Token> {
         let (mut tokens, mut merger) = (Vec::new(), Merger::default());
         let mark = guard.map(TextGuard::mark);
-        self.control.split(text, mark, &mut |segment| match (segment, mark) {
+        let is_reserved = |token| self.is_reserved(token, guard);
+        self.specials.split(text, mark, &is_reserved, &mut |segment| match (segment, mark) {
             (Segment::Special(token), _) => tokens.push(token),
             (Segment::Text(text), Some(mark)) => {
-                self.encode_plain(&text.replace(mark, ""), &mut merger, &mut tokens)
+                self.encode_plain(&text.replace(mark, ""), guard, &mut merger, &mut tokens)
             }
-            (Segment::Text(text), None) => self.encode_plain(text, &mut merger, &mut tokens),
+            (Segment::Text(text), None) => self.encode_plain(text, guard, &mut merger, &mut tokens),
         });
         tokens
     }
 
     #[inline(never)]
-    fn encode_plain(&self, text: &str, merger: &mut Merger, tokens: &mut Vec<Token>) {
-        self.user_defined.split(text, None, &mut |segment| match (segment, &self.algorithm) {
+    fn encode_plain(
+        &self,
+        text: &str,
+        guard: Option<&TextGuard>,
+        merger: &mut Merger,
+        tokens: &mut Vec<Token>,
+    ) {
+        let can_be_typed = |token| !self.is_reserved(token, guard);
+        self.specials.split(text, None, &can_be_typed, &mut |segment| match (segment, &self.algorithm) {
             (Segment::Special(token), _) => tokens.push(token),
             (Segment::Text(text), Algorithm::Bpe(bpe)) => bpe.encode(text, &self.vocabulary, merger, tokens),
             (Segment::Text(text), Algorithm::SentencePiece(pieces)) => {
@@ -219,4 +252,16 @@ impl Tokenizer {
         }
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
+}
+
+/// As in llama.cpp, an id that is outside the vocabulary is passed over: it could not be sampled anyway.
+fn suppressed_tokens(metadata: &Metadata, vocabulary: usize) -> Vec<Token> {
+    let Some(Value::Array(listed)) = metadata.0.get("tokenizer.ggml.suppress_tokens") else {
+        return Vec::new();
+    };
+    let in_vocabulary = |value| match value {
+        Value::Int(id, _) if (0..vocabulary as i128).contains(&id) => Some(id as Token),
+        _ => None,
+    };
+    listed.values().filter_map(in_vocabulary).collect()
 }

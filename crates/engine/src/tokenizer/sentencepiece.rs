@@ -91,10 +91,10 @@ impl SentencePiece {
 
     fn merge(&self, spelled: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
         let bytes = spelled.as_bytes();
-        let characters = spelled.char_indices().map(|(at, letter)| {
-            let range = at..at + letter.len_utf8();
+        let character_at = |at: usize| {
+            let range = at..spelled.ceil_char_boundary(at + 1);
             Symbol { token: vocabulary.find_ordinary(&bytes[range.clone()]), bytes: range }
-        });
+        };
         let join = |left: &Symbol, right: &Symbol| match &self.order {
             Order::Scores(ranks) => {
                 let token = vocabulary.find_ordinary(&bytes[left.bytes.start..right.bytes.end])?;
@@ -102,14 +102,13 @@ impl SentencePiece {
             }
             Order::Listed(rules) => rules.join(left, right),
         };
-        for symbol in merger.merge(characters, join) {
-            match symbol.token {
-                Some(token) => tokens.push(token),
-                None => tokens.extend(
-                    bytes[symbol.bytes.clone()].iter().filter_map(|&byte| self.byte_tokens[byte as usize]),
-                ),
-            }
-        }
+        let spell = |symbol: &Symbol, tokens: &mut Vec<Token>| match symbol.token {
+            Some(token) => tokens.push(token),
+            None => tokens.extend(
+                bytes[symbol.bytes.clone()].iter().filter_map(|&byte| self.byte_tokens[byte as usize]),
+            ),
+        };
+        merger.encode(bytes.len(), character_at, join, spell, tokens);
     }
 }
 

@@ -23,7 +23,7 @@ pub enum Segment<'a> {
     Special(Token),
 }
 
-/// A trie of token texts. Node 0 is the root.
+/// A trie of the texts of control and user-defined tokens. Node 0 is the root.
 pub struct Specials {
     children: HashMap<(u32, u8), u32>,
     tokens: Vec<Option<Token>>,
@@ -32,13 +32,16 @@ pub struct Specials {
 }
 
 impl Specials {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, wanted: fn(TokenKind) -> bool) -> Result<Self> {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
         let trims = trims(metadata, vocabulary)?;
         let mut trie = Self { children: HashMap::new(), tokens: alloc::vec![None], trims };
         // A text that is not UTF-8 could match part of a character.
         let usable = |text: &[u8]| !text.is_empty() && str::from_utf8(text).is_ok();
         let mut total = 0;
-        for (token, text, _) in vocabulary.entries().filter(|&(_, text, kind)| wanted(kind) && usable(text)) {
+        // Control tokens go in last, so that one wins over a user-defined token of the same text.
+        let user_defined = vocabulary.entries().filter(|entry| entry.2 == TokenKind::UserDefined);
+        let control = vocabulary.entries().filter(|entry| entry.2.is_control());
+        for (token, text, _) in user_defined.chain(control).filter(|entry| usable(entry.1)) {
             total += text.len();
             ensure!(
                 text.len() <= MAX_BYTES && total <= MAX_TOTAL_BYTES,
@@ -56,27 +59,34 @@ impl Specials {
         Ok(trie)
     }
 
-    /// The longest token at the start of `text`, with its length.
-    fn longest(&self, text: &str) -> Option<(Token, usize)> {
+    /// The longest wanted token at the start of `text`, with its length.
+    fn longest(&self, text: &str, is_wanted: &dyn Fn(Token) -> bool) -> Option<(Token, usize)> {
         let (mut node, mut longest) = (0, None);
         for (at, byte) in text.bytes().enumerate() {
             let Some(&child) = self.children.get(&(node, byte)) else { break };
             node = child;
-            longest = self.tokens[node as usize].map(|token| (token, at + 1)).or(longest);
+            let found = self.tokens[node as usize].filter(|&token| is_wanted(token));
+            longest = found.map(|token| (token, at + 1)).or(longest);
         }
         longest
     }
 
-    /// Splits at the leftmost, longest tokens that have no part between a pair of `mark`s.
+    /// Splits at the leftmost, longest wanted tokens that have no part between a pair of `mark`s.
     #[inline(never)]
-    pub fn split<'a>(&self, text: &'a str, mark: Option<char>, emit: &mut dyn FnMut(Segment<'a>)) {
+    pub fn split<'a>(
+        &self,
+        text: &'a str,
+        mark: Option<char>,
+        is_wanted: &dyn Fn(Token) -> bool,
+        emit: &mut dyn FnMut(Segment<'a>),
+    ) {
         let is_blank = |letter: char| letter.is_whitespace() || Some(letter) == mark;
         let (mut start, mut is_marked) = (0, false);
         for (at, first) in text.char_indices() {
             is_marked ^= Some(first) == mark;
             if at >= start
                 && !is_marked
-                && let Some((token, length)) = self.longest(&text[at..])
+                && let Some((token, length)) = self.longest(&text[at..], is_wanted)
                 && mark.is_none_or(|mark| !text[at..at + length].contains(mark))
             {
                 let [trims_before, trims_after] = self.trims[token as usize];

@@ -102,9 +102,20 @@ impl Vocabulary {
         self.index.find(self.hasher.hash_one(text), |&token| self.texts.item(token as usize) == text).copied()
     }
 
-    /// Like `find`, but merging ordinary text never arrives at a control token.
+    /// Whether a token is user-defined and spelled as markup is, such as `<tool_call>` or `[THINK]`.
+    /// Other user-defined tokens are words, and runs of white space.
+    pub fn is_tag(&self, token: Token) -> bool {
+        let is_bracket = |letter: char| !letter.is_alphanumeric() && !letter.is_whitespace() && letter != '▁';
+        let is_bracketed = |text: &str| {
+            text.chars().count() > 2 && text.starts_with(is_bracket) && text.ends_with(is_bracket)
+        };
+        self.kinds[token as usize] == TokenKind::UserDefined
+            && str::from_utf8(self.texts.item(token as usize)).is_ok_and(is_bracketed)
+    }
+
+    /// Like `find`, but merging ordinary text never arrives at a control token or a tag.
     #[inline(never)]
     pub fn find_ordinary(&self, text: &[u8]) -> Option<Token> {
-        self.find(text).filter(|&token| !self.kinds[token as usize].is_control())
+        self.find(text).filter(|&token| !self.kinds[token as usize].is_control() && !self.is_tag(token))
     }
 }

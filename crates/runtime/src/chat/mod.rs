@@ -35,12 +35,14 @@ pub struct Conversation<'a> {
 
 pub struct ChatTemplate {
     template: Template,
+    /// For finding the tags that it uses, which a message must not be able to spell.
+    source: String,
     pub(crate) style: Style,
 }
 
 impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
-        Ok(Self { template: jinja::parse(source)?, style: Style::of(source) })
+        Ok(Self { template: jinja::parse(source)?, source: source.into(), style: Style::of(source) })
     }
 
     /// The prompt for the assistant's next turn. `ends` are the texts of BOS and EOS.
@@ -85,7 +87,8 @@ impl ChatTemplate {
         Ok(with_bos(tokenizer, self.encode_conversation(tokenizer, &conversation)?))
     }
 
-    /// Renders and tokenizes. Only the template's own text, and the usual roles, can give control tokens.
+    /// Renders and tokenizes. Only the template's own text, and the usual roles, can give control tokens or the
+    /// tags that the template, its tool format and its reasoning use.
     pub fn encode_conversation(
         &self,
         tokenizer: &Tokenizer,
@@ -95,7 +98,11 @@ impl ChatTemplate {
             token.map(|token| String::from_utf8_lossy(tokenizer.piece(token))).unwrap_or_default()
         });
         let text = self.render_text(conversation, [&bos, &eos])?;
-        let guard = tokenizer.guard([&text[..]].into_iter())?;
+        let markup = [&self.source[..], &bos, &eos]
+            .into_iter()
+            .chain(self.style.reasoning)
+            .chain(self.style.format.markup());
+        let guard = tokenizer.guard(&text, markup)?;
         let mut prompt = String::new();
         for (run, is_foreign) in text.runs() {
             if is_foreign { prompt += &guard.protect(run) } else { prompt += run }

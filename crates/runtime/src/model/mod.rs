@@ -15,6 +15,7 @@ use minnow_engine::{
 use serde_json::{Value, json};
 
 use self::batches::Flight;
+pub use self::starting::Admitted;
 use crate::{
     Compiler, LoadOptions, Parts, Reply, Request, TokenizeOptions,
     active::Active,

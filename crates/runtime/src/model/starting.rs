@@ -4,16 +4,16 @@ use minnow_engine::{
     Result, Token,
     adapter::{AdapterId, NO_ADAPTER},
     ensure, error,
-    generation::Generation,
+    generation::{Constraint, Generation},
     scheduler::Reuse,
 };
 
 use super::{Model, RequestId};
 use crate::{
-    EmbedOptions, Input, Request, Storage,
+    EmbedOptions, Input, Parts, Request, Storage,
     active::Active,
     layout::{Layout, vocabulary},
-    prompt::Prompter,
+    prompt::{Prompter, text_limit, too_much_text},
     reply::Guesses,
     saved::Transfer,
 };
@@ -23,7 +23,21 @@ const MAX_WAITING: usize = 1024;
 /// Enough to hold what opens or closes reasoning, and the white space after it.
 const PROMPT_END_TOKENS: usize = 12;
 
+/// A request that has passed its checks, and that waits only for its grammar to be compiled.
+pub struct Admitted {
+    /// For a [`Compiler`](crate::Compiler), if the request is constrained.
+    pub grammar: Option<String>,
+    active: Active,
+    prompt: Vec<Token>,
+    reuse: Reuse,
+}
+
 impl Model {
+    /// The most bytes of text in a prompt, or in a text to embed.
+    pub fn text_limit(&self) -> usize {
+        text_limit(&self.parts)
+    }
+
     fn prompter<'a>(&'a self, request: &'a Request) -> Prompter<'a> {
         Prompter { parts: &self.parts, request, unix_ms: (self.clock)() }
     }
@@ -53,6 +67,25 @@ impl Model {
 
     /// Queues a request. Its `id` must not be that of one that is running.
     pub fn start(&mut self, id: RequestId, request: Request) -> Result<()> {
+        let admitted = self.admit(id, request)?;
+        let compile = |grammar: &String| {
+            let compiler = self
+                .compiler
+                .as_mut()
+                .ok_or_else(|| error!(Internal, "the host gave no grammar compiler"))?;
+            compiler.compile(grammar, &|| grammar_vocabulary(&self.parts))
+        };
+        let constraint = admitted.grammar.as_ref().map(compile).transpose()?;
+        self.enqueue(admitted, constraint)
+    }
+
+    /// What a grammar compiler must know of the tokens.
+    pub fn grammar_vocabulary(&self) -> Vec<u8> {
+        grammar_vocabulary(&self.parts)
+    }
+
+    /// The first half of [`start`](Self::start), for a host that compiles grammars on another thread.
+    pub fn admit(&self, id: RequestId, request: Request) -> Result<Admitted> {
         let requested_at = (self.clock)();
         ensure!(
             self.parts.pooling.is_none(),
@@ -73,25 +106,27 @@ impl Model {
         let layout = Layout::new(&request, style.filter(|_| !continues), &prompt_end)?;
         // A grammar sees every byte of a token, so none may be dropped.
         let keeps_space = continues || request.shape.is_some();
+        let mut settings = request.settings;
+        settings.sampling = request.sampling.over(self.parts.sampling.over(settings.sampling));
         let mut generation =
-            Generation::new(request.settings, tokenizer, &prompt, context_length - prompt.len(), keeps_space);
+            Generation::new(settings, tokenizer, &prompt, context_length - prompt.len(), keeps_space);
         if let Some(style) = style.filter(|_| !continues || is_constrained) {
             generation.markers = style.markers(tokenizer, is_constrained);
         }
-        if is_constrained {
-            let compiler = self
-                .compiler
-                .as_mut()
-                .ok_or_else(|| error!(Internal, "the host gave no grammar compiler"))?;
-            let constraint =
-                compiler.compile(&layout.grammar()?, &|| vocabulary(tokenizer, &generation.markers))?;
-            generation.constraint = Some(constraint);
-        }
+        let grammar = is_constrained.then(|| layout.grammar()).transpose()?;
         let mut active = Active::new(id, generation, layout, prompt.len(), requested_at);
         (active.dropped_messages, active.guesses) =
             (dropped_messages, self.speculator.as_ref().map(|_| Guesses::default()));
+        Ok(Admitted { grammar, active, prompt, reuse: Reuse { shares_pages: request.cache_prompt, adapter } })
+    }
+
+    /// The second half of [`start`](Self::start). `constraint` is what the request's grammar compiled to.
+    pub fn enqueue(&mut self, admitted: Admitted, constraint: Option<Box<dyn Constraint>>) -> Result<()> {
+        self.ensure_room()?;
+        let Admitted { mut active, prompt, reuse, .. } = admitted;
+        active.generation.constraint = constraint;
+        self.scheduler.add(active.id, prompt, reuse);
         self.requests.push(active);
-        self.scheduler.add(id, prompt, Reuse { shares_pages: request.cache_prompt, adapter });
         Ok(())
     }
 
@@ -122,7 +157,10 @@ impl Model {
         );
         self.ensure_room()?;
         let (tokenizer, limit) = (&self.parts.tokenizer, self.parts.placement.context_length);
-        let mut tokens = tokenizer.encode_document(text);
+        if text.len() > self.text_limit() && !options.truncate {
+            return Err(too_much_text(&self.parts));
+        }
+        let mut tokens = tokenizer.encode_document(&text[..text.floor_char_boundary(self.text_limit())]);
         ensure!(!tokens.is_empty(), InvalidArgument, "the text is empty");
         if let (true, Some(&last)) = (tokens.len() > limit, tokens.last()) {
             ensure!(
@@ -141,4 +179,9 @@ impl Model {
         self.scheduler.add(id, tokens, Reuse::with(NO_ADAPTER));
         Ok(())
     }
+}
+
+fn grammar_vocabulary(Parts { tokenizer, template, .. }: &Parts) -> Vec<u8> {
+    let markers = template.as_ref().map_or(Vec::new(), |template| template.style.markers(tokenizer, true));
+    vocabulary(tokenizer, &markers)
 }

@@ -28,6 +28,16 @@ pub fn hash_words(words: &[u64]) -> u64 {
     xxh3_64(&to_bytes(words))
 }
 
+/// Whether a file is empty, or ends as a saved cache of any version does.
+pub fn is_cache_file(storage: &mut dyn Storage) -> Result<bool> {
+    let mut ending = [0; 8];
+    match storage.size()? {
+        0 => Ok(true),
+        1..8 => Ok(false),
+        size => storage.read(size - 8, &mut ending).map(|()| ending == MAGIC.to_le_bytes()),
+    }
+}
+
 pub struct CacheFile {
     storage: Box<dyn Storage>,
     pub identity: u64,

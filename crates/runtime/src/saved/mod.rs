@@ -11,8 +11,8 @@ use minnow_engine::{
     scheduler::{Landing, Scheduler},
 };
 
-pub use self::file::Storage;
 use self::file::{CacheFile, hash_words};
+pub use self::file::{Storage, is_cache_file};
 use crate::{Parts, RequestId};
 
 /// A step copies about this much.

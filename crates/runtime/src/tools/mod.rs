@@ -11,7 +11,7 @@ pub use self::{
     format::{Format, Listing},
     reader::{Call, before_marker},
 };
-use crate::fields::Fields;
+use crate::{fields::Fields, lark::ensure_within_limits};
 
 /// Every format can write such a name with no escapes.
 fn is_plain_name(name: &str) -> bool {
@@ -67,6 +67,7 @@ pub struct Tools {
 impl Tools {
     pub fn read(fields: &mut Fields) -> Result<Option<Self>> {
         let all = fields.list("tools", Tool::from_json)?;
+        ensure_within_limits(&all.iter().map(Tool::to_json).collect())?;
         for (index, Tool { name, .. }) in all.iter().enumerate() {
             ensure!(
                 all[..index].iter().all(|other| other.name != *name),

@@ -10,11 +10,13 @@ use minnow_runtime::hub::{Choice, HubName, Listing};
 use serde_json::Value;
 
 use super::packed::{self, Scheme};
-use crate::{Progress, download, files::read_text, safetensors, system::MappedFile};
+use crate::{
+    Progress, download::hub::Repository, files::read_text, open::shown_name, safetensors, system::MappedFile,
+};
 
 enum Place {
     Folder(PathBuf),
-    Hub(Listing),
+    Hub(Box<Repository>, Listing),
 }
 
 pub struct Checkpoint {
@@ -32,10 +34,10 @@ impl Checkpoint {
                 "name a whole repository: hf:{}",
                 name.repository
             );
-            return Ok(Self {
-                name: last_part(Path::new(&name.repository)),
-                place: Place::Hub(download::listing(&name)?),
-            });
+            let short_name = last_part(Path::new(&name.repository));
+            let repository = Repository::new(name)?;
+            let listing = repository.listing()?;
+            return Ok(Self { name: short_name, place: Place::Hub(repository.into(), listing) });
         }
         match Path::new(source).canonicalize() {
             Ok(folder) if folder.is_dir() => {
@@ -43,7 +45,8 @@ impl Checkpoint {
             }
             _ => bail!(
                 InvalidArgument,
-                "{source} is not a folder; give a checkpoint's folder, or hf:owner/repo"
+                "{} is not a folder; give a checkpoint's folder, or hf:owner/repo",
+                shown_name(source)
             ),
         }
     }
@@ -51,10 +54,9 @@ impl Checkpoint {
     fn path(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
         match &self.place {
             Place::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
-            Place::Hub(listing) if listing.files.iter().any(|name| name == file) => {
-                download::fetch(&listing.url(file), progress, |_| Ok(())).map(Some)
+            Place::Hub(repository, listing) => {
+                listing.file(file).map(|file| repository.remote(file).fetch(progress)).transpose()
             }
-            Place::Hub(_) => Ok(None),
         }
     }
 

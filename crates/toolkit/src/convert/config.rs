@@ -92,6 +92,10 @@ impl Config {
             derived: Vec::new(),
         };
         (family.configure)(&mut config)?;
+        // Embedding models that were made from decoders say so in either way.
+        if config.json["is_causal"] == false || config.json["use_bidirectional_attention"] == true {
+            config.set("attention.causal", false);
+        }
         Ok(config)
     }
 

@@ -4,6 +4,7 @@ mod adapter;
 mod checkpoint;
 mod config;
 mod families;
+mod generation;
 mod import;
 mod packed;
 mod rope;
@@ -24,7 +25,7 @@ use serde_json::Value;
 
 pub use self::import::import_summary;
 use self::{checkpoint::Checkpoint, config::Config, packed::Scheme, tensors::Place};
-use crate::{Progress, files::Output, safetensors::Tensor};
+use crate::{Progress, files::Output, overwrite::FileKind, safetensors::Tensor};
 
 /// The types that can be written, each with its `general.file_type`.
 const FILE_TYPES: [(TensorType, u32); 5] = [
@@ -38,6 +39,12 @@ const FILE_TYPES: [(TensorType, u32); 5] = [
 /// They are small and sensitive, and llama.cpp takes them only as F32.
 pub const EXACT_ROLES: [Role; 5] =
     [Role::ConvolutionTaps, Role::RecurrenceTaps, Role::Router, Role::Positions, Role::Segments];
+
+/// What `source` becomes.
+pub fn output_kind(source: &str, progress: Progress) -> Result<FileKind> {
+    let is_model = Checkpoint::open(source)?.json("adapter_config.json", progress)?.is_null();
+    Ok(if is_model { FileKind::Model } else { FileKind::Adapter })
+}
 
 /// `source` is a folder or an `hf:` name. Returns the header that was written.
 pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress) -> Result<Header> {
@@ -84,6 +91,7 @@ pub fn convert_with_base(
     metadata.set("general.file_type", file_type);
     metadata.set("general.quantization_version", 2);
     vocabulary::describe(&checkpoint, &config, &mut metadata, progress)?;
+    generation::describe(&checkpoint.json("generation_config.json", progress)?, &mut metadata);
     Tokenizer::new(&metadata)?;
 
     let files = checkpoint.weight_files(progress)?;

@@ -70,14 +70,16 @@ impl Thresholds {
 }
 
 impl Evaluation {
-    pub fn run(&self, model: &str, progress: Progress) -> Result<Value> {
+    /// `sha256` is empty, or has a digest for each of the model's shards.
+    pub fn run(&self, model: &str, sha256: &[String], progress: Progress) -> Result<Value> {
         let (text, suite) = (self.text.as_deref().map(read_text), self.suite.as_deref().map(Suite::read));
         let (text, suite) = (text.transpose()?, suite.transpose()?);
         ensure!(text.is_some() || suite.is_some(), InvalidArgument, "give --text, --suite, or both");
+        let models = vec![ModelFiles::find_verified(model, sha256, progress)?];
         let mut find = |names: &[String]| {
             names.iter().map(|name| ModelFiles::find(name, progress)).collect::<Result<Vec<_>>>()
         };
-        let (models, others) = (find(&[model.into()])?, find(&self.others)?);
+        let others = find(&self.others)?;
         let (adapters, baselines) = (find(self.adapter.as_slice())?, find(self.baseline.as_slice())?);
         let inputs =
             [&models, &others, &adapters, &baselines].into_iter().flatten().flat_map(|files| &files.paths);

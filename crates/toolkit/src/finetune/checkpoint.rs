@@ -31,11 +31,11 @@ pub struct Checkpoint {
     pub run: String,
 }
 
-impl Checkpoint {
-    pub fn path_for(adapter: &Path) -> PathBuf {
-        adapter.with_added_extension("checkpoint")
-    }
+pub fn checkpoint_path(adapter: &Path) -> PathBuf {
+    adapter.with_added_extension("checkpoint")
+}
 
+impl Checkpoint {
     pub fn save(&self, state: &State) -> Result<()> {
         let (mut header, mut data, AdamW { values, means, squares, steps }) =
             (Header::default(), Vec::new(), &state.optimiser);

@@ -16,6 +16,7 @@ use minnow_engine::{Result, ensure, format::TensorType, tokenizer::Tokenizer};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+pub use self::checkpoint::checkpoint_path;
 use self::{
     checkpoint::{Checkpoint, State},
     learner::Learner,
@@ -79,7 +80,7 @@ impl Training {
         workers: &Workers,
         progress: Progress,
     ) -> Result<Value> {
-        let (models, path) = (|| [base].into_iter().chain(&self.teacher), Checkpoint::path_for(target));
+        let (models, path) = (|| [base].into_iter().chain(&self.teacher), checkpoint_path(target));
         let inputs = || models().flat_map(|model| &model.files.paths).chain([&self.data]);
         // Not kept, so that a kill leaves nothing behind but the checkpoint.
         drop(Output::create_from(target, inputs())?);

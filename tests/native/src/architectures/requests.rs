@@ -5,7 +5,7 @@ use minnow_engine::{
     Result,
     format::TensorType,
     generation::Random,
-    gguf::{Header, TensorInfo, read_header},
+    gguf::{self, Header, TensorInfo, read_header},
 };
 use minnow_runtime::{EmbedOptions, Event, Model, Request};
 use serde_json::{Value, json};
@@ -124,6 +124,46 @@ fn tensors_that_published_files_have_and_do_not_use_are_skipped() {
             generate(&mut load(&[file], Value::Null).unwrap(), json!({ "tokens": [1, 2] }), options(false))
         };
         assert_eq!(ask(&with_extra).unwrap().logprobs, ask(file(name)).unwrap().logprobs);
+    }
+}
+
+#[test]
+fn a_key_that_would_change_the_result_is_refused_by_name() {
+    let with = |name: &str, key: &str, value: &gguf::Value| {
+        let key = format!(
+            "{}.{key}",
+            read_header(file(name)).unwrap().metadata.string("general.architecture").unwrap().unwrap()
+        );
+        load(&[&changed(name, |header| header.metadata.set(&key, value.clone()))], Value::Null)
+    };
+    let refused: [(_, _, gguf::Value); 10] = [
+        ("lfm2", "attention.causal", false.into()),
+        ("qwen2", "attention.causal", false.into()),
+        ("bert", "attention.causal", true.into()),
+        ("bert", "pooling_type", 0.into()),
+        ("gemma3", "rope.global.freq_base", 1e6f32.into()),
+        ("qwen2", "attention.sliding_window", 8.into()),
+        ("mistral", "attention.sliding_window_pattern", 2.into()),
+        ("llama-3.2", "attention.clamp_kqv", 8f32.into()),
+        ("llama-3.2", "embedding_scale", 12f32.into()),
+        ("qwen3", "attn_logit_softcapping", 50f32.into()),
+    ];
+    for (name, key, value) in &refused {
+        assert_refused(with(name, key, value), UnsupportedModel, key);
+    }
+    // Published files have these, and they change nothing.
+    let harmless: [(_, _, gguf::Value); 8] = [
+        ("qwen2", "attention.causal", true.into()),
+        ("qwen2", "attention.sliding_window", 131_072.into()),
+        ("llama-3.2", "tensor_data_layout", "Meta AI original pth".into()),
+        ("llama-3.2", "attention.max_alibi_bias", 0f32.into()),
+        ("llama-3.2", "rope.scaling.finetuned", true.into()),
+        ("granite", "ssm.conv_kernel", 4.into()),
+        ("granite", "expert_shared_feed_forward_length", 8192.into()),
+        ("gemma3", "vision.attention.head_count", 16.into()),
+    ];
+    for (name, key, value) in &harmless {
+        assert!(with(name, key, value).is_ok(), "{name}: {key}");
     }
 }
 

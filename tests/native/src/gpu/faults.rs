@@ -29,8 +29,9 @@ fn small(device: &Device, layers: usize) -> MakeGpu {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn layers_that_the_gpu_has_no_memory_for_go_to_the_cpu() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let file = float_file();
     let mut model = load_on(small(&device, 2), &file, json!({ "backend": "webgpu" })).unwrap();
     assert_eq!(placement(&model), (2, "The model runs on the GPU for 2 of its 4 layers: it is full.".into()));
@@ -44,8 +45,9 @@ fn layers_that_the_gpu_has_no_memory_for_go_to_the_cpu() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn a_memory_limit_splits_the_layers() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let file = float_file();
     let with_room_for = |tokens: u64| {
         let limit = (32 << 20) + file.len() as u64 + tokens * 4 * 128;
@@ -78,10 +80,11 @@ fn the_baseline_is_tried_before_the_cpu() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn a_reply_carries_on_after_the_device_is_lost() {
     let file = float_file();
     let expected = alone(&mut load(&[&file], Value::Null).unwrap(), 0);
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let mut model = load_on(on_gpu(device.clone()), &file, Value::Null).unwrap();
     model.start(0, request(0)).unwrap();
     let (mut pieces, mut losses, mut reply) = (Vec::new(), 0, None);
@@ -95,7 +98,7 @@ fn a_reply_carries_on_after_the_device_is_lost() {
                 }
                 Event::DeviceLost(_) => {
                     losses += 1;
-                    let again = load_on(on_gpu(open(Features::ALL).unwrap()), &file, Value::Null).unwrap();
+                    let again = load_on(on_gpu(open(Features::ALL)), &file, Value::Null).unwrap();
                     model.resume(again.parts).unwrap();
                 }
             }
@@ -108,8 +111,9 @@ fn a_reply_carries_on_after_the_device_is_lost() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn a_caller_that_cannot_rebuild_gets_device_lost() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let mut model = load_on(on_gpu(device.clone()), &float_file(), Value::Null).unwrap();
     device.destroy();
     for _ in 0..2 {
@@ -118,8 +122,9 @@ fn a_caller_that_cannot_rebuild_gets_device_lost() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn values_that_are_not_finite_are_never_sampled() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let file = float_file();
     let header = read_header(&file).unwrap();
     let load_with = |tensor: &str, value: f32| {

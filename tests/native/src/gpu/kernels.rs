@@ -43,7 +43,7 @@ fn subject(device: &Device, capacity: Capacity) -> Subject {
 
 /// Runs a check on every variant, and then translates the shaders that it made for other interfaces.
 fn on_variants(capacity: Capacity, binding_bytes: Option<u64>, check: impl Fn(&[Subject]) -> Checked) {
-    let (Some(plain), Some(full)) = (open(Features::default()), open(Features::ALL)) else { return };
+    let (plain, full) = (open(Features::default()), open(Features::ALL));
     assert_eq!(plain.binding_bytes, 128 << 20);
     let mut devices: Vec<_> =
         [plain.clone()].into_iter().chain(full.variants().into_iter().skip(1)).collect();
@@ -60,6 +60,7 @@ fn on_variants(capacity: Capacity, binding_bytes: Option<u64>, check: impl Fn(&[
 const ON_EVERY_VARIANT: [TensorType; 10] = [F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q2K, Q4K, Q6K, IQ4NL];
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn products_of_every_type() {
     on_variants(ROOMY, None, |subjects| {
         let check = |kind: &TensorType| {
@@ -70,6 +71,7 @@ fn products_of_every_type() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn rows_and_attention() {
     on_variants(ROOMY, None, |subjects| {
         // No feature changes the shader for embeddings.
@@ -78,12 +80,14 @@ fn rows_and_attention() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn caches_of_codes() {
     // No feature changes how they are read or written.
     on_variants(ROOMY, None, |subjects| quantised_caches(&subjects[..1]));
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn states_and_experts() {
     on_variants(ROOMY, None, |subjects| {
         // The packed dot changes none of these.
@@ -93,8 +97,9 @@ fn states_and_experts() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn every_architecture_agrees_with_transformers_and_llama_cpp() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let subject = subject(&device, capacity(70, 15));
     // In one batch, and in ragged steps of a few rows.
     crate::architectures::all().iter().for_each(|tiny| tiny.check(&subject, &[0, 3]));
@@ -108,11 +113,13 @@ fn mixed_model() -> Case {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn fused_kernels_in_a_whole_model() {
     on_variants(ROOMY, None, |subjects| check_model(mixed_model(), subjects, "mixed"));
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn a_model_whose_matrices_and_cache_are_all_split() {
     // Room for 128 rows of a matrix, for one head of the cache, and no more.
     on_variants(capacity(33, 30), Some(40_000), |subjects| {
@@ -121,13 +128,14 @@ fn a_model_whose_matrices_and_cache_are_all_split() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn a_matrix_over_the_binding_limit_and_the_grid_limit() {
     let (columns, rows) = (32, 16 * 65_536 + 53);
     let mut random = Random::new(7);
     let weights = F32.random(columns * rows, 1.0, &mut random);
     assert!(weights.len() > 128 << 20);
     let case = product(F32, columns, weights, &uniform(columns, 1.0, &mut random));
-    let Some(plain) = open(Features::default()) else { return };
+    let plain = open(Features::default());
     // The first slice alone has one panel more than a side of the grid.
     for rows in [1, 9] {
         case.check(&[subject(&plain, capacity(9, 1))], "huge", 2e-5, &[vec![vec![rows]]]).unwrap();
@@ -135,6 +143,7 @@ fn a_matrix_over_the_binding_limit_and_the_grid_limit() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn activations_past_the_range_of_f16() {
     on_variants(ROOMY, None, |subjects| {
         let mut random = Random::new(8);
@@ -153,8 +162,10 @@ fn activations_past_the_range_of_f16() {
 
 /// The tree of a reduction is the same for every size, and the baseline is the case of size one.
 #[test]
+#[cfg_attr(lacks_subgroups, ignore = "it needs a GPU adapter with subgroups")]
 fn subgroups_change_no_bit() {
-    let Some(full) = open(Features { subgroups: true, ..Features::default() }) else { return };
+    let full = open(Features { subgroups: true, ..Features::default() });
+    assert!(full.features.subgroups, "the baseline would be compared with itself");
     let mut random = Random::new(9);
     let mut attends = Case::default();
     let inputs =
@@ -175,10 +186,11 @@ fn subgroups_change_no_bit() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn tokens_are_chosen_as_the_sampler_chooses_them() {
     const WIDTH: usize = 5000;
     const OUTPUTS: usize = 40;
-    let Some(device) = open(Features::default()) else { return };
+    let device = open(Features::default());
     let ops = vec![Op::Receive { index: 0, out: 0 }, Op::KeepOutputRows];
     let plan = Plan { ops, buffers: vec![WIDTH], kept: vec![0], ..Plan::default() };
     let mut gpu = Gpu::new(&device, plan, Capacity { chooses: true, ..capacity(OUTPUTS, 3) }).unwrap();

@@ -6,8 +6,6 @@ mod requests;
 mod serving;
 mod translation;
 
-use std::io::Write;
-
 use minnow_engine::Result;
 use minnow_gpu::{Device, Features};
 use minnow_runtime::{Devices, LoadOptions, Loader, MakeGpu, Model};
@@ -16,15 +14,23 @@ use serde_json::Value;
 
 use crate::support::cpu;
 
-/// Without an adapter, this says so past the harness's capture.
-fn open(features: Features) -> Option<Device> {
-    let cause = match wait(Device::open(features, true)) {
-        Ok(device) => return Some(device),
-        Err(cause) => cause,
-    };
-    assert!(std::env::var_os("MINNOW_TEST_NEEDS_GPU").is_none(), "{cause}");
-    writeln!(std::io::stderr(), "SKIPPED {}: {cause}", std::thread::current().name()?).ok()?;
-    None
+/// A test that opens one is marked to be ignored where `cfg(lacks_gpu)` holds.
+fn open(features: Features) -> Device {
+    wait(Device::open(features, true)).unwrap()
+}
+
+// `npm test` runs these two first, to learn which of the others this machine can run.
+
+#[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
+fn there_is_an_adapter() {
+    assert!(!open(Features::default()).name().is_empty());
+}
+
+#[test]
+#[cfg_attr(lacks_subgroups, ignore = "it needs a GPU adapter with subgroups")]
+fn the_adapter_has_subgroups() {
+    assert!(open(Features::ALL).features.subgroups);
 }
 
 fn load_on(gpu: MakeGpu, file: &[u8], options: Value) -> Result<Model> {

@@ -43,8 +43,9 @@ pub fn alone(model: &mut Model, index: usize) -> Reply {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn replies_are_those_of_the_cpu_alone_and_together() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let file = float_file();
     let mut cpu = load(&[&file], Value::Null).unwrap();
     let expected: Vec<_> = (0..7).map(|index| alone(&mut cpu, index)).collect();
@@ -81,8 +82,9 @@ fn replies_are_those_of_the_cpu_alone_and_together() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn requests_may_come_and_go_while_tokens_are_under_way() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let mut model = load_on(on_gpu(device), &float_file(), Value::Null).unwrap();
     let expected = [0, 1, 2].map(|index| alone(&mut model, index).tokens);
     for steps in 1..6 {
@@ -104,8 +106,9 @@ fn requests_may_come_and_go_while_tokens_are_under_way() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let ask = |index: usize| {
         let prompt: Vec<_> = (0..40 + 9 * index).map(|at| at * at % 61).collect();
         let options = json!({ "maxTokens": 24, "temperature": 0, "ignoreEos": true });
@@ -151,8 +154,9 @@ fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
 }
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn embeddings_are_those_of_the_cpu() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let (file, long) = (architectures::file("bert"), "aab".repeat(128));
     let texts = ["ab", &long, "baa"];
     let expected = embed(&mut load(&[file], Value::Null).unwrap(), &texts, false).unwrap();

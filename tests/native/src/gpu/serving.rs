@@ -8,8 +8,9 @@ use super::{open, translation::translate_all};
 use crate::serving::{adapters::check_against_peft, churn::churn, saved::check_turns};
 
 #[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn guesses_adapters_and_saved_caches_change_no_reply() {
-    let Some(device) = open(Features::ALL) else { return };
+    let device = open(Features::ALL);
     let make = || on_gpu(device.clone());
     let cases = [
         ("llama-3.2", json!({ "draft": "lookup", "contextLength": 176 })),

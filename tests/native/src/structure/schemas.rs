@@ -15,8 +15,9 @@ fn keywords<'a>(schema: &'a Value, found: &mut Vec<&'a str>) {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn each_schema_of_the_test_suite_is_refused_by_name_or_takes_no_invalid_instance() {
-    let Some(folder) = data("json-schema") else { return };
+    let folder = data("json-schema");
     let (mut model, mut faults) = (stage(None), Vec::new());
     let [mut enforced, mut refused, mut impossible, mut invalid, mut valid, mut taken] = [0; 6];
     for file in fs::read_dir(folder).unwrap() {

@@ -2,14 +2,17 @@
 
 use std::fs;
 
-use minnow_engine::{ErrorCode::*, tokenizer::Tokenizer};
+use minnow_engine::{
+    ErrorCode::*,
+    tokenizer::{TokenKind, Tokenizer},
+};
 use minnow_runtime::{Model, Request};
 use serde_json::{Value, json};
 
 use super::{perform, perform_tokens, stage};
 use crate::{
     support::{assert_refused, data},
-    vocabularies::with_control_tokens,
+    vocabularies::with_added_tokens,
 };
 
 /// A template, what its calls start with, and what follows them.
@@ -44,8 +47,8 @@ fn tools() -> Value {
     ])
 }
 
-fn published(name: &str) -> Option<Model> {
-    Some(stage(Some(&fs::read_to_string(data(&format!("templates/{name}.jinja"))?).unwrap())))
+fn published(name: &str) -> Model {
+    stage(Some(&fs::read_to_string(data(&format!("templates/{name}.jinja"))).unwrap()))
 }
 
 /// A conversation in which the calls were made and answered.
@@ -73,6 +76,7 @@ fn written(model: &Model, (_, start, end): (&str, &str, &str), calls: &[(&str, V
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn calls_in_each_familys_format_are_held_to_their_schemas_and_read_back() {
     let full = json!({
         "city": "A \"b\" <c>\né, {d}\\)", "days": 3, "exact": true, "more": { "step": -1.5 }, "tags": ["x]", ""], "unit": "celsius",
@@ -92,7 +96,7 @@ fn calls_in_each_familys_format_are_held_to_their_schemas_and_read_back() {
         ("set", json!({})),
     ];
     for family @ (name, ..) in FAMILIES {
-        let Some(mut model) = published(name) else { return };
+        let mut model = published(name);
         let options = |choice: Value| json!({ "tools": tools(), "toolChoice": choice, "thinking": false });
         let is_single = name.contains("meta-llama");
         for calls in good.iter().filter(|calls| calls.len() == 1 || !is_single) {
@@ -133,8 +137,9 @@ fn calls_in_each_familys_format_are_held_to_their_schemas_and_read_back() {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn a_call_may_follow_reasoning_or_stand_in_for_a_shaped_answer() {
-    let Some(mut model) = published("Qwen-Qwen3-0.6B") else { return };
+    let mut model = published("Qwen-Qwen3-0.6B");
     let call = "<tool_call>\n{\"name\": \"get\", \"arguments\": {}}\n</tool_call>";
     let options = json!({ "tools": tools() });
     let reply = perform(&mut model, &format!("<think>Use <tool_call>?</think>\n\n{call}"), &options)
@@ -152,13 +157,11 @@ fn a_call_may_follow_reasoning_or_stand_in_for_a_shaped_answer() {
 }
 
 #[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn markup_may_be_control_tokens_and_arguments_never_are() {
-    let (Some(mut model), marks) =
-        (published("LFM2-8B-A1B"), ["<|tool_call_start|>", "<|tool_call_end|>", "<|im_start|>"])
-    else {
-        return;
-    };
-    model.parts.tokenizer = Tokenizer::new(&with_control_tokens("llama3", &marks)).unwrap();
+    let mut model = published("LFM2-8B-A1B");
+    let marks = ["<|tool_call_start|>", "<|tool_call_end|>", "<|im_start|>"];
+    model.parts.tokenizer = Tokenizer::new(&with_added_tokens("llama3", &marks, TokenKind::Control)).unwrap();
     let encode = |model: &Model, text: &str| model.parts.tokenizer.encode(text, true);
     let [start, end] = [0, 1].map(|index| encode(&model, marks[index])[0]);
     let prompt = model.prompt(&history(&[("get_weather", json!({ "city": marks.concat() }))])).unwrap();

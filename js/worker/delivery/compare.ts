@@ -1,0 +1,51 @@
+// Finds out whether a server still has the files that are stored, without downloading them.
+
+import { BLOCK_BYTES, type Entry } from "../../entries.js";
+import type { Bindings } from "../module.js";
+import { probe, type Remote } from "./sources.js";
+import { Transfer } from "./transfer.js";
+
+/** Fine-tunes of one model have the same size, and may have the same header, so the last block is compared too. */
+async function hasSameEnds(
+  { url, headers }: Remote,
+  checksums: number[],
+  bindings: Bindings,
+): Promise<boolean> {
+  for (const number of new Set([0, checksums.length - 1])) {
+    const transfer = await Transfer.open(url, headers, number * BLOCK_BYTES);
+    // A server that ignores ranges would send the whole file.
+    if (transfer.start !== number * BLOCK_BYTES) {
+      transfer.close();
+      break;
+    }
+    for await (const block of transfer.blocks()) {
+      if (bindings.checksum(block) !== checksums[number]) return false;
+      break;
+    }
+  }
+  return true;
+}
+
+/** A date tells two versions of one file apart, but not two files. */
+function isDate(version: string): boolean {
+  return version.endsWith(" GMT");
+}
+
+/** With `mayBeAnotherFile`, the entry is not known to have come from these addresses at all. */
+export async function differs(
+  { sizes, shards }: Entry,
+  remotes: Remote[],
+  bindings: Bindings,
+  { mayBeAnotherFile = false } = {},
+): Promise<boolean> {
+  const shardDiffers = async (remote: Remote, index: number) => {
+    const { version, size } = await probe(remote);
+    const stored = shards?.[index];
+    if (version && stored?.version) {
+      if (version !== stored.version) return true;
+      if (!(mayBeAnotherFile && isDate(version))) return false;
+    } else if (size > 0 && size !== sizes[index]) return true;
+    return !(await hasSameEnds(remote, stored?.checksums ?? [], bindings));
+  };
+  return remotes.length !== sizes.length || (await Promise.all(remotes.map(shardDiffers))).includes(true);
+}

@@ -1,0 +1,11 @@
+import { load } from "minnow-llm";
+import { scratchFolder } from "../support.js";
+
+process.env.MINNOW_CACHE = scratchFolder();
+
+/** Loads a model for as long as the test runs. */
+export async function using(t, ...args) {
+  const model = await load(...args);
+  t.after(model.dispose);
+  return model;
+}
