@@ -7,7 +7,11 @@ import { basename, dirname, join } from "node:path";
 import { test } from "node:test";
 import { root } from "../../scripts/lib/shell.js";
 
-const pages = ["README.md", ...readdirSync(join(root, "docs")).map((name) => join("docs", name))]
+const pages = [
+  "README.md",
+  "CHANGELOG.md",
+  ...readdirSync(join(root, "docs")).map((name) => join("docs", name)),
+]
   .filter((name) => name.endsWith(".md"))
   .map((name) => ({ name, text: readFileSync(join(root, name), "utf8") }));
 
