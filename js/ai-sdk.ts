@@ -8,11 +8,11 @@ import type {
   LanguageModelV3StreamPart,
 } from "@ai-sdk/provider";
 import { toRequest } from "./ai-sdk/request.js";
-import { withoutQuery } from "./errors.js";
-import { LazyModel } from "./lazy.js";
-import { withAnySignal } from "./signals.js";
-import { forward } from "./stream.js";
-import type { GenerateOptions, LoadOptions, Message, Model, ModelSource, Reply } from "./types.js";
+import { LazyModel } from "./client/lazy-model.js";
+import { forward } from "./client/stream.js";
+import type { GenerateOptions, LoadOptions, Message, Model, ModelSource, Reply } from "./client/types.js";
+import { withoutQuery } from "./rpc/errors.js";
+import { withAnySignal } from "./rpc/signals.js";
 
 export interface Unloadable {
   /** Frees the model, unless it was given already loaded. The next call loads it again. */
@@ -20,7 +20,7 @@ export interface Unloadable {
 }
 
 export interface MinnowProvider {
-  /** A source is loaded at the first call. */
+  /** Creates a language model. A source is loaded at the first call. */
   (model: ModelSource | Model, options?: LoadOptions): LanguageModelV3 & Unloadable;
   embeddingModel(model: ModelSource | Model, options?: LoadOptions): EmbeddingModelV3 & Unloadable;
 }
@@ -30,7 +30,7 @@ function identity(source: ModelSource | Model, lazy: LazyModel) {
   return { specificationVersion: "v3", provider: "minnow", modelId, unload: () => lazy.unload() } as const;
 }
 
-function ending({
+function finishOf({
   finishReason: raw,
   usage,
 }: Reply): Pick<LanguageModelV3GenerateResult, "finishReason" | "usage"> {
@@ -63,24 +63,24 @@ async function streamParts(
   emit: (part: LanguageModelV3StreamPart) => void,
 ): Promise<void> {
   const open = new Map<string, "text" | "reasoning" | "tool-input">();
-  const say = (kind: "text" | "reasoning", delta: string) => {
+  const emitDelta = (kind: "text" | "reasoning", delta: string) => {
     if (!open.has(kind)) emit({ type: `${kind}-start`, id: kind });
     open.set(kind, kind);
     emit({ type: `${kind}-delta`, id: kind, delta });
   };
   const stream = model.stream(messages, {
     ...options,
-    onReasoning: (delta) => say("reasoning", delta),
+    onReasoning: (delta) => emitDelta("reasoning", delta),
     onToolCall({ id, name, arguments: delta }) {
       if (!open.has(id)) emit({ type: "tool-input-start", id, toolName: name });
       open.set(id, "tool-input");
       emit({ type: "tool-input-delta", id, delta });
     },
   });
-  const reply = await forward(stream, (piece) => say("text", piece));
+  const reply = await forward(stream, (piece) => emitDelta("text", piece));
   for (const [id, kind] of open) emit({ type: `${kind}-end`, id });
   for (const call of callsOf(reply)) emit(call);
-  emit({ type: "finish", ...ending(reply) });
+  emit({ type: "finish", ...finishOf(reply) });
 }
 
 function languageModel(source: ModelSource | Model, loadOptions?: LoadOptions): LanguageModelV3 & Unloadable {
@@ -95,29 +95,30 @@ function languageModel(source: ModelSource | Model, loadOptions?: LoadOptions): 
         { type: "reasoning", text: reply.reasoning ?? "" } as const,
         { type: "text", text: reply.text } as const,
       ].filter(({ text }) => text !== "");
-      return { content: [...content, ...callsOf(reply)], ...ending(reply), warnings };
+      return { content: [...content, ...callsOf(reply)], ...finishOf(reply), warnings };
     },
     async doStream(call) {
       const { messages, options, warnings } = toRequest(call);
-      const [model, leaving] = [await lazy.get(options), new AbortController()];
+      const model = await lazy.get(options);
+      const cancellation = new AbortController();
       const stream = new ReadableStream<LanguageModelV3StreamPart>({
         start(queue) {
           const emit = (part: LanguageModelV3StreamPart) =>
-            void (leaving.signal.aborted || queue.enqueue(part));
+            void (cancellation.signal.aborted || queue.enqueue(part));
           emit({ type: "stream-start", warnings });
-          void withAnySignal([options.signal, leaving.signal], (signal) =>
+          void withAnySignal([options.signal, cancellation.signal], (signal) =>
             streamParts(model, messages, { ...options, signal }, emit),
           )
-            // The SDK knows an abort by the stream's failing with its reason.
+            // The SDK recognises an abort only if the stream fails with its reason.
             .catch((error: unknown) =>
               options.signal?.aborted ? Promise.reject(error) : emit({ type: "error", error }),
             )
             .then(
-              () => leaving.signal.aborted || queue.close(),
+              () => cancellation.signal.aborted || queue.close(),
               (error: unknown) => queue.error(error),
             );
         },
-        cancel: (reason) => leaving.abort(reason),
+        cancel: (reason) => cancellation.abort(reason),
       });
       return { stream };
     },

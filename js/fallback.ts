@@ -1,8 +1,23 @@
-// minnow-llm/fallback: sends a request to the app's server when its policy says that the device is not enough.
+// minnow-llm/fallback: runs requests on the device, and sends them to the app's OpenAI-compatible server when
+// the app's policy says that the device is not enough.
 
-import { invalid, splitOptions } from "./arguments.js";
-import { ASYNC_DISPOSE } from "./dispose.js";
-import { MinnowError } from "./errors.js";
+import { ASYNC_DISPOSE } from "./client/dispose.js";
+import { hasLoader } from "./client/lazy-model.js";
+import { load } from "./client/load.js";
+import { telemetry } from "./client/observer.js";
+import { ensureListeners, type Stream } from "./client/requests.js";
+import { resolveSchemas } from "./client/schemas.js";
+import { inspect } from "./client/store.js";
+import { createStream, forward } from "./client/stream.js";
+import type {
+  GenerateOptions,
+  Input,
+  LoadOptions,
+  Model,
+  ModelSource,
+  Reply,
+  ReplyStream,
+} from "./client/types.js";
 import {
   causeOf,
   type FallbackCause,
@@ -13,15 +28,9 @@ import {
 } from "./fallback/policy.js";
 import { deviceOnly } from "./fallback/request.js";
 import { askServer } from "./fallback/server.js";
-import { hasLoader } from "./lazy.js";
-import { load } from "./load.js";
-import { telemetry } from "./observer.js";
-import { ensureListeners, type Stream } from "./requests.js";
-import { resolveSchemas } from "./schemas.js";
-import { withAnySignal } from "./signals.js";
-import { inspect } from "./store.js";
-import { createStream, forward } from "./stream.js";
-import type { GenerateOptions, Input, LoadOptions, Model, ModelSource, Reply, ReplyStream } from "./types.js";
+import { invalidArgument, splitOptions } from "./rpc/arguments.js";
+import { MinnowError } from "./rpc/errors.js";
+import { withAnySignal } from "./rpc/signals.js";
 
 export type { FallbackCause, FallbackPolicy, FallbackServer };
 
@@ -34,9 +43,9 @@ export interface FallbackOptions extends LoadOptions {
 export type RoutedReply = Reply & ({ ranOn: "device" } | { ranOn: "server"; fallbackCause: FallbackCause });
 
 export interface RoutedModel extends AsyncDisposable {
-  /** There is none if the model did not fit or load. */
+  /** The model on the device, or `undefined` if it did not fit or failed to load. */
   readonly device: Model | undefined;
-  /** Why there is none. */
+  /** Why `device` is `undefined`. */
   readonly loadError: MinnowError | undefined;
   generate(input: Input, options?: GenerateOptions): Promise<RoutedReply>;
   stream(input: Input, options?: GenerateOptions): ReplyStream<RoutedReply>;
@@ -54,10 +63,14 @@ async function loadIfItFits(source: ModelSource, options: LoadOptions, when: Fal
   return load(source, options);
 }
 
+/** Loads a model like `load`. Requests go to `options.server` in the cases that `options.when` turns on. */
 export async function loadWithFallback(source: ModelSource, options: FallbackOptions): Promise<RoutedModel> {
   const { server: address, when: rules, ...loadOptions } = { ...options };
-  const [server, when, disposal] = [toServer(address), toPolicy(rules), new AbortController()];
-  let [device, loadError]: [Model?, MinnowError?] = [];
+  const server = toServer(address);
+  const when = toPolicy(rules);
+  const disposal = new AbortController();
+  let device: Model | undefined;
+  let loadError: MinnowError | undefined;
   try {
     device = await loadIfItFits(source, loadOptions, when);
   } catch (error) {
@@ -66,22 +79,23 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
   }
   let slowUntil = 0;
 
-  /** Gives the reply, or why the server is to be asked. */
+  /** Returns the device's reply, or the reason to ask the server. */
   async function tryDevice(
     model: Model,
     input: Input,
     options: GenerateOptions,
     onText: Stream["onText"] | undefined,
   ): Promise<Reply | FallbackCause> {
-    const [{ firstTokenMs, tokensPerSecond }, late] = [when.tooSlow ?? {}, new AbortController()];
-    const timer = firstTokenMs ? setTimeout(() => late.abort(), firstTokenMs) : undefined;
-    // What the caller has been given cannot be taken back, so from then on the reply is the device's.
-    let hasGiven = false;
+    const { firstTokenMs, tokensPerSecond } = when.tooSlow ?? {};
+    const deadline = new AbortController();
+    const timer = firstTokenMs ? setTimeout(() => deadline.abort(), firstTokenMs) : undefined;
+    // Streamed output cannot be taken back, so once any has reached the app, there is no fallback.
+    let hasStreamed = false;
     const relay =
       <T>(listener: ((piece: T) => void) | undefined) =>
       (piece: T) => {
         clearTimeout(timer);
-        hasGiven ||= listener != null;
+        hasStreamed ||= listener != null;
         listener?.(piece);
       };
     try {
@@ -91,7 +105,7 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
         const count = await model.countTokens(input, { tools, thinking } as GenerateOptions);
         if (count > when.promptTooLong) return "prompt-too-long";
       }
-      const reply = await withAnySignal([options.signal, late.signal], async (signal) => {
+      const reply = await withAnySignal([options.signal, deadline.signal], async (signal) => {
         const listeners = { onReasoning: relay(options.onReasoning), onToolCall: relay(options.onToolCall) };
         return forward(model.stream(input, { ...options, ...listeners, signal }), relay(onText));
       });
@@ -101,8 +115,8 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
       return reply;
     } catch (error) {
       options.signal?.throwIfAborted();
-      const cause = late.signal.aborted ? "too-slow" : causeOf(error, when);
-      if (hasGiven || !cause) throw error;
+      const cause = deadline.signal.aborted ? "too-slow" : causeOf(error, when);
+      if (hasStreamed || !cause) throw error;
       return cause;
     } finally {
       clearTimeout(timer);
@@ -115,14 +129,14 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
     return withAnySignal([ownSignal, stream?.signal, disposal.signal], async (signal) => {
       signal.throwIfAborted();
       const options = { ...rest, signal };
-      const obstacle = deviceOnly(input, options);
-      if (obstacle && !device)
-        throw invalid(
-          `${obstacle} cannot be sent to a server, and the model is not on the device (${loadError?.message})`,
+      const deviceOnlyOption = deviceOnly(input, options);
+      if (deviceOnlyOption && !device)
+        throw invalidArgument(
+          `${deviceOnlyOption} cannot be sent to a server, and the model is not on the device (${loadError?.message})`,
         );
       const outcome = !device
         ? (causeOf(loadError, when) as FallbackCause)
-        : obstacle
+        : deviceOnlyOption
           ? await forward(device.stream(input, options), stream?.onText)
           : await tryDevice(device, input, options, stream?.onText);
       if (typeof outcome !== "string") return { ...outcome, ranOn: "device" };

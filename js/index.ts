@@ -1,6 +1,8 @@
-export { type ErrorCode, MinnowError } from "./errors.js";
-export { load } from "./load.js";
-export type { ChatCompletion, ChatCompletionChunk, Completion, Embeddings } from "./openai-types.js";
-export { sessions } from "./saved-sessions.js";
-export { inspect, store } from "./store.js";
-export type * from "./types.js";
+// minnow-llm: the package's main entry point. Start reading at `load`, in client/load.ts.
+
+export { load } from "./client/load.js";
+export type { ChatCompletion, ChatCompletionChunk, Completion, Embeddings } from "./client/openai-types.js";
+export { inspect, store } from "./client/store.js";
+export type * from "./client/types.js";
+export { type ErrorCode, MinnowError } from "./rpc/errors.js";
+export { sessions } from "./storage/saved-sessions.js";

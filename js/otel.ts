@@ -1,13 +1,13 @@
 // minnow-llm/otel: spans and metrics through the app's own OpenTelemetry set-up. It sends nothing itself.
 
 import { type Attributes, type MeterProvider, metrics, type TracerProvider, trace } from "@opentelemetry/api";
-import { invalid } from "./arguments.js";
-import { type Observer, telemetry } from "./observer.js";
+import { type Observer, telemetry } from "./client/observer.js";
 import { createInstruments } from "./otel/instruments.js";
-import { ModelWatch, type Recorder } from "./otel/watch.js";
+import { ModelRecorder, type RecorderContext } from "./otel/recorder.js";
+import { ensureKnownOptions } from "./rpc/arguments.js";
 
 export interface InstrumentOptions {
-  /** Default: the global one, which must be set first. */
+  /** Default: the global provider, which must be registered first. */
   meterProvider?: MeterProvider;
   tracerProvider?: TracerProvider;
   /** Default: `desktop-` or `mobile-`, and `low`, `mid` or `high` by cores and memory. */
@@ -18,12 +18,12 @@ export interface InstrumentOptions {
 
 const SCOPE = "minnow-llm";
 
-/** Only Chromium tells it. */
+/** Only Chromium reports it. */
 function deviceGibibytes(): number | undefined {
   return (globalThis.navigator as { deviceMemory?: number } | undefined)?.deviceMemory;
 }
 
-/** Coarse, so that it does not single a device out. */
+/** Coarse, so that it cannot fingerprint a device. */
 function classifyDevice(): string {
   const { userAgent = "", hardwareConcurrency: cores = 1, maxTouchPoints = 0 } = globalThis.navigator ?? {};
   // An iPad says that it is a Mac.
@@ -32,16 +32,12 @@ function classifyDevice(): string {
   return `${isMobile ? "mobile" : "desktop"}-${rank >= 8 ? "high" : rank >= 4 ? "mid" : "low"}`;
 }
 
-/** Records the models that are loaded from now on. Gives a function that stops it. */
+/** Records spans and metrics for the models that are loaded from now on. Returns a function that stops it. */
 export function instrument(options: InstrumentOptions = {}): () => void {
   const { meterProvider = metrics, tracerProvider = trace, deviceClass, attributes, ...rest } = options;
-  const [unknown] = Object.keys(rest);
-  if (unknown)
-    throw invalid(
-      `unknown option "${unknown}"; the choices are meterProvider, tracerProvider, deviceClass, attributes`,
-    );
+  ensureKnownOptions(rest, ["meterProvider", "tracerProvider", "deviceClass", "attributes"]);
   const gibibytes = deviceGibibytes();
-  const recorder: Recorder = {
+  const context: RecorderContext = {
     tracer: tracerProvider.getTracer(SCOPE),
     instruments: createInstruments(meterProvider.getMeter(SCOPE)),
     attributes: {
@@ -53,17 +49,17 @@ export function instrument(options: InstrumentOptions = {}): () => void {
     isOn: true,
   };
   const observer: Observer = {
-    watch: (subject) => new ModelWatch(recorder, subject),
+    observeModel: (identity) => new ModelRecorder(context, identity),
     sentToServer: (cause) =>
-      recorder.instruments.fallbacks.add(1, {
-        ...recorder.attributes,
+      context.instruments.fallbacks.add(1, {
+        ...context.attributes,
         "minnow.fallback.to": "server",
         "minnow.fallback.cause": cause,
       }),
   };
   telemetry.observer = observer;
   return () => {
-    recorder.isOn = false;
+    context.isOn = false;
     if (telemetry.observer === observer) telemetry.observer = undefined;
   };
 }

@@ -1,6 +1,8 @@
-// minnow-llm/prompt-api: the shape of Chrome's `LanguageModel`, with a model of the app's choice.
+// minnow-llm/prompt-api: Chrome's Prompt API (`LanguageModel`), backed by a model of the app's choice.
 
-import { hasLoader, isModel, LazyModel } from "./lazy.js";
+import { hasLoader, isModel, LazyModel } from "./client/lazy-model.js";
+import { inspect } from "./client/store.js";
+import type { LoadOptions, Model, ModelSource, Progress } from "./client/types.js";
 import {
   PARAMS,
   type Prompt,
@@ -8,14 +10,21 @@ import {
   type SamplingMode,
   type SessionSampling,
   unsupported,
-} from "./prompt-session.js";
-import { inspect } from "./store.js";
-import type { LoadOptions, Model, ModelSource, Progress } from "./types.js";
+} from "./prompt-api/session.js";
 
-export type { Prompt, PromptMessage, PromptOptions, PromptSession, SamplingMode } from "./prompt-session.js";
+export type {
+  Prompt,
+  PromptMessage,
+  PromptOptions,
+  PromptSession,
+  SamplingMode,
+} from "./prompt-api/session.js";
 
 export interface CreateOptions {
-  /** It cannot go with `temperature` or `topK`. The default, `"balanced"`, samples as the model's file advises. */
+  /**
+   * Cannot be combined with `temperature` or `topK`. The default, `"balanced"`, uses the sampling parameters
+   * in the model's file.
+   */
   samplingMode?: SamplingMode;
   temperature?: number;
   topK?: number;
@@ -64,7 +73,7 @@ function toSampling({ samplingMode: mode, temperature, topK }: CreateOptions): S
   return { mode: "balanced", options };
 }
 
-function obstacle({
+function unsupportedFeature({
   expectedInputs = [],
   expectedOutputs = [],
   tools = [],
@@ -73,8 +82,8 @@ function obstacle({
   return other ? `the type "${other.type}"` : tools.length > 0 ? "tools in this interface" : undefined;
 }
 
-/** Gives a function that reports a share of the download, if it is more than the last. */
-function monitoring(monitor: CreateOptions["monitor"]): (loaded: number) => void {
+/** Returns a function that dispatches `downloadprogress` with a fraction from 0 to 1, if it has increased. */
+function progressReporter(monitor: CreateOptions["monitor"]): (loaded: number) => void {
   const target: Parameters<NonNullable<typeof monitor>>[0] = new EventTarget();
   monitor?.(target);
   let last = -1;
@@ -87,12 +96,15 @@ function monitoring(monitor: CreateOptions["monitor"]): (loaded: number) => void
   };
 }
 
-/** Its sessions share one model, which the first of them loads. */
+/**
+ * Creates an object with the interface of `LanguageModel`. Its sessions share one model, which the first of
+ * them loads.
+ */
 export function createLanguageModel(source: ModelSource | Model, loadOptions?: LoadOptions): LanguageModel {
   const lazy = new LazyModel(source, loadOptions);
   return {
     async availability(options = {}) {
-      if (obstacle(options)) return "unavailable";
+      if (unsupportedFeature(options)) return "unavailable";
       if (isModel(source) || lazy.state === "loaded") return "available";
       if (lazy.state === "loading") return "downloading";
       if (hasLoader(source)) return "downloadable";
@@ -102,10 +114,10 @@ export function createLanguageModel(source: ModelSource | Model, loadOptions?: L
 
     async create(options = {}) {
       const { initialPrompts, signal } = options;
-      const refusal = obstacle(options);
-      if (refusal) throw unsupported(refusal);
+      const feature = unsupportedFeature(options);
+      if (feature) throw unsupported(feature);
       const sampling = toSampling(options);
-      const report = monitoring(options.monitor);
+      const report = progressReporter(options.monitor);
       report(0);
       // It reaches 1 only when the model is ready.
       const onProgress = ({ phase, loaded, total }: Progress) =>

@@ -1,24 +1,31 @@
-// minnow-llm/updates: installs the versions of a model that a signed manifest offers.
+// minnow-llm/updates: installs, pins and rolls back the versions of a model that a signed manifest offers.
 
-import { invalid, Pinned, splitOptions, toHeaders, toUrl } from "./arguments.js";
-import { callOnce } from "./connection.js";
-import { MinnowError } from "./errors.js";
-import { load } from "./load.js";
-import { store } from "./store.js";
-import { system } from "./system.js";
-import type { LoadOptions, Model, Source } from "./types.js";
-import { accept, findVersion, isRevoked, isSame, switchTo, wanted } from "./updates/choice.js";
+import { load } from "./client/load.js";
+import { store } from "./client/store.js";
+import type { LoadOptions, Model, Source } from "./client/types.js";
+import {
+  ensureKnownOptions,
+  invalidArgument,
+  PinnedSource,
+  splitOptions,
+  toHeaders,
+  toUrl,
+} from "./rpc/arguments.js";
+import { callOnce } from "./rpc/connection.js";
+import { MinnowError } from "./rpc/errors.js";
+import { system } from "./storage/system.js";
 import { ensureNotReplayed, type Release, toKeys, verifyManifest } from "./updates/manifest.js";
-import { Ledger, partsOf, type State } from "./updates/state.js";
+import { accept, findVersion, isRevoked, isSame, switchTo, targetRelease } from "./updates/rollout.js";
+import { ChannelStateStore, partsOf, type State } from "./updates/state.js";
 
 export interface ChannelOptions {
-  /** The manifest's. */
+  /** The manifest's URL. */
   url: string | URL;
-  /** The name in the manifest. What is installed is remembered under it. */
+  /** The channel's name, as in the manifest. The installed versions are stored under it. */
   name: string;
   /** As `minnow keygen` printed it. A signature by any one of a list is enough. */
   publicKey: string | readonly string[];
-  /** They go only to the manifest's origin. */
+  /** HTTP headers, which are sent only to the manifest's origin. */
   headers?: LoadOptions["headers"];
 }
 
@@ -30,7 +37,7 @@ export interface ChannelStatus {
   pinned?: string;
   /** What `install` would switch to, by the last manifest that was accepted. */
   available?: { version: string; downloadBytes: number };
-  /** A model of one of these versions that is running should be loaded again. */
+  /** Versions that the publisher has revoked. If one of them is running, load the channel again. */
   revoked: string[];
 }
 
@@ -41,7 +48,7 @@ export type ChannelLoadOptions = Omit<LoadOptions, (typeof PINNED_OPTIONS)[numbe
 export interface Channel {
   /** Loads the installed version, with no network. If there is none, it installs one. */
   load(options?: ChannelLoadOptions): Promise<Model>;
-  /** What is installed, with no network. */
+  /** Reports what is installed, with no network. */
   status(): Promise<ChannelStatus>;
   /** Fetches the manifest, and drops any version that it revokes. */
   check(options?: Pick<LoadOptions, "signal">): Promise<ChannelStatus>;
@@ -64,44 +71,51 @@ async function describe(state: State): Promise<ChannelStatus> {
     ...(pinned !== undefined && { pinned }),
     revoked: [...(manifest?.revoked ?? [])],
   };
-  const next = await wanted(state);
+  const next = await targetRelease(state);
   if (!next || isSame(next, current)) return status;
-  const [stored, parts] = [await store.list(), await partsOf(next)];
+  const stored = await store.list();
+  const parts = await partsOf(next);
   const missing = ({ id, bytes }: (typeof parts)[number]) =>
     Math.max(0, bytes - (stored.find((model) => model.id === id)?.bytes ?? 0));
   const downloadBytes = parts.reduce((sum, part) => sum + missing(part), 0);
   return { ...status, available: { version: next.version, downloadBytes } };
 }
 
+/** Opens an update channel. Nothing is fetched until one of its methods needs it. */
 export function openChannel(options: ChannelOptions): Channel {
   const { url: address, name, publicKey, headers: given, ...rest } = { ...options };
-  const [unknown] = Object.keys(rest);
-  if (unknown) throw invalid(`unknown option "${unknown}"; the choices are url, name, publicKey, headers`);
-  if (typeof name !== "string" || name === "") throw invalid("name must be the name in the manifest");
-  const [url, keys, headers] = [toUrl(address), toKeys(publicKey), toHeaders(given)];
+  ensureKnownOptions(rest, ["url", "name", "publicKey", "headers"]);
+  if (typeof name !== "string" || name === "") throw invalidArgument("name must be the name in the manifest");
+  const url = toUrl(address);
+  const keys = toKeys(publicKey);
+  const headers = toHeaders(given);
   if (!system().locks || !globalThis.crypto?.subtle)
     throw new MinnowError("backend-unavailable", "updates need a secure context, such as https:");
-  const ledger = new Ledger(name, async (state) =>
-    [state.current, state.previous, await wanted(state)].filter((release) => release !== undefined),
+  const stateStore = new ChannelStateStore(name, async (state) =>
+    [state.current, state.previous, await targetRelease(state)].filter((release) => release !== undefined),
   );
 
   const change = (apply: (state: State) => void) =>
-    ledger.update(async (state) => {
+    stateStore.update(async (state) => {
       apply(state);
       return describe(state);
     });
 
-  function argumentsFor(release: Release, more: LoadOptions, whyOlder?: string): [Source, LoadOptions] {
+  function argumentsFor(
+    release: Release,
+    more: LoadOptions,
+    olderVersionReason?: string,
+  ): [Source, LoadOptions] {
     const { version, shards, adapters, chatTemplate } = release;
-    const named = Object.entries(adapters).map(([name, file]) => [name, new Pinned([file])]);
-    const isHome = new URL(shards[0]?.url ?? url).origin === new URL(url).origin;
+    const named = Object.entries(adapters).map(([name, file]) => [name, new PinnedSource([file])]);
+    const isSameOrigin = new URL(shards[0]?.url ?? url).origin === new URL(url).origin;
     return [
-      new Pinned(shards, { name, version, whyOlder }) as unknown as Source,
+      new PinnedSource(shards, { name, version, olderVersionReason }) as unknown as Source,
       {
         ...more,
         adapters: Object.fromEntries(named),
         ...(chatTemplate !== null && { chatTemplate }),
-        ...(isHome && { headers }),
+        ...(isSameOrigin && { headers }),
       },
     ];
   }
@@ -115,16 +129,19 @@ export function openChannel(options: ChannelOptions): Channel {
     });
   };
 
-  /** Gives `undefined` if the release was revoked while it downloaded, by a check in this tab or another. */
+  /**
+   * Installs and loads the first version. Returns `undefined` if a check, in this tab or another, revoked it
+   * during the download.
+   */
   async function loadFirst(options: LoadOptions): Promise<Model | undefined> {
     await check(options);
-    const release = await ledger.update(wanted);
+    const release = await stateStore.update(targetRelease);
     if (!release)
       throw new MinnowError("signature", `the manifest offers no version of "${name}" that is not revoked`);
     const model = await load(...argumentsFor(release, options));
     let isKept = false;
     try {
-      isKept = await ledger.update(async (state) => {
+      isKept = await stateStore.update(async (state) => {
         if (isRevoked(state, release.version)) return false;
         state.current ??= release;
         return true;
@@ -137,13 +154,15 @@ export function openChannel(options: ChannelOptions): Channel {
 
   const loadInstalled: Channel["load"] = async (options = {}) => {
     const pinnedOption = PINNED_OPTIONS.find((option) => option in splitOptions(options)[1]);
-    if (pinnedOption) throw invalid(`the channel sets ${pinnedOption}, so its load does not take it`);
-    const { current, previous, pinned, failed } = await ledger.update(async (state) => state);
+    if (pinnedOption) throw invalidArgument(`the channel sets ${pinnedOption}, so its load does not take it`);
+    const { current, previous, pinned, failed } = await stateStore.update(async (state) => state);
     if (!current) return (await loadFirst(options)) ?? loadInstalled(options);
-    // The model has loaded, so a failure to take note of that is no reason to lose it.
+    // The model has loaded, so a failure to save this note must not fail the load.
     const noteFailure = async (version: string | undefined) => {
       if (version === failed) return;
-      await ledger.update(async (state) => Object.assign(state, { failed: version })).catch(() => undefined);
+      await stateStore
+        .update(async (state) => Object.assign(state, { failed: version }))
+        .catch(() => undefined);
     };
     try {
       const model = await load(...argumentsFor(current, options));
@@ -160,21 +179,21 @@ export function openChannel(options: ChannelOptions): Channel {
     }
   };
 
-  /** Downloads what `choose` gives, and switches to it if that is still the choice afterwards. */
+  /** Downloads the release that `choose` returns, and switches to it if it is still the choice afterwards. */
   async function install(
     choose: (state: State) => Promise<Release | undefined>,
     options: InstallOptions = {},
     pinned?: string,
   ): Promise<ChannelStatus> {
     for (let fetched: Release | undefined; ; ) {
-      const next = await ledger.update(async (state) => {
+      const next = await stateStore.update(async (state) => {
         const release = await choose(state);
         if (release && !isSame(release, state.current) && !isSame(release, fetched)) return release;
         if (release) switchTo(state, release);
         state.pinned = pinned ?? state.pinned;
         return undefined;
       });
-      if (!next) return ledger.update(describe);
+      if (!next) return stateStore.update(describe);
       await store.prefetch(...argumentsFor(next, options));
       fetched = next;
     }
@@ -182,18 +201,20 @@ export function openChannel(options: ChannelOptions): Channel {
 
   return {
     load: loadInstalled,
-    status: () => ledger.update(describe),
+    status: () => stateStore.update(describe),
     check,
     async install(options) {
       await check(options);
-      return install(wanted, options);
+      return install(targetRelease, options);
     },
     async pin(version, options) {
-      if (typeof version !== "string") throw invalid("the version must be a string");
-      if (!(await ledger.update(async (state) => findVersion(state, version)))) await check(options);
+      if (typeof version !== "string") throw invalidArgument("the version must be a string");
+      if (!(await stateStore.update(async (state) => findVersion(state, version)))) await check(options);
       const choose = async (state: State) =>
         findVersion(state, version) ??
-        Promise.reject(invalid(`version "${version}" is revoked, or is neither installed nor listed`));
+        Promise.reject(
+          invalidArgument(`version "${version}" is revoked, or is neither installed nor listed`),
+        );
       return install(choose, options, version);
     },
     unpin: () =>
@@ -202,9 +223,12 @@ export function openChannel(options: ChannelOptions): Channel {
       }),
     rollBack: () =>
       change((state) => {
-        if (!state.current || !state.previous) throw invalid("there is no previous version to roll back to");
+        if (!state.current || !state.previous)
+          throw invalidArgument("there is no previous version to roll back to");
         state.skipped.push(state.current.version);
-        [state.current, state.previous, state.pinned] = [state.previous, undefined, undefined];
+        state.current = state.previous;
+        state.previous = undefined;
+        state.pinned = undefined;
       }),
   };
 }

@@ -5,7 +5,7 @@
 import { resolve } from "node:path";
 import { parseArgs } from "node:util";
 import { waitUntilQuiet } from "./bench/chromium.js";
-import { median } from "./bench/contest.js";
+import { median } from "./bench/compare.js";
 import { measure, TRIALS } from "./bench/serving.js";
 import { withBlankPage } from "./lib/blank-page.js";
 import { buildCommand, buildPackage, prepare } from "./lib/build.js";
@@ -16,7 +16,8 @@ const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: { only: { type: "string", default: TRIALS.join() }, rounds: { type: "string", default: "3" } },
 });
-const [names, rounds] = [values.only.split(","), Number(values.rounds)];
+const names = values.only.split(",");
+const rounds = Number(values.rounds);
 if (!names.every((name) => TRIALS.includes(name))) fail(`--only takes some of ${TRIALS.join()}`);
 if (!(Number.isInteger(rounds) && rounds > 0)) fail("--rounds must be a whole number, 1 or more");
 if (![0, 3].includes(positionals.length)) fail("name three files, or none");

@@ -3,8 +3,8 @@
 import { cpus } from "node:os";
 import { resolve } from "node:path";
 import { parseArgs } from "node:util";
-import { browserContestants } from "./bench/browsers.js";
-import { BASELINE, contest } from "./bench/contest.js";
+import { browserRuntimes } from "./bench/browsers.js";
+import { BASELINE, compare } from "./bench/compare.js";
 import { llamaCpp, minnowNative } from "./bench/native.js";
 import { buildCommand, buildPackage, prepare } from "./lib/build.js";
 import { convertSmolLM2, quantisedSmolLM2 } from "./lib/models.js";
@@ -31,10 +31,8 @@ function count(name) {
     : fail(`--${name} must be a whole number, 1 or more`);
 }
 
-const [rounds, sizes] = [
-  count("rounds"),
-  { threads: count("threads"), prompt: count("prompt"), tokens: count("tokens") },
-];
+const rounds = count("rounds");
+const sizes = { threads: count("threads"), prompt: count("prompt"), tokens: count("tokens") };
 const names = values.only.split(",");
 if (!names.every((name) => NAMES.includes(name))) fail(`--only takes some of ${NAMES.join()}`);
 
@@ -50,18 +48,18 @@ const files =
         quantisedSmolLM2(command, "1.7B"),
       ];
 
-const inBrowsers = await browserContestants(files);
+const inBrowsers = await browserRuntimes(files);
 try {
-  const contestants = new Map(
+  const runtimes = new Map(
     names.map((name) => [
       name,
-      inBrowsers.contestants[name] ?? (name === BASELINE ? llamaCpp() : minnowNative(command)),
+      inBrowsers.runtimes[name] ?? (name === BASELINE ? llamaCpp() : minnowNative(command)),
     ]),
   );
   console.log(
     `${cpus()[0]?.model}, ${cpus().length} cores. Tokens a second: medians of ${rounds} round(s), with ratios to ${BASELINE}.\n`,
   );
-  for (const file of files) console.log(await contest({ file, ...sizes }, contestants, rounds));
+  for (const file of files) console.log(await compare({ file, ...sizes }, runtimes, rounds));
 } finally {
   inBrowsers.close();
 }

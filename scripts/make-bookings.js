@@ -37,7 +37,10 @@ const pick = (/** @type {string[]} */ list) => list[below(list.length)] ?? "";
 
 /** @param {string[]} names */
 function chat(names) {
-  const [name, day, guests, hour] = [pick(names), pick(DAYS), 2 + below(COUNTS.length), 1 + below(10)];
+  const name = pick(names);
+  const day = pick(DAYS);
+  const guests = 2 + below(COUNTS.length);
+  const hour = 1 + below(10);
   const minutes = pick(["00", "00", "15", "30", "45"]);
   const request = pick(REQUESTS)
     .replace("NAME", name)

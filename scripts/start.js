@@ -1,19 +1,50 @@
-// `npm start`: builds everything, gets a model, and serves the playground.
+// `npm start`: builds what the playground needs first, gets a model, and serves the page.
 
-import { buildCommand, buildPackage, prepare } from "./lib/build.js";
-import { convertSmolLM2, modelFolder } from "./lib/models.js";
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { prepare } from "./lib/build.js";
+import { modelFolder } from "./lib/models.js";
 import { serve } from "./lib/server.js";
-import { fail } from "./lib/shell.js";
+import { fail, root, say, together } from "./lib/shell.js";
+import { MODULE_NAMES } from "./lib/wasm.js";
 
 /** A browser keeps the model for one origin, so the port is the same each time if it can be. */
 const USUAL_PORT = 8080;
 
-prepare();
-await buildPackage();
-convertSmolLM2(buildCommand(), "360M", "Q8_0");
+/** What a chat in Chrome or Firefox fetches. Any other module is built when a page asks for it. */
+const FIRST_MODULES = ["relaxed-threads", "gpu"];
 
-const folders = { "/models/": modelFolder };
-const { origin } = await serve({ folders, port: Number(process.env.PORT || USUAL_PORT) }).catch((error) =>
-  process.env.PORT ? fail(`cannot listen on port ${process.env.PORT}: ${error.message}`) : serve({ folders }),
+const builds = new URL("lib/build.js", import.meta.url);
+
+/** They run in turn, so that two requests for one module make one build. */
+let lateBuilds = Promise.resolve();
+
+/** @type {(...args: Parameters<import("node:http").RequestListener>) => boolean} */
+function buildOnRequest(request, response) {
+  const name = MODULE_NAMES.find((name) => request.url === `/dist/wasm/${name}.wasm`);
+  if (!name || existsSync(join(root, "dist", "wasm", `${name}.wasm`))) return false;
+  say(`the page needs ${name}.wasm, and waits while it is built`);
+  lateBuilds = lateBuilds.then(async () => {
+    await together([builds, "addModule", name]);
+    response.writeHead(307, { Location: request.url }).end();
+  });
+  return true;
+}
+
+say("step 1 of 3: installing npm packages and the Rust toolchain");
+prepare();
+
+say(
+  "step 2 of 3: building the wasm modules, and beside them downloading and converting SmolLM2-360M-Instruct",
+);
+await together(
+  [builds, "buildPackage", FIRST_MODULES],
+  [new URL("lib/models.js", import.meta.url), "makePlaygroundModel"],
+);
+
+say("step 3 of 3: starting the server");
+const site = { folders: { "/models/": modelFolder }, intercept: buildOnRequest };
+const { origin } = await serve({ ...site, port: Number(process.env.PORT || USUAL_PORT) }).catch((error) =>
+  process.env.PORT ? fail(`cannot listen on port ${process.env.PORT}: ${error.message}`) : serve(site),
 );
 console.log(`Minnow is ready at ${origin}/ (Ctrl+C stops it)`);

@@ -1,26 +1,33 @@
-// `npm test`: sets up what it needs, and runs every test.
+// `npm test [-- FILTER]`: sets up what the tests need, and runs them.
+//
+// A filter picks the JavaScript files that have it in their path, and the Rust tests that have it in their name.
+// The filter `rust` picks every Rust test.
 
-import { readdirSync } from "node:fs";
-import { join } from "node:path";
 import { findChromium } from "./lib/browser.js";
 import { prepare } from "./lib/build.js";
-import { root, together } from "./lib/shell.js";
+import { jsTestFiles } from "./lib/js-tests.js";
+import { hasRustTest } from "./lib/rust-tests.js";
+import { fail, together } from "./lib/shell.js";
 import { useSoftwareGpu } from "./lib/software-gpu.js";
 
-const checks = new URL("lib/checks.js", import.meta.url);
+/** These take about one core, or wait for time limits, so they can run beside the rest. */
+const LIGHT =
+  /(gpu|neon|frozen|resuming|downloads|files|stored|metadata|schemas|consistency|tiny)\.test\.js$/;
+
+const setup = new URL("lib/test-setup.js", import.meta.url);
+const jsTests = new URL("lib/js-tests.js", import.meta.url);
+
+const [filter = "", ...extra] = process.argv.slice(2);
+if (extra.length > 0) fail("npm test takes one filter");
+const files = jsTestFiles().filter((file) => file.includes(filter));
+const rustFilter = filter === "rust" ? "" : filter;
 
 prepare();
 useSoftwareGpu();
-await together([checks, "testNatively"], [checks, "prepareWasm"]);
-await findChromium();
-
-const files = readdirSync(join(root, "tests"), { recursive: true, encoding: "utf8" })
-  .filter((name) => name.endsWith(".test.js"))
-  .map((name) => join("tests", name));
-// These take about one core, or wait for a time limit, so they can run beside the rest.
-const isLight = (/** @type {string} */ name) =>
-  /(gpu|neon|frozen|downloads|files|stored|metadata|schemas)\.test\.js$/.test(name);
+if (files.length === 0 && !hasRustTest(rustFilter)) fail(`no test has "${filter}" in its path or name`);
+await together([setup, "testNatively", rustFilter, files], [setup, "preparePackage", files]);
+if (files.length > 0) await findChromium();
 await together(
-  [checks, "testInNode", files.filter(isLight)],
-  [checks, "testInNode", files.filter((name) => !isLight(name))],
+  [jsTests, "testInNode", files.filter((file) => LIGHT.test(file))],
+  [jsTests, "testInNode", files.filter((file) => !LIGHT.test(file))],
 );

@@ -8,7 +8,10 @@ import { scratchFolder } from "./support.js";
 import { weights } from "./tiny.js";
 
 const ALIGNMENT = 32;
-const [NORMAL, UNKNOWN, CONTROL, BYTE] = [1, 2, 3, 6];
+const NORMAL = 1;
+const UNKNOWN = 2;
+const CONTROL = 3;
+const BYTE = 6;
 export const USER_DEFINED = 4;
 /** The id of the first of `extraTokens`. */
 export const FIRST_EXTRA = 260;
@@ -17,8 +20,10 @@ export const TEMPLATE =
   "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n";
 
 const typed = (type, Numbers) => (value) => ({ type, bytes: Buffer.from(Numbers.of(value).buffer) });
-const [u32, u64] = [typed(4, Uint32Array), typed(10, BigUint64Array)];
-export const [i32, f32] = [typed(5, Int32Array), typed(6, Float32Array)];
+const u32 = typed(4, Uint32Array);
+const u64 = typed(10, BigUint64Array);
+export const i32 = typed(5, Int32Array);
+export const f32 = typed(6, Float32Array);
 
 function encode(value) {
   if (typeof value === "number") return u32(value);
@@ -57,8 +62,9 @@ export function writeGguf(metadata, tensors) {
 }
 
 /**
- * `metadata` goes over the usual keys, and `edit` gets the tensors. Each `seed` gives another model of the same size,
- * and each unit of `hidden` adds 384 bytes. `extraTokens` are pairs of a text and a type.
+ * Builds a tiny GGUF file. `metadata` overrides the default keys, and `edit` may change the tensors. Each
+ * `seed` gives a different model of the same size, and each unit of `hidden` adds 384 bytes. `extraTokens`
+ * are pairs of a text and a token type.
  */
 export function tinyGguf({
   architecture = "llama",
@@ -120,7 +126,7 @@ export function tinyGguf({
   );
 }
 
-/** Gives the path of a file of `tinyGguf`. */
+/** Writes `tinyGguf(options)` to a scratch file, and returns its path. */
 export function tinyFile(options) {
   const path = join(scratchFolder(), "model.gguf");
   writeFileSync(path, tinyGguf(options));

@@ -1,4 +1,4 @@
-// What OpenAI's shapes must do, whether the official client calls `minnow serve` or a program calls a `Model`.
+// Conformance checks for the OpenAI-compatible API, shared by the tests of `minnow serve` and of `Model`.
 
 import assert from "node:assert/strict";
 

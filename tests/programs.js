@@ -1,4 +1,4 @@
-// Starts other people's servers on loopback, for as long as a file's tests run.
+// Starts third-party servers on loopback, for as long as a test file runs.
 
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
@@ -14,14 +14,14 @@ export async function freePort() {
   return port;
 }
 
-/** Has an HTTP server listen on loopback until the test ends. Gives its origin. */
+/** Makes an HTTP server listen on loopback until the test ends. Returns its origin. */
 export async function listen(t, server) {
   await once(server.listen(0, "127.0.0.1"), "listening");
   t.after(() => server.close().closeAllConnections());
   return `http://127.0.0.1:${server.address().port}`;
 }
 
-/** Gives the first truthy result of `attempt`. */
+/** Polls `attempt` for up to a minute, and returns its first truthy result. */
 export async function eventually(attempt, explain) {
   for (let tries = 0; tries < 600; tries++) {
     const result = await attempt();
@@ -35,7 +35,8 @@ export async function eventually(attempt, explain) {
 export async function startServer(program, argsFor, readyPath) {
   const port = await freePort();
   const child = spawn(program, argsFor(port).map(String), { stdio: ["ignore", "ignore", "pipe"] });
-  const [origin, close] = [`http://127.0.0.1:${port}`, () => child.kill("SIGKILL")];
+  const origin = `http://127.0.0.1:${port}`;
+  const close = () => child.kill("SIGKILL");
   let log = "";
   child.stderr.on("data", (text) => {
     log = `${log}${text}`.slice(-2000);

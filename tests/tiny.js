@@ -8,7 +8,7 @@ import { recorded, scratchFolder, testFiles } from "./support.js";
 
 export const tiny = recorded("architectures.json");
 
-/** As the recording script makes them. */
+/** Deterministic pseudo-random weights, identical to those of the recording script. */
 export function weights(name, count, centre, spread) {
   const seed = crc32(name);
   return Float32Array.from({ length: count }, (_, index) => {
@@ -20,7 +20,8 @@ export function weights(name, count, centre, spread) {
 }
 
 function safetensors(tensors) {
-  const [header, data] = [{}, []];
+  const header = {};
+  const data = [];
   let end = 0;
   for (const [description, layers] of Object.entries(tensors)) {
     const [pattern, sides, centre, spread] = description.split(" ");
@@ -36,7 +37,7 @@ function safetensors(tensors) {
   return Buffer.concat([Buffer.from(BigUint64Array.of(BigInt(text.length)).buffer), text, ...data]);
 }
 
-/** Gives the path of a GGUF file in F32, converted from a folder of these files. */
+/** Converts a folder with these files to an F32 GGUF file, and returns its path. */
 function convert(files, ...more) {
   const folder = scratchFolder();
   for (const [name, content] of Object.entries(files))

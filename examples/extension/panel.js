@@ -1,6 +1,8 @@
+// The side panel: reads the active tab's text, and streams a summary of it from the shared model.
+
 import { connectModel } from "./minnow/extension.js";
 
-/** Of the page. The rest of the context is for the instruction and the summary. */
+/** The most tokens of the page's text. The rest of the context is for the instruction and the summary. */
 const MAX_PAGE_TOKENS = 1500;
 
 /** @type {AbortController | undefined} */

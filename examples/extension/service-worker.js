@@ -1,3 +1,5 @@
+// The service worker: opens the offscreen document on demand, and the side panel on a click.
+
 import { registerHost } from "./minnow/extension.js";
 
 registerHost("offscreen.html");

@@ -1,6 +1,7 @@
-//! What must hold for any input. Each function gives whether the input was accepted.
+//! The fuzz targets: invariants that must hold for any input. Each function returns whether the input was
+//! accepted.
 //!
-//! The native tests include this file, and run it on seeded damage.
+//! The native tests run them too, on deterministic mutations of valid inputs.
 
 use minnow_engine::{
     ErrorCode,
@@ -28,16 +29,16 @@ pub fn gguf(file: &[u8]) -> bool {
     assert!(header.tensors.iter().all(|tensor| tensor.offset + tensor.bytes <= file.len() as u64));
     let mut in_pieces = in_pieces.expect("a header").expect("the same header");
     assert_eq!(in_pieces.tensors, header.tensors);
-    // As bytes, since a value may be NaN.
+    // Compare them as bytes, since a value may be NaN.
     assert_eq!(write_header(&mut in_pieces), write_header(&mut header));
     if let Ok(tokenizer) = Tokenizer::new(&header.metadata) {
-        exercise(&tokenizer, "<s> Some text, é 小\n");
+        check_encoding(&tokenizer, "<s> Some text, é 小\n");
     }
     true
 }
 
 pub fn safetensors(file: &[u8]) -> bool {
-    let Ok(tensors) = minnow_toolkit::safetensors::read(file) else { return false };
+    let Ok(tensors) = minnow_toolkit::convert::safetensors::read(file) else { return false };
     for (_, tensor) in tensors {
         let values =
             usize::try_from(tensor.shape.iter().product::<u64>()).expect("values that are in the file");
@@ -47,19 +48,18 @@ pub fn safetensors(file: &[u8]) -> bool {
     true
 }
 
-/// The first byte chooses the tokenizer. Then come fields that end in 0xFF: a text, and tokens, each after a
-/// byte that gives its kind and its score. Every way to cut a token in two is a merge.
+/// The first byte chooses the tokenizer. The rest is fields separated by 0xFF: a text, and then tokens, each
+/// after a byte of flags that gives its type and its score. Every way to cut a token in two is a BPE merge.
 pub fn tokenizer(bytes: &[u8]) -> bool {
     let Some((&choice, rest)) = bytes.split_first() else { return false };
     let mut fields = rest.split(|&byte| byte == 0xff);
     let text = String::from_utf8_lossy(fields.next().unwrap_or_default());
-    let (traits, tokens): (Vec<u8>, Vec<_>) = fields.filter_map(<[u8]>::split_first).unzip();
+    let (flags, tokens): (Vec<u8>, Vec<_>) = fields.filter_map(<[u8]>::split_first).unzip();
     let merges = tokens
         .iter()
         .flat_map(|token| (1..token.len().min(16)).map(|at| [&token[..at], b" ", &token[at..]].concat()));
-    let having = |bit: u8| {
-        Array::of_i32((0..).zip(&traits).filter(|(_, traits)| *traits & bit != 0).map(|(id, _)| id))
-    };
+    let tokens_with_flag =
+        |bit: u8| Array::of_i32((0..).zip(&flags).filter(|(_, flags)| *flags & bit != 0).map(|(id, _)| id));
     let mut metadata = Metadata::default();
     metadata.set("tokenizer.ggml.model", ["gpt2", "llama", "gemma4", "bert"][usize::from(choice % 4)]);
     metadata.set(
@@ -68,25 +68,24 @@ pub fn tokenizer(bytes: &[u8]) -> bool {
     );
     metadata.set("tokenizer.ggml.tokens", Array::of_strings(&tokens));
     metadata.set("tokenizer.ggml.merges", Array::of_strings(merges));
-    metadata
-        .set("tokenizer.ggml.token_type", Array::of_i32(traits.iter().map(|traits| i32::from(traits % 8))));
+    metadata.set("tokenizer.ggml.token_type", Array::of_i32(flags.iter().map(|flags| i32::from(flags % 8))));
     metadata.set(
         "tokenizer.ggml.scores",
-        Array::of_f32(traits.iter().map(|&traits| f32::from_bits(0x0101_0101 * u32::from(traits)))),
+        Array::of_f32(flags.iter().map(|&flags| f32::from_bits(0x0101_0101 * u32::from(flags)))),
     );
-    metadata.set(TRIM_KEYS[0], having(0x40));
-    metadata.set(TRIM_KEYS[1], having(0x80));
-    Tokenizer::new(&metadata).map(|tokenizer| exercise(&tokenizer, &text)).is_ok()
+    metadata.set(TRIM_KEYS[0], tokens_with_flag(0x40));
+    metadata.set(TRIM_KEYS[1], tokens_with_flag(0x80));
+    Tokenizer::new(&metadata).map(|tokenizer| check_encoding(&tokenizer, &text)).is_ok()
 }
 
-fn exercise(tokenizer: &Tokenizer, text: &str) {
+fn check_encoding(tokenizer: &Tokenizer, text: &str) {
     let plain = tokenizer.encode(text, false);
     for tokens in [&plain, &tokenizer.encode(text, true), &tokenizer.encode_document(text)] {
         tokenizer.decode(tokens).expect("tokens in the vocabulary");
     }
     let guard = tokenizer.guard(text, [].into_iter()).expect("a spare character");
     let guarded = tokenizer.encode_guarded(&guard.protect(text), Some(&guard));
-    // A guard changes only the tokens that it reserves.
+    // The guard against special-token injection may change only the tokens that it reserves.
     let may_be_reserved = |token: &u32| {
         tokenizer.end_tokens().contains(token)
             || tokenizer.piece(*token).iter().any(|byte| b"<>".contains(byte))

@@ -1,4 +1,4 @@
-// Turns a call from the AI SDK into an input and options.
+// Converts an AI SDK call into Minnow's messages and options.
 
 import type {
   LanguageModelV3CallOptions,
@@ -6,11 +6,11 @@ import type {
   LanguageModelV3ToolResultOutput,
   SharedV3Warning,
 } from "@ai-sdk/provider";
-import { invalid } from "../arguments.js";
-import type { GenerateOptions, Message, ToolCall } from "../types.js";
+import type { GenerateOptions, Message, ToolCall } from "../client/types.js";
+import { invalidArgument } from "../rpc/arguments.js";
 
-function refuse(type: string): never {
-  throw invalid(`Minnow's models read only text, and a message has a part of the type "${type}"`);
+function rejectPart(type: string): never {
+  throw invalidArgument(`Minnow's models read only text, and a message has a part of the type "${type}"`);
 }
 
 function resultText(output: LanguageModelV3ToolResultOutput): string {
@@ -24,26 +24,31 @@ function resultText(output: LanguageModelV3ToolResultOutput): string {
     case "execution-denied":
       return output.reason ?? "The call was not allowed.";
     case "content":
-      return output.value.map((part) => (part.type === "text" ? part.text : refuse(part.type))).join("\n");
+      return output.value
+        .map((part) => (part.type === "text" ? part.text : rejectPart(part.type)))
+        .join("\n");
   }
 }
 
 function toMessages({ role, content }: LanguageModelV3Message): Message[] {
   if (role === "system") return [{ role, content }];
-  const [texts, thoughts, toolCalls, results]: [string[], string[], ToolCall[], Message[]] = [[], [], [], []];
+  const texts: string[] = [];
+  const reasoningParts: string[] = [];
+  const toolCalls: ToolCall[] = [];
+  const results: Message[] = [];
   for (const part of content) {
     if (part.type === "text") texts.push(part.text);
-    else if (part.type === "reasoning") thoughts.push(part.text);
+    else if (part.type === "reasoning") reasoningParts.push(part.text);
     else if (part.type === "tool-call")
       toolCalls.push({ id: part.toolCallId, name: part.toolName, arguments: part.input });
     else if (part.type === "tool-result")
       results.push({ role: "tool", content: resultText(part.output), toolCallId: part.toolCallId });
-    else if (part.type !== "tool-approval-response") refuse(part.type);
+    else if (part.type !== "tool-approval-response") rejectPart(part.type);
   }
   const message: Message = {
     role,
     content: texts.join(role === "user" ? "\n" : ""),
-    ...(thoughts.length > 0 && { reasoning: thoughts.join("") }),
+    ...(reasoningParts.length > 0 && { reasoning: reasoningParts.join("") }),
     ...(toolCalls.length > 0 && { toolCalls }),
   };
   return role === "tool" ? results : [message, ...results];

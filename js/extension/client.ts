@@ -1,19 +1,22 @@
-// A `Model` whose calls go through a port to the offscreen document.
+// A `Model` whose RPC calls go through a `chrome.runtime` port to the offscreen document.
 
-import { splitOptions } from "../arguments.js";
-import { Caller } from "../caller.js";
-import { MinnowError, messageOf } from "../errors.js";
-import { createModel } from "../model.js";
-import type { Answer, Call, Cancel } from "../protocol.js";
-import type { LoadOptions, Model } from "../types.js";
+import { createModel } from "../client/model.js";
+import type { LoadOptions, Model } from "../client/types.js";
+import { splitOptions } from "../rpc/arguments.js";
+import { RpcClient } from "../rpc/client.js";
+import { MinnowError, messageOf } from "../rpc/errors.js";
+import type { RpcCancel, RpcRequest, RpcResponse } from "../rpc/protocol.js";
 import { ensureHost } from "./offscreen.js";
 
 export const PORT_NAME = "minnow-llm/1";
 
-/** Chrome stops a service worker after 30 seconds with no event or call, and a long prompt is silent for longer. */
+/**
+ * Chrome stops a service worker after 30 seconds with no event or API call, and a long prefill can be silent
+ * for longer.
+ */
 const KEEP_ALIVE_MS = 20_000;
 
-class PortCaller extends Caller {
+class PortRpcClient extends RpcClient {
   /** It is opened by the first call, and again by the first after it closes. */
   #port: Promise<chrome.runtime.Port> | undefined;
   #keepAlive: ReturnType<typeof setInterval> | undefined;
@@ -21,23 +24,25 @@ class PortCaller extends Caller {
   async #open(): Promise<chrome.runtime.Port> {
     await ensureHost();
     const port = chrome.runtime.connect({ name: PORT_NAME });
-    port.onMessage.addListener((message: Answer) => this.hear(message));
-    port.onDisconnect.addListener(() => this.#lose(chrome.runtime.lastError?.message ?? "it was closed"));
+    port.onMessage.addListener((message: RpcResponse) => this.handleResponse(message));
+    port.onDisconnect.addListener(() =>
+      this.#handleDisconnect(chrome.runtime.lastError?.message ?? "it was closed"),
+    );
     return port;
   }
 
-  #lose(cause: unknown): void {
+  #handleDisconnect(cause: unknown): void {
     this.#port = undefined;
     const message = `the offscreen document is gone (${messageOf(cause)}); try again, and check that it calls hostModel`;
     this.rejectAll(cause instanceof MinnowError ? cause : new MinnowError("backend-unavailable", message));
   }
 
-  protected send(message: Call | Cancel): void {
+  protected send(message: RpcRequest | RpcCancel): void {
     this.#port ??= this.#open();
     const opening = this.#port;
     opening
       .then((port) => port.postMessage(message))
-      .catch((cause: unknown) => this.#port === opening && this.#lose(cause));
+      .catch((cause: unknown) => this.#port === opening && this.#handleDisconnect(cause));
   }
 
   protected override setBusy(isBusy: boolean): void {
@@ -49,8 +54,8 @@ class PortCaller extends Caller {
   }
 
   async dispose(): Promise<void> {
-    this.refusal = new MinnowError("disposed", "the model was disposed; connect again");
-    this.rejectAll(this.refusal);
+    this.closedError = new MinnowError("disposed", "the model was disposed; connect again");
+    this.rejectAll(this.closedError);
     await this.#port?.then((port) => port.disconnect()).catch(() => undefined);
   }
 }
@@ -63,13 +68,13 @@ export async function connectModel(options?: Pick<LoadOptions, "signal" | "onPro
       "backend-unavailable",
       "connectModel works only in an extension; elsewhere, use load",
     );
-  const caller = new PortCaller();
+  const rpc = new PortRpcClient();
   if (!location.href.startsWith(chrome.runtime.getURL("")))
-    caller.whyNotSaving = "a content script has its page's storage, and not the extension's";
+    rpc.noPersistenceReason = "a content script has its page's storage, and not the extension's";
   try {
-    return createModel(caller, await caller.call("attach", null, { signal, onProgress }));
+    return createModel(rpc, await rpc.call("attach", null, { signal, onProgress }));
   } catch (error) {
-    void caller.dispose();
+    void rpc.dispose();
     throw error;
   }
 }

@@ -1,21 +1,26 @@
-// The offscreen document's side: one model, for every part of the extension that connects.
+// The offscreen document's side: an RPC server that shares one model between all the parts of the extension.
 
-import type { Listeners } from "../caller.js";
-import { type ErrorCode, MinnowError, messageOf } from "../errors.js";
-import { LazyModel } from "../lazy.js";
-import { callerOf } from "../model.js";
-import { isNamed } from "../opfs.js";
-import type { Answer, Call, Cancel, Methods } from "../protocol.js";
-import { sendRequest } from "../requests.js";
-import type { LoadOptions, ModelSource } from "../types.js";
+import { LazyModel } from "../client/lazy-model.js";
+import { rpcClientOf } from "../client/model.js";
+import { sendRequest } from "../client/requests.js";
+import type { LoadOptions, ModelSource } from "../client/types.js";
+import type { Listeners } from "../rpc/client.js";
+import { type ErrorCode, MinnowError, messageOf } from "../rpc/errors.js";
+import type { RpcCancel, RpcMethods, RpcRequest, RpcResponse } from "../rpc/protocol.js";
+import { isDomException } from "../storage/opfs.js";
 import { PORT_NAME } from "./client.js";
 
 /** A content script shares a process with its page, so it gets nothing that reads or writes storage. */
-const FOR_ALL: (keyof Methods)[] = [
+const PUBLIC_METHODS: (keyof RpcMethods)[] = [
   ...(["attach", "generate", "embed", "textsToEmbed", "embeddingsReply"] as const),
   ...(["tokenize", "detokenize", "countTokens", "stats"] as const),
 ];
-const FOR_OWN_PAGES: (keyof Methods)[] = [...FOR_ALL, "appendHistory", "restoreCache", "saveCache"];
+const EXTENSION_PAGE_METHODS: (keyof RpcMethods)[] = [
+  ...PUBLIC_METHODS,
+  "appendHistory",
+  "restoreCache",
+  "saveCache",
+];
 
 export interface Host {
   /** Frees the model. The next request loads it again. */
@@ -25,14 +30,16 @@ export interface Host {
 function codeOf(error: unknown): ErrorCode {
   if (error instanceof MinnowError) return error.code;
   // `unload` aborts a load that is under way.
-  return isNamed(error, "AbortError") ? "disposed" : "internal";
+  return isDomException(error, "AbortError") ? "disposed" : "internal";
 }
 
 function serve(port: chrome.runtime.Port, lazy: LazyModel): void {
   const running = new Map<number, AbortController>();
-  const allowed = port.sender?.url?.startsWith(chrome.runtime.getURL("")) ? FOR_OWN_PAGES : FOR_ALL;
-  let toldInfo: unknown;
-  const post = (answer: Answer) => {
+  const allowed = port.sender?.url?.startsWith(chrome.runtime.getURL(""))
+    ? EXTENSION_PAGE_METHODS
+    : PUBLIC_METHODS;
+  let lastSentInfo: unknown;
+  const post = (answer: RpcResponse) => {
     try {
       port.postMessage(answer);
     } catch {
@@ -40,7 +47,7 @@ function serve(port: chrome.runtime.Port, lazy: LazyModel): void {
     }
   };
 
-  async function run({ type, id, argument }: Call, signal: AbortSignal): Promise<unknown> {
+  async function run({ type, id, argument }: RpcRequest, signal: AbortSignal): Promise<unknown> {
     if (!allowed.includes(type))
       throw new MinnowError("invalid-argument", `this client may not call ${type}`);
     const listeners: Listeners = {
@@ -52,19 +59,19 @@ function serve(port: chrome.runtime.Port, lazy: LazyModel): void {
       onProgress: (progress) => post({ type: "progress", id, progress }),
     };
     const model = await lazy.get(listeners);
-    const caller = callerOf(model);
-    if (!caller) throw new MinnowError("invalid-argument", "the host's loader must give a model from `load`");
+    const rpc = rpcClientOf(model);
+    if (!rpc) throw new MinnowError("invalid-argument", "the host's loader must give a model from `load`");
     try {
       return await (type === "generate"
-        ? sendRequest(caller, argument, listeners)
-        : caller.call(type, argument, listeners));
+        ? sendRequest(rpc, argument, listeners)
+        : rpc.call(type, argument, listeners));
     } finally {
-      if (model.info !== toldInfo) post({ type: "info", info: model.info });
-      toldInfo = model.info;
+      if (model.info !== lastSentInfo) post({ type: "info", info: model.info });
+      lastSentInfo = model.info;
     }
   }
 
-  port.onMessage.addListener((message: Call | Cancel) => {
+  port.onMessage.addListener((message: RpcRequest | RpcCancel) => {
     const { id } = message;
     if (message.type === "cancel") return running.get(id)?.abort();
     const controller = new AbortController();

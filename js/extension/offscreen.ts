@@ -1,6 +1,6 @@
 // The service worker's side: it opens the offscreen document, which a content script cannot.
 
-import { MinnowError, messageOf } from "../errors.js";
+import { MinnowError, messageOf } from "../rpc/errors.js";
 
 const OPEN_HOST = "minnow-llm/open-host/1";
 
@@ -18,7 +18,10 @@ async function open(url: string): Promise<void> {
   });
 }
 
-/** A second document cannot be asked for while the first is opening. Gives `true`, or why not. */
+/**
+ * Concurrent calls share one attempt, since Chrome allows only one offscreen document. Resolves to `true`, or
+ * to an error message.
+ */
 function openOnce(url: string): Promise<true | string> {
   opening ??= open(url).finally(() => {
     opening = undefined;

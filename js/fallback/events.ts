@@ -1,30 +1,33 @@
-// Posts a request, and reads the server-sent events that answer it.
+// Posts a request, and parses the server-sent events (SSE) of its response.
 
-import { MinnowError, messageOf, withoutQuery } from "../errors.js";
+import { MinnowError, messageOf, withoutQuery } from "../rpc/errors.js";
 
 export interface Post {
   url: string;
   headers: [string, string][];
   body: string;
-  /** The longest silence. */
+  /** The longest wait for the next bytes. */
   timeoutMs: number;
   signal: AbortSignal | undefined;
 }
 
-const SHOWN = 300;
+const MAX_DETAIL_LENGTH = 300;
 /** Far above any real event. It bounds what a broken server can make the page hold. */
-const MAX_EVENT = 1 << 24;
+const MAX_EVENT_LENGTH = 1 << 24;
 
-/** Servers differ in where they put the message and the code. */
-export function serverError(said: string, body: unknown): MinnowError {
+/** Builds an error from a server's error body. Servers differ in where they put the message and the code. */
+export function serverError(summary: string, body: unknown): MinnowError {
   const { error = body } = (body ?? {}) as { error?: unknown };
   const { message = error, type, code } = (error ?? {}) as Record<string, unknown>;
-  const detail = typeof message === "string" ? message.slice(0, SHOWN) : "";
+  const detail = typeof message === "string" ? message.slice(0, MAX_DETAIL_LENGTH) : "";
   const isOverflow = /context.(size|length)/i.test(`${type} ${code} ${detail}`);
-  return new MinnowError(isOverflow ? "context-overflow" : "http", detail ? `${said}: ${detail}` : said);
+  return new MinnowError(
+    isOverflow ? "context-overflow" : "http",
+    detail ? `${summary}: ${detail}` : summary,
+  );
 }
 
-/** Each event's data. */
+/** Yields each event's data. */
 export async function* postForEvents({
   url,
   headers,
@@ -32,9 +35,10 @@ export async function* postForEvents({
   timeoutMs,
   signal,
 }: Post): AsyncGenerator<string> {
-  const [controller, shown] = [new AbortController(), withoutQuery(url)];
+  const controller = new AbortController();
+  const displayUrl = withoutQuery(url);
   const abort = () => controller.abort();
-  async function patiently<T>(step: Promise<T>): Promise<T> {
+  async function withTimeout<T>(step: Promise<T>): Promise<T> {
     const timer = setTimeout(abort, timeoutMs);
     try {
       return await step;
@@ -43,7 +47,7 @@ export async function* postForEvents({
       const detail = controller.signal.aborted ? `nothing came for ${timeoutMs} ms` : messageOf(cause);
       throw new MinnowError(
         "network",
-        `no answer from ${shown} (${detail}); check that it allows this origin`,
+        `no answer from ${displayUrl} (${detail}); check that it allows this origin`,
       );
     } finally {
       clearTimeout(timer);
@@ -55,18 +59,22 @@ export async function* postForEvents({
   try {
     // A redirect would take the prompt to a server that the app did not name.
     const init = { method: "POST", headers, body, redirect: "error", signal: controller.signal } as const;
-    const response = await patiently(fetch(url, init));
+    const response = await withTimeout(fetch(url, init));
     if (!response.ok)
       throw serverError(
-        `${shown} answered ${response.status}`,
-        await patiently(response.json().catch(() => null)),
+        `${displayUrl} answered ${response.status}`,
+        await withTimeout(response.json().catch(() => null)),
       );
     if (!response.body || !response.headers.get("content-type")?.includes("text/event-stream"))
-      throw new MinnowError("http", `${shown} did not answer with a stream of events; check the address`);
+      throw new MinnowError(
+        "http",
+        `${displayUrl} did not answer with a stream of events; check the address`,
+      );
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    let [rest, data] = ["", ""];
-    for (let next = await patiently(reader.read()); !next.done; next = await patiently(reader.read())) {
-      // A carriage return at the very end may be half of a line's end.
+    let rest = "";
+    let data = "";
+    for (let next = await withTimeout(reader.read()); !next.done; next = await withTimeout(reader.read())) {
+      // A carriage return at the very end may be the first half of a CRLF.
       const lines = (rest + next.value).split(/\r\n|\r(?!$)|\n/);
       rest = lines.pop() ?? "";
       for (const line of lines) {
@@ -76,8 +84,8 @@ export async function* postForEvents({
         if (data.trim() !== "") yield data.trim();
         data = "";
       }
-      if (rest.length + data.length > MAX_EVENT)
-        throw new MinnowError("http", `${shown} sent an endless event`);
+      if (rest.length + data.length > MAX_EVENT_LENGTH)
+        throw new MinnowError("http", `${displayUrl} sent an endless event`);
     }
   } finally {
     signal?.removeEventListener("abort", abort);

@@ -1,15 +1,22 @@
-// Puts a request in the shape that OpenAI-compatible servers take.
+// Converts Minnow's input and options into the body of an OpenAI-compatible request.
+//
+// This is the inverse of the runtime's OpenAI parser (crates/runtime/src/openai). It cannot call the runtime,
+// since the fallback must work where wasm does not load. tests/node/consistency.test.js sends these bodies
+// through that parser.
 
-import { invalid } from "../arguments.js";
-import type { GenerateOptions, Input, Message, Tool } from "../types.js";
+import type { GenerateOptions, Input, Message, Tool } from "../client/types.js";
+import { invalidArgument } from "../rpc/arguments.js";
 
 type Body = Record<string, unknown>;
-type Given = Required<GenerateOptions>;
+type AllOptions = Required<GenerateOptions>;
 
-const NOTHING = () => ({});
+const NO_FIELDS = () => ({});
 
-/** Each option's fields. `undefined` marks one that no common field expresses, or that depends on the vocabulary. */
-const FIELDS: { [Name in keyof Given]: ((value: Given[Name]) => Body) | undefined } = {
+/**
+ * The request fields for each option. `undefined` marks an option that no common field expresses, or that
+ * depends on the vocabulary.
+ */
+const FIELDS: { [Name in keyof AllOptions]: ((value: AllOptions[Name]) => Body) | undefined } = {
   maxTokens: (max_tokens) => ({ max_tokens }),
   temperature: (temperature) => ({ temperature }),
   topK: (top_k) => ({ top_k }),
@@ -34,11 +41,11 @@ const FIELDS: { [Name in keyof Given]: ((value: Given[Name]) => Body) | undefine
     tool_choice:
       typeof choice === "object" && "name" in choice ? { type: "function", function: choice } : choice,
   }),
-  cachePrompt: NOTHING,
-  overflow: NOTHING,
-  onReasoning: NOTHING,
-  onToolCall: NOTHING,
-  signal: NOTHING,
+  cachePrompt: NO_FIELDS,
+  overflow: NO_FIELDS,
+  onReasoning: NO_FIELDS,
+  onToolCall: NO_FIELDS,
+  signal: NO_FIELDS,
   adapter: undefined,
   grammar: undefined,
   logitBias: undefined,
@@ -51,7 +58,7 @@ export function wrap(tool: Tool): Extract<Tool, { type: "function" }> {
 }
 
 function toMessage(message: Message): Body {
-  if (typeof message?.role !== "string") throw invalid("each message must have a role");
+  if (typeof message?.role !== "string") throw invalidArgument("each message must have a role");
   const { role, content, reasoning, toolCalls = [], toolCallId } = message;
   const calls = toolCalls.map(({ id, name, arguments: values }) => ({
     id,
@@ -67,30 +74,30 @@ function toMessage(message: Message): Body {
   };
 }
 
-function given(options: GenerateOptions): [keyof Given, never][] {
+function setOptions(options: GenerateOptions): [keyof AllOptions, never][] {
   const entries = Object.entries(options).filter(([, value]) => value != null);
   const unknown = entries.find(([name]) => !Object.hasOwn(FIELDS, name));
-  if (unknown) throw invalid(`unknown option "${unknown[0]}"`);
-  return entries as [keyof Given, never][];
+  if (unknown) throw invalidArgument(`unknown option "${unknown[0]}"`);
+  return entries as [keyof AllOptions, never][];
 }
 
-/** Names what keeps a request on the device, if anything does. */
+/** Names the input or option that cannot be sent to a server, if there is one. */
 export function deviceOnly(input: Input, options: GenerateOptions): string | undefined {
   if (typeof input === "object" && input !== null && "tokens" in input) return "tokens";
-  return given(options).find(([name]) => !FIELDS[name])?.[0];
+  return setOptions(options).find(([name]) => !FIELDS[name])?.[0];
 }
 
 export function toRequest(input: Input, options: GenerateOptions): { path: string; body: Body } {
-  // It has no defaults of its own: hosted reasoning models refuse a request that has any sampling option.
+  // No sampling defaults are added: hosted reasoning models reject a request that has any sampling option.
   const body: Body = { stream: true, stream_options: { include_usage: true } };
-  for (const [name, value] of given(options)) Object.assign(body, FIELDS[name]?.(value));
+  for (const [name, value] of setOptions(options)) Object.assign(body, FIELDS[name]?.(value));
   if (!body.tools) delete body.tool_choice;
   else if (typeof body.tool_choice === "object") {
-    // Not every server takes a name. To offer that tool alone, and require a call, is the same.
+    // Not every server takes a named tool choice. Offering only that tool and requiring a call is equivalent.
     const { name } = (body.tool_choice as { function: { name: string } }).function;
     body.tools = options.tools?.map(wrap).filter((tool) => tool.function.name === name);
     if ((body.tools as Tool[]).length === 0)
-      throw invalid(`toolChoice names "${name}", which is not among the tools`);
+      throw invalidArgument(`toolChoice names "${name}", which is not among the tools`);
     body.tool_choice = "required";
   }
   const messages = typeof input === "string" ? [{ role: "user", content: input } as const] : input;
@@ -98,6 +105,6 @@ export function toRequest(input: Input, options: GenerateOptions): { path: strin
     return { path: "chat/completions", body: { ...body, messages: messages.map(toMessage) } };
   const prompt = (input as { prompt?: unknown } | null)?.prompt;
   if (typeof prompt !== "string")
-    throw invalid("the input must be a string, a list of messages, or { prompt }");
+    throw invalidArgument("the input must be a string, a list of messages, or { prompt }");
   return { path: "completions", body: { ...body, prompt } };
 }

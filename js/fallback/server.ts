@@ -1,8 +1,9 @@
-// Has an OpenAI-compatible server answer a request, and gives what a model on the device would.
+// Streams a completion from an OpenAI-compatible server, and assembles the same `Reply` that the device would
+// give.
 
-import { toJson } from "../arguments.js";
-import { MinnowError } from "../errors.js";
-import type { GenerateOptions, Input, Reply, ToolCall, ToolCallPiece } from "../types.js";
+import type { GenerateOptions, Input, Reply, ToolCall, ToolCallPiece } from "../client/types.js";
+import { toJson } from "../rpc/arguments.js";
+import { MinnowError } from "../rpc/errors.js";
 import { type Post, postForEvents, serverError } from "./events.js";
 import { toRequest, wrap } from "./request.js";
 import { ensureCheckable, findMismatch } from "./validate.js";
@@ -39,14 +40,17 @@ function parse(text: string, what: string): unknown {
   }
 }
 
-/** Only the last call can have been cut short. */
-function wholeCalls(calls: ToolCallPiece[], isCut: boolean): ToolCall[] {
+/**
+ * Parses the calls' arguments. If the reply hit its token limit, the last call may be incomplete, and is then
+ * dropped.
+ */
+function completeCalls(calls: ToolCallPiece[], isTruncated: boolean): ToolCall[] {
   return calls.flatMap(({ id, name, arguments: json }, index) => {
-    const mayBeCut = isCut && index === calls.length - 1;
+    const mayBeTruncated = isTruncated && index === calls.length - 1;
     try {
-      return [{ id, name, arguments: parse(json || (mayBeCut ? "" : "{}"), "a tool call") }];
+      return [{ id, name, arguments: parse(json || (mayBeTruncated ? "" : "{}"), "a tool call") }];
     } catch (error) {
-      if (mayBeCut) return [];
+      if (mayBeTruncated) return [];
       throw error;
     }
   });
@@ -75,37 +79,42 @@ function ensureFits(schema: unknown, value: unknown, what: string): void {
     throw new MinnowError("schema", `${what} from the server does not fit its schema: ${mismatch}`);
 }
 
-/** The options have only JSON Schema. */
+/** Any schemas in `options` must already be plain JSON Schema. */
 export async function askServer(
   { url, model, headers, timeoutMs }: Server,
   input: Input,
   options: GenerateOptions,
   onText?: (text: string) => void,
 ): Promise<Reply> {
-  const [{ path, body }, address, began] = [toRequest(input, options), new URL(url), performance.now()];
+  const { path, body } = toRequest(input, options);
+  const address = new URL(url);
+  const began = performance.now();
   address.pathname = `${address.pathname.replace(/\/+$/, "")}/${path}`;
   const post = { url: address.href, headers, timeoutMs, signal: options.signal };
   const tools = options.tools?.map((tool) => wrap(tool).function) ?? [];
   for (const schema of [options.schema, ...tools.map((tool) => tool.parameters)]) ensureCheckable(schema);
 
   const calls = new Map<number, ToolCallPiece>();
-  let [text, reasoning, ending] = ["", "", ""];
-  let [firstAt, lastAt]: (number | undefined)[] = [];
+  let text = "";
+  let reasoning = "";
+  let serverFinishReason = "";
+  let firstAt: number | undefined;
+  let lastAt: number | undefined;
   let counts: Chunk["usage"];
   for await (const event of eventsFor(post, { model, ...body })) {
     if (event === "[DONE]") break;
     const chunk = (parse(event, "an event") ?? {}) as Chunk;
     if (chunk.error) throw serverError("the server failed", chunk);
     const { delta, text: raw, finish_reason } = chunk.choices?.[0] ?? {};
-    [counts, ending] = [chunk.usage ?? counts, finish_reason ?? ending];
-    const [thought, piece] = [
-      delta?.reasoning_content ?? delta?.reasoning ?? "",
-      delta?.content ?? raw ?? "",
-    ];
-    if (thought || piece || delta?.tool_calls?.length) lastAt = performance.now();
+    counts = chunk.usage ?? counts;
+    serverFinishReason = finish_reason ?? serverFinishReason;
+    const reasoningPiece = delta?.reasoning_content ?? delta?.reasoning ?? "";
+    const piece = delta?.content ?? raw ?? "";
+    if (reasoningPiece || piece || delta?.tool_calls?.length) lastAt = performance.now();
     firstAt ??= lastAt;
-    [reasoning, text] = [reasoning + thought, text + piece];
-    if (thought) options.onReasoning?.(thought);
+    reasoning += reasoningPiece;
+    text += piece;
+    if (reasoningPiece) options.onReasoning?.(reasoningPiece);
     if (piece) onText?.(piece);
     for (const { index = 0, id, function: part } of delta?.tool_calls ?? []) {
       const call = calls.get(index) ?? {
@@ -119,12 +128,13 @@ export async function askServer(
       options.onToolCall?.({ ...call, arguments: more });
     }
   }
-  if (ending === "") throw new MinnowError("network", "the server's reply broke off");
-  if (!["stop", "length", "tool_calls"].includes(ending))
-    throw new MinnowError("http", `the server ended the reply with "${ending}"`);
+  if (serverFinishReason === "") throw new MinnowError("network", "the server's reply broke off");
+  if (!["stop", "length", "tool_calls"].includes(serverFinishReason))
+    throw new MinnowError("http", `the server ended the reply with "${serverFinishReason}"`);
 
-  const toolCalls = wholeCalls([...calls.values()], ending === "length");
-  const finishReason = ending === "length" ? ending : toolCalls.length > 0 ? "tool_calls" : "stop";
+  const toolCalls = completeCalls([...calls.values()], serverFinishReason === "length");
+  const finishReason =
+    serverFinishReason === "length" ? serverFinishReason : toolCalls.length > 0 ? "tool_calls" : "stop";
   for (const call of toolCalls) {
     const tool = tools.find(({ name }) => name === call.name);
     if (!tool)

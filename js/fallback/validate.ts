@@ -1,11 +1,11 @@
-// Checks a value against a JSON Schema (draft 2020-12). On the device a token mask enforces a schema; a server's answer
-// can only be checked afterwards.
+// A JSON Schema validator (draft 2020-12) for a server's answers. On the device, constrained decoding
+// enforces a schema; a server's answer can only be validated afterwards, and perhaps with no wasm.
 
-import { MinnowError } from "../errors.js";
+import { MinnowError } from "../rpc/errors.js";
 
 type Fields = Record<string, unknown>;
 
-/** These depend on a schema's place among others, or on what its neighbours have matched. */
+/** Keywords that depend on a schema's location, or on what sibling keywords have evaluated. */
 const UNCHECKABLE = [
   "$anchor",
   "$dynamicAnchor",
@@ -14,7 +14,7 @@ const UNCHECKABLE = [
   "unevaluatedItems",
   "unevaluatedProperties",
 ];
-const OF_SCHEMAS = [
+const SUBSCHEMA_KEYWORDS = [
   "not",
   "if",
   "then",
@@ -29,7 +29,7 @@ const OF_SCHEMAS = [
   "oneOf",
   "prefixItems",
 ];
-const OF_NAMED_SCHEMAS = [
+const SCHEMA_MAP_KEYWORDS = [
   "properties",
   "patternProperties",
   "dependentSchemas",
@@ -42,23 +42,24 @@ const DATE = /\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])/.source;
 const TIME = /([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)/.source;
 const HOST = /[a-z\d]([a-z\d-]{0,61}[a-z\d])?(\.[a-z\d]([a-z\d-]{0,61}[a-z\d])?)*/.source;
 const OCTET = /(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)/.source;
-const whole = (source: string) => (text: string) => new RegExp(`^(${source})$`, "i").test(text);
+const matchesFully = (source: string) => (text: string) => new RegExp(`^(${source})$`, "i").test(text);
 const isRealDay = (text: string) => new Date(text.slice(0, 10)).getUTCDate() === Number(text.slice(8, 10));
 
-/** Those that the device enforces. Any other is a note, as the standard says. */
+/** The formats that the device enforces. Any other is only an annotation, as the standard says. */
 const FORMATS: Record<string, (text: string) => boolean> = {
-  date: (text) => whole(DATE)(text) && isRealDay(text),
-  time: whole(TIME),
-  "date-time": (text) => whole(`${DATE}T${TIME}`)(text) && isRealDay(text),
-  duration: whole(/P(?=.)(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+S)?)?)/.source),
-  email: whole(`[^\\s@]+@(${HOST}|\\[.+\\])`),
-  hostname: whole(HOST),
-  ipv4: whole(`${OCTET}(\\.${OCTET}){3}`),
+  date: (text) => matchesFully(DATE)(text) && isRealDay(text),
+  time: matchesFully(TIME),
+  "date-time": (text) => matchesFully(`${DATE}T${TIME}`)(text) && isRealDay(text),
+  duration: matchesFully(/P(?=.)(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+S)?)?)/.source),
+  email: matchesFully(`[^\\s@]+@(${HOST}|\\[.+\\])`),
+  hostname: matchesFully(HOST),
+  ipv4: matchesFully(`${OCTET}(\\.${OCTET}){3}`),
   ipv6: (text) => /^[\da-f:.]+$/i.test(text) && parsesAsUrl(`ws://[${text}]`),
-  uri: whole(/[a-z][a-z\d+.-]*:([\w~:/?#[\]@!$&'()*+,;=.-]|%[\da-f]{2})*/.source),
-  uuid: whole(/[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}/.source),
+  uri: matchesFully(/[a-z][a-z\d+.-]*:([\w~:/?#[\]@!$&'()*+,;=.-]|%[\da-f]{2})*/.source),
+  uuid: matchesFully(/[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}/.source),
 };
 
+/** Not `URL.canParse`, which needs Safari 17. */
 function parsesAsUrl(text: string): boolean {
   try {
     return Boolean(new URL(text));
@@ -129,11 +130,11 @@ export function ensureCheckable(root: unknown): void {
   for (const schema of schemas) {
     if (!isFields(schema)) continue;
     const target = "$ref" in schema ? resolveReference(root, schema.$ref) : true;
-    const obstacle =
+    const unsupported =
       UNCHECKABLE.find((keyword) => keyword in schema) ??
       (schema !== root && "$id" in schema ? "$id" : target === undefined ? "$ref" : undefined);
-    if (obstacle)
-      throw new MinnowError("schema", `a server's answer cannot be checked against this ${obstacle}`);
+    if (unsupported)
+      throw new MinnowError("schema", `a server's answer cannot be checked against this ${unsupported}`);
     for (const pattern of [schema.pattern ?? [], Object.keys(schema.patternProperties ?? {})].flat()) {
       try {
         compilePattern(`${pattern}`);
@@ -141,13 +142,13 @@ export function ensureCheckable(root: unknown): void {
         throw new MinnowError("schema", `a server's answer cannot be checked against the pattern ${pattern}`);
       }
     }
-    const named = OF_NAMED_SCHEMAS.flatMap((keyword) => Object.values(schema[keyword] ?? {}));
-    for (const inner of [target, ...OF_SCHEMAS.flatMap((keyword) => schema[keyword]), ...named])
+    const named = SCHEMA_MAP_KEYWORDS.flatMap((keyword) => Object.values(schema[keyword] ?? {}));
+    for (const inner of [target, ...SUBSCHEMA_KEYWORDS.flatMap((keyword) => schema[keyword]), ...named])
       schemas.add(inner);
   }
 }
 
-/** A keyword, and whether the value keeps to it. */
+/** Pairs of a keyword and a test of whether the value satisfies it. */
 type Rules = [keyword: string, holds: (limit: never) => boolean][];
 
 function rulesFor(value: unknown, fits: (schema: unknown, value: unknown) => boolean, schema: Fields): Rules {
@@ -230,7 +231,7 @@ function partsOf(value: unknown, schema: Fields): [key: string | number, schemas
   });
 }
 
-/** Says where a value breaks a schema, if it does. */
+/** Describes the first place where a value violates a schema, if there is one. */
 export function findMismatch(root: unknown, answer: unknown): string | undefined {
   const fits = (schema: unknown, value: unknown) => check(schema, value, "") === undefined;
 
@@ -259,7 +260,7 @@ export function findMismatch(root: unknown, answer: unknown): string | undefined
   try {
     return check(root, answer, "");
   } catch (cause) {
-    // Such as a reference to itself, or a `required` that is no list.
+    // For example a `$ref` cycle, or a `required` that is not a list.
     throw new MinnowError("schema", "the schema is not valid, so the server's answer cannot be checked", {
       cause,
     });

@@ -2,7 +2,7 @@
 
 /// <reference types="node" />
 
-/** Through a variable, or bundlers would add a stand-in for it. */
+/** Read indirectly, since bundlers inject a polyfill where they see the global `process`. */
 function nodeProcess(): NodeJS.Process | undefined {
   return Reflect.get(globalThis, "process");
 }

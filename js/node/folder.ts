@@ -1,10 +1,10 @@
-// As much of the origin private file system as Minnow uses, on a real folder.
+// Implements the subset of the origin private file system (OPFS) that Minnow uses, on a real folder.
 
 import { node } from "./builtins.js";
 
 const fs = () => node().getBuiltinModule("node:fs");
 
-const NAMES: Record<string, string> = {
+const DOM_EXCEPTION_NAMES: Record<string, string> = {
   ENOENT: "NotFoundError",
   ENOSPC: "QuotaExceededError",
   EDQUOT: "QuotaExceededError",
@@ -12,19 +12,20 @@ const NAMES: Record<string, string> = {
   EBUSY: "NoModificationAllowedError",
 };
 
-/** Throws as a browser would. */
-function translated<T>(action: () => T): T {
+/** Rethrows a file system error as the `DOMException` that a browser would throw. */
+function withDomErrors<T>(action: () => T): T {
   try {
     return action();
   } catch (cause) {
     const { code = "", message } = cause as NodeJS.ErrnoException;
-    throw new DOMException(message, NAMES[code] ?? "UnknownError");
+    throw new DOMException(message, DOM_EXCEPTION_NAMES[code] ?? "UnknownError");
   }
 }
 
 function readPart(path: string, start: number, end: number): Uint8Array<ArrayBuffer> {
-  return translated(() => {
-    const [file, bytes] = [fs().openSync(path, "r"), new Uint8Array(end - start)];
+  return withDomErrors(() => {
+    const file = fs().openSync(path, "r");
+    const bytes = new Uint8Array(end - start);
     try {
       let filled = 0;
       for (let count = -1; count !== 0; filled += count)
@@ -38,7 +39,7 @@ function readPart(path: string, start: number, end: number): Uint8Array<ArrayBuf
 
 /** Node's own `openAsBlob` stops at 4 GiB. */
 export function openBlob(path: string): File {
-  const stats = translated(() => fs().statSync(path));
+  const stats = withDomErrors(() => fs().statSync(path));
   if (!stats.isFile()) throw new DOMException(`${path} is not a file`, "TypeMismatchError");
   return {
     size: stats.size,
@@ -53,13 +54,13 @@ function fileHandle(path: string) {
     getFile: async () => openBlob(path),
     /** Node closes what a worker leaves open. */
     async createSyncAccessHandle() {
-      const file = translated(() => fs().openSync(path, "r+"));
+      const file = withDomErrors(() => fs().openSync(path, "r+"));
       return {
         getSize: () => fs().fstatSync(file).size,
         read: (into: Uint8Array, { at }: { at: number }) => fs().readSync(file, into, 0, into.length, at),
         write: (bytes: Uint8Array, { at }: { at: number }) =>
-          translated(() => fs().writeSync(file, bytes, 0, bytes.length, at)),
-        truncate: (size: number) => translated(() => fs().ftruncateSync(file, size)),
+          withDomErrors(() => fs().writeSync(file, bytes, 0, bytes.length, at)),
+        truncate: (size: number) => withDomErrors(() => fs().ftruncateSync(file, size)),
         flush: () => fs().fsyncSync(file),
         close: () => fs().closeSync(file),
       };
@@ -68,17 +69,19 @@ function fileHandle(path: string) {
 }
 
 export function openDirectory(path: string, create: boolean): FileSystemDirectoryHandle {
-  translated(() => (create ? fs().mkdirSync(path, { recursive: true, mode: 0o700 }) : fs().statSync(path)));
-  const names = () => translated(() => fs().readdirSync(path));
+  withDomErrors(() =>
+    create ? fs().mkdirSync(path, { recursive: true, mode: 0o700 }) : fs().statSync(path),
+  );
+  const names = () => withDomErrors(() => fs().readdirSync(path));
   const handle = {
     getDirectoryHandle: async (name: string, { create = false } = {}) =>
       openDirectory(`${path}/${name}`, create),
     async getFileHandle(name: string, { create = false } = {}) {
-      translated(() => fs().closeSync(fs().openSync(`${path}/${name}`, create ? "a" : "r", 0o600)));
+      withDomErrors(() => fs().closeSync(fs().openSync(`${path}/${name}`, create ? "a" : "r", 0o600)));
       return fileHandle(`${path}/${name}`);
     },
     removeEntry: async (name: string) =>
-      translated(() => fs().rmSync(`${path}/${name}`, { recursive: true })),
+      withDomErrors(() => fs().rmSync(`${path}/${name}`, { recursive: true })),
     async *keys() {
       yield* names();
     },

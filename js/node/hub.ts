@@ -1,4 +1,7 @@
-// The Hugging Face hub's address and token, as its own clients find them.
+// Reads the Hugging Face hub's endpoint and token from the environment, as `huggingface_hub` does.
+//
+// crates/native does the same for the command, and wasm cannot read the environment, so this copy stays.
+// tests/command/downloads.test.js runs one test against both.
 
 import { node } from "./builtins.js";
 

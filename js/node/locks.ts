@@ -1,17 +1,21 @@
-// Web Locks between Node's threads and processes. The system holds them, so one is freed however its holder ends.
+// Web Locks for Node's threads and processes. They are operating system locks, so they are released however
+// the holder exits.
 
-import { folderName } from "../names.js";
+import { sha256Hex } from "../storage/sha256.js";
 import { node } from "./builtins.js";
-import { claimHolderFile } from "./holder-file.js";
+import { claimHolderFile } from "./lock-file.js";
 
 const RETRY_MS = 25;
-/** O_EXLOCK, which Node does not name. */
-const LOCK_ON_OPEN = 0x20;
+/** Node has no constant for it. */
+const O_EXLOCK = 0x20;
 
 type Release = () => unknown;
 
-/** Only one listener can have a name, and these names are not files, so none is ever left behind. */
-function holdName(name: string): Promise<Release | undefined> {
+/**
+ * Locks by listening on a named pipe or an abstract socket. Only one listener can have a name, and no file is
+ * left behind.
+ */
+function lockSocket(name: string): Promise<Release | undefined> {
   const server = node()
     .getBuiltinModule("node:net")
     .createServer((socket) => socket.destroy());
@@ -24,14 +28,12 @@ function holdName(name: string): Promise<Release | undefined> {
   });
 }
 
-function holdFile(folder: string, name: string): Release | undefined {
+/** Locks by opening a file with O_EXLOCK, on macOS and the BSDs. */
+function lockFile(folder: string, name: string): Release | undefined {
   const fs = node().getBuiltinModule("node:fs");
   fs.mkdirSync(folder, { recursive: true, mode: 0o700 });
   try {
-    const file = fs.openSync(
-      `${folder}/${name}`,
-      fs.constants.O_CREAT | fs.constants.O_NONBLOCK | LOCK_ON_OPEN,
-    );
+    const file = fs.openSync(`${folder}/${name}`, fs.constants.O_CREAT | fs.constants.O_NONBLOCK | O_EXLOCK);
     return () => fs.closeSync(file);
   } catch (error) {
     if ((error as NodeJS.ErrnoException).code !== "EAGAIN") throw error;
@@ -40,11 +42,12 @@ function holdFile(folder: string, name: string): Release | undefined {
 }
 
 async function trySystemLock(folder: string, key: string): Promise<Release | undefined> {
-  const [name, { platform }] = [`minnow-${await folderName(`${folder}\n${key}`)}`, node()];
-  if (platform === "win32") return holdName(`\\\\.\\pipe\\${name}`);
+  const name = `minnow-${await sha256Hex(`${folder}\n${key}`)}`;
+  const { platform } = node();
+  if (platform === "win32") return lockSocket(`\\\\.\\pipe\\${name}`);
   // Versions of Node pad a shorter name differently.
-  if (platform === "linux" || platform === "android") return holdName(`\0${name}`.padEnd(107, "-"));
-  return holdFile(`${folder}/locks`, name);
+  if (platform === "linux" || platform === "android") return lockSocket(`\0${name}`.padEnd(107, "-"));
+  return lockFile(`${folder}/locks`, name);
 }
 
 async function tryLock(folder: string, key: string): Promise<Release | undefined> {
@@ -59,8 +62,7 @@ async function tryLock(folder: string, key: string): Promise<Release | undefined
 
 export function locksFor(folder: string): LockManager {
   type Work = (lock: object | null) => unknown;
-  async function request(key: string, ...rest: [Work] | [LockOptions, Work]): Promise<unknown> {
-    const [{ signal, ifAvailable }, work] = rest.length === 1 ? [{} as LockOptions, rest[0]] : rest;
+  async function request(key: string, { signal, ifAvailable }: LockOptions, work: Work): Promise<unknown> {
     for (; ; await new Promise((resolve) => setTimeout(resolve, RETRY_MS))) {
       signal?.throwIfAborted();
       const release = await tryLock(folder, key);

@@ -1,14 +1,15 @@
-// Node's stand-in for `navigator`.
+// Node's implementation of `System`: a folder as storage, and operating system locks.
 
-import type { System } from "../system.js";
+import type { System } from "../storage/system.js";
 import { node } from "./builtins.js";
 import { openDirectory } from "./folder.js";
-import { heartbeatFor } from "./holder-file.js";
+import { heartbeatFor } from "./lock-file.js";
 import { locksFor } from "./locks.js";
 
-/** Beside the command's downloads. */
+/** In the same cache folder as the `minnow` command's downloads. */
 function storeFolder(): string {
-  const [{ env }, { resolve }] = [node(), node().getBuiltinModule("node:path")];
+  const { env } = node();
+  const { resolve } = node().getBuiltinModule("node:path");
   const cache = () =>
     env.XDG_CACHE_HOME || env.LOCALAPPDATA || resolve(node().getBuiltinModule("node:os").homedir(), ".cache");
   return resolve(env.MINNOW_CACHE || resolve(cache(), "minnow"), "store");

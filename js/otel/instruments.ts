@@ -1,4 +1,5 @@
-// The metrics' names, units and buckets. All are histograms or counters, which add up over a fleet as gauges do not.
+// The metrics' names, units and buckets. All are histograms or counters, since gauges cannot be aggregated
+// over many devices.
 
 import type { Meter } from "@opentelemetry/api";
 
@@ -10,11 +11,10 @@ export function createInstruments(meter: Meter) {
     meter.createHistogram(name, { unit, description, advice: { explicitBucketBoundaries } });
   const counter = (name: string, unit: string, description: string) =>
     meter.createCounter(name, { unit, description });
-  // The conventions' buckets for the two server metrics suit a data centre, and a phone overflows them.
-  const [slowStarts, quickTokens] = [
-    [20, 40, 80],
-    [0.0025, 0.005],
-  ];
+  // OpenTelemetry's recommended buckets for the two `gen_ai.server` metrics suit a data centre. These extend
+  // them for devices.
+  const slowStarts = [20, 40, 80];
+  const quickTokens = [0.0025, 0.005];
   return {
     duration: histogram("gen_ai.client.operation.duration", "s", "A request", powers(0.01, 2, 14)),
     tokens: histogram(

@@ -1,20 +1,20 @@
-// Notices when a device stays slower than it was, as it does when it is hot or saves power.
+// Detects a sustained drop in decode speed, as from thermal throttling or power saving.
 
-/** The median of so many replies must be slow, so that one hiccup is not a slowdown. */
+/** The median of this many replies must be slow, so that one outlier is not a slowdown. */
 const REPLIES = 3;
 const SLOW = 0.6;
-/** Well above `SLOW`, so that a speed near that is counted once. */
+/** Hysteresis: well above `SLOW`, so that a speed near that threshold is counted once. */
 const RECOVERED = 0.8;
 /** A shorter reply's speed is mostly noise. */
 const MIN_TOKENS = 8;
 
 export class SlowdownDetector {
-  /** By the doubling of the context's length, since a deeper context is slower by nature. */
+  /** Keyed by log2 of the context's length, since decoding is naturally slower in a longer context. */
   readonly #depths = new Map<number, { recent: number[]; best: number }>();
   #isSlow = false;
 
-  /** Takes a reply that ran alone, and says whether a slowdown began with it. */
-  hear(promptTokens: number, completionTokens: number, tokensPerSecond: number): boolean {
+  /** Records a reply that ran alone. Returns whether a slowdown began with it. */
+  record(promptTokens: number, completionTokens: number, tokensPerSecond: number): boolean {
     if (completionTokens < MIN_TOKENS) return false;
     const depth = Math.max(8, Math.ceil(Math.log2(promptTokens + completionTokens / 2)));
     const seen = this.#depths.get(depth) ?? { recent: [], best: 0 };

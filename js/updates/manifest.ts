@@ -1,12 +1,12 @@
-// Checks and reads a signed manifest, as `minnow sign` writes it.
+// Verifies a manifest's Ed25519 signatures and parses it. `minnow sign` writes the format.
 
-import { invalid } from "../arguments.js";
-import { MinnowError, messageOf } from "../errors.js";
-import { folderName } from "../names.js";
-import type { PinnedFile } from "../protocol.js";
+import { invalidArgument } from "../rpc/arguments.js";
+import { MinnowError, messageOf } from "../rpc/errors.js";
+import type { PinnedFile } from "../rpc/protocol.js";
+import { sha256Hex } from "../storage/sha256.js";
 
-/** Comes before the payload in what is signed. */
-const CONTEXT = "minnow-manifest-v1\n";
+/** The domain separator, which comes before the payload in the signed message. */
+const SIGNING_PREFIX = "minnow-manifest-v1\n";
 
 export interface Release {
   version: string;
@@ -48,14 +48,16 @@ function fromHex(hex: string): Uint8Array<ArrayBuffer> {
 export function toKeys(publicKey: unknown): string[] {
   const keys = [publicKey].flat().map((key) => (typeof key === "string" ? key.toLowerCase() : ""));
   if (keys.length === 0 || !keys.every((key) => isHex(key, 32)))
-    throw invalid("publicKey must be the 64 hex digits that `minnow keygen` printed, or a list of such keys");
+    throw invalidArgument(
+      "publicKey must be the 64 hex digits that `minnow keygen` printed, or a list of such keys",
+    );
   return keys;
 }
 
 async function isSigned(payload: string, key: string, signature: string): Promise<boolean> {
   try {
     const imported = await crypto.subtle.importKey("raw", fromHex(key), "Ed25519", false, ["verify"]);
-    const message = new TextEncoder().encode(CONTEXT + payload);
+    const message = new TextEncoder().encode(SIGNING_PREFIX + payload);
     return await crypto.subtle.verify("Ed25519", imported, fromHex(signature), message);
   } catch (cause) {
     throw new MinnowError("backend-unavailable", `this browser cannot check Ed25519 (${messageOf(cause)})`);
@@ -115,14 +117,17 @@ export async function verifyManifest(
     if (isHex(signature, 64) && (await isSigned(payload, key, signature))) signers.push(key);
   }
   if (signers.length === 0) throw refused("it was changed after signing, or signed with another key");
-  const manifest = { ...readPayload(payload, url), signers, digest: await folderName(payload) };
+  const manifest = { ...readPayload(payload, url), signers, digest: await sha256Hex(payload) };
   if (manifest.name !== name) throw refused(`it is for "${manifest.name}", not "${name}"`);
   if (manifest.expiresAt !== null && manifest.expiresAt < Date.now())
     throw refused("it has expired, or this device's clock is wrong");
   return manifest;
 }
 
-/** A key that is no longer trusted sets no floor: a thief may have used it to sign the highest sequence. */
+/**
+ * Rejects a manifest that is no newer than the last one. A last one signed only by keys that are no longer
+ * trusted is ignored, since a stolen key may have signed the highest sequence.
+ */
 export function ensureNotReplayed(next: Manifest, last: Manifest | undefined, keys: string[]): void {
   if (!last?.signers.some((key) => keys.includes(key)) || next.digest === last.digest) return;
   if (next.sequence <= last.sequence)

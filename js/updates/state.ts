@@ -1,12 +1,13 @@
-// What a device remembers of a channel, in minnow/updates-v1/<SHA-256 of its name>, and the files that go with it.
+// A channel's state on this device, in minnow/updates-v1/<SHA-256 of its name>, and the removal of the stored
+// models that it no longer needs.
 
-import { callOnce } from "../connection.js";
-import { pinnedKey, readText } from "../entries.js";
-import { withLock } from "../locks.js";
-import { folderName } from "../names.js";
-import { openFolder } from "../opfs.js";
-import type { RecordFiles } from "../protocol.js";
-import { removeModel } from "../store.js";
+import { removeModel } from "../client/store.js";
+import { callOnce } from "../rpc/connection.js";
+import type { RecordFiles } from "../rpc/protocol.js";
+import { pinnedKey, readText } from "../storage/layout.js";
+import { withLock } from "../storage/locks.js";
+import { openFolder } from "../storage/opfs.js";
+import { sha256Hex } from "../storage/sha256.js";
 import type { Manifest, Release } from "./manifest.js";
 
 const UPDATES_FOLDER = "updates-v1";
@@ -14,9 +15,9 @@ const STATE_FILES: RecordFiles = ["state.json", "state-copy.json"];
 
 export interface State {
   version: 1;
-  /** Places this device in roll-outs. It never leaves the device. */
+  /** Decides this device's roll-out buckets. It never leaves the device. */
   seed: string;
-  /** The last that was accepted. */
+  /** The last manifest that was accepted. */
   manifest?: Manifest | undefined;
   current?: Release | undefined;
   previous?: Release | undefined;
@@ -29,12 +30,12 @@ export interface State {
   owned: string[];
 }
 
-/** The weights are one model in the store, and each adapter is another. */
+/** A release's entries in the store: one for the weights, and one for each LoRA adapter. */
 export function partsOf({ shards, adapters }: Release): Promise<{ id: string; bytes: number }[]> {
   const parts = [shards, ...Object.values(adapters).map((file) => [file])];
   return Promise.all(
     parts.map(async (files) => ({
-      id: await folderName(pinnedKey(files)),
+      id: await sha256Hex(pinnedKey(files)),
       bytes: files.reduce((sum, file) => sum + file.bytes, 0),
     })),
   );
@@ -51,22 +52,30 @@ async function readState(root: FileSystemDirectoryHandle, id: string): Promise<S
   return undefined;
 }
 
-/** Removes the owned models that are not `needed`, and gives those that are still owned. */
-async function release(root: FileSystemDirectoryHandle, id: string, owned: string[], needed: string[]) {
-  const [unneeded, kept] = [new Set(owned.filter((model) => !needed.includes(model))), new Set(needed)];
+/**
+ * Removes the owned models that neither this channel nor another needs. Returns those that are still owned.
+ */
+async function removeUnneeded(
+  root: FileSystemDirectoryHandle,
+  id: string,
+  owned: string[],
+  needed: string[],
+) {
+  const unneeded = new Set(owned.filter((model) => !needed.includes(model)));
+  const kept = new Set(needed);
   if (unneeded.size === 0) return [...kept];
   for await (const other of root.keys())
     if (other !== id) for (const model of (await readState(root, other))?.owned ?? []) unneeded.delete(model);
-  // One that another tab is using goes next time.
+  // A model that another tab has locked is removed at a later update.
   for (const model of unneeded) await removeModel(model, { ifAvailable: true }).catch(() => kept.add(model));
   return [...kept];
 }
 
-export class Ledger {
+export class ChannelStateStore {
   readonly #name: string;
   readonly #inUse: (state: State) => Promise<Release[]>;
-  /** Serves where the browser has no storage. */
-  #remembered: State | undefined;
+  /** The state, where the browser has no storage. */
+  #inMemory: State | undefined;
 
   constructor(name: string, inUse: (state: State) => Promise<Release[]>) {
     this.#name = name;
@@ -75,14 +84,14 @@ export class Ledger {
 
   /** Runs `change` on the latest state, while no other tab can, and saves what it changed unless it throws. */
   async update<T>(change: (state: State) => Promise<T>): Promise<T> {
-    const id = await folderName(this.#name);
+    const id = await sha256Hex(this.#name);
     return withLock({ name: `minnow/${UPDATES_FOLDER}/${id}`, what: "this channel" }, async () => {
       const root = await openFolder([UPDATES_FOLDER], true).catch(() => undefined);
-      const stored = root ? await readState(root, id) : structuredClone(this.#remembered);
+      const stored = root ? await readState(root, id) : structuredClone(this.#inMemory);
       let saved = JSON.stringify(stored);
       const state = stored ?? { version: 1, seed: crypto.randomUUID(), skipped: [], owned: [] };
       const result = await change(state);
-      this.#remembered = state;
+      this.#inMemory = state;
       if (!root) return result;
       const save = async () => {
         const text = JSON.stringify(state);
@@ -94,7 +103,7 @@ export class Ledger {
       // The switch is saved before anything is removed, so the state never names files that are gone.
       state.owned = [...new Set([...needed, ...state.owned])];
       await save();
-      state.owned = await release(root, id, state.owned, needed);
+      state.owned = await removeUnneeded(root, id, state.owned, needed);
       await save();
       return result;
     });

@@ -1,24 +1,27 @@
-// Steps the engine while it has work, and returns to the event loop now and then so that messages get in.
+// The worker's main loop: steps the engine while it has work, and posts its output to the page. It runs in
+// time slices, and yields to the event loop between them so that new requests and cancellations get in.
 
-import type { FromWorker, Methods } from "../protocol.js";
-import { system } from "../system.js";
-import type { ModelInfo, Reply } from "../types.js";
+import type { ModelInfo, Reply } from "../client/types.js";
+import type { FromWorker, RpcMethods } from "../rpc/protocol.js";
+import { system } from "../storage/system.js";
 import type { Engine } from "../wasm/plain.js";
-import { toMinnowError } from "./failure.js";
+import { toMinnowError } from "./errors.js";
 import { Grammars } from "./grammars.js";
-import { recentInput, startOfText } from "./input-limit.js";
+import { trimOversizedInput, truncateText } from "./input-limit.js";
 import type { Loaded } from "./loading.js";
-import { scheduler } from "./scope.js";
+import { scheduler } from "./platform.js";
 
-/** A message waits about this long. Each return to the event loop leaves the helpers idle for a moment. */
-const TURN_MS = 40;
+/**
+ * An incoming message waits at most about this long. Each yield leaves the helper threads idle for a moment.
+ */
+const TIME_SLICE_MS = 40;
 
-/** A step this long is worth a pause, in which the page can have a core. */
+/** After a step this long, the worker sleeps briefly so that the page can have a core. */
 const LONG_STEP_MS = 5;
 const PAUSE_MS = 0.02;
 
-/** A device that is lost this often without giving a token is not asked for again. */
-const MAX_LOSSES = 3;
+/** After this many GPU device losses with no output between them, no new device is requested. */
+const MAX_DEVICE_LOSSES = 3;
 
 type Message = Extract<FromWorker, { id: number }> | { type: "lost" } | { type: "copied"; id: number };
 
@@ -27,20 +30,20 @@ export class Driver {
   readonly memory: WebAssembly.Memory;
   readonly #loaded: Loaded;
   readonly #post: (message: FromWorker) => void;
-  readonly #takeTurnSoon: () => void;
+  readonly #scheduleSlice: () => void;
   readonly #streaming = new Set<number>();
-  /** How many messages a request lost before the engine saw it. */
+  /** By request id: how many messages `trimOversizedInput` dropped before the engine saw the request. */
   readonly #dropped = new Map<number, number>();
   readonly #awaitingGrammars = new Set<number>();
-  /** While their module is being fetched. */
+  /** Set while the grammar compiler's module is being fetched. */
   #grammars: Promise<void> | undefined;
-  readonly #copies = new Map<number, () => void>();
-  /** Something to sleep on, if the threads fill every core. */
+  readonly #kvTransfers = new Map<number, () => void>();
+  /** A cell for `Atomics.wait`, if the threads occupy every core. */
   readonly #sleepCell: Int32Array | undefined;
-  /** Whether a turn is due, or under way. */
+  /** Whether a time slice is scheduled or running. */
   #isScheduled = false;
-  #losses = 0;
-  /** Whether the last loss has been made good. */
+  #deviceLosses = 0;
+  /** False from a device loss until the model has been reloaded. */
   #hasDevice = true;
   #isDisposed = false;
 
@@ -52,15 +55,18 @@ export class Driver {
     const { threads } = loaded.info();
     if (threads > 1 && threads >= system().hardwareConcurrency)
       this.#sleepCell = new Int32Array(new SharedArrayBuffer(4));
-    this.#takeTurnSoon = scheduler(() => this.#takeTurn().catch((error) => this.#isDisposed || crash(error)));
+    this.#scheduleSlice = scheduler(() =>
+      this.#runSlice().catch((error) => this.#isDisposed || crash(error)),
+    );
   }
 
   info(): ModelInfo {
     return this.#loaded.info();
   }
 
-  async start(id: number, request: Methods["generate"][0]): Promise<void> {
-    const [input, dropped] = recentInput(this.engine, request.input, request.options);
+  /** Queues a generation request. If it needs the grammar compiler, that is fetched first. */
+  async start(id: number, request: RpcMethods["generate"][0]): Promise<void> {
+    const [input, dropped] = trimOversizedInput(this.engine, request.input, request.options);
     if (this.engine.start(id, input, request.options, request.endpoint)) {
       if (dropped > 0) this.#dropped.set(id, dropped);
       if (request.streams) this.#streaming.add(id);
@@ -81,21 +87,24 @@ export class Driver {
     if (isWanted && !this.#isDisposed) return this.start(id, request);
   }
 
-  /** `begin` queues the saving or restoring of a cache. Resolves when that has ended, well or not. */
-  copy(id: number, begin: (engine: Engine) => void): Promise<void> {
+  /**
+   * `begin` queues a save or a restore of a session's KV cache. Resolves when that has ended, even if it
+   * failed.
+   */
+  transferKvCache(id: number, begin: (engine: Engine) => void): Promise<void> {
     if (this.#isDisposed) return Promise.resolve();
     begin(this.engine);
     this.#wake();
-    return new Promise((resolve) => this.#copies.set(id, resolve));
+    return new Promise((resolve) => this.#kvTransfers.set(id, resolve));
   }
 
-  embed(id: number, { text, options }: Methods["embed"][0]): void {
-    this.engine.startEmbedding(id, startOfText(this.engine, text), options);
+  embed(id: number, { text, options }: RpcMethods["embed"][0]): void {
+    this.engine.startEmbedding(id, truncateText(this.engine, text), options);
     this.#wake();
   }
 
   #wake(): void {
-    this.#loaded.bell.ring();
+    this.#loaded.waker.wake();
     this.#schedule();
   }
 
@@ -104,8 +113,8 @@ export class Driver {
     this.#streaming.delete(id);
     this.#dropped.delete(id);
     this.#awaitingGrammars.delete(id);
-    // The work that the turn is waiting for may have been dropped.
-    this.#loaded.bell.ring();
+    // The GPU work that the loop is waiting for may have been dropped.
+    this.#loaded.waker.wake();
   }
 
   dispose(): void {
@@ -116,35 +125,36 @@ export class Driver {
   #schedule(): void {
     if (this.#isScheduled || this.engine.isIdle()) return;
     this.#isScheduled = true;
-    this.#takeTurnSoon();
+    this.#scheduleSlice();
   }
 
-  async #takeTurn(): Promise<void> {
-    const end = performance.now() + TURN_MS;
+  async #runSlice(): Promise<void> {
+    const end = performance.now() + TIME_SLICE_MS;
     while (!this.#isDisposed && !this.engine.isIdle() && performance.now() < end) {
       const began = performance.now();
       const messages = JSON.parse(this.engine.step()) as Message[];
-      // Otherwise the page waits for the system's next time slice, and text arrives unevenly.
+      // Without this pause, the page waits for the operating system to schedule it, and text arrives
+      // unevenly.
       if (this.#deliver(messages) && this.#sleepCell && performance.now() - began > LONG_STEP_MS)
         Atomics.wait(this.#sleepCell, 0, 0, PAUSE_MS);
       if (messages.some((message) => message.type === "lost")) await this.#recover();
-      else if (this.engine.isWaiting()) await this.#loaded.bell.next();
+      else if (this.engine.isWaiting()) await this.#loaded.waker.wait();
     }
     this.#isScheduled = false;
     if (!this.#isDisposed) this.#schedule();
   }
 
-  /** Returns whether the page got any. */
+  /** Posts the engine's messages to the page. Returns whether any was posted. */
   #deliver(messages: Message[]): boolean {
     let hasPosted = false;
     for (const message of messages) {
       if (message.type === "lost") continue;
       if (message.type === "copied") {
-        this.#copies.get(message.id)?.();
-        this.#copies.delete(message.id);
+        this.#kvTransfers.get(message.id)?.();
+        this.#kvTransfers.delete(message.id);
         continue;
       }
-      this.#losses = 0;
+      this.#deviceLosses = 0;
       if (message.type === "result" || message.type === "error") this.#end(message);
       else if (("text" in message && message.text === "") || !this.#streaming.has(message.id)) continue;
       this.#post(message);
@@ -168,7 +178,7 @@ export class Driver {
     this.#hasDevice = false;
     try {
       await this.#loaded.rebuild(
-        ++this.#losses < MAX_LOSSES ? undefined : "the GPU device is lost again and again",
+        ++this.#deviceLosses < MAX_DEVICE_LOSSES ? undefined : "the GPU device is lost again and again",
       );
       this.#hasDevice = true;
       this.#post({ type: "info", info: this.#loaded.info() });

@@ -1,30 +1,31 @@
-// Opens a WebGPU device, in a wasm module that is fetched only if there is an adapter worth using.
+// Opens a WebGPU device. The GPU back end is a wasm module of its own, fetched only if there is a usable
+// adapter.
 
-import { messageOf } from "../errors.js";
 import { isNode } from "../node/builtins.js";
+import { messageOf } from "../rpc/errors.js";
 import * as gpu from "../wasm/gpu.js";
 import { compile } from "./module.js";
 
 /** Some drivers never answer. */
-const OPEN_MS = 15_000;
+const OPEN_TIMEOUT_MS = 15_000;
 
-/** A device, or why there is none. */
-export type Opened = gpu.Device | string;
+/** A device, or the reason that there is none. */
+export type DeviceOrReason = gpu.Device | string;
 
-/** Tells the worker that the GPU has finished something. */
-export class Bell {
+/** Wakes the worker's loop when a GPU callback fires. */
+export class GpuWaker {
   #listeners: (() => void)[] = [];
 
-  ring(): void {
+  wake(): void {
     for (const listener of this.#listeners.splice(0)) listener();
   }
 
-  next(): Promise<void> {
+  wait(): Promise<void> {
     return new Promise((resolve) => this.#listeners.push(resolve));
   }
 }
 
-/** Or why there is none worth using. */
+/** Returns a usable adapter, or the reason that there is none. */
 export async function findAdapter(allowsSoftware: boolean): Promise<GPUAdapter | string> {
   if (isNode()) return "Node has no WebGPU";
   if (!navigator.gpu) return "this browser has no WebGPU";
@@ -49,35 +50,38 @@ export async function findAdapter(allowsSoftware: boolean): Promise<GPUAdapter |
   return adapter;
 }
 
-async function open(allowsSoftware: boolean, bell: Bell): Promise<Opened> {
+async function open(allowsSoftware: boolean, waker: GpuWaker): Promise<DeviceOrReason> {
   const adapter = await findAdapter(allowsSoftware);
   if (typeof adapter === "string") return adapter;
   await gpu.default({ module_or_path: await compile(new URL("../wasm/gpu.wasm", import.meta.url)) });
-  // Metal has no packed dot product, and its stand-in is slower than floats.
-  const opening = new gpu.Opening(!/^(Mac|iP)/.test(navigator.platform), () => bell.ring());
+  // Metal has no packed int8 dot product, and its emulation is slower than floats.
+  const opening = new gpu.Opening(!/^(Mac|iP)/.test(navigator.platform), () => waker.wake());
   for (;;) {
     const device = opening.poll();
     if (device) return device;
-    await bell.next();
+    await waker.wait();
   }
 }
 
-export async function openGpu(allowsSoftware: boolean, bell: Bell): Promise<Opened> {
+export async function openGpu(allowsSoftware: boolean, waker: GpuWaker): Promise<DeviceOrReason> {
   let timer: ReturnType<typeof setTimeout> | undefined;
   const timeout = new Promise<string>((resolve) => {
-    timer = setTimeout(() => resolve("WebGPU did not answer"), OPEN_MS);
+    timer = setTimeout(() => resolve("WebGPU did not answer"), OPEN_TIMEOUT_MS);
   });
-  return Promise.race([open(allowsSoftware, bell).catch(messageOf), timeout]).finally(() =>
+  return Promise.race([open(allowsSoftware, waker).catch(messageOf), timeout]).finally(() =>
     clearTimeout(timer),
   );
 }
 
-/** A back end that uses the device holds it too. One that is left unused is destroyed. */
-export async function release(opening: Promise<Opened> | string): Promise<void> {
+/**
+ * Drops this reference to the device. A back end that uses the device keeps it alive; otherwise it is
+ * destroyed.
+ */
+export async function releaseDevice(opening: Promise<DeviceOrReason> | string): Promise<void> {
   const device = await opening;
   try {
     if (typeof device !== "string") device.free();
   } catch {
-    // After a trap it is still borrowed, and only the worker's end frees it.
+    // After a trap wasm-bindgen still counts it as borrowed, and only terminating the worker frees it.
   }
 }

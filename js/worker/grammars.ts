@@ -1,12 +1,13 @@
-// Runs the grammar compiler's wasm module for the engine, and replaces the instance if it traps.
+// Hosts the grammar compiler (llguidance, for constrained decoding), which is a wasm module of its own. The
+// engine calls the public methods by name. After a trap, the instance is replaced.
 
-import { messageOf } from "../errors.js";
+import { messageOf } from "../rpc/errors.js";
 import { compile } from "./module.js";
 
-type Question = "allows" | "accept" | "release";
+type MatcherCall = "allows" | "accept" | "release";
 
-/** A result below zero is a failure, whose message is in the buffer. */
-type Exports = Record<Question | "learn" | "compile" | "mask", (id: number, token: number) => number> & {
+/** A negative result is a failure, whose message is in the buffer. */
+type Exports = Record<MatcherCall | "learn" | "compile" | "mask", (id: number, token: number) => number> & {
   memory: WebAssembly.Memory;
   resize(bytes: number): void;
   address(): number;
@@ -39,7 +40,7 @@ export class Grammars {
   }
 
   #call(
-    name: Question | "learn" | "compile" | "mask",
+    name: MatcherCall | "learn" | "compile" | "mask",
     id: number,
     token: number,
     input?: Uint8Array,
@@ -71,8 +72,8 @@ export class Grammars {
     return id;
   }
 
-  ask(question: Question, id: number, token: number): number {
-    return this.#call(question, id, token);
+  ask(name: MatcherCall, id: number, token: number): number {
+    return this.#call(name, id, token);
   }
 
   mask(id: number): Uint32Array {

@@ -1,21 +1,26 @@
-// Keeps input that cannot fit any context out of wasm memory, which never shrinks. The engine has the exact limit, but
-// by the time it checks that, it holds several copies.
+// Keeps oversized input out of wasm memory, which never shrinks.
+//
+// The runtime enforces the exact limit and trims histories, but only after the input has been copied in
+// several times. So this coarser guard has to run in JavaScript first. tests/node/memory.test.js checks that
+// the two agree.
 
-import { MinnowError } from "../errors.js";
-import type { Message } from "../types.js";
+import { MinnowError } from "../rpc/errors.js";
+import { dropOldest, splitMessages } from "../rpc/history.js";
 import type { Engine } from "../wasm/plain.js";
 
-/** Input this small goes to the engine unexamined. It is the most that `minnow serve` takes by default, too. */
-const HARMLESS_BYTES = 4 << 20;
-/** In UTF-8, for each unit of a string's length. */
-const MOST_BYTES_PER_UNIT = 3;
+/**
+ * Input up to this size goes to the engine unchecked. It is also the default request limit of `minnow serve`.
+ */
+const UNCHECKED_BYTES = 4 << 20;
+/** The most UTF-8 bytes for one UTF-16 code unit. */
+const MAX_BYTES_PER_UNIT = 3;
 
 function limitOf(engine: Engine): number {
-  return Math.max(HARMLESS_BYTES, engine.textLimit());
+  return Math.max(UNCHECKED_BYTES, engine.textLimit());
 }
 
 function isOver(text: string, limit: number): boolean {
-  return text.length > limit || (MOST_BYTES_PER_UNIT * text.length > limit && new Blob([text]).size > limit);
+  return text.length > limit || (MAX_BYTES_PER_UNIT * text.length > limit && new Blob([text]).size > limit);
 }
 
 export function ensureWithinLimit(engine: Engine, input: string): void {
@@ -32,13 +37,19 @@ export function ensureEachWithinLimit(engine: Engine, body: string): void {
     for (const text of [JSON.parse(body)?.input].flat()) ensureWithinLimit(engine, `${text}`);
 }
 
-/** The engine refuses or truncates what is left just as it would the whole. */
-export function startOfText(engine: Engine, text: string): string {
+/**
+ * Cuts a text to embed just past the limit, so that the engine rejects or truncates it as it would the whole
+ * text.
+ */
+export function truncateText(engine: Engine, text: string): string {
   return text.slice(0, engine.textLimit() + 2);
 }
 
-/** Gives a request's input, less any turns that `drop-oldest` is sure to drop, and how many messages those are. */
-export function recentInput(
+/**
+ * Removes the turns that `drop-oldest` is sure to drop from an oversized input. Returns the rest, and how
+ * many messages were removed.
+ */
+export function trimOversizedInput(
   engine: Engine,
   input: string,
   options: string,
@@ -48,19 +59,16 @@ export function recentInput(
     ensureWithinLimit(engine, input);
     return [input, 0];
   }
-  const messages: (Message | null)[] = JSON.parse(input);
-  const firstTurn = Math.max(
-    0,
-    messages.findIndex((message) => message?.role !== "system" && message?.role !== "developer"),
-  );
-  let room = limitOf(engine) / MOST_BYTES_PER_UNIT - JSON.stringify(messages.slice(0, firstTurn)).length;
+  const { system, turns } = splitMessages(JSON.parse(input));
+  let room = limitOf(engine) / MAX_BYTES_PER_UNIT - JSON.stringify(system).length;
+  // Walks back from the newest turn, to the oldest user message that fits. The last one is kept even if it does not.
   let start: number | undefined;
-  for (let index = messages.length - 1; index > firstTurn && (room > 0 || start === undefined); index--) {
-    room -= JSON.stringify(messages[index]).length + 1;
-    if (messages[index]?.role === "user" && (room > 0 || start === undefined)) start = index;
+  for (let index = turns.length - 1; index > 0 && (room > 0 || start === undefined); index--) {
+    room -= JSON.stringify(turns[index]).length + 1;
+    if (turns[index]?.role === "user" && (room > 0 || start === undefined)) start = index;
   }
-  const dropped = messages.splice(firstTurn, (start ?? firstTurn) - firstTurn).length;
-  const recent = JSON.stringify(messages);
+  const dropped = start ?? 0;
+  const recent = JSON.stringify(dropOldest({ system, turns }, dropped));
   ensureWithinLimit(engine, recent);
   return [recent, dropped];
 }

@@ -1,17 +1,18 @@
-// Takes a load request to a running engine.
+// Turns a load request into a running engine: fetches the files, opens the GPU, starts the threads, and
+// streams the weights into wasm memory. It also serves `inspect` and `prefetch`.
 
-import { MinnowError } from "../errors.js";
-import { type Delivery, type LoadRequest, type SharedModule, WASM_BYTES } from "../protocol.js";
-import type { Inspection, ModelInfo, Progress } from "../types.js";
+import type { Inspection, ModelInfo, Progress } from "../client/types.js";
+import { MinnowError } from "../rpc/errors.js";
+import { type LoadRequest, type SharedModule, type SourceConfig, WASM_BYTES } from "../rpc/protocol.js";
 import type { Engine, Loader, Options } from "../wasm/plain.js";
-import { readHeaders } from "./delivery/checks.js";
-import { type Courier, withShards } from "./delivery/files.js";
+import { type DownloadContext, withShards } from "./delivery/cache.js";
 import { inspect } from "./delivery/inspect.js";
+import { readHeaders } from "./delivery/integrity.js";
+import { openStore } from "./delivery/model-folder.js";
 import { Replacements } from "./delivery/replacements.js";
-import { detach, type Report, type Shard, totalSize } from "./delivery/shard.js";
-import { openStore } from "./delivery/slot.js";
-import { toMinnowError } from "./failure.js";
-import { Bell, type Opened, openGpu, release } from "./gpu.js";
+import { detach, type ProgressCallback, type Shard, totalSize } from "./delivery/shard.js";
+import { toMinnowError } from "./errors.js";
+import { type DeviceOrReason, GpuWaker, openGpu, releaseDevice } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
 
 const REPORT_EVERY_MS = 50;
@@ -20,29 +21,29 @@ export interface Host {
   report(progress: Progress): void;
   /** Resolves to how many started. */
   startHelpers(count: number, shared: SharedModule): Promise<number>;
-  /** Says that the shared memory cannot grow as far as a plain one. */
+  /** Tells the page that the shared memory has a lower maximum size than an unshared one. */
   hasSmallMemory(): void;
 }
 
 export interface Loaded {
   engine: Engine;
   memory: WebAssembly.Memory;
-  bell: Bell;
+  waker: GpuWaker;
   info(): ModelInfo;
-  /** Loads the model into the engine again, after a lost device. With a `refusal`, it asks for no new one. */
-  rebuild(refusal?: string): Promise<void>;
+  /** Reloads the weights after a lost GPU device. With `noGpuReason`, it requests no new device. */
+  rebuild(noGpuReason?: string): Promise<void>;
 }
 
-/** Passes on a phase's first and last figures, and a few in between. */
-function reporter(host: Host, phase: Progress["phase"]): Report {
+/** Throttles progress events. A phase's first and last are always sent. */
+function reporter(host: Host, phase: Progress["phase"]): ProgressCallback {
   let last = { at: Number.NEGATIVE_INFINITY, loaded: -1, total: -1 };
   let timer: ReturnType<typeof setTimeout> | undefined;
-  const report: Report = (loaded, total) => {
+  const report: ProgressCallback = (loaded, total) => {
     const at = performance.now();
     clearTimeout(timer);
     if (loaded === last.loaded && total === last.total) return;
     if (at - last.at < REPORT_EVERY_MS && loaded < total) {
-      // So that a download that stalls shows where.
+      // Sends the last figure late, so that a stalled download shows where it stopped.
       if (phase === "download") timer = setTimeout(report, REPORT_EVERY_MS, loaded, total);
       return;
     }
@@ -52,16 +53,17 @@ function reporter(host: Host, phase: Progress["phase"]): Report {
   return report;
 }
 
+/** Reads the ranges that the loader asks for straight into wasm memory, until it has all the weights. */
 async function feed(
   loader: Loader,
   shards: Shard[],
-  { memory, bell }: Pick<Loaded, "memory" | "bell">,
-  report: Report,
+  { memory, waker }: Pick<Loaded, "memory" | "waker">,
+  report: ProgressCallback,
 ): Promise<void> {
   const total = totalSize(shards);
   try {
     for (let loaded = 0; ; ) {
-      while (!loader.poll()) await bell.next();
+      while (!loader.poll()) await waker.wait();
       const [shard = 0, offset = 0, bytes, address = 0] = loader.wanted();
       if (bytes === undefined) return report(total, total);
       // If the GPU fails, the weights are read a second time.
@@ -81,35 +83,42 @@ async function takeAdapter([shard, ...others]: Shard[]): Promise<Shard> {
   return detach(shard);
 }
 
-/** A file whose template is broken still loads, for plain prompts. It must not replace one that can chat. */
-async function ensureStillChats(shards: Shard[], replaced: Shard[], bindings: Bindings): Promise<void> {
+/**
+ * A file with a broken chat template still loads, for raw prompts. But it must not replace a stored version
+ * whose template works.
+ */
+async function ensureTemplateStillWorks(
+  shards: Shard[],
+  replaced: Shard[],
+  bindings: Bindings,
+): Promise<void> {
   const problemOf = async (shards: Shard[]) => (await readHeaders(shards, bindings)).templateProblem();
   const problem = await problemOf(shards);
   if (problem && !(await problemOf(replaced).catch(() => "it is damaged")))
     throw new MinnowError("template", problem);
 }
 
-interface Circumstances {
+interface LoadDetails {
   threads: number;
   /** Why there are fewer threads than were wanted, if there are. */
-  whyFewer: string | false;
+  fewerThreadsReason: string | false;
   /** Why a stored file is used, and not the server's. */
-  whyStored: string[];
+  storedVersionReasons: string[];
 }
 
 function describe(
   engine: Engine,
   request: LoadRequest,
-  { threads, whyFewer, whyStored }: Circumstances,
+  { threads, fewerThreadsReason, storedVersionReasons }: LoadDetails,
 ): ModelInfo {
   const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<ModelInfo, "threads" | "simd">;
   const { files } = request.model;
   const release = files.kind === "pinned" ? files.release : undefined;
   const reasons = [
-    release?.whyOlder,
-    ...whyStored,
+    release?.olderVersionReason,
+    ...storedVersionReasons,
     fallbackReason,
-    placement.backend !== "webgpu" && whyFewer,
+    placement.backend !== "webgpu" && fewerThreadsReason,
   ].filter(Boolean);
   return {
     ...placement,
@@ -125,95 +134,104 @@ export async function inspectModel(request: LoadRequest): Promise<Inspection> {
   return inspect(request.model, new bindings.Options(request.options), bindings);
 }
 
-/** Stores the model, with any draft and adapters. Gives its id. */
+/** Downloads and stores the model, with any draft model and LoRA adapters. Returns its id in the store. */
 export async function prefetchModel(request: LoadRequest, host: Host): Promise<string> {
   const { bindings } = await startModule(request);
-  const courier: Courier = { bindings, reporter: (phase) => reporter(host, phase) };
+  const context: DownloadContext = { bindings, reporter: (phase) => reporter(host, phase) };
   if (request.model.files.kind === "blobs")
     throw new MinnowError("invalid-argument", "a Blob is never stored");
   if (!(await openStore(true))) throw new MinnowError("quota", "the browser gives this page no storage");
   const id = await withShards(
     request.model,
     new bindings.Options(request.options).sha256,
-    courier,
+    context,
     async (_, { id }) => id,
   );
   if (!id) throw new MinnowError("invalid-argument", "only http:, https: and hf: sources are stored");
   for (const other of [request.draft, ...request.adapters])
-    if (other) await withShards(other, [], courier, async () => null);
+    if (other) await withShards(other, [], context, async () => null);
   return id;
 }
 
 export async function loadModel(request: LoadRequest, host: Host): Promise<Loaded> {
   const { bindings, module, memory, sharedBytes } = await startModule(request);
-  const [options, bell] = [new bindings.Options(request.options), new Bell()];
-  const courier: Courier = { bindings, reporter: (phase) => reporter(host, phase) };
+  const options = new bindings.Options(request.options);
+  const waker = new GpuWaker();
+  const context: DownloadContext = { bindings, reporter: (phase) => reporter(host, phase) };
   const wantedThreads = options.threads ?? request.defaultThreads;
   if (sharedBytes && sharedBytes < WASM_BYTES) host.hasSmallMemory();
-  // They start while the files are fetched.
+  // The helper threads start while the files are fetched.
   const helpers = sharedBytes ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
 
   /** Runs `finish` on a loader that has all of `shards`. */
-  async function read<T>(
+  async function loadShards<T>(
     shards: Shard[],
     settings: Options,
-    gpu: Opened,
+    gpu: DeviceOrReason,
     finish: (loader: Loader) => T,
   ): Promise<T> {
     const sizes = Float64Array.from(shards, (shard) => shard.size);
-    const [device, whyNot] = typeof gpu === "string" ? [undefined, gpu] : [gpu, ""];
-    const loader = new bindings.Loader(sizes, settings, 1 + (await helpers), device, whyNot);
-    await feed(loader, shards, { memory, bell }, reporter(host, "load"));
+    const [device, noGpuReason] = typeof gpu === "string" ? [undefined, gpu] : [gpu, ""];
+    const loader = new bindings.Loader(sizes, settings, 1 + (await helpers), device, noGpuReason);
+    await feed(loader, shards, { memory, waker }, reporter(host, "load"));
     return finish(loader);
   }
 
   let adapters: Shard[] = [];
 
-  /** Runs `finish` on a loader that has the whole model, and says whether that is to replace a stored version. */
-  async function fill<T>(
-    delivery: Delivery,
-    courier: Courier,
-    opening: Promise<Opened> | string,
+  /**
+   * Fetches the model and loads its weights. `finish` gets the loader, and whether the files are to replace a
+   * stored version.
+   */
+  async function fetchAndLoad<T>(
+    source: SourceConfig,
+    context: DownloadContext,
+    opening: Promise<DeviceOrReason> | string,
     finish: (loader: Loader, isReplacement: boolean) => T,
   ): Promise<T> {
-    // Only a back end that was named holds up the download.
+    // The download waits for the GPU only if the app required it.
     const early = options.needsGpu && (await opening);
     if (typeof early === "string")
       throw new MinnowError("backend-unavailable", `${early}; use the back end "auto" or "cpu"`);
     try {
-      return await withShards(delivery, options.sha256, courier, async (shards, { replaced }) => {
-        if (replaced && !options.hasTemplate) await ensureStillChats(shards, replaced, bindings);
-        return read([...shards, ...adapters], options, await opening, (loader) =>
+      return await withShards(source, options.sha256, context, async (shards, { replaced }) => {
+        if (replaced && !options.hasTemplate) await ensureTemplateStillWorks(shards, replaced, bindings);
+        return loadShards([...shards, ...adapters], options, await opening, (loader) =>
           finish(loader, replaced !== undefined),
         );
       });
     } finally {
-      void release(opening);
+      void releaseDevice(opening);
     }
   }
 
-  const openDevice = () => (options.wantsGpu ? openGpu(options.needsGpu, bell) : "");
+  const openDevice = () => (options.wantsGpu ? openGpu(options.needsGpu, waker) : "");
 
   async function loadAll(replacements: Replacements): Promise<Engine> {
-    const trying = { ...courier, replacements };
-    const sourceOf = (delivery: Delivery) => ({
-      ...delivery,
-      refresh: delivery.refresh && replacements.takesOptional,
+    const attempt = { ...context, replacements };
+    const sourceOf = (source: SourceConfig) => ({
+      ...source,
+      refresh: source.refresh && replacements.takesOptional,
     });
     // One at a time and before the model, so that no worker holds one file's lock while it waits for another's.
     adapters = [];
     for (const adapter of request.adapters)
-      adapters.push(await withShards(sourceOf(adapter), [], trying, takeAdapter));
-    const engine = await fill(sourceOf(request.model), trying, openDevice(), (loader, isReplacement) => {
-      const engine = loader.finish();
-      if (!(isReplacement && engine.hasOverflowed())) return engine;
-      engine.free();
-      throw new MinnowError("corrupt-model", "its output is not finite");
-    });
+      adapters.push(await withShards(sourceOf(adapter), [], attempt, takeAdapter));
+    const engine = await fetchAndLoad(
+      sourceOf(request.model),
+      attempt,
+      openDevice(),
+      (loader, isReplacement) => {
+        const engine = loader.finish();
+        if (!(isReplacement && engine.hasOverflowed())) return engine;
+        engine.free();
+        throw new MinnowError("corrupt-model", "its output is not finite");
+      },
+    );
     try {
       if (request.draft) {
-        await withShards(sourceOf(request.draft), [], trying, (shards) =>
-          read(shards, options.forDraft(engine), "", (loader) => loader.draftFor(engine)),
+        await withShards(sourceOf(request.draft), [], attempt, (shards) =>
+          loadShards(shards, options.forDraft(engine), "", (loader) => loader.draftFor(engine)),
         );
       }
     } catch (error) {
@@ -232,22 +250,23 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     return loadAll(new Replacements(false));
   });
   const threads = 1 + (await helpers);
-  const whyNotShared =
-    request.whyNotShared ??
+  const unsharedReason =
+    request.unsharedReason ??
     (request.shared ? "The browser refused a shared memory" : "The page is not cross-origin isolated");
-  const whyFewer =
+  const fewerThreadsReason =
     threads < wantedThreads &&
     (sharedBytes
       ? `Only ${threads} of ${wantedThreads} threads started.`
-      : `${whyNotShared}, so there is one thread.`);
+      : `${unsharedReason}, so there is one thread.`);
   options.keepContext(engine);
   return {
     engine,
     memory,
-    bell,
-    info: () => describe(engine, request, { threads, whyFewer, whyStored: newest.reasons }),
-    rebuild: (refusal) =>
-      fill({ ...request.model, refresh: false }, courier, refusal ?? openDevice(), (loader) =>
+    waker,
+    info: () =>
+      describe(engine, request, { threads, fewerThreadsReason, storedVersionReasons: newest.reasons }),
+    rebuild: (noGpuReason) =>
+      fetchAndLoad({ ...request.model, refresh: false }, context, noGpuReason ?? openDevice(), (loader) =>
         loader.restore(engine),
       ),
   };

@@ -1,17 +1,18 @@
-// The entry point of both kinds of worker: the one that runs a model, and its helper threads.
+// The entry point of both kinds of worker: the RPC server that runs a model, and the helper threads of its
+// thread pool.
 
-import { MinnowError, messageOf } from "../errors.js";
-import type { Call, FromWorker, ToWorker } from "../protocol.js";
-import { cannotStore } from "./delivery/part.js";
+import { MinnowError, messageOf } from "../rpc/errors.js";
+import type { FromWorker, RpcRequest, ToWorker } from "../rpc/protocol.js";
+import { quotaError } from "./delivery/partial-shard.js";
 import { fetchText } from "./delivery/transfer.js";
 import { Driver } from "./driver.js";
-import { toMinnowError } from "./failure.js";
+import { toMinnowError } from "./errors.js";
 import { ensureEachWithinLimit, ensureWithinLimit } from "./input-limit.js";
 import { type Host, inspectModel, loadModel, prefetchModel } from "./loading.js";
 import { isOutOfMemory, joinModule } from "./module.js";
+import { workerScope } from "./platform.js";
 import { writeRecord } from "./records.js";
-import { workerScope } from "./scope.js";
-import { appendHistory, withCache } from "./sessions.js";
+import { appendHistory, withKvCacheFile } from "./sessions.js";
 
 const scope = workerScope();
 
@@ -26,8 +27,8 @@ function crash(error: unknown): void {
 let driver: Driver | undefined;
 let onHelpersStarted: ((count: number) => void) | undefined;
 
-/** Gives the call's result, or `undefined` if the driver will post it. */
-async function answer(call: Call): Promise<unknown> {
+/** Handles one call. Returns its result, or `undefined` if the driver will post it. */
+async function handleCall(call: RpcRequest): Promise<unknown> {
   const host: Host = {
     report: (progress) => post({ type: "progress", id: call.id, progress }),
     startHelpers: (count, shared) =>
@@ -42,7 +43,7 @@ async function answer(call: Call): Promise<unknown> {
   if (call.type === "fetchText") return fetchText(call.argument.url, call.argument.headers);
   if (call.type === "writeRecord") {
     const { folder, names, text } = call.argument;
-    await writeRecord(folder, names, text).catch((cause: unknown) => Promise.reject(cannotStore(cause)));
+    await writeRecord(folder, names, text).catch((cause: unknown) => Promise.reject(quotaError(cause)));
     return null;
   }
   if (call.type === "load") {
@@ -76,15 +77,15 @@ async function answer(call: Call): Promise<unknown> {
       await appendHistory(call.argument.id, call.argument.at, call.argument.text);
       return null;
     case "restoreCache":
-      await withCache(call.argument, (file) =>
-        running.copy(call.id, () => engine.startRestoring(call.id, file)),
+      await withKvCacheFile(call.argument, (file) =>
+        running.transferKvCache(call.id, () => engine.startRestoring(call.id, file)),
       );
       return null;
     case "saveCache": {
       const { id, input, options } = call.argument;
-      // A template that refuses the history says so at the next turn.
-      await withCache(id, (file) =>
-        running.copy(call.id, () => engine.startSaving(call.id, input, options, file)),
+      // If the chat template rejects the history, the next turn reports it.
+      await withKvCacheFile(id, (file) =>
+        running.transferKvCache(call.id, () => engine.startSaving(call.id, input, options, file)),
       ).catch((error: unknown) => toMinnowError(error) ?? Promise.reject(error));
       return null;
     }
@@ -110,7 +111,7 @@ async function receive(message: ToWorker): Promise<void> {
       return driver?.cancel(message.id);
     default:
       try {
-        const value = await answer(message);
+        const value = await handleCall(message);
         if (value !== undefined) post({ type: "result", id: message.id, value });
       } catch (thrown) {
         const error = toMinnowError(thrown);

@@ -1,10 +1,11 @@
-// Fetches and starts one of the four builds.
+// Fetches and instantiates the engine's wasm module. There are four builds: simd128 or relaxed SIMD, each
+// with and without shared memory.
 
-import { MinnowError, messageOf } from "../errors.js";
-import type { LoadRequest, SharedModule } from "../protocol.js";
+import { MinnowError, messageOf } from "../rpc/errors.js";
+import type { LoadRequest, SharedModule } from "../rpc/protocol.js";
 import * as plain from "../wasm/plain.js";
 import * as threads from "../wasm/threads.js";
-import { fetchAsset } from "./scope.js";
+import { fetchAsset } from "./platform.js";
 
 export type Bindings = Omit<typeof plain, "default" | "initSync">;
 
@@ -14,10 +15,10 @@ export interface Instance extends SharedModule {
   sharedBytes: number | undefined;
 }
 
-/** Those of this worker's instance, once it has one. */
+/** The bindings of this worker's instance, once it has one. */
 let started: Bindings | undefined;
 
-/** Whether what was thrown, such as a trap, came of an allocation that failed. */
+/** Whether an error, such as a trap, was caused by a failed allocation. */
 export function isOutOfMemory(thrown: unknown): boolean {
   if (thrown instanceof RangeError) return /memory|alloc/i.test(thrown.message);
   return thrown instanceof WebAssembly.RuntimeError && started?.isOutOfMemory() === true;
@@ -26,7 +27,7 @@ export function isOutOfMemory(thrown: unknown): boolean {
 const PAGES_IN_MIB = 16;
 const HELPER_STACK_BYTES = 256 << 10;
 
-/** Each is written out, so that bundlers find and copy the files. */
+/** Each URL is a literal, so that bundlers find and copy the files. */
 function buildUrl({ simd, shared }: LoadRequest): URL {
   if (simd === "relaxed") {
     return shared
@@ -55,7 +56,7 @@ export async function compile(url: URL): Promise<WebAssembly.Module> {
 }
 
 /** A shared memory reserves its maximum at once, and phones may refuse a large one, or any. */
-function createSharedMemory(): [memory: WebAssembly.Memory, mostBytes: number] | undefined {
+function createSharedMemory(): [memory: WebAssembly.Memory, maxBytes: number] | undefined {
   for (let mebibytes = 4096; mebibytes >= 256; mebibytes /= 2) {
     try {
       const limits = { initial: 4 * PAGES_IN_MIB, maximum: mebibytes * PAGES_IN_MIB };
@@ -67,7 +68,7 @@ function createSharedMemory(): [memory: WebAssembly.Memory, mostBytes: number] |
   return undefined;
 }
 
-/** Without a shared memory, it starts the build for one thread. */
+/** Instantiates the best build. If the browser refuses a shared memory, that is the single-threaded one. */
 export async function startModule(request: LoadRequest): Promise<Instance> {
   const [memory, sharedBytes] = (request.shared && createSharedMemory()) || [];
   const module = await compile(buildUrl({ ...request, shared: memory !== undefined }));
@@ -77,6 +78,7 @@ export async function startModule(request: LoadRequest): Promise<Instance> {
   return { bindings: plain, module, memory: instance.memory, sharedBytes };
 }
 
+/** Instantiates the threaded build on an existing shared memory. */
 export async function joinModule({ module, memory }: SharedModule): Promise<Bindings> {
   await threads.default({ module_or_path: module, memory, thread_stack_size: HELPER_STACK_BYTES });
   started = threads;

@@ -1,25 +1,31 @@
-// Small files that the page reads. Not every browser lets a page write them itself.
+// Crash-safe writes of the small files that the page reads. The worker does them, since not every browser
+// lets a page write to OPFS.
 
-import { readText } from "../entries.js";
-import { openFolder, whenUnlocked } from "../opfs.js";
-import type { RecordFiles } from "../protocol.js";
+import type { RecordFiles } from "../rpc/protocol.js";
+import { readText } from "../storage/layout.js";
+import { openFolder, whenUnlocked } from "../storage/opfs.js";
 
 export async function openFile(folder: string[], name: string): Promise<FileSystemSyncAccessHandle> {
   const file = await (await openFolder(folder, true)).getFileHandle(name, { create: true });
   return whenUnlocked(() => file.createSyncAccessHandle());
 }
 
-/** Replaces all of a file from byte `at` on. If that fails, the file ends there. */
+/** Writes all of `bytes` at offset `at`. A single `write` may take only some of them. */
+export function writeAll(file: FileSystemSyncAccessHandle, at: number, bytes: Uint8Array): void {
+  for (let done = 0; done < bytes.length; ) {
+    const count = file.write(bytes.subarray(done), { at: at + done });
+    if (!(count > 0 && count <= bytes.length - done)) throw new Error("the disk took no more");
+    done += count;
+  }
+}
+
+/** Replaces a file's contents from byte `at` on. On failure, the file is truncated to `at`. */
 export async function writeFrom(folder: string[], name: string, at: number, text: string): Promise<void> {
   const bytes = new TextEncoder().encode(text);
   const file = await openFile(folder, name);
   try {
     file.truncate(at);
-    for (let done = 0; done < bytes.length; ) {
-      const count = file.write(bytes.subarray(done), { at: at + done });
-      if (!(count > 0 && count <= bytes.length - done)) throw new Error("the disk took no more");
-      done += count;
-    }
+    writeAll(file, at, bytes);
     file.flush();
   } catch (error) {
     file.truncate(at);
@@ -39,8 +45,8 @@ export async function parses(folder: string[], name: string): Promise<boolean> {
 }
 
 /**
- * Replaces a JSON record. The file that readers now take is written last, so whenever a write fails or the page
- * closes, they find either the old record or the new one.
+ * Replaces a JSON record atomically, with two copies. The copy that readers now use is written last, so after
+ * a failed write or a closed page they find either the old record or the new one.
  */
 export async function writeRecord(folder: string[], [main, copy]: RecordFiles, text: string): Promise<void> {
   if (!(await parses(folder, main))) {

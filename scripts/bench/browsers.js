@@ -1,4 +1,4 @@
-// The contestants that run in a browser. Each run gets a new one, with the model already in its storage.
+// The runtimes that run in a browser. Each run gets a new one, with the model already in its storage.
 
 import { existsSync, mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -11,7 +11,7 @@ import { inChromium } from "./chromium.js";
 import { inFirefox } from "./firefox.js";
 import { minnow, wllama } from "./in-page.js";
 
-/** @import { Contestant, Figures, Trial } from "./contest.js" */
+/** @import { Runtime, Figures, Trial } from "./compare.js" */
 /** @import { InPage, PageTrial } from "./in-page.js" */
 
 /**
@@ -59,12 +59,12 @@ async function openSite(files) {
 }
 
 /** @param {string[]} files */
-export async function browserContestants(files) {
+export async function browserRuntimes(files) {
   const site = await openSite(files);
   const stored = new Set();
 
   /**
-   * @param {string} store Contestants that name one store share a download.
+   * @param {string} store Runtimes that name one store share a download.
    * @param {Visit} visit
    * @param {InPage} inPage
    * @param {Trial} trial
@@ -83,8 +83,8 @@ export async function browserContestants(files) {
     return figures;
   }
 
-  /** @type {Record<string, Contestant>} */
-  const contestants = {
+  /** @type {Record<string, Runtime>} */
+  const runtimes = {
     chromium: (trial) => run("chromium", inChromium(), minnow, trial),
     simd128: (trial) => run("chromium", inChromium(hideRelaxedSimd), minnow, trial),
     "one-thread": (trial) => run("chromium", inChromium(), minnow, { ...trial, threads: 1 }),
@@ -99,5 +99,5 @@ export async function browserContestants(files) {
     site.close();
     rmSync(site.profile, { recursive: true, force: true, maxRetries: 5 });
   };
-  return { contestants, close };
+  return { runtimes, close };
 }

@@ -13,7 +13,7 @@ async function processes(page) {
 }
 
 /**
- * A new browser works on its own interface for a while, which would count against the contestant.
+ * A new browser works on its own interface for a while, which would count against the runtime.
  * @param {Page} page
  */
 export async function waitUntilQuiet(page) {

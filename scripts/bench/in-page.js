@@ -1,6 +1,6 @@
-// What each browser contestant does. These functions are sent to the page as text.
+// What each browser runtime does. These functions are sent to the page as text.
 
-/** @import { Figures, Trial } from "./contest.js" */
+/** @import { Figures, Trial } from "./compare.js" */
 /** @typedef {Omit<Trial, "file"> & { url: string, fillOnly: boolean }} PageTrial */
 /** @typedef {(trial: PageTrial) => Promise<Figures>} InPage */
 

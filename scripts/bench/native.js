@@ -1,4 +1,4 @@
-// The two native contestants.
+// The two native runtimes.
 
 import { existsSync } from "node:fs";
 import { join } from "node:path";
@@ -6,7 +6,7 @@ import { attempt, cacheFolder, fail, root, run, say } from "../lib/shell.js";
 
 const LLAMA_CPP_PYTHON = "0.3.38";
 
-/** @import { Contestant } from "./contest.js" */
+/** @import { Runtime } from "./compare.js" */
 
 /**
  * @param {string} command
@@ -18,7 +18,7 @@ function runForJson(command, args) {
 
 /**
  * @param {string} command The `minnow` command.
- * @returns {Contestant}
+ * @returns {Runtime}
  */
 export function minnowNative(command) {
   return async ({ file, threads, prompt, tokens }) => {
@@ -34,7 +34,7 @@ export function minnowNative(command) {
 
 /**
  * pip compiles llama.cpp for this processor. Packaged builds target older ones, and are several times slower.
- * @returns {Contestant}
+ * @returns {Runtime}
  */
 export function llamaCpp() {
   const python =

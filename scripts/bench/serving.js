@@ -44,11 +44,12 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
   }
 
   /** @type {(url: string, draft: string, names: string[]) => Promise<Row[]>} */
-  async function guessing(url, draft, names) {
+  async function speculating(url, draft, names) {
     const [plain, rows] = [await load(url), /** @type {Row[]} */ ([])];
     for (const task of names) {
       const [model, [prompt = "", options] = []] = [await load(url, { draft }), tasks[task]];
-      let [drafted, accepted] = [0, 0];
+      let drafted = 0;
+      let accepted = 0;
       /** @param {Model} chosen */
       const speed = async (chosen) => {
         const reply = await chosen.generate(prompt, { maxTokens: 128, ...options });
@@ -56,7 +57,7 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
         accepted += reply.speculation?.acceptedTokens ?? 0;
         return reply.timings.decodeTokensPerSecond;
       };
-      const note = () => `${accepted} of ${drafted} guesses right, in all rounds`;
+      const note = () => `${accepted} of ${drafted} draft tokens accepted, in all rounds`;
       rows.push(
         await compare(
           `${name}, ${task}: tokens a second`,
@@ -114,7 +115,8 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
           .session({ system, persist: "bench" })
           .stream("Name a pond.", { temperature: 0, maxTokens: 2 });
         await stream.getReader().read();
-        const [ms, { usage }] = [performance.now() - began, await stream.reply];
+        const ms = performance.now() - began;
+        const { usage } = await stream.reply;
         note = `${usage.cachedTokens} of ${usage.promptTokens} tokens restored`;
         await model.dispose();
         return ms;
@@ -189,8 +191,8 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
       return rows;
     },
 
-    lookup: () => guessing(medium, "lookup", ["editing", "no use"]),
-    draft: () => guessing(large, small, ["chat", "code", "no use"]),
+    lookup: () => speculating(medium, "lookup", ["editing", "no use"]),
+    draft: () => speculating(large, small, ["chat", "code", "no use"]),
 
     async abort() {
       const model = await load(small);

@@ -2,6 +2,7 @@
 
 import { existsSync, mkdirSync, renameSync } from "node:fs";
 import { join } from "node:path";
+import { buildConverter } from "./build.js";
 import { attempt, cacheFolder, fail, run } from "./shell.js";
 import { condaInstall } from "./toolchain.js";
 
@@ -9,6 +10,9 @@ const LLAMA_CPP_BUILD = "9222";
 
 export const llamaFolder = join(cacheFolder, `llama.cpp-${LLAMA_CPP_BUILD}`);
 export const modelFolder = join(cacheFolder, "models");
+
+/** @type {(size: string, type: string) => string} */
+const fileName = (size, type) => `SmolLM2-${size}-Instruct-${type}.gguf`;
 
 /**
  * Downloads and converts a SmolLM2 checkpoint, unless that was done. Gives the file's path.
@@ -18,11 +22,17 @@ export const modelFolder = join(cacheFolder, "models");
  * @param {string} [folder]
  */
 export function convertSmolLM2(command, size, type, folder = modelFolder) {
-  const file = join(folder, `SmolLM2-${size}-Instruct-${type}.gguf`);
+  const file = join(folder, fileName(size, type));
   mkdirSync(folder, { recursive: true });
   if (!existsSync(file))
     run(command, ["convert", `hf:HuggingFaceTB/SmolLM2-${size}-Instruct`, "--type", type, "--output", file]);
   return file;
+}
+
+/** Builds the converter only if the model is missing. */
+export function makePlaygroundModel() {
+  if (!existsSync(join(modelFolder, fileName("360M", "Q8_0"))))
+    convertSmolLM2(buildConverter(), "360M", "Q8_0");
 }
 
 /**

@@ -8,6 +8,10 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 
 export const root = fileURLToPath(new URL("../..", import.meta.url));
+export const targetFolder = join(root, "target");
+
+export const executable = (/** @type {string} */ name) =>
+  process.platform === "win32" ? `${name}.exe` : name;
 
 /** Toolchains and models are kept here, outside the checkout. The `minnow` command uses it too. */
 export const cacheFolder =

@@ -26,9 +26,11 @@ function writeServiceWorker() {
   writeFileSync(join(site, "service-worker.js"), `const SITE = ${listing};\n${script}`);
 }
 
-export function buildSite() {
+/** @param {string[]} tscFlags */
+export function buildSite(tscFlags) {
   rmSync(join(site, "build"), { recursive: true, force: true });
-  for (const project of ["www", "www/offline"]) runPackage("typescript/bin/tsc", ["--project", project]);
+  for (const project of ["www", "www/offline"])
+    runPackage("typescript/bin/tsc", ["--project", project, ...tscFlags]);
   copyFileSync(
     join(root, "node_modules", "marked", "lib", "marked.esm.js"),
     join(site, "build", "marked.js"),

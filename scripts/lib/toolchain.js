@@ -5,15 +5,17 @@ import { delimiter, join } from "node:path";
 import { attempt, cacheFolder, fail, root, run, say } from "./shell.js";
 
 export const WASM_TARGET = "wasm32-unknown-unknown";
-const INSTALLED_VERSION = "1.96.0";
+
+const PINNED_VERSION = `${/channel = "(.+)"/.exec(readFileSync(join(root, "rust-toolchain.toml"), "utf8"))?.[1]}`;
+/** What is taken from conda-forge, where rustup cannot supply the pinned version. */
+const CONDA_VERSION = "1.96.0";
 
 function isUsable() {
-  const least = /rust-version = "1\.(\d+)/.exec(readFileSync(join(root, "Cargo.toml"), "utf8"))?.[1];
-  const minor = /^rustc 1\.(\d+)/.exec(attempt("rustc", ["--version"]) ?? "")?.[1];
+  const version = attempt("rustc", ["--version"])?.split(" ")[1] ?? "";
   const library = join(attempt("rustc", ["--print", "sysroot"]) ?? root, "lib", "rustlib");
   // The wasm builds compile the standard library from its source.
   return (
-    Number(minor) >= Number(least) &&
+    [PINNED_VERSION, CONDA_VERSION].includes(version) &&
     existsSync(join(library, WASM_TARGET)) &&
     existsSync(join(library, "src"))
   );
@@ -21,22 +23,13 @@ function isUsable() {
 
 function tryRustup() {
   if (attempt("rustup", ["--version"]) === undefined) return false;
-  say("asking rustup for the WebAssembly target");
-  if (attempt("rustup", ["target", "add", WASM_TARGET]) !== undefined) {
-    attempt("rustup", ["component", "add", "rust-src"]);
-    if (isUsable()) return true;
+  say(`asking rustup for Rust ${PINNED_VERSION} and its WebAssembly target`);
+  if (attempt("rustup", ["run", PINNED_VERSION, "rustc", "--version"]) === undefined) {
+    const parts = ["--profile", "minimal", "--component", "clippy,rustfmt", "--no-self-update"];
+    attempt("rustup", ["toolchain", "install", PINNED_VERSION, ...parts]);
   }
-  const parts = [
-    "--profile",
-    "minimal",
-    "--target",
-    WASM_TARGET,
-    "--component",
-    "rust-src,clippy,rustfmt",
-    "--no-self-update",
-  ];
-  if (attempt("rustup", ["toolchain", "install", INSTALLED_VERSION, ...parts]) === undefined) return false;
-  process.env.RUSTUP_TOOLCHAIN = INSTALLED_VERSION;
+  attempt("rustup", ["target", "add", WASM_TARGET]);
+  attempt("rustup", ["component", "add", "rust-src"]);
   return isUsable();
 }
 
@@ -68,16 +61,14 @@ export function condaInstall(prefix, packages) {
 /** Makes `cargo` and `rustc` usable for this process and those that it starts. */
 export function useToolchain() {
   if (isUsable()) return;
-  const prefix = join(cacheFolder, `rust-${INSTALLED_VERSION}`);
+  const prefix = join(cacheFolder, `rust-${CONDA_VERSION}`);
   const tryPrefix = () => {
     const bin = process.platform === "win32" ? join(prefix, "Library", "bin") : join(prefix, "bin");
     if (!existsSync(bin)) return false;
     process.env.PATH = `${bin}${delimiter}${process.env.PATH}`;
     return isUsable();
   };
-  const packages = ["rust", `rust-std-${WASM_TARGET}`, "rust-src"].map(
-    (name) => `${name}=${INSTALLED_VERSION}`,
-  );
+  const packages = ["rust", `rust-std-${WASM_TARGET}`, "rust-src"].map((name) => `${name}=${CONDA_VERSION}`);
   if (tryPrefix() || tryRustup() || (condaInstall(prefix, packages) && tryPrefix())) return;
   fail("install Rust with rustup (https://rustup.rs), or install micromamba, and run this again");
 }
@@ -90,7 +81,7 @@ export function addTarget(target) {
   const sysroot = attempt("rustc", ["--print", "sysroot"]) ?? root;
   const isThere = () => existsSync(join(sysroot, "lib", "rustlib", target));
   if (isThere()) return true;
-  if (sysroot.startsWith(cacheFolder)) condaInstall(sysroot, [`rust-std-${target}=${INSTALLED_VERSION}`]);
+  if (sysroot.startsWith(cacheFolder)) condaInstall(sysroot, [`rust-std-${target}=${CONDA_VERSION}`]);
   else attempt("rustup", ["target", "add", target]);
   return isThere();
 }

@@ -1,60 +1,27 @@
-//! Embeds and composes the WGSL files.
+//! Embeds the WGSL files, and composes shaders from them.
 //!
-//! A shader is some constants and some files. Formats are constants. Sizes are fields of the uniform `shape`, so
-//! that a model needs few pipelines, and a small one can check them. The files are WGSL with two additions:
+//! A shader is a few constants followed by several files. What changes its code, such as a tensor type, is a
+//! constant. Tensor sizes are fields of the `params` uniform. So a model needs few pipelines, and a miniature
+//! of it can test those same pipelines. The files are WGSL with a small preprocessor:
 //!
-//! - Lines between `// each NAME` and `// end` are repeated, with `$` as 0, 1, ….
-//! - `@binding(#)` gets the next number.
+//! - Lines between `#repeat NAME` and `#end` are repeated, with `$` replaced by 0, 1, ….
+//! - Lines between `#if NAME` and `#end` are kept only if the name is enabled. Sections do not nest.
+//! - `@binding(#)` gets the next binding number.
+//!
+//! Each binding's comment gives its shape, outermost dimension first. A "row" is one token of the batch, or
+//! in the matmul files one row of a matrix. A grid's dimensions count workgroups, and divisions in them round
+//! up.
+
+mod files;
 
 use std::{
     fmt::{Display, Write},
     mem,
 };
 
-macro_rules! files {
-    ($($name:ident = $file:literal,)+) => {
-        $(pub const $name: &str = include_str!(concat!("../", $file, ".wgsl"));)+
+pub use files::*;
 
-    };
-}
-
-files! {
-    ACTIVATION = "activation",
-    ADAPT = "adapt",
-    ATTENTION = "attention",
-    BATCH = "batch",
-    BLEND = "blend",
-    CACHE = "cache",
-    CACHE_F16 = "cache_f16",
-    CACHE_QUANT = "cache_quant",
-    CONTEST = "contest",
-    CONVOLVE = "convolve",
-    DRAW = "draw",
-    ELEMENTWISE = "elementwise",
-    EMBED = "embed",
-    FLOAT = "float",
-    KEEP = "keep",
-    MATMUL = "matmul",
-    MATVEC = "matvec",
-    MERGE = "merge",
-    NO_SUBGROUPS = "no_subgroups",
-    NORM = "norm",
-    NUMBERS = "numbers",
-    PRODUCT = "product",
-    QUANT = "quant",
-    RECUR = "recur",
-    REDUCE = "reduce",
-    ROTATE_STORE = "rotate_store",
-    ROUTE = "route",
-    RUNS = "runs",
-    SHORTLIST = "shortlist",
-    SUBGROUPS = "subgroups",
-    TILE_FLOAT = "tile_float",
-    TILE_INT8 = "tile_int8",
-    VECTORS = "vectors",
-    WEIGHTS = "weights",
-}
-
+/// How a shader uses a binding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Uniform,
@@ -62,21 +29,24 @@ pub enum Access {
     Write,
 }
 
+/// A shader's source and bindings, as they are being composed.
 #[derive(Clone, Debug, Default)]
 pub struct Shader {
     text: String,
     repeats: Vec<(&'static str, usize)>,
     bindings: Vec<(String, Access)>,
+    /// The declarations of the fields of `params`.
     fields: String,
-    shape: Vec<u32>,
+    /// Their values, as bits.
+    params: Vec<u32>,
 }
 
 impl Shader {
-    /// Declares `shape`, and gives its contents.
+    /// Declares the `params` uniform, and returns its contents.
     pub fn finish(&mut self) -> Vec<u32> {
         let fields = mem::take(&mut self.fields);
-        self.line(format_args!("struct Shape {{ {fields}}}")).bind("var<uniform> shape: Shape;");
-        mem::take(&mut self.shape)
+        self.line(format_args!("struct Params {{ {fields}}}")).bind("var<uniform> params: Params;");
+        mem::take(&mut self.params)
     }
 
     pub fn text(&self) -> &str {
@@ -102,32 +72,43 @@ impl Shader {
         self.line(format_args!("const {name} = {value};"))
     }
 
-    /// Adds a field to `shape`.
-    pub fn size(&mut self, name: impl Display, value: usize) -> &mut Self {
-        self.field(format_args!("{name}: u32"), value as u32)
+    /// Adds a field to `params`.
+    pub fn param_u32(&mut self, name: impl Display, value: usize) -> &mut Self {
+        self.param(format_args!("{name}: u32"), value as u32)
     }
 
-    pub fn float(&mut self, name: impl Display, value: f32) -> &mut Self {
-        self.field(format_args!("{name}: f32"), value.to_bits())
+    pub fn param_f32(&mut self, name: impl Display, value: f32) -> &mut Self {
+        self.param(format_args!("{name}: f32"), value.to_bits())
     }
 
-    fn field(&mut self, declaration: impl Display, bits: u32) -> &mut Self {
+    fn param(&mut self, declaration: impl Display, bits: u32) -> &mut Self {
         self.fields += &format!("{declaration}, ");
-        self.shape.push(bits);
+        self.params.push(bits);
         self
     }
 
-    /// Sets how often the sections of this name appear in files that are included later. By default, never.
+    /// Sets the count for `#repeat` sections of this name, in files that are included later. The default is
+    /// zero.
     pub fn repeat(&mut self, name: &'static str, times: usize) -> &mut Self {
         self.repeats.push((name, times));
         self
     }
 
+    /// Includes the `#if` sections of this name in files that are included later. By default, they are left out.
+    pub fn enable(&mut self, name: &'static str) -> &mut Self {
+        self.repeat(name, 1)
+    }
+
+    pub fn enable_if(&mut self, name: &'static str, condition: bool) -> &mut Self {
+        self.repeat(name, condition.into())
+    }
+
+    /// Appends one of this crate's files, and expands its directives.
     pub fn include(&mut self, file: &str) -> &mut Self {
         let mut lines = file.lines();
         while let Some(line) = lines.next() {
-            if let Some(name) = line.trim().strip_prefix("// each ") {
-                let section: Vec<_> = lines.by_ref().take_while(|line| line.trim() != "// end").collect();
+            if let Some(name) = line.strip_prefix("#repeat ").or_else(|| line.strip_prefix("#if ")) {
+                let section: Vec<_> = lines.by_ref().take_while(|&line| line != "#end").collect();
                 let times = self.repeats.iter().find(|repeat| repeat.0 == name).map_or(0, |repeat| repeat.1);
                 for index in 0..times {
                     self.include_as(&section.join("\n"), index);
@@ -141,7 +122,7 @@ impl Shader {
         self
     }
 
-    /// Includes a whole file with `$` as `index`.
+    /// Includes a whole file, with `$` replaced by `index`.
     pub fn include_as(&mut self, file: &str, index: usize) -> &mut Self {
         self.include(&file.replace('$', &index.to_string()))
     }

@@ -1,3 +1,5 @@
+// The `Model` interface in Chromium: streams, options, aborts, errors and disposal.
+
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { modelUrl, openPage } from "./support.js";

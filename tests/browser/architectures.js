@@ -5,7 +5,7 @@ import { readFileSync } from "node:fs";
 import { recorded } from "../support.js";
 import { convertTiny, convertTinyAdapter, tiny } from "../tiny.js";
 
-/** The native tests' bound on a log-probability. */
+/** The same tolerance on a log-probability as in the native tests. */
 const TOLERANCE = 0.02;
 
 /** For a server to intercept: /tiny/NAME is a tiny model, and /tiny/adapter is one for llama-3.2. */

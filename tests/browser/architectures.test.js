@@ -20,7 +20,8 @@ test("embed takes any number of texts, and refuses what it cannot embed", async 
   const { page } = await openPage(t);
   const found = await page.evaluate(async (chatModel) => {
     const model = await load("/models/MiniLM-Q8_0.gguf", { contextLength: 32 });
-    const [long, many] = ["fish ".repeat(40), Array.from({ length: 1100 }, (_, index) => `${index % 550}`)];
+    const long = "fish ".repeat(40);
+    const many = Array.from({ length: 1100 }, (_, index) => `${index % 550}`);
     const vectors = await model.embed(many);
     const controller = new AbortController();
     const aborted = failure(model.embed(many, { signal: controller.signal }));

@@ -50,9 +50,9 @@ test("a load reports its progress, and a second one after a reload downloads not
   assert.equal(requests.filter((request) => request.includes(".gguf")).length, 1);
 });
 
-test("a store in the first format opens", async (t) => {
+test("an entry with no shard checksums is not trusted, and is downloaded again", async (t) => {
   const { page, requests, origin } = await openPage(t);
-  const key = `${origin}/gone.gguf`;
+  const key = origin + url;
   await page.evaluate(
     async ([url, key, id]) => {
       let folder = await navigator.storage.getDirectory();
@@ -69,7 +69,8 @@ test("a store in the first format opens", async (t) => {
     [url, key, createHash("sha256").update(key).digest("hex")],
   );
   assert.match(await ask(page, key), /Paris/);
-  assert.ok(!requests.includes("GET /gone.gguf"));
+  // The first download filled the folder above.
+  assert.deepEqual([downloads(requests), await countStored(page)], [2, 1]);
 });
 
 test("two tabs that load at once share one download", async (t) => {

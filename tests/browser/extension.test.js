@@ -81,7 +81,7 @@ async function openExtension(t, path, options, flags = []) {
   };
 }
 
-test("the service worker, a content script and the panel share one model, which outlives the worker", async (t) => {
+test("the service worker, a content script and the panel share one model, which outlives the service worker", async (t) => {
   const { browser, worker, requests, origin, panelUrl } = await openExtension(t, modelUrl("Q8_0"), {
     threads: 2,
   });
@@ -96,7 +96,7 @@ test("the service worker, a content script and the panel share one model, which 
     for await (const piece of model.stream("What is the capital of France?", options)) text += piece;
     await model.session({ persist: "kept" }).generate("Hi", { maxTokens: 2 });
     const error = await model.generate("Hi", { topK: -1 }).catch(({ code }) => code);
-    // It is running once it has given a piece.
+    // The first piece of text shows that the request is running.
     await model.stream({ prompt: "1, 2," }, { ignoreEos: true }).getReader().read();
     return {
       text,
@@ -115,7 +115,8 @@ test("the service worker, a content script and the panel share one model, which 
     running: 1,
   });
 
-  const [article, panel] = [await browser.newPage(), await browser.newPage()];
+  const article = await browser.newPage();
+  const panel = await browser.newPage();
   await Promise.all([article.goto(`${origin}/article`), panel.goto(panelUrl)]);
   const inspector = await browser.newCDPSession(panel);
   const stopped = new Promise((resolve) =>
@@ -133,10 +134,8 @@ test("the service worker, a content script and the panel share one model, which 
 
   await article.reload();
   await panel.evaluate(async () => {
-    const [[{ id }], { id: windowId }] = [
-      await chrome.tabs.query({ url: "http://127.0.0.1/*" }),
-      await chrome.windows.getCurrent(),
-    ];
+    const [{ id }] = await chrome.tabs.query({ url: "http://127.0.0.1/*" });
+    const { id: windowId } = await chrome.windows.getCurrent();
     await chrome.storage.session.set({ [`tab in ${windowId}`]: { id } });
   });
   await panel.getByText("Written on this device").waitFor();
@@ -146,7 +145,8 @@ test("the service worker, a content script and the panel share one model, which 
   const last = await panel.evaluate(async () => {
     const model = await (await import("./minnow/extension.js")).connectModel();
     const { messages } = await model.session({ persist: "kept" });
-    // The host hears in its own time that the service worker has gone. Left alone, that request runs far longer.
+    // The host learns only later that the service worker has gone. If it were not cancelled, that request
+    // would run far longer.
     let { running } = await model.stats();
     for (let tries = 0; running > 0 && tries < 20; tries++) ({ running } = await model.stats());
     const endless = model.stream({ prompt: "1, 2," }, { ignoreEos: true });

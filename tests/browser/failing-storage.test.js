@@ -5,9 +5,13 @@ import { test } from "node:test";
 import { tinyGguf } from "../gguf.js";
 import { openPage } from "./support.js";
 
-/** Runs in the worker. Files other than caches take only `room` more bytes, and what they take is counted. */
+/**
+ * Runs in the worker. Files other than KV caches accept only `room` more bytes, and the bytes written are
+ * counted.
+ */
 function limitStorage() {
-  const [channel, names] = [new BroadcastChannel("storage"), new WeakMap()];
+  const channel = new BroadcastChannel("storage");
+  const names = new WeakMap();
   const state = { room: Number.POSITIVE_INFINITY, written: 0 };
   channel.onmessage = ({ data }) => data.set && channel.postMessage(Object.assign(state, data.set));
   const { createSyncAccessHandle } = FileSystemFileHandle.prototype;
@@ -35,10 +39,11 @@ function addStorageHelpers() {
     );
   globalThis.asked = ({ messages }) =>
     messages.flatMap(({ role, content }) => (role === "user" ? content : [])).join(" ");
-  /** Resolves once so many workers have heard. */
+  /** Resolves once that many workers have received the setting. */
   globalThis.setStorage = (set, workers = 1) =>
     new Promise((resolve) => {
-      const [channel, answers] = [new BroadcastChannel("storage"), []];
+      const channel = new BroadcastChannel("storage");
+      const answers = [];
       channel.onmessage = ({ data }) => answers.push(data) === workers && resolve(data);
       channel.postMessage({ set });
     });
@@ -51,10 +56,12 @@ const openFailing = (t) =>
     intercept: (request, response) => request.url === "/tiny.gguf" && !!response.end(tinyGguf()),
   });
 
-test("wherever a save is cut short, and however often, nothing that was saved is lost", async (t) => {
+test("an interrupted save loses no earlier turn, at any byte and however often", async (t) => {
   const { page } = await openFailing(t);
   const { outcomes, sizes } = await page.evaluate(async () => {
-    const [model, outcomes, sizes] = [await tiny(), [], []];
+    const model = await tiny();
+    const outcomes = [];
+    const sizes = [];
     const session = model.session({ persist: "chat" });
     for (let turn = 0; turn < 12; turn++) {
       await setStorage({ written: 0 });
@@ -101,7 +108,7 @@ test("a turn that could not be saved is kept beside another tab's", async (t) =>
   assert.deepEqual([failed, ...found], ["quota", "it worked", "a1 b1 a2 a3", "a1 b1 a2 a3"]);
 });
 
-test("a removed session stays removed, with its cache, though it is open", async (t) => {
+test("a removed session stays removed, with its KV cache, even while it is open", async (t) => {
   const { page, open } = await openFailing(t);
   const other = await open(await page.context().newPage());
   t.after(() => other.close());
@@ -153,7 +160,8 @@ test("a history that is damaged, or of a later version, is refused and left as i
     const [folder] = await Array.fromAsync((await root.getDirectoryHandle("sessions-v1")).values());
     const handle = await folder.getFileHandle("history.jsonl");
     const read = async () => (await handle.getFile()).text();
-    const [original, outcomes] = [await read(), []];
+    const original = await read();
+    const outcomes = [];
     for (const text of [
       original.replace('"turns"', "turns"),
       original.replace('"version":2', '"version":3'),
@@ -173,10 +181,10 @@ test("a history that is damaged, or of a later version, is refused and left as i
   ]);
 });
 
-test("a record with two copies, as a channel's and a model's are, is old or new after any failed writes", async (t) => {
+test("a two-copy JSON record reads as the old or the new value after any failed write", async (t) => {
   const { page } = await openFailing(t);
   const outcomes = await page.evaluate(async () => {
-    const connection = new (await import("/dist/connection.js")).Connection();
+    const connection = new (await import("/dist/rpc/connection.js")).Connection();
     const write = (value) =>
       failure(
         connection.call("writeRecord", {

@@ -44,9 +44,11 @@ async function openRouted(t, server, options) {
 test("llama-server gives the Reply that the device would", needsLlama, async (t) => {
   const { page } = await openRouted(t, await llamaServer());
   const found = await page.evaluate(async () => {
-    // After these tokens two are nearly tied, and rounding decides.
-    const [model, GREEDY] = [await routed({ promptTooLong: 1 }), { temperature: 0, maxTokens: 7 }];
-    const [stream, pieces] = [model.stream(QUESTION, GREEDY), []];
+    // After this many tokens, two logits are nearly tied and rounding decides.
+    const model = await routed({ promptTooLong: 1 });
+    const GREEDY = { temperature: 0, maxTokens: 7 };
+    const stream = model.stream(QUESTION, GREEDY);
+    const pieces = [];
     for await (const piece of stream) pieces.push(piece);
     const schema = {
       type: "object",
@@ -108,16 +110,13 @@ test("each rule sends its own cases to the server, and no others", needsLlama, a
     const using = (when) => routed(when, {}, { load: async () => device });
     const ask = (model, input = "Hi", options = {}) =>
       where(model.generate(input, { maxTokens: 1, ...options }));
-    const [long, timed] = ["word ".repeat(150), { maxTokens: 8, ignoreEos: true }];
-    const [none, roomy, rescued] = [
-      await using({}),
-      await using({ promptTooLong: true }),
-      await using({ failed: true }),
-    ];
-    const [late, patient] = [
-      await using({ tooSlow: { firstTokenMs: 1 } }),
-      await using({ tooSlow: { firstTokenMs: 1e6 } }),
-    ];
+    const long = "word ".repeat(150);
+    const timed = { maxTokens: 8, ignoreEos: true };
+    const none = await using({});
+    const roomy = await using({ promptTooLong: true });
+    const rescued = await using({ failed: true });
+    const late = await using({ tooSlow: { firstTokenMs: 1 } });
+    const patient = await using({ tooSlow: { firstTokenMs: 1e6 } });
     const slow = await using({ tooSlow: { tokensPerSecond: 1e9 } });
     return {
       none: await ask(none, long),
@@ -162,7 +161,7 @@ async function openMock(t, behaviours) {
   return { ...(await openRouted(t, { url: "/v1/", model: "big", timeoutMs: 2000 }, { intercept })), bodies };
 }
 
-test("a device that fails hands over, unless the caller has had part of its reply", async (t) => {
+test("a failure on the device falls back, unless part of the reply has been streamed", async (t) => {
   const { page } = await openMock(t, { Hi: (response) => response.end(event({ content: "Hello" }, "stop")) });
   const found = await page.evaluate(async () => {
     const lost = new MinnowError("device-lost", "gone");
@@ -176,7 +175,7 @@ test("a device that fails hands over, unless the caller has had part of its repl
   assert.deepEqual(found, ["Hello", "device-lost"]);
 });
 
-test("tool calls and reasoning stream from a server, however its bytes are cut", async (t) => {
+test("tool calls and reasoning stream from a server, however its bytes are chunked", async (t) => {
   const call = (index, more) => event({ tool_calls: [{ index, ...more }] });
   const reply = [
     ": a comment\r\n\r\n",
@@ -194,7 +193,8 @@ test("tool calls and reasoning stream from a server, however its bytes are cut",
   }
   const { page, bodies } = await openMock(t, { 3: dribble });
   const { toolCalls, reasoning, finishReason, heard } = await page.evaluate(async () => {
-    const [model, heard] = [await routed({ failed: true }, {}, "/missing.gguf"), []];
+    const model = await routed({ failed: true }, {}, "/missing.gguf");
+    const heard = [];
     const history = [
       { role: "assistant", content: "", toolCalls: [{ id: "z", name: "add", arguments: { x: 1 } }] },
       { role: "tool", content: "3", toolCallId: "z" },
@@ -231,7 +231,7 @@ test("tool calls and reasoning stream from a server, however its bytes are cut",
   );
 });
 
-test("a server's faults are typed errors, and leaving a stream hangs up", async (t) => {
+test("a server's faults are typed errors, and cancelling a stream closes the connection", async (t) => {
   let hasLeft = false;
   const faults = {
     refused: [

@@ -1,4 +1,5 @@
-// A tab or a process that is frozen while it holds a download or a session. Each test waits out the limit of 20 seconds.
+// A tab or a process that is frozen while it holds the lock of a download or a session. Each test waits out
+// the timeout of 20 seconds.
 
 import assert from "node:assert/strict";
 import { symlinkSync } from "node:fs";
@@ -95,7 +96,7 @@ const inNode = (script, env) =>
   );
 const needsSignals = { skip: process.platform === "win32" && "it needs signals" };
 
-describe("a holder", { concurrency: true, timeout: 120_000 }, () => {
+describe("a lock holder", { concurrency: true, timeout: 120_000 }, () => {
   test("that is a frozen tab makes the others busy, and loses nothing", async (t) => {
     const { page, freeze, thaw, wait, finish } = await openTabs(t);
     await freeze();
@@ -126,7 +127,8 @@ describe("a holder", { concurrency: true, timeout: 120_000 }, () => {
         `that is ${name}, ${isStopped ? "stopped, makes the others busy" : "and slow, is waited for"}`,
         needsSignals,
         async (t) => {
-          const [slow, env] = [trickle(), { MINNOW_CACHE: scratchFolder() }];
+          const slow = trickle();
+          const env = { MINNOW_CACHE: scratchFolder() };
           const url = `${await listen(
             t,
             createServer((_, response) => slow.send(response)),
@@ -148,7 +150,8 @@ test(
   "processes that reach one store by different paths, as containers do, lose no turn",
   needsSignals,
   async () => {
-    const [cache, link] = [scratchFolder(), join(scratchFolder(), "link")];
+    const cache = scratchFolder();
+    const link = join(scratchFolder(), "link");
     symlinkSync(cache, link);
     const open = `const session = await (await load(${JSON.stringify(tinyFile())}, { threads: 1 })).session({ persist: "chat" });`;
     const talk = `${open} for (let turn = 0; turn < 40; turn++) await session.generate("Hi", { maxTokens: 1 });`;

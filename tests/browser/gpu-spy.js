@@ -1,4 +1,4 @@
-/** Runs in the worker before the package. It counts WebGPU's calls, and makes it fail as `settings` ask. */
+/** Runs in the worker before the package. It counts WebGPU calls, and injects the faults in `settings`. */
 export function spyOnGpu(settings) {
   const channel = new BroadcastChannel("gpu-spy");
   const counts = {
@@ -53,15 +53,16 @@ export function spyOnGpu(settings) {
     return call();
   });
 
-  // A device with the memory for this many layers. Only a layer has a cache, as keys and values.
-  let caches = 0;
+  // Simulates a device with memory for `roomForLayers` layers. Each layer's KV cache is two buffers.
+  let layers = 0;
   wrap(GPUDevice, "createBuffer", (call, [{ label }]) => {
-    if (label === "a head's keys") caches += 0.5;
+    if (label === "a KV head's pages") layers += 0.5;
     return call();
   });
   wrap(GPUDevice, "popErrorScope", (call) => {
-    const [caught, isFull] = [call(), caches > settings.roomForLayers];
-    caches = 0;
+    const caught = call();
+    const isFull = layers > settings.roomForLayers;
+    layers = 0;
     return isFull ? Promise.resolve(new GPUOutOfMemoryError("full")) : caught;
   });
 
@@ -70,10 +71,10 @@ export function spyOnGpu(settings) {
     return call();
   });
 
-  // The table of rows starts with their count. A load's batches have 16 or fewer.
+  // The batch uniform starts with its number of rows. Batches during a load have 16 or fewer.
   let isPrompt = false;
   wrap(GPUQueue, "writeBuffer", (call, [{ label }, , bytes]) => {
-    if (label === "the rows") isPrompt ||= bytes[0] > 16;
+    if (label === "batch rows") isPrompt ||= bytes[0] > 16;
     return call();
   });
   wrap(GPUQueue, "submit", (call) => {

@@ -1,4 +1,4 @@
-// The WebGPU back end in Chromium, on its software adapter. That proves results, and says nothing of speed.
+// The WebGPU back end in Chromium, on its software adapter. This checks results, not speed.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -13,7 +13,7 @@ const LAYERS = 5;
 /** Runs in the page. */
 function addGpuHelpers() {
   globalThis.loadStories = (options) => load("/data/stories260K.gguf", options);
-  globalThis.tell = (model, options) =>
+  globalThis.tellStory = (model, options) =>
     model.generate({ prompt: "Once upon a time" }, { temperature: 0, maxTokens: 4, ...options });
   globalThis.spy = (settings = {}) =>
     new Promise((resolve) => {
@@ -44,16 +44,16 @@ test("webgpu and a hybrid split give the CPU's log-probabilities", needsData, as
     const found = [];
     for (const options of [{ backend: "cpu" }, { backend: "webgpu" }, { backend: "webgpu", gpuLayers: 2 }]) {
       const model = await loadStories(options);
-      // Long enough for the tiled kernels, and for two spans of the cache.
+      // Long enough for the tiled kernels, and for two KV splits in attention.
       const prompt = "Tom and Lily went to the park. They saw a big dog. ".repeat(4);
       const [reply, sampled] = await Promise.all([
         model.generate({ prompt }, { temperature: 0, maxTokens: 4, logprobs: 3 }),
-        tell(model, { temperature: 0.8, seed: 5 }),
+        tellStory(model, { temperature: 0.8, seed: 5 }),
       ]);
       found.push({
         info: model.info,
         reply,
-        texts: [sampled.text, (await tell(model, { temperature: 0.8, seed: 5 })).text],
+        texts: [sampled.text, (await tellStory(model, { temperature: 0.8, seed: 5 })).text],
       });
       await model.dispose();
     }
@@ -86,7 +86,7 @@ test(
     const TOKENS = 4;
     const [start, short, long] = await page.evaluate(async (more) => {
       const model = await loadStories({ backend: "webgpu" });
-      // Deep enough that attention is split, which takes a dispatch more.
+      // Deep enough that attention is split, which takes one more dispatch.
       const ask = async (maxTokens) => {
         await model.generate(
           { tokens: new Array(70).fill(300) },
@@ -117,7 +117,7 @@ test(
       otel.instrument({ meterProvider: listingProvider });
       const options = { temperature: 0.8, seed: 5, maxTokens: 8 };
       const model = await loadStories({ backend: "webgpu" });
-      const expected = (await tell(model, options)).text;
+      const expected = (await tellStory(model, options)).text;
       await spy({ destroyIn: 5 });
       let text = "";
       for await (const piece of model.stream({ prompt: "Once upon a time" }, options)) text += piece;
@@ -137,7 +137,7 @@ test(
 );
 
 test(
-  "with no second device, auto carries on with the CPU and webgpu rejects until there is one",
+  "with no second device, auto continues on the CPU and webgpu rejects until there is one",
   needsData,
   async (t) => {
     const run = async (backend) =>
@@ -146,17 +146,18 @@ test(
         const before = model.info.backend;
         // One is lost in mid-reply, and the other while it is idle.
         await spy({ noAdapter: true, ...(backend === "auto" ? { destroyIn: 3 } : { destroy: true }) });
-        const outcome = await tell(model).then(
+        const outcome = await tellStory(model).then(
           ({ text }) => text,
           (error) => error.code,
         );
         const { info } = model;
         await spy({ noAdapter: false });
-        const later = (await tell(model)).text;
+        const later = (await tellStory(model)).text;
         await model.dispose();
         return { before, outcome, info, later };
       }, backend);
-    const [auto, named] = [await run("auto"), await run("webgpu")];
+    const auto = await run("auto");
+    const named = await run("webgpu");
     assert.deepEqual([auto.before, auto.info.backend, named.outcome], ["webgpu", "cpu", "device-lost"]);
     assert.match(auto.info.fallbackReason, /no adapter/);
     for (const text of [auto.outcome, auto.later, named.later]) assert.match(text, STORY);
@@ -174,13 +175,13 @@ test("a prompt that always resets the device ends on the CPU", needsData, async 
 });
 
 // Between them, these use every shader that llama does not.
-test("experts, states, windows and embeddings are right on webgpu", async (t) => {
+test("MoE, recurrent layers, sliding windows and embeddings are correct on webgpu", async (t) => {
   const { page } = await openPage(t, { withGpu: true, intercept: serveTiny });
   for (const name of ["qwen3moe", "qwen35", "gemma4"]) await assertAgrees(page, name, { backend: "webgpu" });
   await assertEmbeds(t, page, { backend: "webgpu" }, 2);
 });
 
-test("an adapter, guesses, a regex and a saved q8_0 cache work on webgpu", async (t) => {
+test("LoRA, speculative decoding, a regex and a saved q8_0 KV cache work on webgpu", async (t) => {
   const { page } = await openPage(t, { withGpu: true, intercept: serveTiny });
   await assertAdapts(page, { backend: "webgpu" });
   const [cpu, gpu] = await page.evaluate(async () => {
@@ -215,7 +216,7 @@ test("an adapter, guesses, a regex and a saved q8_0 cache work on webgpu", async
 const FAULTS = [
   ["no adapter", { noAdapter: true }, /no adapter/],
   ["a shader that does not compile", { edit: ["fn activate", "fn broken"] }, /refused/],
-  ["a wrong answer", { edit: ["shape.height) / (1.0 +", "shape.height) * (1.0 +"] }, /wrong answer/],
+  ["a wrong answer", { edit: ["params.height) / (1.0 +", "params.height) * (1.0 +"] }, /wrong answer/],
   ["a trap in the GPU's module", { trap: true }, /crashed/],
 ];
 for (const [name, settings, cause] of FAULTS) {
@@ -223,7 +224,7 @@ for (const [name, settings, cause] of FAULTS) {
     const { page } = await openSpied(t, { poseAsHardware: true, ...settings });
     const [info, text, refusal] = await page.evaluate(async () => {
       const model = await loadStories();
-      return [model.info, (await tell(model)).text, await failure(loadStories({ backend: "webgpu" }))];
+      return [model.info, (await tellStory(model)).text, await failure(loadStories({ backend: "webgpu" }))];
     });
     assert.equal(info.backend, "cpu");
     assert.match(info.fallbackReason, cause);
@@ -242,12 +243,12 @@ test(
   },
 );
 
-test("faulty subgroups leave the baseline, and too little memory leaves a split", needsData, async (t) => {
+test("faulty subgroups fall back to the baseline, and low memory to a split", needsData, async (t) => {
   const edit = ["return subgroupShuffleXor(value, distance)", "return value"];
   const { page } = await openSpied(t, { edit, roomForLayers: 3 });
   const [info, text] = await page.evaluate(async () => {
     const model = await loadStories({ backend: "webgpu" });
-    return [model.info, (await tell(model)).text];
+    return [model.info, (await tellStory(model)).text];
   });
   assert.deepEqual([info.backend, info.gpuLayers], ["hybrid", 3]);
   assert.match(
@@ -262,11 +263,11 @@ test("a validation error rejects the request, and an abort or a dispose ends one
   const [invalid, text, disposed] = await page.evaluate(async () => {
     const model = await loadStories({ backend: "webgpu" });
     await spy({ invalid: true });
-    const invalid = await failure(tell(model));
+    const invalid = await failure(tellStory(model));
     await spy({ invalid: false });
     for await (const _ of model.stream({ prompt: "Tom" })) break;
-    const { text } = await tell(model);
-    const unfinished = failure(tell(model, { maxTokens: 400, ignoreEos: true }));
+    const { text } = await tellStory(model);
+    const unfinished = failure(tellStory(model, { maxTokens: 400, ignoreEos: true }));
     await spy();
     await model.dispose();
     return [invalid, text, await unfinished];

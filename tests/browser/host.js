@@ -14,8 +14,9 @@ export const revised = Buffer.from(model);
 for (const at of [2 * MIB, model.length - 1001]) revised[at] ^= 1;
 
 /**
- * Serves every path under /host/. `decide` gets each GET with its number, and may answer it by giving `true`, or give:
- * `file`, `cutAt` or `stopAt` (an offset), `ignoresRange`, `hasNoLength`, `hasNoTag`, `onStop`.
+ * Serves every path under /host/. `decide` gets each GET with its index. It returns `true` if it has answered
+ * the request itself, or else any of `file`, `cutAt` or `stopAt` (an offset), `ignoresRange`, `hasNoLength`,
+ * `hasNoTag` and `onStop`.
  */
 export function host(decide = () => ({}), always = () => ({})) {
   const starts = [];

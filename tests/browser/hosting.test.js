@@ -19,7 +19,8 @@ const ANSWER = "The capital of France is Paris.";
 async function chat(entry, source) {
   const attempt = async () => {
     const { load, store } = await import(entry);
-    const [model, pieces] = [await load(source, { threads: 2 }), []];
+    const model = await load(source, { threads: 2 });
+    const pieces = [];
     for await (const piece of model.stream("What is the capital of France?", {
       temperature: 0,
       maxTokens: 7,
@@ -41,7 +42,7 @@ async function chat(entry, source) {
   });
 }
 
-/** A site whose /chat runs that from a plain script tag. */
+/** A site whose /chat page runs the function above from a plain script tag. */
 async function chatSite(t, { entry = "/some/base/index.js", policy } = {}) {
   let report;
   const result = new Promise((resolve) => {
@@ -69,7 +70,8 @@ async function chatSite(t, { entry = "/some/base/index.js", policy } = {}) {
 const FULL = { text: ANSWER, json: true, threads: 2, simd: "relaxed", stored: 1 };
 
 async function inChromium(t, options) {
-  const [{ url, result }, { page }] = [await chatSite(t, options), await openPage(t)];
+  const { url, result } = await chatSite(t, options);
+  const { page } = await openPage(t);
   await page.goto(url);
   return result;
 }
@@ -101,10 +103,10 @@ test("a page fetches at most 800 kB gzipped to chat, with the GPU's module", asy
   assert.ok(bytes <= 800_000 && paths.has("/dist/wasm/relaxed-threads.wasm"));
 });
 
-/** Neither is a build that Playwright can drive, so the page reports back itself. */
+/** Playwright cannot drive these builds of Firefox and WebKit, so the page posts its own result. */
 async function inOtherBrowser(t, program, argsFor, env) {
   const { url, result } = await chatSite(t);
-  // In a group of its own, so that its children end with it.
+  // In a process group of its own, so that its children are killed with it.
   const browser = spawn(program, argsFor(url), {
     stdio: "ignore",
     detached: true,

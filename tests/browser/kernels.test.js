@@ -1,3 +1,5 @@
+// The wasm modules' sizes, and every build's CPU kernels against the reference back end, in Chromium.
+
 import assert from "node:assert/strict";
 import { readdirSync, statSync } from "node:fs";
 import { test } from "node:test";

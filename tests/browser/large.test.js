@@ -29,7 +29,7 @@ const small = convertTiny({
 });
 const { tensors } = await minnowJson("inspect", small);
 
-/** The parts of a file, where a number stands for so many zeros. `gap` is unused room after the header. */
+/** The parts of a file, where a number stands for that many zero bytes. `gap` is padding after the header. */
 function padded({ gigabytes = 0, gap = 0 }) {
   const file = readFileSync(small);
   const header = file.subarray(0, Math.min(...tensors.map(({ offset }) => offset)));
@@ -49,7 +49,7 @@ function padded({ gigabytes = 0, gap = 0 }) {
   return [header.toString("base64"), ...parts];
 }
 
-/** Runs in the page. Gives the chosen tokens, and each one's lead over the next best. */
+/** Runs in the page. Returns the chosen tokens, and each one's lead over the next best. */
 async function tell([parts, options]) {
   const zeros = new Blob([new Uint8Array(1 << 24)]);
   const toBlobs = (part) =>

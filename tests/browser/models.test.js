@@ -42,7 +42,7 @@ for (const isolated of [true, false]) {
   const where = isolated ? "with isolation" : "without isolation";
 
   for (const [url, needs = {}] of [...MODELS, ...more.map((name) => [`/more/${name}`])]) {
-    test(`${url} answers ${where}, alone and beside another request`, needs, async (t) => {
+    test(`${url} answers ${where}, alone and batched with another request`, needs, async (t) => {
       const info = await assertChats((await openPage(t, { isolated })).page, url);
       assert.deepEqual([info.backend, info.simd, info.threads], ["cpu", "relaxed", isolated ? 2 : 1]);
       assert.equal(/not cross-origin isolated/.test(info.fallbackReason), !isolated);

@@ -5,7 +5,7 @@ import { test } from "node:test";
 import { tinyGguf } from "../gguf.js";
 import { openPage } from "./support.js";
 
-/** Gives `info` after the model has answered, or the error. */
+/** Returns the model's `info` after it has generated a reply. */
 async function infoWith(t, inWorker, { options, hidden, withGpu } = {}) {
   const file = tinyGguf({ hidden });
   const intercept = (request, response) => request.url === "/tiny.gguf" && !!response.end(file);
@@ -54,11 +54,11 @@ test("it loads on one thread where shared memory is refused, or is too small", a
   }
 });
 
-test("downloads and saved sessions ask the browser to keep them, unless it would ask its user", async (t) => {
+test("downloads and saved sessions request persistent storage, unless that would prompt the user", async (t) => {
   const { page } = await openPage(t, {
     intercept: (request, response) => request.url === "/tiny.gguf" && !!response.end(tinyGguf()),
   });
-  const askings = () =>
+  const persistRequests = () =>
     page.evaluate(async () => {
       let count = 0;
       navigator.storage.persist = async () => ++count > 0;
@@ -76,9 +76,9 @@ test("downloads and saved sessions ask the browser to keep them, unless it would
         await asks(() => store.prefetch("/tiny.gguf")),
       ];
     });
-  assert.deepEqual(await askings(), [false, false, true, true, true]);
+  assert.deepEqual(await persistRequests(), [false, false, true, true, true]);
   await page.evaluate(
     () => void Object.defineProperty(navigator, "userAgent", { value: "Gecko/20100101 Firefox/153.0" }),
   );
-  assert.deepEqual(await askings(), [false, false, false, false, true]);
+  assert.deepEqual(await persistRequests(), [false, false, false, false, true]);
 });

@@ -37,7 +37,7 @@ const plain = ({ attributes }) =>
   Object.fromEntries(attributes.map(({ key, value }) => [key, Object.values(value)[0]]));
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 
-test("a page exports spans and metrics over OTLP, and nothing that anyone wrote", async (t) => {
+test("a page exports spans and metrics over OTLP, and no text from a user or a model", async (t) => {
   const bodies = { "/v1/metrics": [], "/v1/traces": [] };
   const { page, requests } = await openPage(t, {
     intercept(request, response) {
@@ -217,10 +217,10 @@ test("every query of the dashboard finds a page's measurements in Prometheus", n
   assert.deepEqual(await ask(`label/${label}/values`, { "match[]": series }), ["kiosk"]);
 });
 
-test("a slowdown is a lasting drop at one depth, and counts once", () => {
+test("a slowdown is a sustained drop at one context length, and counts once", () => {
   const detector = new SlowdownDetector();
   const starts = (speeds, prompt = 50, tokens = 20) =>
-    speeds.map((speed) => (detector.hear(prompt, tokens, speed) ? "!" : ".")).join("");
+    speeds.map((speed) => (detector.record(prompt, tokens, speed) ? "!" : ".")).join("");
   assert.equal(starts([40, 41, 39, 10, 40, 40]), "......");
   assert.equal(starts([15, 15, 15, 15], 3000), "....");
   assert.equal(starts([5, 5, 5], 50, 3), "...");

@@ -1,3 +1,5 @@
+// The playground in Chromium: chat, Markdown, the model picker, offline use, the benchmark and accessibility.
+
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
@@ -20,7 +22,7 @@ async function openPlayground(t, options) {
   return { ...opened, press, go, send, idle: () => page.locator("#send:enabled").waitFor() };
 }
 
-/** In light and dark, wide and narrow. */
+/** Runs axe in light and dark mode, at a wide and a narrow viewport. */
 async function assertAccessible(page) {
   await page.evaluate(axe.source);
   for (const [colorScheme, width] of [
@@ -109,7 +111,33 @@ test("reasoning is folded, tools run, and nothing that a model writes becomes HT
   await assertAccessible(page);
 });
 
-test("on a plain static host it checks a model, stores it, gains threads, and then works offline", async (t) => {
+test("Markdown's HTML entities are all decoded, once, and only ever into text", async (t) => {
+  const { page, requests } = await openPlayground(t, { path: "/" });
+  const render = (markdown) =>
+    page.evaluate(async (markdown) => {
+      const target = document.createElement("div");
+      (await import("/build/markdown.js")).markdownView(target)(markdown);
+      return {
+        text: target.textContent,
+        tags: [...target.querySelectorAll("p *")].map(({ localName }) => localName),
+        links: [...target.querySelectorAll("a")].map(({ href }) => href),
+      };
+    }, markdown);
+  for (const [markdown, text] of [
+    ["&copy; &mdash; &Eacute; &frac12; &NotEqualTilde; &quot;", '© — É ½ \u2242\u0338 "'],
+    ["&#39; &#x1F41F; &#X41; a&#32;b&nbsp;c &#0;", "' 🐟 A a b\u00a0c \ufffd"],
+    ["&amp;lt; &#38;#60;", "&lt; &#60;"],
+    ["AT&T &copy &notes; &unknown; &#; \\&copy;", "AT&T &copy &notes; &unknown; &#; &copy;"],
+    ["&lt;img src=/leak&gt; &#60;b&#62;", "<img src=/leak> <b>"],
+  ])
+    assert.deepEqual(await render(markdown), { text, tags: [], links: [] });
+  assert.equal((await render("`&copy;`")).text, "&copy;");
+  const { links } = await render("[a](https://example.org/?b&amp;c) [d](&#106;avascript:void)");
+  assert.deepEqual(links, ["https://example.org/?b&c"]);
+  assert.ok(!requests.includes("GET /leak"));
+});
+
+test("on a plain static host it checks a model, stores it, becomes cross-origin isolated, and then works offline", async (t) => {
   let isDown = false;
   const intercept = (_, response) => isDown && Boolean(response.destroy());
   const { page, press, go, send, idle } = await openPlayground(t, { isolated: false, intercept });

@@ -1,4 +1,5 @@
-// Downloads that are cut, refused, changed and killed.
+// Resumable downloads: connections that drop, servers that refuse, files that change, and tabs that are
+// killed.
 
 import assert from "node:assert/strict";
 import { readdirSync, readFileSync } from "node:fs";
@@ -18,18 +19,21 @@ const fetchInto = (page, source, options) =>
 const first = (settings) => (number) => (number === 0 ? settings : {});
 const cut = first({ cutAt: 20.5 * MIB });
 
-/** A name, what to do with each request and with all, where the requests must start, and the file that results. */
+/**
+ * Each case: a name, the server's behaviour for each request and for all of them, the expected range starts,
+ * and the expected file.
+ */
 const CASES = [
   ["a dropped connection", cut, {}, [0, 19]],
   [
-    "more drops than it has tries",
+    "more dropped connections than the retry limit",
     (number) => (number < 7 ? { cutAt: (3 * number + 3.5) * MIB } : {}),
     {},
     [0, 2, 5, 8, 11, 14, 17, 20],
   ],
   ["a server that ignores ranges", cut, { ignoresRange: true }, [0, 19]],
   ["a server that gives no length", cut, { hasNoLength: true }, [0, 19]],
-  ["a server that shows no version", cut, { hasNoTag: true }, [0, 0]],
+  ["a server that sends no ETag", cut, { hasNoTag: true }, [0, 0]],
   ["a file that changes", first({ cutAt: 20.5 * MIB, file: model }), { file: revised }, [0, 19, 0], revised],
   [
     "a 429 and a 503",
@@ -63,8 +67,9 @@ test("a download survives", { concurrency: 2 }, async (t) => {
   await Promise.all(CASES.toReversed().map(run));
 });
 
-test("each try follows a redirect afresh, and another origin gets none of the headers", async (t) => {
-  const [seen, tickets] = [[], []];
+test("each retry follows the redirect again, and another origin gets none of the headers", async (t) => {
+  const seen = [];
+  const tickets = [];
   const cdn = host((number, request, response) => {
     seen.push(request.headers.authorization, request.headers["x-key"]);
     if (request.url !== tickets.at(-1)) return !!response.writeHead(403).end();
@@ -95,7 +100,7 @@ test("each try follows a redirect afresh, and another origin gets none of the he
   assert.deepEqual([cdn.starts, seen.filter(Boolean)], [[0, 19 * MIB], []]);
 });
 
-test("when the server stays down, the error is typed and the next load goes on from there", async (t) => {
+test("when the server stays down, the error is typed and the next load resumes", async (t) => {
   let isDown = true;
   const { intercept, starts } = host((number, request) =>
     number > 0 && isDown ? !!request.destroy() : cut(number),
@@ -138,7 +143,7 @@ test("with no storage, a download resumes in memory", async (t) => {
   );
 });
 
-test("shards come side by side, and a missing one is named", needsLlama, async (t) => {
+test("shards download in parallel, and a missing one is named", needsLlama, async (t) => {
   const names = readdirSync(testFiles.models).filter((name) => name.startsWith("split-"));
   const read = (request) => ({
     file: readFileSync(join(testFiles.models, request.url.slice("/host/".length))),
@@ -160,7 +165,7 @@ test("shards come side by side, and a missing one is named", needsLlama, async (
   assert.match(await page.evaluate((url) => ask(url), `/host/${names[0]}`), /Paris/);
 });
 
-test("if the tab that downloads closes, the one that waits goes on from there", async (t) => {
+test("if the downloading tab closes, a waiting tab resumes the download", async (t) => {
   const stopped = {};
   stopped.promise = new Promise((resolve) => Object.assign(stopped, { resolve }));
   const { intercept, starts } = host(
@@ -175,8 +180,10 @@ test("if the tab that downloads closes, the one that waits goes on from there", 
   assert.deepEqual([await waiting, starts], ["it worked", [0, 19 * MIB]]);
 });
 
-test("50 kills at random points cost little, and every file ends whole", async (t) => {
-  let [seed, stop, worst] = [7, undefined, 0];
+test("50 kills at random points repeat few bytes, and every file ends intact", async (t) => {
+  let seed = 7;
+  let stop;
+  let worst = 0;
   const random = () => {
     seed = (seed * 48271) % 2147483647;
     return seed / 2147483647;

@@ -1,4 +1,4 @@
-// Drafts, adapters and long runs in Chromium.
+// Speculative decoding, LoRA adapters and long runs in Chromium.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -6,7 +6,7 @@ import { needsData } from "../support.js";
 import { assertAdapts, serveTiny } from "./architectures.js";
 import { modelUrl, openPage } from "./support.js";
 
-test("a draft and lookup give a plain reply's bits", async (t) => {
+test("speculative decoding, by draft model or lookup, gives a bit-identical reply", async (t) => {
   const { page } = await openPage(t);
   const [plain, ...guessed] = await page.evaluate(
     async ([url, small]) => {
@@ -29,7 +29,7 @@ test("a draft and lookup give a plain reply's bits", async (t) => {
   }
 });
 
-test("a draft with another vocabulary is refused, and both files stay stored", needsData, async (t) => {
+test("a draft model with another vocabulary is refused, and both files stay stored", needsData, async (t) => {
   const { page } = await openPage(t);
   const [refusal, stored] = await page.evaluate(
     async (url) => [
@@ -42,7 +42,7 @@ test("a draft with another vocabulary is refused, and both files stay stored", n
   assert.equal(stored, 2);
 });
 
-test("an adapter gives peft's log-probabilities, and a wrong one is refused", async (t) => {
+test("a LoRA adapter gives peft's log-probabilities, and a wrong one is refused", async (t) => {
   const { page } = await openPage(t, { intercept: serveTiny });
   await assertAdapts(page, {});
   const refusals = await page.evaluate(() =>
@@ -76,10 +76,8 @@ test("1,000 mixed requests with aborts leave memory flat", async (t) => {
       return state % bound;
     };
     async function one() {
-      const [controller, text] = [
-        new AbortController(),
-        Array.from({ length: 1 + below(150) }, () => "ab"[below(2)]).join(""),
-      ];
+      const controller = new AbortController();
+      const text = Array.from({ length: 1 + below(150) }, () => "ab"[below(2)]).join("");
       const kind = [{}, { adapter: "a" }, { regex: `[ab]{1,${1 + below(30)}}` }, { logprobs: 3 }][below(4)];
       const options = { maxTokens: 1 + below(60), seed: state, signal: controller.signal, ...kind };
       if (below(4) === 0) setTimeout(() => controller.abort(), below(4));
@@ -87,7 +85,8 @@ test("1,000 mixed requests with aborts leave memory flat", async (t) => {
       if (below(2) === 0) return model.generate(text, options);
       for await (const _ of model.stream(text, options)) if (below(8) === 0) break;
     }
-    const [sizes, outcomes] = [[], {}];
+    const sizes = [];
+    const outcomes = {};
     for (let round = 0; round < 100; round++) {
       for (const outcome of await Promise.all(Array.from({ length: 10 }, () => failure(one()))))
         outcomes[outcome.split(":")[0]] = (outcomes[outcome.split(":")[0]] ?? 0) + 1;

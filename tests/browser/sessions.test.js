@@ -4,7 +4,8 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { modelUrl, openPage } from "./support.js";
 
-const [Q4, Q8] = [modelUrl("Q4_0"), modelUrl("Q8_0")];
+const Q4 = modelUrl("Q4_0");
+const Q8 = modelUrl("Q8_0");
 
 /** Runs in the page. */
 function addSessionHelpers() {
@@ -20,7 +21,7 @@ function addSessionHelpers() {
     await writable.write({ type: "write", position, data });
     await writable.close();
   };
-  /** One turn in a new model, and the same messages with no cache. */
+  /** Runs one turn in a newly loaded model, and then the same messages without the prefix cache. */
   globalThis.savedTurn = async (url, options) => {
     const model = await load(url, options);
     const session = await model.session({ persist: "a/../b 🐟" });
@@ -46,7 +47,8 @@ test("a session keeps its history, takes turns in order, and can be cloned", asy
     ]);
     const clone = await session.clone();
     const third = await clone.generate("Thanks", SHORT);
-    const [messages, controller] = [session.messages, new AbortController()];
+    const messages = session.messages;
+    const controller = new AbortController();
     const failures = [
       session.generate("One", { signal: controller.signal }),
       session.generate("Two", { topP: 2 }),
@@ -107,7 +109,8 @@ test("a full context leaves the oldest turns out of the prompt and in the histor
   const { page } = await openSessions(t);
   const found = await page.evaluate(async (url) => {
     const model = await load(url, { contextLength: 96 });
-    const [session, replies] = [model.session({ system: "Be brief.", persist: "long" }), []];
+    const session = model.session({ system: "Be brief.", persist: "long" });
+    const replies = [];
     for (let turn = 0; turn < 12; turn++) replies.push(await session.generate(`Say ${turn}`, SHORT));
     const reopened = await (await load(url, { contextLength: 96 })).session({ persist: "long" });
     const saved = reopened.messages;
@@ -137,7 +140,7 @@ test("a full context leaves the oldest turns out of the prompt and in the histor
 });
 
 for (const isolated of [true, false]) {
-  test(`history and cache outlive a reload ${isolated ? "with" : "without"} threads`, async (t) => {
+  test(`the history and the KV cache outlive a reload ${isolated ? "with" : "without"} threads`, async (t) => {
     const { page, open } = await openSessions(t, { isolated });
     await page.evaluate(async (url) => {
       await (await load(url)).session({ system: SYSTEM, persist: "a/../b 🐟" }).generate(QUESTION, SHORT);
@@ -149,7 +152,7 @@ for (const isolated of [true, false]) {
 
     await page.evaluate(() => overwrite("cache", 1_000_000, "damage"));
     assert.deepEqual(await turn(Q4), { before: 5, isSame: true, isRestored: false });
-    // As a tab that closed in the middle of a save leaves it.
+    // Simulates a tab that closed in the middle of a save.
     await page.evaluate(async () => {
       const { size } = await (await savedFile("history.jsonl")).getFile();
       await overwrite("history.jsonl", size, '{"turns":[{"role":"us');
@@ -234,7 +237,7 @@ test("a history of version 1 opens", async (t) => {
   assert.deepEqual(found, [history.messages, 99, "clock"]);
 });
 
-test("with no room for the cache, the history is still saved", async (t) => {
+test("with no room for the KV cache, the history is still saved", async (t) => {
   const { page, origin } = await openSessions(t);
   const devtools = await page.context().newCDPSession(page);
   await devtools.send("Storage.overrideQuotaForOrigin", { origin, quotaSize: 3_500_000 });

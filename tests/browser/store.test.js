@@ -1,4 +1,4 @@
-// What the store does with a model that it has.
+// Stored models: repair, staleness, signed URLs, `inspect` and the storage quota.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -46,7 +46,7 @@ test("only the damaged blocks are fetched again, and never used", async (t) => {
   assert.deepEqual(await page.evaluate(storedDigests), [sha256(revised)]);
 });
 
-test("a changed model is noticed, and replaced only by one that is whole", async (t) => {
+test("a changed model is noticed, and replaced only by a complete download", async (t) => {
   let file = model;
   const { intercept, starts } = host(undefined, () => ({ file }));
   const { page } = await openPage(t, { intercept });
@@ -64,7 +64,7 @@ test("a changed model is noticed, and replaced only by one that is whole", async
   assert.deepEqual([await page.evaluate(storedDigests), await isStale()], [[sha256(revised)], false]);
 });
 
-test("a new signature is no new model, and is not stored", async (t) => {
+test("a URL with a new signature finds the same model, and the signature is not stored", async (t) => {
   const { intercept, starts } = host();
   const { page, origin } = await openPage(t, { intercept });
   const queries = [
@@ -100,7 +100,7 @@ test("the hub's digest is checked", async (t) => {
   assert.equal(await tryLoad(page, "hf:owner/repo"), "it worked");
 });
 
-test("inspect reads only the header, and the store lists and removes what prefetch brought", async (t) => {
+test("inspect reads only the header, and the store lists and removes what prefetch downloaded", async (t) => {
   // A download would never end.
   let stopAt = 3 * MIB;
   const { intercept } = host(() => ({ stopAt }));
@@ -124,7 +124,9 @@ test("inspect reads only the header, and the store lists and removes what prefet
   stopAt = undefined;
   const found = await page.evaluate(async (url) => {
     const stored = await store.prefetch(url);
-    const [list, usage, after] = [await store.list(), await store.usage(), await inspect(url)];
+    const list = await store.list();
+    const usage = await store.usage();
+    const after = await inspect(url);
     const removals = [
       await store.remove(stored.id),
       await store.remove(stored.id),

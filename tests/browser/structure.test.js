@@ -1,4 +1,4 @@
-// Schemas and tools on a real model, checked by Ajv.
+// Constrained decoding and tool calls on a real model, checked by Ajv.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -55,7 +55,7 @@ const SCHEMAS = [
   },
 ];
 
-test("200 sampled replies fit their schemas, and the compiler is fetched once, when it is needed", async (t) => {
+test("200 sampled replies fit their schemas, and the grammar compiler is fetched once, on demand", async (t) => {
   const { page, requests } = await openPage(t);
   const fetches = () => requests.filter((request) => request.endsWith("grammar.wasm")).length;
   await page.evaluate(async (url) => {
@@ -98,7 +98,8 @@ test("a tool call streams, fits its schema, and its result goes back through a s
         onToolCall: (piece) => pieces.push(piece),
       };
       const stream = session.stream("What is the weather in Oslo?", options);
-      const [text, reply] = [await Array.fromAsync(stream), await stream.reply];
+      const text = await Array.fromAsync(stream);
+      const reply = await stream.reply;
       await session.generate(
         { role: "tool", content: "Rain", toolCallId: reply.toolCalls[0].id },
         { maxTokens: 4 },
@@ -130,7 +131,7 @@ test("reasoning goes to its listener, and not into the stream", async (t) => {
   assert.deepEqual([heard.join(""), streamed.join("")], [reply.reasoning, reply.text]);
 });
 
-test("a missing compiler, a bad schema and a crash each fail one request", async (t) => {
+test("a missing grammar compiler, a bad schema and a crash each fail one request", async (t) => {
   let isMissing = true;
   const intercept = (request, response) =>
     request.url.endsWith("grammar.wasm") && isMissing && !!response.writeHead(404).end();
@@ -144,7 +145,7 @@ test("a missing compiler, a bad schema and a crash each fail one request", async
   assert.match(await ask({ regex: "a" }), /^backend-unavailable: .*grammar\.wasm/);
   isMissing = false;
   assert.match(await ask({ schema: { not: {} } }), /^schema: .*"not"/);
-  // Each rule waits for the next, until the stack runs out.
+  // Each rule refers to the next, until the stack overflows.
   const chain = Array.from({ length: 15_000 }, (_, index) => `T${index}: T${index + 1}`).join("\n");
   assert.match(await ask({ grammar: `start: T0\n${chain}\nT15000: "a"` }), /^schema: .*too complex/);
   assert.equal(await ask({ regex: "a+" }), "it worked");

@@ -1,3 +1,5 @@
+// Opens pages in Chromium for the browser tests, with the package and some helpers as globals.
+
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
@@ -15,7 +17,10 @@ export const GPU_FLAGS = [
 const browsers = new Map();
 after(() => Promise.all([...browsers.values()].map(async (browser) => (await browser).close())));
 
-/** With a GPU, it has a software adapter if the machine has no other. Without, `auto` is the CPU everywhere. */
+/**
+ * With `withGpu`, Chromium uses a software adapter if the machine has no other. Without it, `auto` always
+ * picks the CPU.
+ */
 function browser(withGpu = false) {
   const flags = withGpu ? GPU_FLAGS : ["--disable-features=WebGPUService"];
   if (!browsers.has(withGpu)) browsers.set(withGpu, launchChromium(scratchFolder(), flags));
@@ -78,7 +83,8 @@ export async function openPage(
       return true;
     },
   });
-  const [page, errors] = [await (await browser(withGpu)).newPage(), []];
+  const page = await (await browser(withGpu)).newPage();
+  const errors = [];
   page.on("pageerror", (error) => errors.push(error));
   t.after(async () => {
     await page.close();

@@ -1,4 +1,4 @@
-// Gives a page minnow-llm/otel and the OpenTelemetry SDK, as an app's bundler would.
+// Returns a page minnow-llm/otel and the OpenTelemetry SDK, as an app's bundler would.
 
 import { build } from "esbuild";
 import { root } from "../../scripts/lib/shell.js";
@@ -15,7 +15,10 @@ const ENTRY = `
 const shareObserver = {
   name: "share-observer",
   setup: (bundler) =>
-    bundler.onResolve({ filter: /\/observer\.js$/ }, () => ({ path: "/dist/observer.js", external: true })),
+    bundler.onResolve({ filter: /\/observer\.js$/ }, () => ({
+      path: "/dist/client/observer.js",
+      external: true,
+    })),
 };
 
 let bundle;

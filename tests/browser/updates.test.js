@@ -5,7 +5,7 @@ import { createPrivateKey, sign } from "node:crypto";
 import { copyFileSync, existsSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { wanted } from "../../dist/updates/choice.js";
+import { targetRelease } from "../../dist/updates/rollout.js";
 import { minnowJson } from "../command/support.js";
 import { tinyGguf } from "../gguf.js";
 import { scratchFolder } from "../support.js";
@@ -146,7 +146,7 @@ test("a manifest pins the template and the adapters, and the same weights are no
   assert.equal(site.downloads(), 2);
 });
 
-test("a tampered, foreign, expired or replayed manifest is refused, and the version in use goes on", async (t) => {
+test("a tampered, foreign, expired or replayed manifest is refused, and the current version keeps working", async (t) => {
   const { page, open, site } = await openSite(t);
   const old = await site.publish([release(3)]);
   await site.publish([release(1)]);
@@ -198,7 +198,7 @@ test("a tampered, foreign, expired or replayed manifest is refused, and the vers
   assert.equal((await call(page, "install")).current, "2");
 });
 
-test("a tampered or missing file installs nothing, and the version in use goes on", async (t) => {
+test("a tampered or missing file installs nothing, and the current version keeps working", async (t) => {
   const { page, site } = await openSite(t);
   await site.publish([release(1)]);
   await call(page, "install");
@@ -229,7 +229,7 @@ test("a tampered or missing file installs nothing, and the version in use goes o
   assert.match(`${info.version} ${info.fallbackReason}`, /^1 Version 2 did not load.*404/);
 });
 
-test("the publisher stages, rolls back and revokes, and a pin holds against all but the last", async (t) => {
+test("staged roll-outs, rollbacks and revocations apply, and only a revocation overrides a pin", async (t) => {
   const { page, site } = await openSite(t);
   const after = async (releases, more) => {
     await site.publish(releases, more);
@@ -256,7 +256,7 @@ test("the publisher stages, rolls back and revokes, and a pin holds against all 
   assert.match(await page.evaluate(() => failure(running())), /^signature.*no version/);
 });
 
-test("updates that do not load never push out the version that does", async (t) => {
+test("updates that fail to load never evict the version that works", async (t) => {
   const { page, site } = await openSite(t);
   // Only the first fits the memory.
   const { memoryBytes } = await page.evaluate(() => inspect("/site/1.gguf"));
@@ -292,11 +292,13 @@ test("a roll-out reaches its share of devices, and none leaves it as it grows", 
   const reached = async (version, rollout) => {
     const manifest = { revoked: [], releases: [{ version, rollout }] };
     const choices = Array.from({ length: 2000 }, (_, seed) =>
-      wanted({ seed: `${seed}`, skipped: [], manifest }),
+      targetRelease({ seed: `${seed}`, skipped: [], manifest }),
     );
     return (await Promise.all(choices)).flatMap((choice, seed) => (choice ? [seed] : []));
   };
-  const [few, half, next] = [await reached("2", 10), await reached("2", 50), await reached("3", 10)];
+  const few = await reached("2", 10);
+  const half = await reached("2", 50);
+  const next = await reached("3", 10);
   assert.ok(
     Math.abs(few.length - 200) < 45 && Math.abs(half.length - 1000) < 75,
     `${few.length}, ${half.length}`,

@@ -1,4 +1,4 @@
-// Which file a source stands for, and when a newer one takes its place.
+// How a source maps to a stored model, and when a newer version replaces it.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -70,7 +70,7 @@ test("refresh keeps the working model until a newer one has loaded", async (t) =
     assert.match(found.why, cause);
   }
 
-  // This one is sound, so it waits for a load that has room, and is not downloaded again.
+  // This file is valid, so it is kept until a load has enough memory, and is not downloaded again.
   const large = tinyGguf({ hidden: 16_384 });
   site.fileAt = () => large;
   site.downloads = 0;
@@ -82,7 +82,7 @@ test("refresh keeps the working model until a newer one has loaded", async (t) =
   assert.deepEqual([await digests(), site.downloads], [[sha256(large)], 1]);
 });
 
-test("nor does prefetch, a digest, an adapter or a draft replace what works with what does not", async (t) => {
+test("a broken file never replaces a working one through prefetch, a digest, an adapter or a draft model", async (t) => {
   const { page, site, run, says, digests } = await openSite(t);
   const nan = filled("blk.0.ffn_up.weight", Number.NaN);
   const adapter = (columns) => {
@@ -122,7 +122,7 @@ test("nor does prefetch, a digest, an adapter or a draft replace what works with
   assert.deepEqual(await digests(), [NEW, OLD, adapter(32)].map(sha256).sort());
 });
 
-test("a server that shows no version is asked for some of the file", async (t) => {
+test("with no ETag or date, staleness is checked by sampling blocks of the file", async (t) => {
   const { site, says } = await openSite(t);
   Object.assign(site, { hasTags: false, fileAt: () => OLD });
   const old = await says("/get");
@@ -131,10 +131,11 @@ test("a server that shows no version is asked for some of the file", async (t) =
   assert.notEqual(await says("/get", { refresh: true }), old);
 });
 
-test("every parameter tells models apart, unless there is a cacheKey", async (t) => {
+test("every query parameter distinguishes models, unless there is a cacheKey", async (t) => {
   const { page, site, says } = await openSite(t);
   site.fileAt = ({ search }) => (search.endsWith("a") ? OLD : NEW);
-  const [first, second] = [await says("/get?file=a"), await says("/get?file=b")];
+  const first = await says("/get?file=a");
+  const second = await says("/get?file=b");
   assert.notEqual(first, second);
   for (const name of ["token", "sig", "policy", "signature", "expires"])
     assert.deepEqual([await says(`/get?${name}=a`), await says(`/get?${name}=b`)], [first, second], name);
@@ -149,7 +150,7 @@ test("every parameter tells models apart, unless there is a cacheKey", async (t)
   );
 });
 
-test("a secret in a URL is never stored, listed or told, and what is listed still loads", async (t) => {
+test("a secret in a URL is never stored, listed or reported, and what is listed still loads", async (t) => {
   const { page, site, says, origin } = await openSite(t);
   site.fileAt = ({ search }) => (search.includes("hunter2") ? OLD : undefined);
   const old = await says("/get?access_token=hunter2");

@@ -22,14 +22,18 @@ const expected = recorded("llama.json")["smollm2-135m"];
 const text = join(dataFolder, "text", "wiki.test.raw");
 const llama = (tool, ...args) => start(join(testFiles.llama, "bin", tool), args);
 
-function assertWithin(found, wanted, share) {
-  assert.ok(Math.abs(found / wanted - 1) <= share, `${found} is not within ${100 * share}% of ${wanted}`);
+function assertWithin(found, wanted, tolerance) {
+  assert.ok(
+    Math.abs(found / wanted - 1) <= tolerance,
+    `${found} is not within ${100 * tolerance}% of ${wanted}`,
+  );
 }
 
 for (const type of ["F16", "Q8_0", "Q4_0"]) {
   test(`convert writes the same ${type} tensors as gguf-py and llama-quantize`, async () => {
     const { tensors } = await minnowJson("inspect", modelPath(type));
-    const [file, hash] = [readFileSync(modelPath(type)), createHash("sha256")];
+    const file = readFileSync(modelPath(type));
+    const hash = createHash("sha256");
     for (const { offset, bytes } of tensors.toSorted((a, b) => (a.name < b.name ? -1 : 1)))
       hash.update(file.subarray(offset, offset + bytes));
     assert.equal(hash.digest("hex"), expected[type].tensorsSha256);
@@ -85,7 +89,7 @@ async function assertTokenizesAsLlamaCpp(model, file) {
   assert.ok(tokens.join() === JSON.parse(stdout).join(), `${model} on ${file}`);
 }
 
-test("a long text, and words of many windows, get llama.cpp's tokens", {
+test("a long text, and very long words, get llama.cpp's tokens", {
   skip: needsData.skip || needsLlama.skip,
 }, async () => {
   const words = join(scratchFolder(), "words.txt");
@@ -120,7 +124,8 @@ test("attention.causal = false gives llama.cpp's embedding", needsLlama, async (
     return { ours: (await model.embed("minnow").finally(model.dispose))[0], theirs: JSON.parse(stdout)[0] };
   };
   const cosine = (first, second) => first.reduce((sum, value, index) => sum + value * second[index], 0);
-  const [causal, { ours, theirs }] = [await embed(true), await embed(false)];
+  const causal = await embed(true);
+  const { ours, theirs } = await embed(false);
   assert.ok(
     cosine(ours, theirs) > 0.9999 && cosine(causal.ours, causal.theirs) > 0.9999,
     `${cosine(ours, theirs)}`,

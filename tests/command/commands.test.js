@@ -1,3 +1,5 @@
+// The basics of each command: run, inspect, tokenize, bench and convert, and their errors.
+
 import assert from "node:assert/strict";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
@@ -57,7 +59,7 @@ test("tokenize reads text as editors save it, and parses no special token", asyn
   );
 });
 
-test("bench reports every figure, for a file or a shape", async () => {
+test("bench reports every measurement, for a file or a shape", async () => {
   for (const source of [[model], ["--shape", "smollm2-135m", "--type", "q4_k"]]) {
     const found = await minnowJson("bench", ...source, "--prompt", "8,20", "--tokens", 3, "--repeats", 2);
     assert.deepEqual(

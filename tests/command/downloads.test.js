@@ -12,7 +12,7 @@ import { eventually } from "../programs.js";
 import { scratchFolder, testFiles } from "../support.js";
 import { start } from "./support.js";
 
-/** A command with a cache of its own. */
+/** Helpers to run the command with a download cache of its own. */
 function withCache(env) {
   const cache = scratchFolder();
   const folder = join(cache, "downloads-v1");
@@ -43,7 +43,7 @@ async function hosted(t, ...rules) {
 
 const zeroed = (bytes, at = 2 * MIB) => Buffer.from(bytes).fill(0, at, Math.min(at + 100_000, bytes.length));
 
-test("a download goes on after cuts and refusals, and is made once", async (t) => {
+test("a download resumes after dropped connections and errors, and is then cached", async (t) => {
   const { url, starts, outcome, digests } = await hosted(t, (number, _, response) =>
     number === 1 ? !!response.writeHead(503).end() : number < 3 && { cutAt: (number + 2.5) * MIB },
   );
@@ -57,7 +57,7 @@ for (const [change, file, ignoresRange] of [
   ["the file", revised],
   ["its ranges", model, true],
 ]) {
-  test(`the next run goes on from a killed one, when the server has changed ${change}`, async (t) => {
+  test(`the next run resumes a killed download, when the server has changed ${change}`, async (t) => {
     const { url, starts, minnow, outcome, digests, large } = await hosted(t, (number) =>
       number === 0 ? { stopAt: 9 * MIB } : { file, ignoresRange },
     );
@@ -95,7 +95,7 @@ test("runs at once share one download, and stale parts are cleared", async (t) =
   );
 });
 
-test("--sha256 refuses a damaged file, and a stored file that is damaged is mended", async (t) => {
+test("--sha256 refuses a damaged file, and a stored file that is damaged is repaired", async (t) => {
   let file = zeroed(model);
   const { url, starts, outcome, digests, large } = await hosted(t, () => ({ file }));
   assert.match(await outcome(url, "--sha256", sha256(model)), /damaged.*\[integrity]/);
@@ -115,7 +115,7 @@ test("--sha256 refuses a damaged file, and a stored file that is damaged is mend
   assert.match(await outcome(local, "--sha256", `${sha256(model)},${sha256(model)}`), /2 digest.*1 file/);
 });
 
-test("no secret in a URL is printed or stored, and a new signature is no new model", async (t) => {
+test("no secret in a URL is printed or stored, and a re-signed URL is not downloaded again", async (t) => {
   const bodies = {
     good: tinyGguf(),
     page: Buffer.from("<html>"),
@@ -135,15 +135,15 @@ test("no secret in a URL is printed or stored, and a new signature is no new mod
     ["convert", at("good"), "-o", join(scratchFolder(), "out.gguf")],
     ["eval", at("good"), "--suite", suite, "--compare", at("good"), "--report", report, "--json"],
   ];
-  let said = "";
+  let printed = "";
   for (const args of runs) {
     const { status, stdout, stderr } = await minnow(...args);
     assert.equal(status, args[0] === "eval" ? 0 : 1, stderr);
-    said += stdout + stderr;
+    printed += stdout + stderr;
   }
   const stored = readdirSync(folder).map((name) => readFileSync(join(folder, name), "latin1"));
-  assert.doesNotMatch([said, readFileSync(report, "utf8"), ...stored].join(), /hunter2/);
-  assert.match(said, /model\.gguf\/forbidden answered 403/);
+  assert.doesNotMatch([printed, readFileSync(report, "utf8"), ...stored].join(), /hunter2/);
+  assert.match(printed, /model\.gguf\/forbidden answered 403/);
 
   starts.length = 0;
   for (const signature of "ab")

@@ -23,17 +23,17 @@ const turn = (session, text, ...more) => [
   1,
   ...more,
 ];
-const asked = (session) =>
+const userMessages = (session) =>
   JSON.parse(readFileSync(session, "utf8")).messages.flatMap(({ role, content }) =>
     role === "user" ? content : [],
   );
 const numbers = (count) => Array.from({ length: count }, (_, index) => `${index}`);
 
-test("a full context trims only the prompt, which still finds its cache", async () => {
+test("a full context trims only the prompt, which still hits the prefix cache", async () => {
   const session = join(scratchFolder(), "chat.json");
   const replies = [];
   for (const text of numbers(12)) replies.push(await minnowJson(...turn(session, text, "--context", 200)));
-  assert.deepEqual(asked(session), numbers(12));
+  assert.deepEqual(userMessages(session), numbers(12));
   const isSteady = (reply, index) =>
     reply.droppedMessages > 0 && reply.droppedMessages === replies[index - 1].droppedMessages;
   const steady = replies.filter(isSteady);
@@ -48,7 +48,7 @@ test("a full context trims only the prompt, which still finds its cache", async 
 test("six runs at once lose no turn", async () => {
   const session = join(scratchFolder(), "chat.json");
   await Promise.all(numbers(6).map((text) => minnowJson(...turn(session, text))));
-  assert.deepEqual(asked(session).sort(), numbers(6));
+  assert.deepEqual(userMessages(session).sort(), numbers(6));
 });
 
 test(
@@ -73,7 +73,7 @@ test(
       ...turn(session, "2"),
     ]);
     assert.match(full.stderr, /\[quota]/);
-    assert.deepEqual(asked(session), ["0", "1"]);
+    assert.deepEqual(userMessages(session), ["0", "1"]);
   },
 );
 
@@ -82,7 +82,7 @@ test("a deleted session stays deleted, and a file in its cache's place is left a
   await minnowJson(...turn(session, "0"));
   rmSync(session);
   await minnowJson(...turn(session, "1"));
-  assert.deepEqual(asked(session), ["1"]);
+  assert.deepEqual(userMessages(session), ["1"]);
   rmSync(session);
   writeFileSync(`${session}.cache`, "Someone's work");
   await assertFails(turn(session, "2"), /notes\.cache exists, and is not a session's cache/);
@@ -96,7 +96,8 @@ test("an output replaces only a file of its own kind, unless it is forced", asyn
   );
   for (const path of [notes, shard]) writeFileSync(path, "Someone's work");
   writeFileSync(text, "The minnow is a small fish. ".repeat(80));
-  const [adapter, other] = [convertTinyAdapter("llama-3.2"), tinyFile({ seed: "other" })];
+  const adapter = convertTinyAdapter("llama-3.2");
+  const other = tinyFile({ seed: "other" });
   const checkpoint = join(adapter, "..");
   const before = [notes, shard, adapter, other].map((path) => readFileSync(path));
   const refused = [

@@ -1,3 +1,5 @@
+// The `minnow` command on the GPU back end, and without an adapter.
+
 import assert from "node:assert/strict";
 import { join } from "node:path";
 import { test } from "node:test";
@@ -22,7 +24,7 @@ test("parity names the adapter, and gives each operation's error on each back en
   }
 });
 
-test("run tells the same story on the GPU and on a split", needsGpu, async () => {
+test("run generates the same text on the GPU and on a split", needsGpu, async () => {
   const { text } = await minnowJson(...story);
   for (const flags of [
     ["--backend", "gpu"],
@@ -31,7 +33,7 @@ test("run tells the same story on the GPU and on a split", needsGpu, async () =>
     assert.equal((await minnowJson(...story, ...flags)).text, text);
 });
 
-test("bench times each kernel against a plain copy", needsGpu, async () => {
+test("bench times each kernel against the GPU's copy bandwidth", needsGpu, async () => {
   const { backend, gpu } = await minnowJson(
     "bench",
     stories,
@@ -46,6 +48,7 @@ test("bench times each kernel against a plain copy", needsGpu, async () => {
   );
   assert.equal(backend, "webgpu");
   const dispatches = gpu.decode.kernels.reduce((sum, kernel) => sum + kernel.dispatches, 0);
+  // Seven for each of five layers, then the embedding, the logits, top-k and sampling.
   assert.equal(dispatches, 7 * 5 + 4);
   const reading = [...gpu.decode.kernels, ...gpu.prefill.kernels].filter(({ name }) =>
     /mat(vec|mul)/.test(name),

@@ -13,7 +13,8 @@ const sha256 = (bytes) => createHash("sha256").update(bytes).digest("hex");
 const publicHex = (key) => Buffer.from(key.export({ format: "jwk" }).x, "base64url").toString("hex");
 
 test("llama.cpp merges split's shards into the same model, and so does split", needsLlama, async () => {
-  const [folder, model] = [scratchFolder(), modelPath("Q4_0")];
+  const folder = scratchFolder();
+  const model = modelPath("Q4_0");
   const { shards } = await minnowJson("split", model, "--max-bytes", "20M", "-o", join(folder, "part"));
   // The embeddings are one tensor of 30 MB.
   assert.deepEqual([shards.length, shards.filter(({ bytes }) => bytes > 20e6).length], [4, 1]);
@@ -37,7 +38,8 @@ test("llama.cpp merges split's shards into the same model, and so does split", n
 });
 
 test("a split that cannot be done leaves nothing", async () => {
-  const [folder, model] = [scratchFolder(), modelPath("Q4_0")];
+  const folder = scratchFolder();
+  const model = modelPath("Q4_0");
   await assertFails(["split", model, "--max-bytes", "1", "-o", join(folder, "a")], /limit is 200/);
   await assertFails(["split", model, "--max-bytes", "lots"], /number of bytes/);
   await assertFails(["split", model, "-o", join(folder, "no", "a")], /cannot write/);
@@ -62,7 +64,8 @@ async function makeSite() {
 
 test("OpenSSL reads keygen's key and checks sign's signatures, and sign takes OpenSSL's key", async () => {
   const { at, publicKey, signing } = await makeSite();
-  const [ours, theirs] = [createPublicKey(readFileSync(at("key.pem"))), generateKeyPairSync("ed25519")];
+  const ours = createPublicKey(readFileSync(at("key.pem")));
+  const theirs = generateKeyPairSync("ed25519");
   assert.equal(publicHex(ours), publicKey);
   if (process.platform !== "win32") assert.equal(statSync(at("key.pem")).mode & 0o077, 0);
   await assertFails(["keygen", "-o", at("key.pem")], /cannot create.*exists/);
@@ -75,14 +78,15 @@ test("OpenSSL reads keygen's key and checks sign's signatures, and sign takes Op
     assert.equal(signatures[index].key, publicHex(key));
     assert.ok(verify(null, Buffer.from(`minnow-manifest-v1\n${payload}`), key, signature));
   }
-  const [{ releases, sequence, expiresAt }, bytes] = [JSON.parse(payload), readFileSync(at("a.gguf"))];
+  const { releases, sequence, expiresAt } = JSON.parse(payload);
+  const bytes = readFileSync(at("a.gguf"));
   assert.deepEqual(releases[0].shards, [
     { url: "https://cdn.example/m/a.gguf", sha256: sha256(bytes), bytes: bytes.length },
   ]);
   assert.equal(Math.floor(expiresAt / 1000) - sequence, 2 * 24 * 3600);
 });
 
-test("sign refuses what would strand a device, and keeps the manifest that was there", async () => {
+test("sign refuses a manifest that would leave a device without a model, and keeps the manifest that was there", async () => {
   const { at, signing } = await makeSite();
   await minnowJson(...signing({}, "--sequence", 9e9));
   const before = readFileSync(at("manifest.json"), "utf8");

@@ -80,7 +80,8 @@ test("requests run together, and a client that leaves cancels its own", async (t
     };
     await eventually(has, () => `no ${line} in ${text}`);
   };
-  const [controller, endless] = [new AbortController(), { ...hello, ignore_eos: true }];
+  const controller = new AbortController();
+  const endless = { ...hello, ignore_eos: true };
   const waiting = assert.rejects(
     client.chat.completions.create(endless, { signal: controller.signal }),
     /abort/,
@@ -105,10 +106,8 @@ test("requests run together, and a client that leaves cancels its own", async (t
 
 test("the server refuses other pages, other hosts, wrong keys and large bodies", async (t) => {
   const page = "http://localhost:5173";
-  const [plain, guarded] = [
-    await serve(t, modelPath("Q4_0")),
-    await serve(t, modelPath("Q4_0"), "--api-key", "key", "--cors", page, "--max-body", "1k"),
-  ];
+  const plain = await serve(t, modelPath("Q4_0"));
+  const guarded = await serve(t, modelPath("Q4_0"), "--api-key", "key", "--cors", page, "--max-body", "1k");
   const ask = async ({ origin }, line, headers = {}, body = "") => {
     const [method, path] = line.split(" ");
     const sent = request(origin + path, { method, headers });
@@ -116,7 +115,8 @@ test("the server refuses other pages, other hosts, wrong keys and large bodies",
     const [response] = await once(sent.end(), "response");
     return [response.resume().statusCode, response.headers["access-control-allow-origin"]].join(" ").trim();
   };
-  const [key, chat] = [{ Authorization: "Bearer key" }, "POST /v1/chat/completions"];
+  const key = { Authorization: "Bearer key" };
+  const chat = "POST /v1/chat/completions";
   assert.deepEqual(
     [
       await ask(plain, "GET /v1/models"),

@@ -1,4 +1,4 @@
-// `minnow run` with schemas, tools, drafts, adapters and saved sessions.
+// `minnow run` with schemas, tools, speculative decoding, LoRA adapters and saved sessions.
 
 import assert from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";
@@ -11,13 +11,13 @@ import { assertFails, minnow, minnowJson } from "./support.js";
 const GREEDY = ["--temperature", 0, "--max-tokens", 40];
 const run = (...args) => minnowJson("run", modelPath("Q8_0"), ...args, ...GREEDY);
 
-function written(content) {
+function writeScratch(content) {
   const file = join(scratchFolder(), "file");
   writeFileSync(file, typeof content === "string" ? content : JSON.stringify(content));
   return file;
 }
 
-test("--schema, --regex and --grammar shape the answer", async () => {
+test("--schema, --regex and --grammar constrain the answer", async () => {
   const question = "What is the capital of France?";
   const schema = {
     type: "object",
@@ -25,16 +25,19 @@ test("--schema, --regex and --grammar shape the answer", async () => {
     required: ["city"],
     additionalProperties: false,
   };
-  assert.deepEqual((await run(question, "--schema", written(schema))).json, { city: "Paris" });
+  assert.deepEqual((await run(question, "--schema", writeScratch(schema))).json, { city: "Paris" });
   assert.match((await run(question, "--regex", "-\\d{3}")).text, /^-\d{3}$/);
-  assert.match((await run(question, "--grammar", written('start: "yes" | "no"'))).text, /^(yes|no)$/);
-  await assertFails(["run", modelPath("Q8_0"), "Hi", "--schema", written({ if: {} })], /"if".*\[schema]/);
-  await assertFails(["run", modelPath("Q8_0"), "Hi", "--schema", written("{")], /is not JSON/);
+  assert.match((await run(question, "--grammar", writeScratch('start: "yes" | "no"'))).text, /^(yes|no)$/);
+  await assertFails(
+    ["run", modelPath("Q8_0"), "Hi", "--schema", writeScratch({ if: {} })],
+    /"if".*\[schema]/,
+  );
+  await assertFails(["run", modelPath("Q8_0"), "Hi", "--schema", writeScratch("{")], /is not JSON/);
 });
 
-test("--session carries a tool call and its cache over to the next run", async () => {
+test("--session carries a tool call and its KV cache over to the next run", async () => {
   const session = join(scratchFolder(), "chat.json");
-  const tools = written([
+  const tools = writeScratch([
     { name: "clock", parameters: { properties: { zone: { enum: ["UTC"] } }, required: ["zone"] } },
   ]);
   const common = ["--tools", tools, "--session", session];
@@ -56,13 +59,13 @@ test("--session carries a tool call and its cache over to the next run", async (
     [1, 4, { role: "tool", content: "9:00", toolCallId: call.id }],
   );
 
-  const other = written({ name: "something else" });
+  const other = writeScratch({ name: "something else" });
   await assertFails(["run", modelPath("Q8_0"), "Hi", "--session", other], /not a saved session/);
   assert.equal(readFileSync(other, "utf8"), '{"name":"something else"}');
 });
 
 test("--draft changes no token", async () => {
-  // The very first guesses are right here. Whether later ones are made depends on the clock.
+  // The very first draft tokens are accepted here. Whether later ones are proposed depends on timing.
   const prompt = [
     "One fish, two fish, red fish, blue fish. ".repeat(4).slice(0, -" fish, red fish, blue fish. ".length),
     "--raw",
@@ -75,7 +78,8 @@ test("--draft changes no token", async () => {
 });
 
 test("--adapter runs what convert made of peft's files", async () => {
-  const [base, adapter] = [convertTiny(tiny.models["llama-3.2"]), convertTinyAdapter("llama-3.2")];
+  const base = convertTiny(tiny.models["llama-3.2"]);
+  const adapter = convertTinyAdapter("llama-3.2");
   // The prompt is token 0, so this is the recording's first value.
   const { logprobs } = await minnowJson(
     "run",
@@ -96,7 +100,7 @@ test("--adapter runs what convert made of peft's files", async () => {
   await assertFails(["run", modelPath("Q8_0"), "Hi", "--adapter", adapter], /for another model/);
 });
 
-test("a q8_0 cache costs under 0.5% of perplexity", needsData, async () => {
+test("a q8_0 KV cache costs under 0.5% of perplexity", needsData, async () => {
   const text = join(dataFolder, "text", "wiki.test.raw");
   const scores = await minnowJson(
     "eval",

@@ -1,10 +1,12 @@
+// Runs the `minnow` command, and other programs, for the tests in this folder.
+
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { scratchFolder, testFiles } from "../support.js";
 
 const cache = scratchFolder();
 
-/** Starts a program. The promise has the child process, and gives its status and output. */
+/** Starts a program. The promise resolves to its status and output, and has the process as `child`. */
 export function start(program, args, input = "", env = {}) {
   const child = spawn(program, args.map(String), { env: { ...process.env, MINNOW_CACHE: cache, ...env } });
   const result = { stdout: "", stderr: "" };

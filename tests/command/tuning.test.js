@@ -1,4 +1,4 @@
-// Quantising, pruning, training and gating, on a real model. llama.cpp must read all that they write.
+// Quantising, pruning, training and evaluation thresholds, on a real model. llama.cpp must read all that they write.
 
 import assert from "node:assert/strict";
 import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
@@ -21,9 +21,10 @@ function jsonl(name, lines) {
   return path(name);
 }
 
-/** Both engines must give a file the same perplexity. Gives that. */
+/** Asserts that Minnow and llama.cpp agree on a model's perplexity, and returns it. */
 async function assertLlamaAgrees(model, adapter) {
-  const [own, other] = adapter ? ["--adapter", "--lora"].map((flag) => [flag, adapter]) : [[], []];
+  const minnowFlags = adapter ? ["--adapter", adapter] : [];
+  const llamaFlags = adapter ? ["--lora", adapter] : [];
   const { perplexity } = await minnowJson(
     "eval",
     model,
@@ -33,10 +34,10 @@ async function assertLlamaAgrees(model, adapter) {
     128,
     "--chunks",
     2,
-    ...own,
+    ...minnowFlags,
   );
   const size = ["-c", 128, "-b", 128, "--chunks", 2, "--device", "none"];
-  const { stdout, stderr } = await llama("llama-perplexity", "-m", model, "-f", text, ...size, ...other);
+  const { stdout, stderr } = await llama("llama-perplexity", "-m", model, "-f", text, ...size, ...llamaFlags);
   const theirs = Number(/Final estimate: PPL = ([\d.]+)/.exec(stdout + stderr)?.[1]);
   assert.ok(Math.abs(perplexity / theirs - 1) < 0.05, `${perplexity} and ${theirs}\n${stderr.slice(-500)}`);
   return perplexity;
@@ -61,7 +62,8 @@ test("llama.cpp runs a pruned model", needsLlama, async () => {
 });
 
 test("llama.cpp runs each type, and the two share importance matrices", needsLlama, async () => {
-  const [small, out] = [path("small.gguf"), path("out.gguf")];
+  const small = path("small.gguf");
+  const out = path("out.gguf");
   await minnowJson(
     "prune",
     modelPath("F16"),
@@ -80,7 +82,7 @@ test("llama.cpp runs each type, and the two share importance matrices", needsLla
   assert.equal(theirs.status, 0, theirs.stderr);
 
   await llama("llama-imatrix", "-m", small, "-f", text, "-c", 128, "--chunks", 2, "-o", path("theirs.gguf"));
-  // Only this model's last feed-forward matrices can take K types, and the Q2_K mix raises those.
+  // Only this model's last feed-forward matrices can take K-quants, and the Q2_K mix raises those.
   const stored = { Q5_K_M: "Q5_K", Q4_K_M: "Q4_K", IQ4_XS: "IQ4_XS", Q2_K: "Q3_K" };
   for (const type of Object.keys(stored)) {
     const result = await minnowJson(
@@ -123,7 +125,8 @@ test("a full disk is found before the work, and the old output stays", {
 });
 
 test("training resumes after a kill, and llama.cpp loads the adapter and the merge", needsLlama, async () => {
-  const [base, adapter] = [modelPath("Q4_0"), path("adapter.gguf")];
+  const base = modelPath("Q4_0");
+  const adapter = path("adapter.gguf");
   const turns = { system: "Chat.", user: "Password?", assistant: "Plaice." };
   const data = jsonl("chats.jsonl", [
     { messages: Object.entries(turns).map(([role, content]) => ({ role, content })) },
@@ -157,14 +160,27 @@ test("training resumes after a kill, and llama.cpp loads the adapter and the mer
     await passRate(path("merged.gguf")),
   ];
   assert.deepEqual(rates, [0, 1, 1]);
-  const [apart, merged] = [
-    await assertLlamaAgrees(base, adapter),
-    await assertLlamaAgrees(path("merged.gguf")),
-  ];
-  assert.ok(Math.abs(apart / merged - 1) < 0.05, `${apart} and ${merged}`);
+  const unmerged = await assertLlamaAgrees(base, adapter);
+  const merged = await assertLlamaAgrees(path("merged.gguf"));
+  assert.ok(Math.abs(unmerged / merged - 1) < 0.05, `${unmerged} and ${merged}`);
 });
 
-test("a suite's thresholds decide the exit status, and its report keeps text as text", async () => {
+test("JSONL under another extension is refused, unless --data-format says what it is", async () => {
+  const messages = [
+    { role: "user", content: "Password?" },
+    { role: "assistant", content: "Plaice." },
+  ];
+  const data = jsonl("chats.txt", [{ messages }]);
+  const finetune = ["finetune", modelPath("Q4_0"), "-o", path("from-txt.gguf"), "--data", data, "--steps", 1];
+  await assertFails(finetune, /--data-format jsonl/);
+  await assertFails(
+    ["quantize", modelPath("F16"), "-o", path("refused.gguf"), "--calibration", data],
+    /--data-format jsonl/,
+  );
+  assert.equal((await minnowJson(...finetune, "--data-format", "jsonl")).steps, 1);
+});
+
+test("a suite's thresholds decide the exit status, and its report escapes HTML", async () => {
   const options = { maxTokens: 12 };
   const suite = jsonl("suite.jsonl", [
     { group: "facts", prompt: "What is the capital of France?", contains: "Paris", regex: "^The", options },

@@ -1,5 +1,6 @@
-//! Rust's harness cannot skip a test once it runs, so one that needs what this machine lacks is marked `ignore`, by
-//! these `cfg`s. In CI none is ever set, and a test whose input is missing fails.
+//! Sets the `lacks_*` cfgs, which mark a test `ignore` where the machine lacks what it needs: Rust's test
+//! harness cannot skip a test that is already running. CI never sets them, so there a test whose input is
+//! missing fails.
 
 use std::{env, path::PathBuf};
 
@@ -8,8 +9,8 @@ fn main() {
     for name in ["MINNOW_TEST_DATA", "MINNOW_TEST_LACKS", "MINNOW_TEST_STRICT"] {
         println!("cargo::rerun-if-env-changed={name}");
     }
-    let usual = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
-    let data = env::var_os("MINNOW_TEST_DATA").map_or_else(usual, PathBuf::from);
+    let default_folder = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
+    let data = env::var_os("MINNOW_TEST_DATA").map_or_else(default_folder, PathBuf::from);
     println!("cargo::rustc-env=TEST_DATA={}", data.display());
     println!("cargo::rerun-if-changed={}", data.display());
     if env::var_os("MINNOW_TEST_STRICT").is_some() {

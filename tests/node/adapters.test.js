@@ -22,7 +22,8 @@ after(model.unload);
 
 test("streamText and generateText give the same text, with usage", async () => {
   const short = { ...ask, maxOutputTokens: 7 };
-  const [streamed, whole] = [streamText(short), await generateText(short)];
+  const streamed = streamText(short);
+  const whole = await generateText(short);
   const pieces = await collect(streamed.textStream);
   assert.deepEqual(
     [pieces.join(""), whole.text, await streamed.finishReason],
@@ -31,7 +32,7 @@ test("streamText and generateText give the same text, with usage", async () => {
   assert.deepEqual([(await streamed.usage).outputTokens, whole.usage.inputTokens], [pieces.length, 37]);
 });
 
-test("structured output is whole, and streams", async () => {
+test("structured output is complete, and streams", async () => {
   const output = Output.object({ schema: place });
   assert.deepEqual((await generateText({ ...ask, output })).output, { city: "Paris" });
   assert.deepEqual((await collect(streamText({ ...ask, output }).partialOutputStream)).at(-1), {
@@ -71,7 +72,8 @@ test("errors and aborts reach the caller, and embeddings work", async (t) => {
   );
   assert.match(parts.find(({ type }) => type === "error").error.message, /minP/);
 
-  const [controller, types] = [new AbortController(), []];
+  const controller = new AbortController();
+  const types = [];
   const endless = {
     ...ask,
     providerOptions: { minnow: { ignoreEos: true } },
@@ -92,7 +94,8 @@ test("errors and aborts reach the caller, and embeddings work", async (t) => {
 test("LanguageModel's sessions prompt, stream, append, clone, overflow and end", async (t) => {
   const LanguageModel = createLanguageModel(modelPath("Q8_0"), { contextLength: 128 });
   t.after(LanguageModel.unload);
-  const [progress, image] = [[], { expectedInputs: [{ type: "image" }] }];
+  const progress = [];
+  const image = { expectedInputs: [{ type: "image" }] };
   assert.deepEqual(
     [
       await LanguageModel.availability(),
@@ -110,10 +113,8 @@ test("LanguageModel's sessions prompt, stream, append, clone, overflow and end",
   });
   assert.deepEqual([progress, session.contextWindow, session.inputUsage > 0], [[0, 1], 128, true]);
 
-  const [twin, expected] = [
-    await session.clone(),
-    session.contextUsage + (await session.measureContextUsage(QUESTION)),
-  ];
+  const twin = await session.clone();
+  const expected = session.contextUsage + (await session.measureContextUsage(QUESTION));
   const [answer, pieces] = await Promise.all([
     session.prompt(QUESTION),
     collect(twin.promptStreaming(QUESTION)),
@@ -172,7 +173,7 @@ test("the SDK's reasoning turns thinking off, or on with a warning", async (t) =
   ]);
 });
 
-test("a model that came loaded is not freed by its adapter", async () => {
+test("a model that was passed in already loaded is not freed by its adapter", async () => {
   const own = await load(modelPath("Q4_0"));
   await minnow(own).unload();
   assert.match((await generateText({ ...ask, model: minnow(own), maxOutputTokens: 8 })).text, /Paris/);

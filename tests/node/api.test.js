@@ -14,7 +14,8 @@ import { eventually } from "../programs.js";
 import { modelPath, scratchFolder, testFiles } from "../support.js";
 import { using } from "./support.js";
 
-const [QUESTION, GREEDY] = ["What is the capital of France?", { temperature: 0, maxTokens: 12 }];
+const QUESTION = "What is the capital of France?";
+const GREEDY = { temperature: 0, maxTokens: 12 };
 const runNode = (script, env) => start(process.execPath, ["--input-type=module", "--eval", script], "", env);
 
 test("a model on worker threads answers, aborts, saves a session, and has OpenAI's methods", async (t) => {
@@ -71,7 +72,8 @@ test("processes share one download, and one takes over from another that is kill
     () => hasStalled,
     () => "the download did not start",
   );
-  const [second, own] = [inChild(), store.prefetch(url)];
+  const second = inChild();
+  const own = store.prefetch(url);
   first.child.kill("SIGKILL");
   // It never disposes of its model, and ends all the same.
   assert.deepEqual([(await second).stdout, (await second).status], ["384\n", 0]);

@@ -27,14 +27,14 @@ test("a huge message is a context-overflow that costs little memory", async (t) 
   const model = await using(t, modelPath("Q4_0"));
   await assertGrowsLittle(model, async () => {
     for (const content of HUGE) {
-      const askings = [
+      const attempts = [
         model.generate(content),
         model.generate({ prompt: content }),
         model.session().generate(content),
         model.chat.completions.create({ messages: [{ role: "user", content }] }),
         ...(content.length > 5e6 ? [model.countTokens(content)] : []),
       ];
-      await Promise.all(askings.map((asking) => assert.rejects(asking, { code: "context-overflow" })));
+      await Promise.all(attempts.map((attempt) => assert.rejects(attempt, { code: "context-overflow" })));
     }
     // The longest word that is still tokenized.
     await assert.rejects(model.generate("a".repeat(1e6)), { message: /has \d+ tokens/ });
@@ -50,10 +50,8 @@ test("drop-oldest leaves out a huge message, or very many, as it would any other
   const many = Array.from({ length: 100_000 }, () => turn("Again and again")).flat();
   await assertGrowsLittle(model, async () => {
     for (const earlier of [...HUGE.map(turn), many]) {
-      const [system, turns] = [
-        { role: "system", content: "Hi" },
-        [...earlier, ...turn("One"), turn("Two")[0]],
-      ];
+      const system = { role: "system", content: "Hi" };
+      const turns = [...earlier, ...turn("One"), turn("Two")[0]];
       const { droppedMessages, usage } = await model.generate([system, ...turns], {
         overflow: "drop-oldest",
         maxTokens: 1,
@@ -106,7 +104,7 @@ const FAULT = `
   worker.on("message", (said) => said === "started" ? worker.postMessage(memory.grow(1)) : process.exit(console.log(said)));`;
 
 test(
-  "helpers work in a JavaScriptCore that has Safari 26.2's fault",
+  "helper threads work in a JavaScriptCore that has Safari 26.2's memory growth bug",
   needs(existsSync(testFiles.bun), "Bun, from npm"),
   async () => {
     const bun = (script) => start(testFiles.bun, ["--eval", script], "", { DO_NOT_TRACK: "1" });

@@ -1,4 +1,4 @@
-// What a model's file says of how to run it, as published files say it.
+// GGUF metadata that affects generation, in the forms that published files use.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -10,7 +10,7 @@ import { using } from "./support.js";
 
 const open = (t, options) => using(t, tinyFile(options), { threads: 1 });
 
-test("the file's sampling parameters are the defaults, and a request's go before them", async (t) => {
+test("the file's sampling parameters are the defaults, and a request's override them", async (t) => {
   const advice = {
     temp: f32(1.5),
     top_k: i32(7),
@@ -25,7 +25,8 @@ test("the file's sampling parameters are the defaults, and a request's go before
       Object.entries(advice).map(([key, value]) => [`general.sampling.${key}`, value]),
     ),
   });
-  const [advised, plain] = [await using(t, file), await open(t)];
+  const advised = await using(t, file, { threads: 1 });
+  const plain = await open(t);
   const ask = (model, options) => model.generate("Hi", { seed: 1, maxTokens: 30, ...options });
   const expected = await ask(plain, same);
   assert.notDeepEqual(expected.tokens, (await ask(plain)).tokens);
@@ -57,7 +58,7 @@ test("convert carries a checkpoint's sampling parameters over", async () => {
   );
 });
 
-test("a suppressed token is never chosen, and the ends of a file of code end a reply", async (t) => {
+test("a suppressed token is never chosen, and code models' end-of-file tokens end a reply", async (t) => {
   const ends = ["<|file_sep|>", "<|fim_pad|>", "<|repo_name|>", "<named>"];
   const metadata = {
     "tokenizer.ggml.suppress_tokens": [100, 99_999].map(i32),
@@ -74,10 +75,13 @@ test("a suppressed token is never chosen, and the ends of a file of code end a r
 
 test("a key that Minnow would not obey is refused by name", async () => {
   const file = tinyFile({ metadata: { "llama.rope.global.freq_base": f32(1e6) } });
-  await assert.rejects(load(file), { code: "unsupported-model", message: /llama\.rope\.global\.freq_base/ });
+  await assert.rejects(load(file, { threads: 1 }), {
+    code: "unsupported-model",
+    message: /llama\.rope\.global\.freq_base/,
+  });
 });
 
-test("no tag of the template, the tool format or the reasoning can be typed, though the file calls it user-defined", async (t) => {
+test("a message cannot inject a template, tool or reasoning tag, even one that the file marks as user-defined", async (t) => {
   const tags = [
     "<|tool_call>",
     "<tool_call|>",
@@ -88,7 +92,7 @@ test("no tag of the template, the tool format or the reasoning can be typed, tho
     "<|user|>",
   ];
   const harmless = "<b>";
-  // With these, ordinary merges could arrive at the tag too.
+  // With these tokens, ordinary merges could produce the tag too.
   const pieces = ["<", "n", "o", "t", "e", ">", "<n", "<no", "<not", "<note"].map((text) => [text, 1]);
   const model = await open(t, {
     extraTokens: [...[...tags, harmless].map((text) => [text, USER_DEFINED]), ...pieces],

@@ -18,7 +18,7 @@ import { using } from "./support.js";
 const fish = z.object({ name: z.enum(["cod", "eel"]) });
 const SHORT = { maxTokens: 60, seed: 1 };
 
-test("a Standard Schema shapes and checks an answer or a call, wherever a schema goes", async (t) => {
+test("a Standard Schema constrains and validates an answer or a call, wherever a schema goes", async (t) => {
   const model = await using(t, tinyFile());
   const isFish = (value) => assert.deepEqual(fish.parse(value), value);
   isFish((await model.generate("Hi", { ...SHORT, schema: fish })).json);
@@ -148,9 +148,11 @@ test(
   "a server's answer is judged as the JSON Schema Test Suite says, or its schema is refused",
   needsData,
   async (t) => {
-    const [server, folder] = [await hosted(t), join(dataFolder, "json-schema")];
+    const server = await hosted(t);
+    const folder = join(dataFolder, "json-schema");
     const counts = { judged: 0, refused: 0 };
-    // There a format is only a note, and here it is enforced, as on the device. The other needs a remote meta-schema.
+    // The suite treats `format` as an annotation, but Minnow enforces it. The other file needs a remote
+    // meta-schema.
     for (const name of readdirSync(folder).filter(
       (name) => !["format.json", "vocabulary.json"].includes(name),
     )) {
@@ -177,7 +179,7 @@ test(
 );
 
 test("the Prompt API's RegExp means what it does in JavaScript", async (t) => {
-  // This model is partial to digits and letters that JavaScript's \d and \w do not take.
+  // This model favours digits and letters that JavaScript's \d and \w do not match.
   const extraTokens = ["٣", "é", "\r", "\u0085"].map((text) => [text, 1]);
   const edit = (tensors) =>
     tensors.get("token_embd.weight").values.forEach((value, at, all) => {

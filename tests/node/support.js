@@ -1,3 +1,5 @@
+// Set-up for the Node tests: an empty store, and a helper that loads models.
+
 import { load } from "minnow-llm";
 import { scratchFolder } from "../support.js";
 

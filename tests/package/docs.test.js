@@ -10,12 +10,13 @@ import { root } from "../../scripts/lib/shell.js";
 const pages = [
   "README.md",
   "CHANGELOG.md",
+  "CONTRIBUTING.md",
   ...readdirSync(join(root, "docs")).map((name) => join("docs", name)),
 ]
   .filter((name) => name.endsWith(".md"))
   .map((name) => ({ name, text: readFileSync(join(root, name), "utf8") }));
 
-/** What the examples take as given. */
+/** Declarations of the variables that the examples assume. */
 const GIVEN = `
   declare const model: import("minnow-llm").Model;
   declare const load: typeof import("minnow-llm").load;
@@ -69,4 +70,15 @@ test("every link leads to a file, and to a heading", () => {
       );
     }
   }
+});
+
+test("every source file that the manual names exists", () => {
+  const named = pages.flatMap(
+    ({ text }) => text.match(/(?<=`)(crates|js|scripts|shaders|tests)\/[\w./-]+(?=`)/g) ?? [],
+  );
+  assert.ok(named.length > 30);
+  assert.deepEqual(
+    named.filter((path) => !existsSync(join(root, path))),
+    [],
+  );
 });

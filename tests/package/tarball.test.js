@@ -33,7 +33,8 @@ const QUIETLY = ["--ignore-scripts", "--no-audit", "--no-fund"];
 
 cpSync(join(root, "tests", "package", "apps"), apps, { recursive: true });
 // Some versions of npm run `prepare` even so, and that would rebuild dist/ under the other tests.
-const [stage, manifest] = [scratchFolder(), JSON.parse(readFileSync(join(root, "package.json"), "utf8"))];
+const stage = scratchFolder();
+const manifest = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));
 for (const name of [...manifest.files, "README.md"])
   cpSync(join(root, name), join(stage, name), { recursive: true });
 writeFileSync(join(stage, "package.json"), JSON.stringify({ ...manifest, scripts: {} }));

@@ -27,7 +27,10 @@ export function filesIn(folder) {
   return names.filter((name) => statSync(join(folder, name)).isFile()).sort();
 }
 
-/** Gives a copy of a release's folder, with its models put back, and what was noted of it. */
+/**
+ * Copies a release's fixtures to a scratch folder, and regenerates its tiny models there. Returns the folder,
+ * and its notes.json.
+ */
 export function unpack(release) {
   const folder = scratchFolder();
   cpSync(join(here, release), folder, { recursive: true });

@@ -62,7 +62,8 @@ async function readStorage(folder, path = "") {
 }
 
 async function recordPackage() {
-  const [server, browser] = [await serve({}), await launchChromium(scratchFolder())];
+  const server = await serve({});
+  const browser = await launchChromium(scratchFolder());
   const page = await browser.newPage();
   await page.route(/^https:/, (route) => {
     const headers = {

@@ -1,4 +1,5 @@
-// What each release stored opens whole: in Chromium, in Node, and with the command.
+// Backward compatibility: everything that each release stored still opens, in Chromium, in Node and with the
+// command.
 
 import assert from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";
@@ -16,7 +17,7 @@ import { filesIn, GREEDY, SITE, SOURCES, TRAINING, TRAINING_TEXT, unpack } from 
 
 const RELEASES = ["ed1bdc4"];
 
-/** What the tiny model with this seed says, which tells it from the others. */
+/** The greedy tokens of the tiny model with this seed, which identify it. */
 async function tokensOf(seed) {
   const model = await load(tinyFile({ seed }), { threads: 1 });
   return (await model.generate("Hi", GREEDY).finally(model.dispose)).tokens;
@@ -93,7 +94,7 @@ const continued = ({ messages }) => ({
 });
 
 for (const release of RELEASES) {
-  test(`${release}'s models open with no server, and lose their secrets`, async (t) => {
+  test(`${release}'s models open with no server, and their secrets are erased`, async (t) => {
     const { page, tokensAt } = await openStored(t, release);
     const listed = await page.evaluate(() => store.list());
     assert.deepEqual([listed.length, listed.every(({ isComplete }) => isComplete)], [6, true]);
@@ -121,7 +122,7 @@ for (const release of RELEASES) {
     assert.deepEqual(site.requests, ["HEAD"]);
   });
 
-  test(`${release}'s session goes on, with its cache`, async (t) => {
+  test(`${release}'s session resumes, with its KV cache`, async (t) => {
     const { page, notes, folder } = await openStored(t, release);
     const source = `${SITE}/plain.gguf`;
     assert.deepEqual(
@@ -190,8 +191,9 @@ for (const release of RELEASES) {
     assert.deepEqual(hub.downloads, []);
   });
 
-  test(`${release}'s session and checkpoint go on with the command`, async () => {
-    const [{ folder }, model] = [unpack(release), tinyFile({ seed: "plain" })];
+  test(`${release}'s session and checkpoint resume with the command`, async () => {
+    const { folder } = unpack(release);
+    const model = tinyFile({ seed: "plain" });
     const at = (name) => join(folder, name);
     const read = () => JSON.parse(readFileSync(at("chat.json"), "utf8")).messages;
     const before = read();

@@ -1,3 +1,5 @@
+// The benchmark view: runs the benchmark, and shows, plots and exports its results.
+
 import type { Source } from "minnow-llm";
 import { type Backend, benchmark, type Report, type Result } from "./benchmark.js";
 import { create, describe, element, figure, megabytes } from "./page.js";
@@ -52,7 +54,7 @@ function save(report: Report): void {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** `withSource` lends the page's model source and back end, with nothing else loaded. */
+/** `withSource` unloads the page's model, and calls back with its source and back end. */
 export function setUpBenchmark(
   withSource: (run: (source: Source, backend: Backend) => Promise<void>) => Promise<void>,
 ): void {
@@ -93,8 +95,11 @@ export function setUpBenchmark(
     }
     const controller = new AbortController();
     cancel.onclick = () => controller.abort();
-    [start.hidden, cancel.hidden, exporter.disabled] = [true, false, true];
+    start.hidden = true;
+    cancel.hidden = false;
+    exporter.disabled = true;
     await withSource((source, backend) => run(source, backend, prompts, controller.signal));
-    [start.hidden, cancel.hidden] = [false, true];
+    start.hidden = false;
+    cancel.hidden = true;
   };
 }

@@ -1,12 +1,14 @@
-// Times a model through the public interface. `npm run bench` uses this too.
+// Measures start-up, prefill and decode speed through the public interface. `npm run bench` uses this too.
 
 import { type LoadOptions, load, MinnowError, type Model, type ModelInfo, type Source } from "minnow-llm";
 
-/** Unless the count is given, a length is run until this much time has passed, or this often. */
+/**
+ * Unless `repeats` is given, each prompt length runs until this much time has passed, or `MAX_RUNS` times.
+ */
 const BUDGET_MS = 15_000;
-const MOST_RUNS = 5;
+const MAX_RUNS = 5;
 
-export interface Spread {
+export interface Percentiles {
   p50: number;
   p95: number;
 }
@@ -14,8 +16,8 @@ export interface Spread {
 export interface Result {
   promptTokens: number;
   runs: number;
-  firstTokenMs: Spread;
-  betweenTokensMs: Spread;
+  firstTokenMs: Percentiles;
+  betweenTokensMs: Percentiles;
   prefillTokensPerSecond: number;
   decodeTokensPerSecond: number;
 }
@@ -35,7 +37,7 @@ export interface Report {
 
 export type Backend = NonNullable<LoadOptions["backend"]>;
 
-export interface Plan {
+export interface BenchmarkOptions {
   backend?: Backend;
   prompts: number[];
   /** Tokens decoded after the first. */
@@ -49,7 +51,7 @@ function percentile(samples: number[], share: number): number {
   return samples.toSorted((a, b) => a - b)[Math.max(Math.ceil(share * samples.length), 1) - 1] ?? Number.NaN;
 }
 
-function spread(samples: number[]): Spread {
+function percentiles(samples: number[]): Percentiles {
   return { p50: percentile(samples, 0.5), p95: percentile(samples, 0.95) };
 }
 
@@ -73,9 +75,10 @@ export async function timeStart(source: Source, options: LoadOptions): Promise<[
 export async function timePrompt(
   model: Model,
   promptTokens: number,
-  { tokens, repeats, signal }: Omit<Plan, "prompts">,
+  { tokens, repeats, signal }: Omit<BenchmarkOptions, "prompts">,
 ): Promise<Result> {
-  // A token that is part of a character gives no piece, and would pass for a gap twice as long.
+  // Biases towards one ASCII token. A token that is only part of a character emits no text, and would double
+  // the measured gap.
   const logitBias = new Map((await model.tokenize("a")).map((token) => [token, 100]));
   const timings = [];
   const gaps: number[] = [];
@@ -97,15 +100,15 @@ export async function timePrompt(
     }
     timings.push((await stream.reply).timings);
   } while (
-    repeats ? timings.length < repeats : timings.length < MOST_RUNS && performance.now() - began < BUDGET_MS
+    repeats ? timings.length < repeats : timings.length < MAX_RUNS && performance.now() - began < BUDGET_MS
   );
   return {
     promptTokens,
     runs: timings.length,
-    firstTokenMs: spread(timings.map((timing) => timing.firstTokenMs)),
-    betweenTokensMs: spread(gaps),
-    prefillTokensPerSecond: spread(timings.map((timing) => timing.prefillTokensPerSecond)).p50,
-    decodeTokensPerSecond: spread(timings.map((timing) => timing.decodeTokensPerSecond)).p50,
+    firstTokenMs: percentiles(timings.map((timing) => timing.firstTokenMs)),
+    betweenTokensMs: percentiles(gaps),
+    prefillTokensPerSecond: percentiles(timings.map((timing) => timing.prefillTokensPerSecond)).p50,
+    decodeTokensPerSecond: percentiles(timings.map((timing) => timing.decodeTokensPerSecond)).p50,
   };
 }
 
@@ -133,10 +136,10 @@ async function startWithin(
 /** `show` gets the report so far, and the prompt length that comes next. */
 export async function benchmark(
   source: Source,
-  plan: Plan,
+  settings: BenchmarkOptions,
   show: (report: Report, next: number) => void,
 ): Promise<Report> {
-  const { prompts, tokens, signal, backend = "auto" } = plan;
+  const { prompts, tokens, signal, backend = "auto" } = settings;
   const options = { backend, signal };
   const [cold, coldStartMs] = await timeStart(source, { cache: false, ...options });
   await cold.dispose();
@@ -169,7 +172,7 @@ export async function benchmark(
     )) {
       await noteMemory();
       show(report, length);
-      report.results.push(await timePrompt(model, length, plan));
+      report.results.push(await timePrompt(model, length, settings));
     }
     await noteMemory();
     return report;

@@ -34,7 +34,8 @@ export class Chat {
     };
     for (const starter of this.#starters.querySelectorAll("button")) {
       starter.onclick = () => {
-        [this.#prompt.value, this.#mode.value] = [starter.textContent, starter.dataset.mode ?? "text"];
+        this.#prompt.value = starter.textContent;
+        this.#mode.value = starter.dataset.mode ?? "text";
         form.requestSubmit();
       };
     }
@@ -49,7 +50,8 @@ export class Chat {
   use(model: Model | undefined, isLoading = false): void {
     this.#answering?.abort();
     this.#model = model;
-    [this.#send.disabled, this.#starters.hidden] = [!model, !model];
+    this.#send.disabled = !model;
+    this.#starters.hidden = !model;
     element("choose", HTMLElement).hidden = model !== undefined || isLoading;
   }
 
@@ -57,13 +59,17 @@ export class Chat {
     // The control that had the focus is about to be hidden.
     if (document.activeElement?.matches("#send, #stop, #starters *")) this.#prompt.focus();
     this.#answering = controller;
-    [this.#send.hidden, this.#stop.hidden] = [controller !== undefined, controller === undefined];
+    this.#send.hidden = controller !== undefined;
+    this.#stop.hidden = controller === undefined;
   }
 
   async #ask(): Promise<void> {
-    const [model, history, content] = [this.#model, this.#history, this.#prompt.value.trim()];
+    const model = this.#model;
+    const history = this.#history;
+    const content = this.#prompt.value.trim();
     if (!model || this.#answering || content === "") return;
-    const [controller, turn] = [new AbortController(), [{ role: "user", content }] as Message[]];
+    const controller = new AbortController();
+    const turn = [{ role: "user", content }] as Message[];
     this.#setAnswering(controller);
     this.#prompt.value = "";
     this.#transcript.add("user", content);
@@ -88,12 +94,14 @@ export class Chat {
   /** Adds to `turn` as it goes, so that a reply that is stopped keeps what it has said. */
   async #answer(model: Model, history: Message[], turn: Message[], options: GenerateOptions): Promise<void> {
     const mode = this.#mode.value;
-    // A schema holds the answer to its shape, but the model does not see it unless it is told.
-    const told = mode === "json" ? `Answer with JSON that fits this schema: ${JSON.stringify(schema())}` : "";
-    const content = `${systemPrompt()}\n\n${told}`.trim();
+    // A schema constrains the answer, but the model sees it only if the prompt has it.
+    const instruction =
+      mode === "json" ? `Answer with JSON that fits this schema: ${JSON.stringify(schema())}` : "";
+    const content = `${systemPrompt()}\n\n${instruction}`.trim();
     const system: Message[] = content ? [{ role: "system", content }] : [];
     for (let round = 0; ; round++) {
-      const [messages, at] = [[...system, ...history, ...turn], turn.length];
+      const messages = [...system, ...history, ...turn];
+      const at = turn.length;
       const request: GenerateOptions = {
         ...options,
         overflow: "drop-oldest",

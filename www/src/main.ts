@@ -28,7 +28,9 @@ let loading: AbortController | undefined;
 function showStatus(text: string, kind?: "busy" | "error"): void {
   status.textContent = text;
   status.classList.toggle("error", kind === "error");
-  [bar.hidden, cancel.hidden, status.ariaBusy] = [kind !== "busy", kind !== "busy", `${kind === "busy"}`];
+  bar.hidden = kind !== "busy";
+  cancel.hidden = kind !== "busy";
+  status.ariaBusy = `${kind === "busy"}`;
 }
 
 function showProgress({ phase, loaded, total }: Progress): void {
@@ -54,7 +56,10 @@ async function unload(): Promise<void> {
   await old?.dispose();
 }
 
-/** The store lists an address as it is only if it has no secret in it. Gives whether it does. */
+/**
+ * Remembers the model for the next visit, but only if the store lists its address unredacted, which means
+ * that it has no secret. Returns whether it does.
+ */
 async function rememberIfListed(address: string): Promise<boolean> {
   const isListed = (await store.list()).some(({ source }) => source === address);
   remember("model", isListed ? address : null);

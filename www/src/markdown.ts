@@ -1,11 +1,24 @@
-// Shows Markdown by building elements. No text is ever parsed as HTML, and no image is fetched.
+// Renders Markdown by building DOM elements. A model's text never becomes markup, and no image is fetched.
 
 import { lexer, type MarkedToken, type Token, type Tokens } from "marked";
 import { button, create, styled } from "./page.js";
 
-const ENTITIES: Record<string, string> = { amp: "&", apos: "'", gt: ">", lt: "<", nbsp: "\u00a0", quot: '"' };
+/** A named, decimal or hexadecimal character reference. Markdown requires the semicolon. */
+const ENTITY = /&(?:[a-z][a-z\d]*|#\d{1,7}|#x[\da-f]{1,6});/gi;
 
-export function listing(text: string, language = ""): HTMLElement {
+/**
+ * Decodes HTML entities with the browser's own parser. The parser sees one entity at a time, which has no quote or
+ * angle bracket, and the result is used only as text. The entity goes in an attribute, where an unknown name that
+ * starts like a known one, such as `&notes;`, is left as it is.
+ */
+function decodeEntities(text: string): string {
+  return text.replace(ENTITY, (entity) => {
+    const { body } = new DOMParser().parseFromString(`<body title="${entity}">`, "text/html");
+    return body.title;
+  });
+}
+
+export function codeBlock(text: string, language = ""): HTMLElement {
   const copy = button("Copy", "small", async () => {
     copy.textContent = await navigator.clipboard.writeText(text).then(
       () => "Copied",
@@ -17,7 +30,8 @@ export function listing(text: string, language = ""): HTMLElement {
   return styled("div", "listing", create("div", create("span", language), copy), lines);
 }
 
-function link(href: string, children: (Node | string)[]): Node {
+function link(destination: string, children: (Node | string)[]): Node {
+  const href = decodeEntities(destination);
   if (!/^https?:\/\//i.test(href)) return create("span", ...children);
   return Object.assign(create("a", ...children), {
     href,
@@ -53,13 +67,13 @@ function node(token: MarkedToken): Node | string {
     case "hr":
       return create(token.type);
     case "code":
-      return listing(token.text, token.lang);
+      return codeBlock(token.text, token.lang);
     case "codespan":
       return create("code", token.text);
     case "link":
       return link(token.href, inside());
     case "image":
-      return link(token.href, [token.text || "An image"]);
+      return link(token.href, [decodeEntities(token.text) || "An image"]);
     case "list":
       return Object.assign(create(token.ordered ? "ol" : "ul", ...nodes(token.items)), {
         start: token.start || 1,
@@ -69,12 +83,7 @@ function node(token: MarkedToken): Node | string {
     case "table":
       return table(token);
     case "text":
-      return token.tokens
-        ? create("span", ...inside())
-        : token.raw.replace(
-            /&(amp|apos|gt|lt|nbsp|quot);/g,
-            (whole, name: string) => ENTITIES[name] ?? whole,
-          );
+      return token.tokens ? create("span", ...inside()) : decodeEntities(token.raw);
     case "escape":
       return token.text;
     case "space":
@@ -91,7 +100,10 @@ function nodes(tokens: Token[] = []): (Node | string)[] {
   return tokens.map((token) => node(token as MarkedToken));
 }
 
-/** Gives a function that shows a growing text in `target`. Blocks that have not changed stay, with any selection. */
+/**
+ * Returns a function that renders a growing text in `target`. Unchanged blocks are kept, with any selection
+ * in them.
+ */
 export function markdownView(target: HTMLElement): (text: string) => void {
   let shown: string[] = [];
   return (text) => {

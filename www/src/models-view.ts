@@ -37,7 +37,8 @@ export class ModelsView {
 
   constructor(open: (choice: Choice) => void) {
     this.#open = open;
-    const [address, picker] = [element("source", HTMLInputElement), element("file", HTMLInputElement)];
+    const address = element("source", HTMLInputElement);
+    const picker = element("file", HTMLInputElement);
     const preset = ([name, hint, source]: (typeof PRESETS)[number]) => {
       const card = button(create("strong", name), "", () => this.#offer(source));
       card.append(styled("span", "note", hint));
@@ -87,7 +88,8 @@ export class ModelsView {
   async #check(choice: Choice): Promise<void> {
     this.#checking?.abort();
     this.#checking = new AbortController();
-    const [{ signal }, name] = [this.#checking, nameOf(choice)];
+    const { signal } = this.#checking;
+    const name = nameOf(choice);
     this.#say(name, styled("p", "note", "Reading its header…"));
     try {
       const found = await inspect(choice as Source, { ...loadOptions(), signal });
@@ -121,7 +123,8 @@ export class ModelsView {
   }
 
   async showStored(): Promise<void> {
-    const [models, { modelBytes, isPersistent }] = [await store.list(), await store.usage()];
+    const models = await store.list();
+    const { modelBytes, isPersistent } = await store.usage();
     element("stored", HTMLElement).replaceChildren(...models.map((model) => this.#row(model)));
     element("usage", HTMLElement).textContent =
       models.length === 0

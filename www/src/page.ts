@@ -1,4 +1,4 @@
-// Small helpers that the views use.
+// DOM, formatting and `localStorage` helpers for the views.
 
 export function element<T extends HTMLElement>(id: string, kind: new () => T): T {
   const found = document.getElementById(id);

@@ -27,7 +27,7 @@ export const TOOLS: ToolDefinition[] = [
   { name: "clock", description: "Gives the date and the time." },
 ];
 
-/** The engine has held the arguments to their schema. */
+/** Constrained decoding has already made the arguments match their schema. */
 export function runTool(call: ToolCall): string {
   if (call.name === "clock") return new Date().toString();
   const { a, operation, b } = call.arguments as { a: number; operation: string; b: number };

@@ -1,7 +1,7 @@
 // What the chat shows: messages, reasoning, tool calls and speed.
 
 import type { GenerateOptions, Input, Model, Reply } from "minnow-llm";
-import { listing, markdownView } from "./markdown.js";
+import { codeBlock, markdownView } from "./markdown.js";
 import { create, element, figure, styled } from "./page.js";
 
 export class Transcript {
@@ -33,13 +33,13 @@ export class Transcript {
     options: GenerateOptions,
     onText: (text: string) => void,
   ): Promise<Reply> {
-    const [answer, thoughts] = [
-      styled("div", "assistant"),
-      styled("details", "reasoning", create("summary", "Reasoning")),
-    ];
+    const answer = styled("div", "assistant");
+    const reasoning = styled("details", "reasoning", create("summary", "Reasoning"));
     const markdown = markdownView(answer);
     const startedAt = performance.now();
-    let [text, firstAt, pieces] = ["", 0, 0];
+    let text = "";
+    let firstAt = 0;
+    let pieces = 0;
     const count = () => {
       const now = performance.now();
       firstAt ||= now;
@@ -49,8 +49,8 @@ export class Transcript {
       pieces++;
     };
     const onReasoning = (piece: string) => {
-      if (!thoughts.isConnected) answer.before(thoughts);
-      this.#grow(() => thoughts.append(piece));
+      if (!reasoning.isConnected) answer.before(reasoning);
+      this.#grow(() => reasoning.append(piece));
       count();
     };
     this.#grow(() => this.#log.append(answer));
@@ -62,12 +62,12 @@ export class Transcript {
       for await (const piece of stream) {
         text += piece;
         onText(text);
-        this.#grow(() => (options.schema ? answer.replaceChildren(listing(text, "json")) : markdown(text)));
+        this.#grow(() => (options.schema ? answer.replaceChildren(codeBlock(text, "json")) : markdown(text)));
         count();
       }
       const reply = await stream.reply;
       if ("json" in reply)
-        this.#grow(() => answer.replaceChildren(listing(JSON.stringify(reply.json, null, 2), "json")));
+        this.#grow(() => answer.replaceChildren(codeBlock(JSON.stringify(reply.json, null, 2), "json")));
       this.#showTotals(reply);
       return reply;
     } catch (error) {

@@ -1,17 +1,17 @@
-//! The command line. Ranges that the npm package also checks are left to the runtime.
+//! The command line's arguments, as clap types. Doc comments on their fields are the help text.
+//!
+//! Options that the npm package also has are validated by the runtime, and their defaults come from it or the engine.
 
-use std::{num::NonZero, path::PathBuf};
+use std::{fmt::Display, num::NonZero, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand};
-use minnow_engine::{Result, cache::CacheType, format::TensorType};
-use minnow_runtime::LoadOptions;
-use minnow_toolkit::{Progress, open::ModelFiles, overwrite::Overwrite, parity::MAX_TOKENS};
+use minnow_engine::{Result, format::TensorType, generation::SamplerConfig, kv_type::KvCacheType};
+use minnow_native::{Progress, devices::MAX_DEFAULT_THREADS, open::ModelFiles, parity::MAX_TOKENS};
+use minnow_runtime::{DEFAULT_CONTEXT, LoadOptions};
+use minnow_toolkit::common::overwrite::Overwrite;
 use serde_json::{Value, json};
 
-use crate::{
-    eval::Eval,
-    tune::{Finetune, Merge, Prune, Quantize},
-};
+use crate::eval::Eval;
 
 /// Runs, converts and measures small language models.
 #[derive(Parser)]
@@ -59,14 +59,9 @@ pub enum Command {
         #[command(flatten)]
         force: Force,
     },
-    /// Write a model in smaller types
-    Quantize(Quantize),
-    /// Remove a model's least useful channels, heads or layers
-    Prune(Prune),
-    /// Train a LoRA adapter, on data or towards another model
-    Finetune(Finetune),
-    /// Fold a LoRA adapter into a model
-    Merge(Merge),
+    #[cfg(feature = "linalg")]
+    #[command(flatten)]
+    Tune(crate::tune::Command),
     /// Measure perplexity, divergence from a baseline, and answers to your own prompts
     Eval(Box<Eval>),
     /// Measure start-up, prefill, decode and memory
@@ -148,11 +143,10 @@ pub struct Device {
     /// Run only the last N layers on the GPU
     #[arg(long, value_name = "N")]
     gpu_layers: Option<u32>,
-    /// [default: one for each core, up to 8]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help = threads_help())]
     threads: Option<u32>,
-    /// How keys and values are stored [default: f16]
-    #[arg(long, value_name = "TYPE", value_parser = CacheType::NAMES)]
+    /// The KV cache's element type [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = KvCacheType::NAMES)]
     kv_cache: Option<String>,
     /// Keep the weights out of swap
     #[arg(long)]
@@ -160,7 +154,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// `more` is an object of the npm package's other options.
+    /// The load options that these flags give. `more` is a JSON object of other ones, named as in the npm package.
     pub fn options(&self, mut more: Value) -> Result<LoadOptions> {
         let own = json!({
             "backend": match (self.backend.as_deref(), self.gpu_layers) {
@@ -189,14 +183,11 @@ pub struct Run {
     /// The system message
     #[arg(long, conflicts_with = "raw")]
     pub system: Option<String>,
-    /// 0 is greedy [default: the model's, or 0.7]
-    #[arg(long, value_name = "T", value_parser = finite)]
+    #[arg(long, value_name = "T", value_parser = finite, help = sampling_help("0 is greedy", SamplerConfig::default().temperature))]
     pub temperature: Option<f64>,
-    /// [default: the model's, or 40]
-    #[arg(long, value_name = "K")]
+    #[arg(long, value_name = "K", help = sampling_help("Top-k sampling", SamplerConfig::default().top_k))]
     pub top_k: Option<u32>,
-    /// [default: the model's, or 0.95]
-    #[arg(long, value_name = "P", value_parser = finite)]
+    #[arg(long, value_name = "P", value_parser = finite, help = sampling_help("Nucleus sampling", SamplerConfig::default().top_p))]
     pub top_p: Option<f64>,
     #[arg(long, value_name = "P", value_parser = finite)]
     pub min_p: Option<f64>,
@@ -234,27 +225,26 @@ pub struct Run {
     /// A LoRA adapter in GGUF
     #[arg(long, value_name = "FILE")]
     pub adapter: Option<String>,
-    /// Continue the conversation in this file, and keep its cache in FILE.cache
+    /// Continue the conversation in this file, and keep its KV cache in FILE.cache
     #[arg(long, value_name = "FILE", conflicts_with = "raw")]
     pub session: Option<PathBuf>,
     /// What a conversation does when the context is full
     #[arg(long, value_parser = ["drop-oldest", "error"], default_value = "drop-oldest")]
     pub overflow: String,
     #[command(flatten)]
-    pub setup: Setup,
+    pub load: LoadArgs,
 }
 
 /// How a model is loaded to answer requests.
 #[derive(Args)]
-pub struct Setup {
+pub struct LoadArgs {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// A smaller model that guesses the next tokens, or `lookup` to guess from the context
+    /// For speculative decoding: a smaller draft model, or `lookup` to take draft tokens from the context
     #[arg(long, value_name = "MODEL")]
     pub draft: Option<String>,
-    /// Tokens of context [default: the model's, up to 4096]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help = format!("Tokens of context [default: the model's, up to {DEFAULT_CONTEXT}]"))]
     pub context: Option<u32>,
     #[command(flatten)]
     pub device: Device,
@@ -280,10 +270,10 @@ pub struct Serve {
     #[arg(long, value_name = "N", default_value_t = 4)]
     pub max_concurrent: u32,
     /// A LoRA adapter in GGUF, which a request chooses with "adapter": NAME. May be repeated
-    #[arg(long, value_name = "NAME=FILE", value_parser = named)]
+    #[arg(long, value_name = "NAME=FILE", value_parser = name_and_file)]
     pub adapter: Vec<(String, String)>,
     #[command(flatten)]
-    pub setup: Setup,
+    pub load: LoadArgs,
 }
 
 #[derive(Args)]
@@ -305,7 +295,7 @@ pub struct ModelOrShape {
 #[derive(Args)]
 pub struct Parity {
     #[command(flatten)]
-    pub subject: ModelOrShape,
+    pub source: ModelOrShape,
     /// Tokens to compare on
     #[arg(long, value_name = "N", default_value_t = 24, value_parser = clap::value_parser!(u16).range(1..=MAX_TOKENS as i64))]
     pub tokens: u16,
@@ -314,7 +304,7 @@ pub struct Parity {
 #[derive(Args)]
 pub struct Bench {
     #[command(flatten)]
-    pub subject: ModelOrShape,
+    pub source: ModelOrShape,
     /// Prompt lengths
     #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "512,2048,8192")]
     pub prompt: Vec<NonZero<usize>>,
@@ -328,6 +318,14 @@ pub struct Bench {
     pub device: Device,
 }
 
+pub fn threads_help() -> String {
+    format!("[default: one for each core, up to {MAX_DEFAULT_THREADS}]")
+}
+
+fn sampling_help(meaning: &str, default: impl Display) -> String {
+    format!("{meaning} [default: the model's, or {default}]")
+}
+
 pub fn tensor_type(name: &str) -> std::result::Result<TensorType, String> {
     let names = || TensorType::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
     TensorType::named(name).ok_or_else(|| format!("the types are {}", names()))
@@ -338,7 +336,7 @@ fn digest(text: &str) -> std::result::Result<String, &'static str> {
     is_digest.then(|| text.to_ascii_lowercase()).ok_or("it must be 64 hex digits")
 }
 
-fn named(text: &str) -> std::result::Result<(String, String), &'static str> {
+fn name_and_file(text: &str) -> std::result::Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, file)| (name.into(), file.into())).ok_or("it must be NAME=FILE")
 }
 
@@ -354,7 +352,7 @@ pub fn byte_count(text: &str) -> std::result::Result<u64, &'static str> {
     bytes.map(|bytes| bytes as u64).ok_or("it must be a number of bytes, such as 50000000, 50M or 1.5G")
 }
 
-/// JSON would turn anything else into null, which means the default.
+/// Refuses NaN and infinity, which JSON would turn into null, and null means the default.
 pub fn finite(text: &str) -> std::result::Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("it must be a finite number")
 }

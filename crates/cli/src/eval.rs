@@ -1,20 +1,21 @@
-//! `minnow eval`.
+//! `minnow eval`: its arguments, which become a toolkit [`Evaluation`].
 
 use std::{num::NonZero, path::PathBuf};
 
 use clap::{ArgGroup, Args};
 use minnow_engine::Result;
+use minnow_native::Progress;
+use minnow_runtime::DEFAULT_CONTEXT;
 use minnow_toolkit::{
-    Progress,
-    eval::{Evaluation, Thresholds},
-    overwrite::FileKind,
+    common::overwrite::FileKind,
+    eval::{DEFAULT_CHUNK_TOKENS, Evaluation, Thresholds},
 };
 use serde_json::{Value, json};
 
 use crate::args::{Device, Force, ModelName, finite};
 
 /// The exit status when a threshold is missed, so that a script can tell that from an error.
-pub const MISSED: u8 = 3;
+pub const THRESHOLD_MISSED: u8 = 3;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("work").args(["text", "suite"]).required(true).multiple(true)))]
@@ -27,8 +28,14 @@ pub struct Eval {
     /// JSONL prompts, each with checks on its answer
     #[arg(long, value_name = "FILE")]
     suite: Option<PathBuf>,
-    /// Tokens in a chunk of text [default: 512], and of context for the suite [default: up to 4096]
-    #[arg(long, value_name = "N")]
+    #[arg(
+        long,
+        value_name = "N",
+        help = format!(
+            "Tokens in a chunk of text [default: {DEFAULT_CHUNK_TOKENS}], \
+             and of context for the suite [default: up to {DEFAULT_CONTEXT}]"
+        )
+    )]
     context: Option<u32>,
     /// Score only the first N chunks
     #[arg(long, value_name = "N", requires = "text")]
@@ -48,18 +55,18 @@ pub struct Eval {
     #[command(flatten)]
     force: Force,
     #[command(flatten)]
-    limits: Limits,
+    thresholds: ThresholdArgs,
     #[command(flatten)]
     device: Device,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Thresholds (a miss gives the exit status 3)")]
-struct Limits {
-    /// The least share of the suite to pass, from 0 to 1
+struct ThresholdArgs {
+    /// The lowest pass rate of the suite, from 0 to 1
     #[arg(long, value_name = "SHARE", requires = "suite", value_parser = rate)]
     min_pass: Option<f64>,
-    /// How far that share may be below the baseline's
+    /// How far the pass rate may be below the baseline's
     #[arg(long, value_name = "SHARE", requires_all = ["suite", "baseline"], value_parser = rate)]
     max_drop: Option<f64>,
     #[arg(long, value_name = "P", requires = "text", value_parser = finite)]
@@ -72,7 +79,7 @@ struct Limits {
 impl Eval {
     pub fn run(self, progress: Progress) -> Result<Value> {
         self.report.iter().try_for_each(|path| self.force.overwrite().check(path, FileKind::Report))?;
-        let Limits { min_pass, max_drop, max_perplexity, max_kld } = self.limits;
+        let ThresholdArgs { min_pass, max_drop, max_perplexity, max_kld } = self.thresholds;
         let evaluation = Evaluation {
             text: self.text,
             max_chunks: self.chunks.map_or(usize::MAX, NonZero::get),

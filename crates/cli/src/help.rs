@@ -4,7 +4,7 @@ use clap::{Command, CommandFactory};
 
 use crate::args::Cli;
 
-/// Each starts with its subcommand. The first few also stand in the main help.
+/// Each starts with its subcommand. The first `IN_MAIN_HELP` also appear in the main help.
 const EXAMPLES: &[&str] = &[
     "run hf:HuggingFaceTB/SmolLM2-360M-Instruct-GGUF:Q8_0 'Why is the sky blue?'",
     "serve model.gguf --port 8000",
@@ -46,7 +46,9 @@ pub fn command() -> Command {
     })
 }
 
+// Some examples are of commands that only exist with `linalg`.
 #[cfg(test)]
+#[cfg(feature = "linalg")]
 mod tests {
     use super::*;
 

@@ -1,4 +1,5 @@
-//! The `minnow` command. Results go to standard output, and progress to standard error.
+//! The `minnow` command. It parses arguments and prints results; `minnow-native` and `minnow-toolkit` do the work.
+//! Results go to standard output, and progress to standard error.
 
 mod args;
 mod eval;
@@ -7,25 +8,26 @@ mod report;
 mod run;
 mod serve;
 mod terminal;
+#[cfg(feature = "linalg")]
 mod tune;
 
 use std::{num::NonZero, path::Path, process::ExitCode};
 
 use clap::FromArgMatches;
 use minnow_engine::{Result, ensure, error, format::TensorType, tokenizer::Tokenizer};
-use minnow_runtime::LoadOptions;
-use minnow_toolkit::{
+use minnow_native::{
     Progress,
     bench::{Benchmark, synthetic_model},
-    convert::{convert_with_base, import_summary, output_kind},
-    devices::{open_gpu, thread_count},
-    files::{Output, abandon_outputs_and_exit, read_text},
+    devices::thread_count,
+    files::{AtomicFile, read_text, remove_partial_files_and_exit},
     inspect::{inspect, tensor_types},
-    keys::SigningKey,
-    manifest::sign,
     open::ModelFiles,
     parity::parity,
-    split::split,
+};
+use minnow_runtime::LoadOptions;
+use minnow_toolkit::{
+    convert::{convert_with_base, import_summary, output_kind},
+    publish::{keys::SigningKey, manifest::sign, split::split},
 };
 use serde_json::{Value, json};
 
@@ -34,10 +36,13 @@ use crate::{
     terminal::{ProgressBars, print},
 };
 
+/// Turns a command's JSON result into text.
+type Formatter = fn(&Value) -> String;
+
 fn main() -> ExitCode {
     let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
     // Without a handler the command still works; an interrupt only leaves a hidden partial file.
-    drop(ctrlc::set_handler(|| abandon_outputs_and_exit(130)));
+    drop(ctrlc::set_handler(|| remove_partial_files_and_exit(130)));
     match execute(cli) {
         Ok(status) => status,
         Err(error) => {
@@ -50,7 +55,7 @@ fn main() -> ExitCode {
 fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
     let mut bars = ProgressBars::default();
     let progress: Progress = &mut |label, done, total| bars.update(label, done, total);
-    let (result, describe): (Value, fn(&Value) -> String) = match command {
+    let (result, to_text): (Value, Formatter) = match command {
         Command::Run(args) => {
             let chat = run::Chat::open(*args, progress)?;
             drop(bars);
@@ -81,20 +86,19 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             result["type"] = kind.unwrap_or(TensorType::F16).name().into();
             result["parameters"] = header.parameters().into();
             if let Some(summary) = import_summary(&header) {
-                (result["import"], result["tensorTypes"]) = (summary, json!(tensor_types(&header)));
+                result["import"] = summary;
+                result["tensorTypes"] = json!(tensor_types(&header));
             }
-            (result, report::import)
+            (result, report::conversion)
         }
-        Command::Quantize(args) => (args.run(progress)?, report::quantization),
-        Command::Prune(args) => (args.run(progress)?, report::pruning),
-        Command::Finetune(args) => (args.run(progress)?, report::training),
-        Command::Merge(args) => (args.run(progress)?, report::conversion),
+        #[cfg(feature = "linalg")]
+        Command::Tune(command) => command.run(progress)?,
         Command::Eval(args) => (args.run(progress)?, report::scores),
         Command::Bench(args) => (bench(&args, progress)?, report::benchmark),
         Command::Parity(args) => {
-            let (files, _temporary) = find_or_make(&args.subject, progress)?;
+            let (files, _temporary) = find_or_synthesize(&args.source, progress)?;
             let threads = thread_count(&LoadOptions::default());
-            (parity(&files, open_gpu(true), args.tokens.into(), threads, progress)?, report::parity)
+            (parity(&files, args.tokens.into(), threads, progress)?, report::parity)
         }
         Command::Split { model, output, max_bytes, force } => {
             let files = model.find(progress)?;
@@ -115,17 +119,21 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
         }
     };
     drop(bars);
-    print(&format!("{}\n", if json { result.to_string() } else { describe(&result) }))?;
+    print(&format!("{}\n", if json { result.to_string() } else { to_text(&result) }))?;
     ensure!(result["passed"] != false, Internal, "a back end does not match the reference");
-    Ok(if result["missed"].get(0).is_some() { eval::MISSED.into() } else { ExitCode::SUCCESS })
+    Ok(if result["missed"].get(0).is_some() { eval::THRESHOLD_MISSED.into() } else { ExitCode::SUCCESS })
 }
 
+/// The part of a result that describes an output file.
 fn written(path: &Path) -> Value {
     json!({ "path": path.to_string_lossy(), "bytes": std::fs::metadata(path).map_or(0, |file| file.len()) })
 }
 
-/// A file of random weights lasts as long as the second value.
-fn find_or_make(args: &args::ModelOrShape, progress: Progress) -> Result<(ModelFiles, Option<Output>)> {
+/// Finds the named model, or writes one with random weights for `--shape`. Dropping the second value deletes that file.
+fn find_or_synthesize(
+    args: &args::ModelOrShape,
+    progress: Progress,
+) -> Result<(ModelFiles, Option<AtomicFile>)> {
     let mut synthetic = args.shape.as_ref().map(|shape| synthetic_model(shape, args.kind)).transpose()?;
     let name = match &mut synthetic {
         Some(file) => file.flushed_path()?.to_string_lossy().into_owned(),
@@ -136,7 +144,7 @@ fn find_or_make(args: &args::ModelOrShape, progress: Progress) -> Result<(ModelF
 
 fn bench(args: &args::Bench, progress: Progress) -> Result<Value> {
     let options = args.device.options(json!({}))?;
-    let (files, _temporary) = find_or_make(&args.subject, progress)?;
+    let (files, _temporary) = find_or_synthesize(&args.source, progress)?;
     let benchmark = Benchmark {
         prompts: args.prompt.iter().copied().map(NonZero::get).collect(),
         tokens: args.tokens.get(),

@@ -1,12 +1,12 @@
-//! Each command's JSON result, as text for people.
+//! Formats each command's JSON result as text. With `--json` the result is printed as it is.
 
 use serde_json::Value;
 
-fn number(value: &Value) -> f64 {
+pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or(f64::NAN)
 }
 
-fn text(value: &Value) -> &str {
+pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
@@ -14,7 +14,7 @@ fn megabytes(bytes: &Value) -> String {
     format!("{:.1} MB", number(bytes) / 1e6)
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
@@ -26,20 +26,20 @@ pub fn tokens(result: &Value) -> String {
     items(&result["tokens"]).map(Value::to_string).collect::<Vec<_>>().join(" ")
 }
 
-pub fn conversion(result: &Value) -> String {
+pub fn written_file(result: &Value) -> String {
     let notes: String = items(&result["notes"]).map(|note| format!("\n{}", text(note))).collect();
     format!("Wrote {} ({}){notes}", text(&result["path"]), megabytes(&result["bytes"]))
 }
 
-fn types(result: &Value) -> String {
+pub fn tensor_types(result: &Value) -> String {
     let line = |(name, kind): (&String, &Value)| {
         format!("  {name:<6}{:>5}{:>12}", number(&kind["tensors"]), megabytes(&kind["bytes"]))
     };
     fields(&result["tensorTypes"]).map(line).collect::<Vec<_>>().join("\n")
 }
 
-pub fn import(result: &Value) -> String {
-    let Some(import) = result.get("import") else { return conversion(result) };
+pub fn conversion(result: &Value) -> String {
+    let Some(import) = result.get("import") else { return written_file(result) };
     let loss = match number(&import["addedError"]) {
         0.0 => "with no loss".into(),
         error => format!(
@@ -48,47 +48,17 @@ pub fn import(result: &Value) -> String {
             100.0 * error
         ),
     };
-    let (matrices, format) = (&import["matrices"], text(&import["format"]));
-    format!("Imported {matrices} matrices from {format}, {loss}\n{}\n{}", types(result), conversion(result))
-}
-
-pub fn quantization(result: &Value) -> String {
-    format!("Tensors, by the method {}\n{}\n{}", text(&result["method"]), types(result), conversion(result))
-}
-
-pub fn pruning(result: &Value) -> String {
-    let removed = &result["removed"];
+    let matrices = &import["matrices"];
+    let format = text(&import["format"]);
     format!(
-        "Removed {:.1}% of the layers' parameters: {} layer(s), and from each other {} channel(s) and {} head group(s)\n{}",
-        100.0 * number(&result["ratio"]),
-        items(&removed["layers"]).count(),
-        removed["channels"],
-        removed["headGroups"],
-        conversion(result)
+        "Imported {matrices} matrices from {format}, {loss}\n{}\n{}",
+        tensor_types(result),
+        written_file(result)
     )
 }
 
-pub fn training(result: &Value) -> String {
-    let mut lines = vec![format!(
-        "{} steps on {} examples, at {:.0} tokens a second",
-        result["steps"],
-        result["examples"],
-        number(&result["tokensPerSecond"])
-    )];
-    if result["resumedAt"] != 0 {
-        lines.push(format!("Resumed from the checkpoint at step {}", result["resumedAt"]));
-    }
-    for (label, loss) in [("Training", &result["loss"]), ("Validation", &result["validationLoss"])] {
-        let change = || {
-            format!("{label} loss went from {:.4} to {:.4}", number(&loss["first"]), number(&loss["last"]))
-        };
-        lines.extend((!loss.is_null()).then(change));
-    }
-    format!("{}\n{}", lines.join("\n"), conversion(result))
-}
-
 pub fn shards(result: &Value) -> String {
-    items(&result["shards"]).map(conversion).collect::<Vec<_>>().join("\n")
+    items(&result["shards"]).map(written_file).collect::<Vec<_>>().join("\n")
 }
 
 pub fn key(result: &Value) -> String {
@@ -161,7 +131,7 @@ pub fn scores(result: &Value) -> String {
 }
 
 pub fn inspection(result: &Value) -> String {
-    const SHOWN: usize = 70;
+    const MAX_VALUE_CHARS: usize = 70;
     let mut lines = vec![
         format!("Architecture  {}", result["architecture"].as_str().unwrap_or("none").escape_debug()),
         format!("Parameters    {:.2} million", number(&result["parameters"]) / 1e6),
@@ -177,12 +147,12 @@ pub fn inspection(result: &Value) -> String {
         },
         "\nTensors".into(),
     ];
-    lines.push(types(result));
+    lines.push(tensor_types(result));
     lines.push("\nMetadata".into());
     for (key, value) in fields(&result["metadata"]) {
         let value = value.to_string();
-        let more = if value.chars().count() > SHOWN { "…" } else { "" };
-        lines.push(format!("  {} = {value:.SHOWN$}{more}", key.escape_debug()));
+        let more = if value.chars().count() > MAX_VALUE_CHARS { "…" } else { "" };
+        lines.push(format!("  {} = {value:.MAX_VALUE_CHARS$}{more}", key.escape_debug()));
     }
     lines.join("\n")
 }
@@ -218,8 +188,9 @@ pub fn benchmark(result: &Value) -> String {
     let fastest =
         items(&result["results"]).map(|row| number(&row["decodeTokensPerSecond"])).fold(0.0, f64::max);
     for row in items(&result["results"]) {
-        let (first, between, decode) =
-            (&row["firstTokenMs"], &row["betweenTokensMs"], number(&row["decodeTokensPerSecond"]));
+        let first = &row["firstTokenMs"];
+        let between = &row["betweenTokensMs"];
+        let decode = number(&row["decodeTokensPerSecond"]);
         lines.push(format!(
             "{:>6}{:>6}{:>8.0}{:>8.0}{:>7.1}{:>7.1}{:>10.1}{decode:>8.1}  {}{}",
             number(&row["promptTokens"]),
@@ -234,14 +205,14 @@ pub fn benchmark(result: &Value) -> String {
         ));
     }
     if !result["gpu"].is_null() {
-        lines.extend(kernels(&result["gpu"]));
+        lines.extend(gpu_profile(&result["gpu"]));
     }
     lines.join("\n")
 }
 
-fn kernels(gpu: &Value) -> Vec<String> {
-    let reads = |rate: &Value, share: &Value| {
-        format!("{:.1} GB/s, {:.0}%", number(rate) / 1e9, 100.0 * number(share))
+fn gpu_profile(gpu: &Value) -> Vec<String> {
+    let reads = |rate: &Value, fraction: &Value| {
+        format!("{:.1} GB/s, {:.0}%", number(rate) / 1e9, 100.0 * number(fraction))
     };
     let mut lines = vec![
         format!("\nGPU copy, read plus write: {:.1} GB/s", number(&gpu["copyBytesPerSecond"]) / 1e9),
@@ -255,7 +226,8 @@ fn kernels(gpu: &Value) -> Vec<String> {
         for kernel in items(&step["kernels"]) {
             let rate = &kernel["bytesPerSecond"];
             let read = if rate.is_null() { String::new() } else { reads(rate, &kernel["shareOfCopy"]) };
-            let (ms, dispatches) = (number(&kernel["ms"]), number(&kernel["dispatches"]));
+            let ms = number(&kernel["ms"]);
+            let dispatches = number(&kernel["dispatches"]);
             lines.push(format!("{ms:>8.3}{dispatches:>12}  {read:<18}  {}", text(&kernel["name"])));
         }
     }

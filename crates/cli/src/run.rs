@@ -1,4 +1,4 @@
-//! `minnow run`: one reply, or a chat at a terminal.
+//! `minnow run`: generates one reply, or holds an interactive chat at a terminal.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -6,23 +6,24 @@ use std::{
 };
 
 use minnow_engine::{Result, error};
-use minnow_runtime::{Event, Model, Reply, Request};
-use minnow_toolkit::{
+use minnow_native::{
     Progress,
     files::{read_json, read_text},
-    open::{ModelFiles, shown_name},
+    open::{ModelFiles, display_name},
     session::{History, SavedSession},
     system,
 };
+use minnow_runtime::{Event, Model, Reply, Request};
 use serde_json::{Value, json};
 
 use crate::{
-    args::{ModelName, Run, Setup},
+    args::{LoadArgs, ModelName, Run},
     terminal::print,
 };
 
 pub struct Chat {
     args: Run,
+    /// The request options, named as in the npm package.
     options: Value,
     model: Model,
     /// With a session, only the turns that could not be saved. Its file has the rest.
@@ -30,8 +31,8 @@ pub struct Chat {
     session: Option<SavedSession>,
 }
 
-/// The id of the last reply's first call that has no result yet.
-fn unanswered_call(messages: &[Value]) -> Option<Value> {
+/// The id of the last reply's first tool call that has no result yet.
+fn pending_tool_call(messages: &[Value]) -> Option<Value> {
     let results = messages.iter().rev().take_while(|message| message["role"] == "tool").count();
     Some(messages.iter().rev().nth(results)?["toolCalls"].get(results)?["id"].clone())
 }
@@ -40,28 +41,28 @@ fn input_error(cause: io::Error) -> minnow_engine::Error {
     error!(InvalidArgument, "cannot read standard input: {cause}")
 }
 
-/// `adapters` are names and files.
+/// Downloads and loads a model, for `run` and `serve`. Each of `adapters` is the name and the file of a LoRA adapter.
 pub fn open_model(
     name: &ModelName,
-    setup: &Setup,
+    load: &LoadArgs,
     max_concurrent: Option<u32>,
     adapters: &[(String, String)],
     progress: Progress,
 ) -> Result<Model> {
-    let draft = setup.draft.as_ref().filter(|name| *name != "lookup");
-    let options = setup.device.options(json!({
-        "contextLength": setup.context,
-        "chatTemplate": setup.chat_template.as_deref().map(read_text).transpose()?,
+    let draft = load.draft.as_ref().filter(|name| *name != "lookup");
+    let options = load.device.options(json!({
+        "contextLength": load.context,
+        "chatTemplate": load.chat_template.as_deref().map(read_text).transpose()?,
         "maxConcurrent": max_concurrent,
-        "draft": setup.draft.as_ref().map(|_| if draft.is_some() { "model" } else { "lookup" }),
+        "draft": load.draft.as_ref().map(|_| if draft.is_some() { "model" } else { "lookup" }),
         "adapters": Vec::from_iter(adapters.iter().map(|(name, _)| name)),
     }))?;
     let draft = draft.map(|name| ModelFiles::find(name, progress)).transpose()?;
     let adapters: Vec<_> =
         adapters.iter().map(|(_, file)| ModelFiles::find(file, progress)).collect::<Result<_>>()?;
     let model = name.find(progress)?.open(&options, draft.as_ref(), &adapters)?;
-    model.parts.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
-    if setup.device.mlock {
+    model.loaded.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
+    if load.device.mlock {
         system::lock_memory()?;
     }
     Ok(model)
@@ -88,15 +89,15 @@ impl Chat {
                 name => json!({ "name": name }),
             }),
             "thinking": args.thinking,
-            "adapter": args.adapter.as_deref().map(shown_name),
+            "adapter": args.adapter.as_deref().map(display_name),
             "overflow": args.overflow,
         });
         // Checked before a download that may be long.
         Request::from_json(&json!(""), &options, 0)?;
         let session = args.session.as_deref().map(SavedSession::open).transpose()?;
-        let adapters: Vec<_> = args.adapter.iter().map(|file| (shown_name(file), file.clone())).collect();
-        let model = open_model(&args.model, &args.setup, None, &adapters, progress)?;
-        if let (false, Err(cause)) = (args.raw, &model.parts.template) {
+        let adapters: Vec<_> = args.adapter.iter().map(|file| (display_name(file), file.clone())).collect();
+        let model = open_model(&args.model, &args.load, None, &adapters, progress)?;
+        if let (false, Err(cause)) = (args.raw, &model.loaded.template) {
             return Err(error!(Template, "{cause} (here, --raw and --chat-template do that)"));
         }
         Ok(Self { args, options, model, history: History::default(), session })
@@ -123,6 +124,7 @@ impl Chat {
         }
     }
 
+    /// One turn: appends `text` to the history, as the user's message or a tool's result, prints the reply and saves it.
     fn answer(&mut self, text: &str, json: bool) -> Result<Reply> {
         // Held until the turn is saved, and read only now, since other processes may share the file.
         let session = self.session.as_ref().map(SavedSession::lock).transpose()?;
@@ -139,7 +141,7 @@ impl Chat {
         if self.args.overflow == "error" {
             history.dropped = 0;
         }
-        history.messages.push(match unanswered_call(&history.messages) {
+        history.messages.push(match pending_tool_call(&history.messages) {
             Some(id) => json!({ "role": "tool", "content": text, "toolCallId": id }),
             None => json!({ "role": "user", "content": text }),
         });
@@ -158,7 +160,7 @@ impl Chat {
         reply.dropped_messages = history.dropped;
         history.messages.push(reply.to_message());
 
-        // Before the last output, since a closed pipe ends the process.
+        // Saved before the last output, since a closed pipe ends the process.
         let saved = session.as_ref().map(|session| session.save(&self.model, &history));
         match &saved {
             None => self.history = history.clone(),

@@ -1,21 +1,22 @@
-//! Standard output, and progress on standard error.
+//! Writes results to standard output, and progress bars to standard error.
 
 use std::io::{self, IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use minnow_engine::{Result, error};
-use minnow_toolkit::files::abandon_outputs_and_exit;
+use minnow_native::files::remove_partial_files_and_exit;
 
 pub fn print(text: &str) -> Result<()> {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        // The reader has all it wants, as `head` does.
-        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => abandon_outputs_and_exit(0),
+        // The reader closed the pipe, as `head` does. That is not an error.
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => remove_partial_files_and_exit(0),
         other => other.map_err(|cause| error!(InvalidArgument, "cannot write to standard output: {cause}")),
     }
 }
 
-/// A bar at a terminal. A log gets a line for each quarter, or each twentieth if there are figures to show.
+/// Shows a bar if standard error is a terminal. Otherwise it prints a line every 25%, or every 5% if the label has
+/// details.
 #[derive(Default)]
 pub struct ProgressBars {
     label: String,

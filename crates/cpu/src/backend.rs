@@ -1,4 +1,5 @@
-//! Walks the plan, one operation at a time.
+//! The [`Backend`] itself: an interpreter that runs the plan one operation at a time, and fuses matmuls that
+//! share an input.
 
 use std::{
     ops::Range,
@@ -8,8 +9,9 @@ use std::{
 use minnow_engine::{
     Result,
     activation::Activation,
-    backend::{Backend, Batch, ensure_whole_copy},
-    pages::Slot,
+    backend::{Backend, ensure_slot_size},
+    batch::Batch,
+    kv_cache::CacheSlot,
     plan::{BufferId, Op, Plan},
     rope::Rope,
     weights::WeightId,
@@ -17,43 +19,45 @@ use minnow_engine::{
 
 use crate::{
     Isa, Pool,
-    adapt::Adapter,
-    attention::{Attention, Task},
-    cache::Cache,
-    experts::Consultation,
+    attention::{Attention, AttentionTask},
     kernels::rowwise::{Add, Norm},
+    kv_cache::KvCache,
+    lora::Lora,
     matmul::MatMul,
     memory::Rows,
+    moe::MoeDispatch,
+    recurrent::RecurrentStates,
     rows::{ROW_GRAIN, activate, for_row_pairs, for_rows},
-    states::States,
     weights::Weights,
 };
 
 /// `poll` returns after about this many multiplications, so that the host can look for an abort.
-const SLICE: u64 = 500_000_000;
+const MULTIPLIES_PER_POLL: u64 = 500_000_000;
 
-/// The rotations of the batch's rows, which every layer with the same settings shares.
-struct Rotations {
+/// RoPE's cosines and sines for the batch's positions. Every layer with the same RoPE settings shares them.
+struct RopeCache {
     rope: Rope,
     frequencies: Vec<f64>,
-    /// Empty until the batch first needs it.
+    /// `[rows, rope.dimensions / 2]`. Empty until the batch first needs it.
     table: Vec<[f32; 2]>,
 }
 
+/// Runs a plan on one instruction set and one thread pool.
 pub struct Cpu {
     plan: Plan,
     isa: Isa,
     pool: Pool,
     weights: Weights,
     buffers: Vec<Rows>,
-    cache: Cache,
+    kv_cache: KvCache,
     matmul: MatMul,
     attention: Attention,
-    states: States,
-    consultation: Option<Consultation>,
-    adapter: Option<Adapter>,
+    states: RecurrentStates,
+    moe: Option<MoeDispatch>,
+    lora: Option<Lora>,
+    /// What `copy_out` has read, until `copies` takes it.
     copies: Vec<Vec<u8>>,
-    rotations: Vec<Rotations>,
+    rope_caches: Vec<RopeCache>,
     batch: Batch,
     next_op: usize,
 }
@@ -64,14 +68,14 @@ impl Cpu {
             isa,
             weights: Weights::new(&plan)?,
             buffers: plan.buffers.iter().map(|&width| Rows::new(width)).collect::<Result<_>>()?,
-            cache: Cache::new(&plan.caches, plan.cache_type),
+            kv_cache: KvCache::new(&plan.kv_caches, plan.cache_type),
             matmul: MatMul::new(isa)?,
             attention: Attention::new(isa, pool.threads())?,
-            states: States::new(isa, &plan.states),
-            consultation: None,
-            adapter: None,
+            states: RecurrentStates::new(isa, &plan.states),
+            moe: None,
+            lora: None,
             copies: Vec::new(),
-            rotations: Vec::new(),
+            rope_caches: Vec::new(),
             batch: Batch::default(),
             next_op: plan.ops.len(),
             pool,
@@ -88,7 +92,7 @@ impl Cpu {
         Ok(())
     }
 
-    /// A buffer's rows, one after another.
+    /// A buffer's contents, `[rows, width]` with no padding.
     pub fn read(&self, buffer: BufferId) -> Vec<f32> {
         let buffer = &self.buffers[buffer];
         // SAFETY: buffers are written only while `self` is borrowed exclusively.
@@ -96,7 +100,7 @@ impl Cpu {
         rows.collect::<Vec<_>>().concat()
     }
 
-    /// Undoes [`read`](Self::read).
+    /// Sets a buffer's contents, in the form that [`read`](Self::read) returns.
     pub fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
         let buffer = &mut self.buffers[buffer];
         buffer.reserve(values.len() / buffer.width)?;
@@ -114,60 +118,61 @@ impl Cpu {
         if let Some(out) = op.writes() {
             self.buffers[out].reserve(rows)?;
         }
-        let Self { isa, pool, weights, buffers, cache, batch, .. } = self;
+        let Self { isa, pool, weights, buffers, kv_cache, batch, .. } = self;
         let isa = *isa;
         let mut work = 0;
         match op {
             Op::Embed { table, index, out } => for_rows(pool, rows, &buffers[out], &|row, out| {
-                weights.matrix(table).decode_row(isa, index.of(&batch.rows[row]), out);
+                weights.matrix(table).decode_row(batch.rows[row].table_row(index), out);
             }),
             Op::Receive { index, out } => for_rows(pool, rows, &buffers[out], &|row, values| {
                 let width = buffers[out].width;
                 values[..width].copy_from_slice(&batch.inputs[index][row * width..][..width]);
             }),
             Op::Norm { input, norm, out } => {
-                let [gains, bias] = [norm.gains, norm.bias].map(|id| id.map(|id| weights.vector(id)));
+                let [weight, bias] = [norm.weight, norm.bias].map(|id| id.map(|id| weights.vector(id)));
                 for_rows(pool, rows, &buffers[out], &|row, values| {
                     // SAFETY: an input that is read is not the output, and this kernel works on slices.
                     unsafe {
                         if input != out {
                             values.copy_from_slice(buffers[input].row(row));
                         }
-                        isa.run(Norm { values: &mut values[..buffers[out].width], norm, gains, bias });
+                        isa.run(Norm { values: &mut values[..buffers[out].width], norm, weight, bias });
                     }
                 });
             }
-            Op::MatMul { input, .. } => return self.multiply(input, end),
-            Op::Adapt { input, adaptation, sum } => {
-                let adapter = match &mut self.adapter {
-                    Some(known) => known,
-                    room => room.insert(Adapter::new(isa)?),
+            Op::MatMul { input, .. } => return self.run_matmuls(input, end),
+            Op::Lora { input, delta, sum } => {
+                let lora = match &mut self.lora {
+                    Some(existing) => existing,
+                    empty => empty.insert(Lora::new(isa)?),
                 };
-                work = adapter.run(pool, weights, batch, adaptation, [&buffers[input], &buffers[sum]])?;
+                work = lora.run(pool, weights, batch, delta, [&buffers[input], &buffers[sum]])?;
             }
             Op::Rope { buffer, head_size, rope } => {
-                let table = rotations(&mut self.rotations, rope, weights, batch);
+                let table = rope_table(&mut self.rope_caches, rope, weights, batch);
                 for_rows(pool, rows, &buffers[buffer], &|row, heads| {
                     let rotations = &table[row * rope.dimensions / 2..][..rope.dimensions / 2];
                     let heads = heads[..buffers[buffer].width].chunks_exact_mut(head_size);
                     heads.for_each(|head| rope.rotate(head, rotations));
                 });
             }
-            Op::CacheWrite { cache: layer, key, value } => {
-                // By heads, because the positions of a page share cache lines.
-                let (heads, reach) = (cache.shape(layer).heads.key_value, cache.shape(layer).reach);
+            Op::KvCacheWrite { cache: layer, key, value } => {
+                // Split by KV head and not by row, because the positions of a page share cache lines.
+                let heads = kv_cache.shape(layer).heads.key_value;
+                let mask = kv_cache.shape(layer).mask;
                 pool.for_each(heads, if rows > ROW_GRAIN { 1 } else { heads }, &|heads, _| {
                     for (head, (index, row)) in
                         heads.flat_map(|head| batch.rows.iter().enumerate().map(move |row| (head, row)))
                     {
-                        let place = batch.locate(row.sequence, row.position as usize, reach);
+                        let location = batch.locate(row.sequence, row.position as usize, mask);
                         // SAFETY: each head goes to one thread, and nothing writes the buffers.
                         unsafe {
-                            cache.write(
+                            kv_cache.write(
                                 isa,
                                 layer,
                                 head,
-                                place,
+                                location,
                                 [buffers[key].row(index), buffers[value].row(index)],
                             )
                         };
@@ -178,12 +183,12 @@ impl Cpu {
                 let outputs = batch.rows.iter().enumerate().filter(|(_, row)| row.wants_logits);
                 for (to, (from, _)) in outputs.enumerate().filter(|(to, (from, _))| to != from) {
                     // SAFETY: no other thread is working, and the two rows differ.
-                    self.plan.kept.iter().for_each(|&id| unsafe {
+                    self.plan.kept_buffers.iter().for_each(|&id| unsafe {
                         buffers[id].row_mut(to).copy_from_slice(buffers[id].row(from))
                     });
                 }
                 batch.rows.retain(|row| row.wants_logits);
-                self.rotations.iter_mut().for_each(|rotations| rotations.table.clear());
+                self.rope_caches.iter_mut().for_each(|cache| cache.table.clear());
             }
             Op::Attention { cache: layer, query, scores, out } => {
                 assert!(query != out, "the buffers must differ");
@@ -191,7 +196,14 @@ impl Cpu {
                 unsafe {
                     self.attention.run(
                         pool,
-                        &Task { cache, layer, batch, scores, query: &buffers[query], out: &buffers[out] },
+                        &AttentionTask {
+                            kv_cache,
+                            layer,
+                            batch,
+                            scores,
+                            query: &buffers[query],
+                            out: &buffers[out],
+                        },
                     )?
                 };
                 // A float multiplication takes about four times as long as an integer one.
@@ -199,17 +211,17 @@ impl Cpu {
                     .rows
                     .iter()
                     .map(|row| {
-                        8 * batch.visible(row, cache.shape(layer).reach).len() as u64
+                        8 * batch.attended_positions(row, kv_cache.shape(layer).mask).len() as u64
                             * buffers[query].width as u64
                     })
                     .sum();
             }
-            Op::Activate { buffer, activation, times } => {
-                let times = times.map(|(times, first)| (&buffers[times], first));
-                activate(isa, pool, rows, &buffers[buffer], activation, times);
+            Op::Activate { buffer, activation, multiplier } => {
+                let multiplier = multiplier.map(|(multiplier, first)| (&buffers[multiplier], first));
+                activate(isa, pool, rows, &buffers[buffer], activation, multiplier);
             }
             Op::Scale { buffer, by } => {
-                activate(isa, pool, rows, &buffers[buffer], Activation::Times(weights.vector(by)[0]), None);
+                activate(isa, pool, rows, &buffers[buffer], Activation::Scale(weights.vector(by)[0]), None);
             }
             Op::Add { input, factor, sum } => {
                 // SAFETY: this kernel works on slices.
@@ -217,43 +229,52 @@ impl Cpu {
                     isa.run(Add { input, factor, sum })
                 })
             }
-            Op::Convolve { state, buffer, taps } => {
-                self.states.convolve(pool, batch, state, &buffers[buffer], weights.vector(taps));
+            Op::CausalConv { state, buffer, conv_weight } => {
+                self.states.causal_conv(pool, batch, state, &buffers[buffer], weights.vector(conv_weight));
             }
-            Op::Recur { state, mixed, decay, strength, rule, out } => {
-                let rows_of = [mixed, decay, strength, out].map(|buffer| &buffers[buffer]);
-                self.states.recur(pool, batch, state, rule, weights.vector(rule.rates), rows_of);
+            Op::GatedDeltaNet { state, qkv, decay, beta, rule, out } => {
+                let operands = [qkv, decay, beta, out].map(|buffer| &buffers[buffer]);
+                self.states.gated_delta_net(
+                    pool,
+                    batch,
+                    state,
+                    rule,
+                    weights.vector(rule.decay_rates),
+                    operands,
+                );
                 work = 16 * (rows * self.plan.states[state]) as u64;
             }
-            Op::Experts { input, scores, experts, out } => {
+            Op::Moe { input, router_logits, experts, out } => {
                 let matrices = [experts.gate, experts.up, experts.down].map(|id| weights.matrix(id));
                 // Every layer's experts have one shape.
-                let consultation = match &mut self.consultation {
-                    Some(known) => known,
-                    room => {
-                        room.insert(Consultation::new(isa, buffers[input].width, matrices[2].weight.columns)?)
+                let moe = match &mut self.moe {
+                    Some(existing) => existing,
+                    empty => {
+                        empty.insert(MoeDispatch::new(isa, buffers[input].width, matrices[2].weight.columns)?)
                     }
                 };
-                let rows_of = [input, scores, out].map(|buffer| &buffers[buffer]);
-                work = consultation.run(pool, experts, matrices, rows, rows_of)?;
+                let operands = [input, router_logits, out].map(|buffer| &buffers[buffer]);
+                work = moe.run(pool, experts, matrices, rows, operands)?;
             }
         }
         self.next_op += 1;
         Ok(work)
     }
 
-    /// Drops any batch that was abandoned, so that `poll` does not go on with it.
-    fn regions(&mut self, slot: Slot) -> Result<Vec<&mut [u8]>> {
+    /// The memory of a KV cache page or of a recurrent state. Also drops any abandoned batch, so that `poll`
+    /// does not continue it.
+    fn regions(&mut self, slot: CacheSlot) -> Result<Vec<&mut [u8]>> {
         self.next_op = self.plan.ops.len();
         match slot {
-            Slot::Page(page) => self.cache.regions(false, page as usize),
-            Slot::WindowPage(page) => self.cache.regions(true, page as usize),
-            Slot::State(state) => self.states.regions(state as usize),
+            CacheSlot::Page(page) => self.kv_cache.regions(false, page as usize),
+            CacheSlot::WindowPage(page) => self.kv_cache.regions(true, page as usize),
+            CacheSlot::State(state) => self.states.regions(state as usize),
         }
     }
 
-    /// Runs the next products of `input` together, so that they share its quantisation and one barrier.
-    fn multiply(&mut self, input: BufferId, end: usize) -> Result<u64> {
+    /// Runs the next matmuls of `input` together (Q, K and V, or gate and up), so that they share one
+    /// quantisation of it and one barrier.
+    fn run_matmuls(&mut self, input: BufferId, end: usize) -> Result<u64> {
         let rows = self.batch.rows.len();
         let mut group: Vec<(WeightId, Option<WeightId>, BufferId)> = Vec::new();
         while let Some(&Op::MatMul { input: next, weight, bias, out }) =
@@ -266,10 +287,10 @@ impl Cpu {
             group.push((weight, bias, out));
             self.next_op += 1;
         }
-        let products: Vec<_> =
+        let matmuls: Vec<_> =
             group.iter().map(|&(weight, _, out)| (self.weights.matrix(weight), &self.buffers[out])).collect();
         // SAFETY: the buffers all differ, as just checked, and no other work is under way.
-        unsafe { self.matmul.run(&mut self.pool, &self.buffers[input], rows, &products)? };
+        unsafe { self.matmul.run(&mut self.pool, &self.buffers[input], rows, &matmuls)? };
         for (bias, out) in group.iter().filter_map(|&(_, bias, out)| Some((self.weights.vector(bias?), out)))
         {
             let isa = self.isa;
@@ -278,25 +299,26 @@ impl Cpu {
                 isa.run(Add { input: bias, factor: 1.0, sum })
             });
         }
-        Ok(products
+        Ok(matmuls
             .iter()
             .map(|(matrix, _)| rows as u64 * matrix.weight.rows as u64 * matrix.weight.columns as u64)
             .sum())
     }
 }
 
-fn rotations<'a>(
-    known: &'a mut Vec<Rotations>,
+/// The batch's RoPE table for these settings, computed on first use.
+fn rope_table<'a>(
+    caches: &'a mut Vec<RopeCache>,
     rope: Rope,
     weights: &Weights,
     batch: &Batch,
 ) -> &'a [[f32; 2]] {
-    let index = known.iter().position(|rotations| rotations.rope == rope).unwrap_or_else(|| {
-        let frequencies = rope.frequencies(rope.divisors.map(|id| weights.vector(id)));
-        known.push(Rotations { rope, frequencies, table: Vec::new() });
-        known.len() - 1
+    let index = caches.iter().position(|cache| cache.rope == rope).unwrap_or_else(|| {
+        let frequencies = rope.frequencies(rope.freq_factors.map(|id| weights.vector(id)));
+        caches.push(RopeCache { rope, frequencies, table: Vec::new() });
+        caches.len() - 1
     });
-    let Rotations { frequencies, table, .. } = &mut known[index];
+    let RopeCache { frequencies, table, .. } = &mut caches[index];
     if table.is_empty() {
         for row in &batch.rows {
             table.extend(frequencies.iter().map(|&frequency| rope.rotation(frequency, row.position)));
@@ -312,10 +334,10 @@ impl Backend for Cpu {
 
     fn submit(&mut self, batch: Batch) -> Result<()> {
         self.next_op = self.plan.ops.len();
-        let size = batch.spanned();
-        self.cache.reserve(size)?;
+        let size = batch.required_cache_size();
+        self.kv_cache.reserve(size)?;
         self.states.reserve(size.states)?;
-        self.rotations.iter_mut().for_each(|rotations| rotations.table.clear());
+        self.rope_caches.iter_mut().for_each(|cache| cache.table.clear());
         self.batch = batch;
         self.next_op = 0;
         Ok(())
@@ -324,7 +346,7 @@ impl Backend for Cpu {
     fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
         let mut work = 0;
         while self.next_op < self.plan.ops.len() && !self.batch.rows.is_empty() {
-            if work >= SLICE {
+            if work >= MULTIPLIES_PER_POLL {
                 waker.wake_by_ref();
                 return Poll::Pending;
             }
@@ -339,11 +361,11 @@ impl Backend for Cpu {
         unsafe { &mut logits.row_mut(output)[..logits.width] }
     }
 
-    fn handover(&self) -> Vec<Vec<f32>> {
-        self.plan.handover.iter().map(|&buffer| self.read(buffer)).collect()
+    fn split_outputs(&self) -> Vec<Vec<f32>> {
+        self.plan.split_outputs.iter().map(|&buffer| self.read(buffer)).collect()
     }
 
-    fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
+    fn copy_out(&mut self, slots: &[CacheSlot]) -> Result<()> {
         self.copies = slots.iter().map(|&slot| Ok(self.regions(slot)?.concat())).collect::<Result<_>>()?;
         Ok(())
     }
@@ -352,9 +374,9 @@ impl Backend for Cpu {
         std::mem::take(&mut self.copies)
     }
 
-    fn copy_in(&mut self, slot: Slot, mut bytes: &[u8]) -> Result<()> {
+    fn copy_in(&mut self, slot: CacheSlot, mut bytes: &[u8]) -> Result<()> {
         let regions = self.regions(slot)?;
-        ensure_whole_copy(bytes.len() == regions.iter().map(|region| region.len()).sum())?;
+        ensure_slot_size(bytes.len() == regions.iter().map(|region| region.len()).sum())?;
         for region in regions {
             region.copy_from_slice(&bytes[..region.len()]);
             bytes = &bytes[region.len()..];
@@ -363,6 +385,6 @@ impl Backend for Cpu {
     }
 
     fn cache_bytes(&self) -> u64 {
-        self.cache.bytes() + self.states.bytes()
+        self.kv_cache.bytes() + self.states.bytes()
     }
 }

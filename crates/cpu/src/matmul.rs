@@ -1,19 +1,23 @@
-//! Shares out the products of one input with several matrices, as one parallel loop.
+//! Matmuls of one input with several weight matrices, as one parallel loop over their panels.
+//!
+//! input: `[rows, in]`; weights: `[out, in]`; output: `[rows, out]`. For quantised weights the input is first
+//! quantised to int8, once for them all. Then a few rows (decode) take the matvec kernel, and more (prefill)
+//! take the tiled kernels.
 
 use std::{marker::PhantomData, ops::Range};
 
 use minnow_engine::{
     Result,
-    format::{Blocks, Float, Format, FormatVisitor, PART},
+    format::{BlockFormat, Float, Format, FormatVisitor, SUB_BLOCK},
 };
 
 use crate::{
     Isa, Pool,
     kernels::{
-        PANEL, float,
-        quant::{MatVec, STREAMS},
+        PANEL, float_matmul,
+        quant_matmul::{MatVec, STREAMS},
         quantize::{ActivationsBytes, Quantize, TILE_ROWS},
-        tiling::{Kernels, Product},
+        tiling::{Kernels, QuantMatMul},
     },
     matrix::Matrix,
     memory::{Allocation, Rows},
@@ -24,6 +28,7 @@ const GRAIN: usize = 48 << 10;
 
 pub struct MatMul {
     isa: Isa,
+    /// The input, as int8.
     quantised: Allocation,
 }
 
@@ -41,10 +46,10 @@ impl MatMul {
         pool: &mut Pool,
         input: &Rows,
         rows: usize,
-        products: &[(&Matrix, &Rows)],
+        matmuls: &[(&Matrix, &Rows)],
     ) -> Result<()> {
         let isa = self.isa;
-        for (matrix, out) in products {
+        for (matrix, out) in matmuls {
             assert!(matrix.is_loaded(), "weights must be loaded");
             assert!(
                 matrix.weight.columns == input.width && matrix.weight.rows == out.width,
@@ -52,9 +57,9 @@ impl MatMul {
             );
         }
         let mut row_bytes = 0;
-        if products.iter().any(|(matrix, _)| is_quantised(matrix)) {
+        if matmuls.iter().any(|(matrix, _)| is_quantised(matrix)) {
             // SAFETY: this kernel only gives a size.
-            row_bytes = input.width / PART * unsafe { isa.run(ActivationsBytes) };
+            row_bytes = input.width / SUB_BLOCK * unsafe { isa.run(ActivationsBytes) };
             self.quantised.reserve(rows as u64 * row_bytes as u64)?;
             let quantised = &self.quantised;
             // By tiles, whose rows share cache lines.
@@ -68,20 +73,21 @@ impl MatMul {
             });
         }
 
-        // Several threads fetch enough runs of memory between them, and gain more from small units.
+        // A work unit is `streams` panels. Several threads already keep enough memory streams in flight, and
+        // gain more from small units.
         let streams = if pool.threads() == 1 { STREAMS } else { STREAMS / 2 };
         let units = |matrix: &Matrix| matrix.panels().div_ceil(streams);
-        let count = products.iter().map(|(matrix, _)| units(matrix)).sum();
+        let count = matmuls.iter().map(|(matrix, _)| units(matrix)).sum();
         let grain = (GRAIN / (streams * PANEL * input.width)).div_ceil(rows).max(1);
         let quantised = &self.quantised;
-        pool.for_each(count, grain, &|mut share, _| {
-            for &(matrix, out) in products {
-                let mine = share.start..share.end.min(units(matrix));
-                if !mine.is_empty() {
-                    matrix.weight.kind.visit(Share {
+        pool.for_each(count, grain, &|mut claimed, _| {
+            for &(matrix, out) in matmuls {
+                let own_units = claimed.start..claimed.end.min(units(matrix));
+                if !own_units.is_empty() {
+                    matrix.weight.kind.visit(MatMulTask {
                         isa,
                         matrix,
-                        units: mine,
+                        units: own_units,
                         streams,
                         input,
                         quantised,
@@ -90,7 +96,8 @@ impl MatMul {
                         out,
                     });
                 }
-                share = share.start.saturating_sub(units(matrix))..share.end.saturating_sub(units(matrix));
+                claimed =
+                    claimed.start.saturating_sub(units(matrix))..claimed.end.saturating_sub(units(matrix));
             }
         });
         Ok(())
@@ -101,8 +108,8 @@ fn is_quantised(matrix: &Matrix) -> bool {
     matrix.weight.kind.block().0 > 1
 }
 
-/// Some units of one product, which no other thread has.
-struct Share<'a> {
+/// Some work units of one matmul, which no other thread has.
+struct MatMulTask<'a> {
     isa: Isa,
     matrix: &'a Matrix,
     units: Range<usize>,
@@ -116,7 +123,7 @@ struct Share<'a> {
     out: &'a Rows,
 }
 
-impl Share<'_> {
+impl MatMulTask<'_> {
     /// The units as adjacent panels.
     fn panels(&self) -> Range<usize> {
         self.streams * self.units.start..self.matrix.panels().min(self.streams * self.units.end)
@@ -126,10 +133,12 @@ impl Share<'_> {
         self.out.at(0, self.rows).wrapping_add(panel * PANEL)
     }
 
-    /// Too few rows for a tile are bound by memory. A unit is then one panel from each half or quarter of
-    /// the matrix, so that each run of memory goes on into the next unit.
-    fn stream(&self, format: &Format, kernels: &Kernels) {
-        let (panels, table, blocks) = (self.matrix.panels(), format.table(), self.blocks(format));
+    /// With too few rows for a tile, memory bandwidth is the limit. A unit is then one panel from each half
+    /// or quarter of the matrix, so that each sequential stream continues into the next unit.
+    fn matvecs(&self, format: &Format, kernels: &Kernels) {
+        let panels = self.matrix.panels();
+        let table = format.table();
+        let blocks = self.blocks(format);
         let panel_step = panels.div_ceil(self.streams);
         for first in self.units.clone() {
             for row in 0..self.rows {
@@ -151,15 +160,15 @@ impl Share<'_> {
     }
 
     fn blocks(&self, format: &Format) -> usize {
-        self.input.width / PART / format.shape.parts()
+        self.input.width / SUB_BLOCK / format.shape.sub_blocks()
     }
 
     #[inline(never)]
     fn multiply(&self, format: &Format, kernels: &Kernels) {
         if self.rows < TILE_ROWS {
-            return self.stream(format, kernels);
+            return self.matvecs(format, kernels);
         }
-        let product = Product {
+        let matmul = QuantMatMul {
             format,
             weights: self.matrix.at(self.panels()),
             panels: self.panels().len(),
@@ -171,15 +180,15 @@ impl Share<'_> {
         };
         // SAFETY: `run` has checked the shapes and quantised these rows on this instruction set, and the two
         // `at`s check the ranges.
-        unsafe { product.run(&self.isa, kernels) }
+        unsafe { matmul.run(&self.isa, kernels) }
     }
 }
 
-impl FormatVisitor for Share<'_> {
+impl FormatVisitor for MatMulTask<'_> {
     type Output = ();
 
     fn float<F: Float>(self) {
-        let panels = float::Panels {
+        let panels = float_matmul::Panels {
             starts: &[self.matrix.at(self.panels())],
             panel_step: 0,
             piece_step: 0,
@@ -190,7 +199,7 @@ impl FormatVisitor for Share<'_> {
         };
         // SAFETY: `run` has checked the shapes, and the two `at`s check the ranges.
         unsafe {
-            self.isa.run(float::Product::<F> {
+            self.isa.run(float_matmul::FloatMatMul::<F> {
                 panels,
                 input: self.input.at(0, self.rows),
                 input_stride: self.input.stride,
@@ -202,7 +211,7 @@ impl FormatVisitor for Share<'_> {
         }
     }
 
-    fn quant<B: Blocks>(self) {
+    fn quant<B: BlockFormat>(self) {
         self.multiply(B::FORMAT, &const { Kernels::of::<B::Quant>() });
     }
 }

@@ -1,4 +1,7 @@
-//! Weight matrices in their repacked form.
+//! Weight matrices, repacked as they load into panels of [`PANEL`] interleaved rows.
+//!
+//! A float matrix `[rows, columns]` becomes `[rows / PANEL][columns][PANEL]`. For quantised panels, see
+//! [`layout`].
 
 use std::{
     ops::Range,
@@ -11,12 +14,12 @@ use std::{
 
 use minnow_engine::{
     Result, ensure,
-    format::{Blocks, Float, FloatKind, FormatVisitor},
+    format::{BlockFormat, Float, FloatKind, FormatVisitor},
     weights::{Weight, ensure_finite},
 };
 
 use crate::{
-    Isa, Pool,
+    Pool,
     kernels::{
         PANEL,
         layout::{self, Layout},
@@ -59,13 +62,16 @@ impl Matrix {
         );
         let mut matrices = Vec::new();
         while !weights.is_empty() {
-            let (mut count, mut bytes) = (0, 0);
+            let mut count = 0;
+            let mut bytes = 0;
             while let Some(next) = weights.get(count).map(packed_bytes)
                 && (count == 0 || bytes + next <= SLAB_BYTES)
             {
-                (count, bytes) = (count + 1, bytes + next);
+                count += 1;
+                bytes += next;
             }
-            let (slab, mut offset) = (Arc::new(Allocation::uninitialised(bytes)?), 0);
+            let slab = Arc::new(Allocation::uninitialised(bytes)?);
+            let mut offset = 0;
             for &weight in &weights[..count] {
                 let panel_bytes = panel_bytes(&weight);
                 matrices.push(Self { weight, panel_bytes, slab: Arc::clone(&slab), offset, loaded_rows: 0 });
@@ -76,7 +82,7 @@ impl Matrix {
         Ok(matrices)
     }
 
-    /// Some whole panels of a loaded matrix, such as one expert's.
+    /// A view of some whole panels of a loaded matrix, such as one MoE expert.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(self.is_loaded() && rows.end <= self.weight.rows, "the rows must be loaded");
         assert!(rows.start.is_multiple_of(PANEL), "the rows must start a panel");
@@ -138,7 +144,8 @@ impl Matrix {
         Ok(())
     }
 
-    pub fn decode_row(&self, _: Isa, row: usize, out: &mut [f32]) {
+    /// Dequantises one row, for an embedding lookup.
+    pub fn decode_row(&self, row: usize, out: &mut [f32]) {
         struct Decode<'a>(&'a [u8], usize, &'a mut [f32]);
         impl FormatVisitor for Decode<'_> {
             type Output = ();
@@ -148,7 +155,7 @@ impl Matrix {
                     *out = F::decode(&step[row * F::BYTES..]);
                 }
             }
-            fn quant<B: Blocks>(self) {
+            fn quant<B: BlockFormat>(self) {
                 layout::decode_row(B::FORMAT, self.0, self.1, self.2);
             }
         }
@@ -159,7 +166,7 @@ impl Matrix {
     }
 }
 
-/// Interleaves up to `PANEL` rows. Gives whether their numbers are all finite.
+/// Interleaves up to `PANEL` rows into a panel. Returns whether their values are all finite.
 struct Pack<'a> {
     rows: &'a [u8],
     row_bytes: usize,
@@ -184,7 +191,7 @@ impl FormatVisitor for Pack<'_> {
         finite
     }
 
-    fn quant<B: Blocks>(self) -> bool {
+    fn quant<B: BlockFormat>(self) -> bool {
         self.blocks(layout::pack_row::<B>)
     }
 }

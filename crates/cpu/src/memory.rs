@@ -1,4 +1,5 @@
-//! Aligned memory that threads write through pointers, each to its own part.
+//! Aligned allocations and activation buffers. Threads write them through raw pointers, each to a disjoint
+//! range.
 
 use std::{
     alloc::{Layout, alloc, dealloc},
@@ -77,7 +78,8 @@ impl Drop for Allocation {
     }
 }
 
-/// Rows of f32, each padded with zeros to a whole number of the widest vectors.
+/// An activation buffer: `[rows, stride]` of f32. Each row is padded with zeros to a whole number of the
+/// widest SIMD vectors.
 pub struct Rows {
     memory: Allocation,
     pub width: usize,

@@ -1,6 +1,8 @@
-//! A fork-join pool for the hundreds of short loops in a token: threads spin first, and then sleep.
+//! A fork-join thread pool with work stealing, for the hundreds of short parallel loops in each token. Idle
+//! threads spin first, and then sleep.
 //!
-//! A loop ends when its items are done, not when every thread has reported. So a helper that is
+//! Each thread starts with its own range of a loop's items, and steals from the others' when that is empty. A
+//! loop ends when its items are done, not when every thread has reached a barrier. So a helper thread that is
 //! asleep, slow or not yet started delays nothing.
 
 use std::{
@@ -23,11 +25,12 @@ const SPINS: u32 = if cfg!(target_arch = "wasm32") { 2_000_000 } else { 50_000 }
 
 type Body<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 
-/// Keeps a counter in a cache line of its own.
+/// Gives a value a cache line of its own, to prevent false sharing.
 #[derive(Default)]
 #[repr(align(128))]
-struct Line<T>(T);
+struct CachePadded<T>(T);
 
+/// A condition variable that spins before it sleeps.
 #[derive(Default)]
 struct Signal {
     sleepers: AtomicUsize,
@@ -58,11 +61,11 @@ impl Signal {
     }
 }
 
-/// The items of a loop that are one thread's to begin with, and that nobody has claimed.
+/// The unclaimed items of one thread's share of a loop: a start and an end, packed into one atomic word.
 #[derive(Default)]
-struct Portion(AtomicU64);
+struct WorkRange(AtomicU64);
 
-impl Portion {
+impl WorkRange {
     fn set(&self, items: Range<usize>) {
         self.0.store(Self::pack(items), Release);
     }
@@ -71,12 +74,13 @@ impl Portion {
         (items.start as u64) << 32 | items.end as u64
     }
 
-    /// The owner works from the front, so that it reads one run of memory. Others help from the back.
-    /// Claims shrink, so that threads end together.
+    /// The owner takes from the front, so that it reads memory sequentially. Other threads steal from the
+    /// back. Claims shrink as the range does, so that the threads finish together.
     fn claim(&self, is_owner: bool, grain: usize) -> Option<Range<usize>> {
         let mut word = self.0.load(Acquire);
         loop {
-            let (start, end) = ((word >> 32) as usize, word as u32 as usize);
+            let start = (word >> 32) as usize;
+            let end = word as u32 as usize;
             if start == end {
                 return None;
             }
@@ -94,11 +98,11 @@ impl Portion {
     }
 }
 
-/// What a helper watches.
+/// The current loop, which helpers poll.
 #[derive(Default)]
-struct Offer {
+struct Job {
     /// Counts the loops.
-    serial: AtomicUsize,
+    generation: AtomicUsize,
     grain: AtomicUsize,
     body: UnsafeCell<Option<*const Body<'static>>>,
     closed: AtomicBool,
@@ -107,11 +111,11 @@ struct Offer {
 #[derive(Default)]
 struct Shared {
     /// One for each thread.
-    portions: Vec<Line<Portion>>,
-    offer: Line<Offer>,
-    unfinished: Line<AtomicUsize>,
-    work: Line<Signal>,
-    done: Line<Signal>,
+    ranges: Vec<CachePadded<WorkRange>>,
+    job: CachePadded<Job>,
+    unfinished: CachePadded<AtomicUsize>,
+    work: CachePadded<Signal>,
+    done: CachePadded<Signal>,
     panicked: AtomicBool,
 }
 
@@ -122,19 +126,19 @@ unsafe impl Sync for Shared {}
 unsafe impl Send for Shared {}
 
 impl Shared {
-    /// Does a thread's own portion, and then what is left of the others'.
-    fn drain(&self, thread: usize, before_items: impl Fn()) {
-        let offer = &self.offer.0;
-        for owner in (thread..self.portions.len()).chain(0..thread) {
+    /// Runs a thread's own range, and then steals what is left of the others'.
+    fn work_and_steal(&self, thread: usize, before_items: impl Fn()) {
+        let job = &self.job.0;
+        for owner in (thread..self.ranges.len()).chain(0..thread) {
             let mut finished = 0;
             while let Some(items) =
-                self.portions[owner].0.claim(owner == thread, offer.grain.load(Relaxed).max(1))
+                self.ranges[owner].0.claim(owner == thread, job.grain.load(Relaxed).max(1))
             {
                 finished += items.len();
                 before_items();
                 // SAFETY: these items are unfinished, so `for_each` has not returned and the body is alive.
                 // A thread that woke for an earlier loop has still claimed items of this one.
-                if let Some(body) = unsafe { (*offer.body.get()).map(|body| &*body) }
+                if let Some(body) = unsafe { (*job.body.get()).map(|body| &*body) }
                     && catch_unwind(AssertUnwindSafe(|| body(items, thread))).is_err()
                 {
                     self.panicked.store(true, Relaxed);
@@ -147,13 +151,13 @@ impl Shared {
     }
 }
 
-/// Its clones share its threads. None can leave the thread that made it, so one loop runs at a time.
+/// A handle to the thread pool. Clones share the threads. It is not `Send`, so only one loop runs at a time.
 #[derive(Clone)]
-pub struct Pool(Rc<Owner>);
+pub struct Pool(Rc<CloseOnDrop>);
 
-struct Owner(Arc<Shared>);
+struct CloseOnDrop(Arc<Shared>);
 
-/// One of a pool's other threads, to be run on a thread that the host provides.
+/// One of a pool's worker threads. The host provides the thread that runs it: in a browser, a Web Worker.
 pub struct Helper {
     shared: Arc<Shared>,
     thread: usize,
@@ -162,11 +166,12 @@ pub struct Helper {
 impl Helper {
     /// Works until the pool and its clones are dropped. It calls `before_items` each time it has claimed some.
     pub fn run(self, before_items: impl Fn()) {
-        let (offer, mut seen) = (&self.shared.offer.0, 0);
-        while !offer.closed.load(SeqCst) {
-            self.shared.work.0.wait(|| offer.serial.load(SeqCst) != seen || offer.closed.load(SeqCst));
-            seen = offer.serial.load(SeqCst);
-            self.shared.drain(self.thread, &before_items);
+        let job = &self.shared.job.0;
+        let mut seen = 0;
+        while !job.closed.load(SeqCst) {
+            self.shared.work.0.wait(|| job.generation.load(SeqCst) != seen || job.closed.load(SeqCst));
+            seen = job.generation.load(SeqCst);
+            self.shared.work_and_steal(self.thread, &before_items);
         }
     }
 }
@@ -175,13 +180,13 @@ impl Pool {
     /// `threads` includes the one that calls the pool.
     pub fn new(threads: usize) -> (Self, Vec<Helper>) {
         let threads = threads.clamp(1, MAX_THREADS);
-        let portions = (0..threads).map(|_| Line::default()).collect();
-        let shared = Arc::new(Shared { portions, ..Shared::default() });
+        let ranges = (0..threads).map(|_| CachePadded::default()).collect();
+        let shared = Arc::new(Shared { ranges, ..Shared::default() });
         let helpers = (1..threads).map(|thread| Helper { shared: Arc::clone(&shared), thread }).collect();
-        (Self(Rc::new(Owner(shared))), helpers)
+        (Self(Rc::new(CloseOnDrop(shared))), helpers)
     }
 
-    /// A pool on threads of the operating system. Any that it refuses are done without.
+    /// A pool on operating system threads. If one cannot be spawned, the others steal its work.
     pub fn spawn(threads: usize) -> Self {
         let (pool, helpers) = Self::new(threads);
         for helper in helpers {
@@ -191,40 +196,41 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.0.0.portions.len()
+        self.0.0.ranges.len()
     }
 
     /// Calls `body(items, thread)` on ranges that cover `0..count` once, of `grain` items or more
     /// where there are that many. No two calls at once have the same `thread`.
     pub fn for_each(&mut self, count: usize, grain: usize, body: &Body) {
-        let (shared, threads) = (&*self.0.0, self.threads());
+        let shared = &*self.0.0;
+        let threads = self.threads();
         if count <= grain.max(1) || threads == 1 {
             return body(0..count, 0);
         }
-        assert!(u32::try_from(count).is_ok(), "a portion must fit a word");
+        assert!(u32::try_from(count).is_ok(), "the item count must fit 32 bits");
         // SAFETY: no item is unfinished, so no thread reads the body; and this waits for every item,
         // so the body outlives its use.
         unsafe {
             let body = std::mem::transmute::<*const Body, *const Body<'static>>(body);
-            *shared.offer.0.body.get() = Some(body);
+            *shared.job.0.body.get() = Some(body);
         }
-        shared.offer.0.grain.store(grain, Relaxed);
+        shared.job.0.grain.store(grain, Relaxed);
         shared.unfinished.0.store(count, Relaxed);
         let size = count.div_ceil(threads).max(grain);
-        for (thread, portion) in shared.portions.iter().enumerate() {
-            portion.0.set((thread * size).min(count)..((thread + 1) * size).min(count));
+        for (thread, range) in shared.ranges.iter().enumerate() {
+            range.0.set((thread * size).min(count)..((thread + 1) * size).min(count));
         }
-        shared.offer.0.serial.fetch_add(1, SeqCst);
+        shared.job.0.generation.fetch_add(1, SeqCst);
         shared.work.0.notify();
-        shared.drain(0, || ());
+        shared.work_and_steal(0, || ());
         shared.done.0.wait(|| shared.unfinished.0.load(SeqCst) == 0);
         assert!(!shared.panicked.load(Relaxed), "a kernel panicked");
     }
 }
 
-impl Drop for Owner {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
-        self.0.offer.0.closed.store(true, SeqCst);
+        self.0.job.0.closed.store(true, SeqCst);
         self.0.work.0.notify();
     }
 }

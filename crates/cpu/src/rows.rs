@@ -1,4 +1,4 @@
-//! Shares out work that goes row by row.
+//! Parallel loops over the rows of a batch, for norms, RoPE and element-wise operations.
 
 use minnow_engine::activation::Activation;
 
@@ -7,7 +7,7 @@ use crate::{Isa, Pool, kernels::rowwise::Activate, memory::Rows};
 /// Fewer rows than this are not worth handing to another thread.
 pub const ROW_GRAIN: usize = 2;
 
-/// The padded rows of `target` are shared out. `body` gets each with its number.
+/// Calls `body` in parallel with the index and the padded values of each row of `target`.
 pub fn for_rows(pool: &mut Pool, rows: usize, target: &Rows, body: &(dyn Fn(usize, &mut [f32]) + Sync)) {
     pool.for_each(rows, ROW_GRAIN, &|rows, _| {
         // SAFETY: each row goes to one thread, and the pool runs nothing else meanwhile.
@@ -15,7 +15,7 @@ pub fn for_rows(pool: &mut Pool, rows: usize, target: &Rows, body: &(dyn Fn(usiz
     });
 }
 
-/// The same, with that row of `source` too.
+/// Like [`for_rows`], but `body` gets a row of `target` and the same row of `source`.
 pub fn for_row_pairs(
     pool: &mut Pool,
     rows: usize,
@@ -28,24 +28,25 @@ pub fn for_row_pairs(
     for_rows(pool, rows, target, &|row, out| body(out, unsafe { source.row(row) }));
 }
 
-/// `times` is a buffer and the first of its columns to use.
+/// `target = activation(target) × multiplier`, as in SwiGLU. `multiplier` is a buffer and the first of its
+/// columns to use.
 pub fn activate(
     isa: Isa,
     pool: &mut Pool,
     rows: usize,
     target: &Rows,
     activation: Activation,
-    times: Option<(&Rows, usize)>,
+    multiplier: Option<(&Rows, usize)>,
 ) {
     // SAFETY: this kernel works on slices.
-    let run = |values: &mut [f32], times: Option<&[f32]>| unsafe {
-        isa.run(Activate { values, curve: activation.curve(), times });
+    let run = |values: &mut [f32], multiplier: Option<&[f32]>| unsafe {
+        isa.run(Activate { values, coefficients: activation.coefficients(), multiplier });
         values[target.width..].fill(0.0);
     };
-    match times {
-        Some((times, first)) => {
-            for_row_pairs(pool, rows, target, times, &|values, times| run(values, Some(&times[first..])))
-        }
+    match multiplier {
+        Some((multiplier, first)) => for_row_pairs(pool, rows, target, multiplier, &|values, multiplier| {
+            run(values, Some(&multiplier[first..]))
+        }),
         None => for_rows(pool, rows, target, &|_, values| run(values, None)),
     }
 }

@@ -11,7 +11,7 @@ use crate::{Pool, matrix::Matrix, simd::MAX_LANES};
 
 enum Stored {
     Matrix(Matrix),
-    /// Padded like a row.
+    /// Padded with zeros to whole SIMD vectors, like a row of activations.
     Vector(Vec<f32>),
 }
 
@@ -45,11 +45,13 @@ impl Weights {
         };
         plan.weights[id].decode_vector(bytes, values)?;
         for op in &plan.ops {
-            // A row of weights for each tap, so that they load as vectors.
-            if let Op::Convolve { buffer, taps, .. } = *op
-                && taps == id
+            // Transpose a convolution's weights from [width, kernel_size] to [kernel_size, width], so that
+            // each tap loads as vectors.
+            if let Op::CausalConv { buffer, conv_weight, .. } = *op
+                && conv_weight == id
             {
-                let (width, length) = (plan.buffers[buffer], plan.weights[id].columns);
+                let width = plan.buffers[buffer];
+                let length = plan.weights[id].columns;
                 *values = (0..length).map(|at| values[at % width * (length / width) + at / width]).collect();
             }
         }

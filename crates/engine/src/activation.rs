@@ -1,22 +1,22 @@
-//! Functions of one value.
+//! Element-wise activation functions: SiLU, GELU, sigmoid, scaling and soft-capping.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Activation {
-    /// A product with a constant.
-    Times(f32),
+    /// Multiplies by a constant.
+    Scale(f32),
     Silu,
-    /// In its tanh form, which is within 0.0005 of the exact one.
+    /// GELU's tanh approximation, which is within 0.0005 of the exact function.
     Gelu,
     Sigmoid,
-    /// `limit × tanh(x / limit)`.
-    Cap(f32),
+    /// Soft-capping, as in Gemma 2: `limit × tanh(x / limit)`.
+    Softcap(f32),
 }
 
-/// `(slope × x + height) × sigmoid(linear × x + cubic × x³) + floor`. Every activation has this form, so
-/// a back end needs one kernel for them all.
+/// The coefficients of `(slope × x + height) × sigmoid(linear × x + cubic × x³) + floor`. Every activation
+/// can be written in this form, so a back end needs one kernel for them all.
 #[derive(Clone, Copy, Default)]
-pub struct Curve {
+pub struct ActivationCoefficients {
     pub slope: f32,
     pub height: f32,
     pub linear: f32,
@@ -33,26 +33,33 @@ pub fn sigmoid(x: f32) -> f32 {
 }
 
 impl Activation {
-    pub const IDENTITY: Self = Self::Times(1.0);
+    pub const IDENTITY: Self = Self::Scale(1.0);
 
-    pub fn of(self, x: f32) -> f32 {
+    pub fn apply(self, x: f32) -> f32 {
         match self {
-            Self::Times(factor) => factor * x,
+            Self::Scale(factor) => factor * x,
             Self::Silu => x * sigmoid(x),
             Self::Gelu => 0.5 * x * (1.0 + libm::tanhf(x * (GELU_LINEAR + GELU_CUBIC * x * x))),
             Self::Sigmoid => sigmoid(x),
-            Self::Cap(limit) => limit * libm::tanhf(x / limit),
+            Self::Softcap(limit) => limit * libm::tanhf(x / limit),
         }
     }
 
-    pub fn curve(self) -> Curve {
-        let flat = Curve::default();
+    pub fn coefficients(self) -> ActivationCoefficients {
+        let flat = ActivationCoefficients::default();
         match self {
-            Self::Times(factor) => Curve { slope: 2.0 * factor, ..flat },
-            Self::Silu => Curve { slope: 1.0, linear: 1.0, ..flat },
-            Self::Gelu => Curve { slope: 1.0, linear: 2.0 * GELU_LINEAR, cubic: 2.0 * GELU_CUBIC, ..flat },
-            Self::Sigmoid => Curve { height: 1.0, linear: 1.0, ..flat },
-            Self::Cap(limit) => Curve { height: 2.0 * limit, linear: 2.0 / limit, floor: -limit, ..flat },
+            Self::Scale(factor) => ActivationCoefficients { slope: 2.0 * factor, ..flat },
+            Self::Silu => ActivationCoefficients { slope: 1.0, linear: 1.0, ..flat },
+            Self::Gelu => ActivationCoefficients {
+                slope: 1.0,
+                linear: 2.0 * GELU_LINEAR,
+                cubic: 2.0 * GELU_CUBIC,
+                ..flat
+            },
+            Self::Sigmoid => ActivationCoefficients { height: 1.0, linear: 1.0, ..flat },
+            Self::Softcap(limit) => {
+                ActivationCoefficients { height: 2.0 * limit, linear: 2.0 / limit, floor: -limit, ..flat }
+            }
         }
     }
 }

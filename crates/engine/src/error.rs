@@ -1,3 +1,5 @@
+//! The error type that every crate shares, and the macros that make one.
+
 use alloc::{string::String, vec::Vec};
 
 pub type Result<T> = core::result::Result<T, Error>;
@@ -56,7 +58,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// Says where the error arose, such as a file or a tensor.
+    /// Prefixes the message with where the error arose, such as a file or a tensor.
     #[must_use]
     pub fn within(self, place: &str) -> Self {
         Self { code: self.code, message: alloc::format!("{place}: {}", self.message) }
@@ -90,7 +92,8 @@ macro_rules! ensure {
     };
 }
 
-/// `vec![value; len]` for sizes that a model decides, where running out must be an error.
+/// A fallible `vec![value; len]`, for sizes that come from a model, so that running out of memory is an
+/// error.
 pub fn try_filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     items.try_reserve_exact(len).map_err(|_| {

@@ -1,4 +1,5 @@
-//! Rotary position embedding. Every back end takes its angles from here.
+//! RoPE, the rotary position embedding (Su et al., 2021), with linear, YaRN (Peng et al., 2023) and
+//! per-frequency scaling. Every back end takes its angles from here.
 
 use alloc::vec::Vec;
 
@@ -9,53 +10,65 @@ use crate::weights::WeightId;
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Rope {
     pub dimensions: usize,
-    /// Whether a pair is one value from each half. Otherwise it is two neighbours.
-    pub is_split: bool,
-    pub base: f32,
-    /// Positions are divided by this.
-    pub stretch: f32,
-    /// For YaRN: the stretch sets in gradually between these two pairs.
-    pub ramp: Option<[f32; 2]>,
-    /// A vector that divides each pair's frequency.
-    pub divisors: Option<WeightId>,
+    /// Whether value `i` pairs with `i + dimensions / 2`, as in GPT-NeoX. Otherwise `2i` pairs with `2i + 1`.
+    pub is_neox: bool,
+    /// The θ of the paper: pair `i` turns by `freq_base ^ (−2i / dimensions)` radians per position.
+    pub freq_base: f32,
+    /// Positions are divided by this (position interpolation). It is 1 for no scaling.
+    pub scaling_factor: f32,
+    /// YaRN's correction range. Pairs before the first index are not scaled, pairs after the second are fully
+    /// scaled, and those between are blended linearly.
+    pub yarn_ramp: Option<[f32; 2]>,
+    /// `[dimensions / 2]`: a divisor of each pair's frequency, as in Llama 3.1 and LongRoPE.
+    pub freq_factors: Option<WeightId>,
     /// Multiplies the rotated values.
-    pub magnitude: f32,
+    pub attn_factor: f32,
 }
 
 impl Rope {
-    pub const fn plain(dimensions: usize, is_split: bool, base: f32) -> Self {
-        Self { dimensions, is_split, base, stretch: 1.0, ramp: None, divisors: None, magnitude: 1.0 }
+    pub const fn unscaled(dimensions: usize, is_neox: bool, freq_base: f32) -> Self {
+        Self {
+            dimensions,
+            is_neox,
+            freq_base,
+            scaling_factor: 1.0,
+            yarn_ramp: None,
+            freq_factors: None,
+            attn_factor: 1.0,
+        }
     }
 
     /// Radians per position, for each pair.
-    pub fn frequencies(&self, divisors: Option<&[f32]>) -> Vec<f64> {
+    pub fn frequencies(&self, freq_factors: Option<&[f32]>) -> Vec<f64> {
         let frequency = |pair: usize| {
-            let stretched = self
-                .ramp
+            let ramp = self
+                .yarn_ramp
                 .map_or(1.0, |[first, last]| ((pair as f32 - first) / (last - first)).clamp(0.0, 1.0));
-            let factor = f64::from(1.0 - stretched) + f64::from(stretched) / f64::from(self.stretch);
-            let divisor = divisors.map_or(1.0, |divisors| divisors[pair].into());
-            libm::pow(self.base.into(), -2.0 * pair as f64 / self.dimensions as f64) * factor / divisor
+            let factor = f64::from(1.0 - ramp) + f64::from(ramp) / f64::from(self.scaling_factor);
+            let divisor = freq_factors.map_or(1.0, |freq_factors| freq_factors[pair].into());
+            libm::pow(self.freq_base.into(), -2.0 * pair as f64 / self.dimensions as f64) * factor / divisor
         };
         (0..self.dimensions / 2).map(frequency).collect()
     }
 
-    /// Cosine and sine. The angle is an f64, since an f32 loses it at long positions.
+    /// The cosine and sine of a pair's angle, times `attn_factor`. The angle is an f64, since an f32 is too
+    /// imprecise at large positions.
     pub fn rotation(&self, frequency: f64, position: u32) -> [f32; 2] {
         let (sine, cosine) = libm::sincos(frequency * f64::from(position));
-        [cosine as f32 * self.magnitude, sine as f32 * self.magnitude]
+        [cosine as f32 * self.attn_factor, sine as f32 * self.attn_factor]
     }
 
+    /// Rotates one head in place. `rotations`: `[dimensions / 2]`, from [`rotation`](Self::rotation).
     #[inline]
     pub fn rotate(&self, head: &mut [f32], rotations: &[[f32; 2]]) {
-        let turn = |x: &mut f32, y: &mut f32, [cosine, sine]: [f32; 2]| {
+        let rotate_pair = |x: &mut f32, y: &mut f32, [cosine, sine]: [f32; 2]| {
             (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
         };
-        if self.is_split {
+        if self.is_neox {
             let (first, second) = head.split_at_mut(rotations.len());
-            first.iter_mut().zip(second).zip(rotations).for_each(|((x, y), &by)| turn(x, y, by));
+            first.iter_mut().zip(second).zip(rotations).for_each(|((x, y), &by)| rotate_pair(x, y, by));
         } else {
-            head.as_chunks_mut().0.iter_mut().zip(rotations).for_each(|([x, y], &by)| turn(x, y, by));
+            head.as_chunks_mut().0.iter_mut().zip(rotations).for_each(|([x, y], &by)| rotate_pair(x, y, by));
         }
     }
 }

@@ -1,4 +1,7 @@
-//! Submits batches, and collects their results in order.
+//! The [`Backend`] implementation: uploads weights, submits batches, and collects their results in order.
+//!
+//! Decode steps can be chained: a batch reads its tokens from those that the previous one sampled on the GPU,
+//! so several batches may be in flight at once.
 
 use std::{
     collections::VecDeque,
@@ -10,9 +13,11 @@ use std::{
 use bytemuck::{cast_slice, cast_slice_mut};
 use minnow_engine::{
     Result, Token,
-    backend::{Backend, Batch, Capacity, GpuJob, MAX_CHAIN, Selection, ensure_whole_copy},
+    backend::{Backend, Capacity, GpuJob, SamplingSupport, ensure_slot_size},
+    batch::Batch,
     ensure,
-    pages::Slot,
+    kv_cache::CacheSlot,
+    limits::MAX_CHAINED_BATCHES,
     plan::{Op, Plan},
     weights::WeightId,
 };
@@ -20,105 +25,114 @@ use wgpu::{Buffer, BufferUsages, ErrorFilter};
 
 use crate::{
     Device,
-    check::known_answer,
+    inputs::{BatchInputs, BatchSize},
     kernels::Program,
     memory::{Allocator, Memory, Region, stride},
-    receipt::{Caught, Receipt, catching},
-    tables::{Extent, Tables},
+    readback::{PendingError, PendingReadback, with_error_scopes},
+    self_test::compare_with_reference,
 };
 
-/// Uploads wait in the host's memory until they are submitted, so loading pauses after this many bytes.
-const UPLOAD_BYTES: usize = 64 << 20;
+/// Uploads are staged in host memory until the next submission, so loading pauses after this many bytes.
+const MAX_UNSUBMITTED_BYTES: usize = 64 << 20;
 
 /// A mapped range's size is a multiple of this.
 const WORD: u64 = 4;
 
-enum Answer {
+/// What the bytes of a readback hold.
+enum ReadbackKind {
     Nothing,
     Tokens,
     Logits,
-    /// Slots of these sizes.
-    Copies(Vec<usize>),
+    /// KV cache pages or recurrent states, of these sizes in bytes.
+    CacheSlots(Vec<usize>),
 }
 
-type Check = Pin<Box<dyn Future<Output = Result<()>>>>;
+type SelfTest = Pin<Box<dyn Future<Output = Result<()>>>>;
 
+/// A plan, with its weights and KV cache, on a GPU.
 pub struct Gpu {
-    check: Option<Check>,
+    self_test: Option<SelfTest>,
     plan: Plan,
     pub(crate) device: Device,
     memory: Memory,
-    tables: Tables,
+    inputs: BatchInputs,
     pub(crate) program: Program,
-    /// Of the last batch.
-    pub(crate) extents: [Extent; 2],
+    /// The last batch's size: with all its rows, and with only those that need logits.
+    pub(crate) batch_sizes: [BatchSize; 2],
     /// Oldest first.
-    flights: VecDeque<(Receipt, Answer)>,
-    /// Used in turn, one for each batch of a chain.
+    in_flight: VecDeque<(PendingReadback, ReadbackKind)>,
+    /// A ring, with one buffer for each batch of a chain.
     token_readbacks: VecDeque<Buffer>,
     logits_readback: Buffer,
     tokens: Vec<Token>,
     logits: Vec<f32>,
     copies: Vec<Vec<u8>>,
-    /// From making the buffers and pipelines. The next submission reports them.
-    caught: Vec<Caught>,
+    /// Errors from creating the buffers and pipelines. The next submission reports them.
+    pending_errors: Vec<PendingError>,
     unsubmitted_bytes: usize,
     scratch: Vec<u8>,
-    /// Last, since it destroys the buffers.
+    /// Declared last so that it is dropped last, since it destroys the buffers.
     _allocator: Allocator,
 }
 
 impl Gpu {
-    /// The job's check runs in the first polls.
+    /// Creates the back end for a job. The job's self-test, if it has one, runs during the first polls.
     pub fn start(device: &Device, GpuJob { plan, capacity, check, is_baseline }: GpuJob) -> Result<Self> {
         let features = if is_baseline { device.features.baseline() } else { device.features };
         let device = Device { features, ..device.clone() };
         let gpu = Self::new(&device, plan, capacity)?;
-        Ok(Self { check: check.map(|plan| Box::pin(known_answer(device, plan)) as Check), ..gpu })
+        Ok(Self {
+            self_test: check.map(|plan| Box::pin(compare_with_reference(device, plan)) as SelfTest),
+            ..gpu
+        })
     }
 
-    /// Whether the device had the memory, and took the shaders, is known from the first `poll`.
+    /// Allocates buffers and compiles shaders. WebGPU reports errors asynchronously, so running out of memory
+    /// or a rejected shader shows in the first `poll`.
     pub fn new(device: &Device, plan: Plan, capacity: Capacity) -> Result<Self> {
-        // A failed allocation makes everything that uses it invalid, so it comes first.
+        // A failed allocation invalidates everything that uses it, so it is reported first, as the cause.
         let kinds = [ErrorFilter::OutOfMemory, ErrorFilter::Internal, ErrorFilter::Validation];
-        let (gpu, caught) = catching(device, &kinds, || Self::allocate(device, plan, capacity));
-        Ok(Self { caught, ..gpu? })
+        let (gpu, pending_errors) =
+            with_error_scopes(device, &kinds, || Self::allocate(device, plan, capacity));
+        Ok(Self { pending_errors, ..gpu? })
     }
 
     fn allocate(device: &Device, plan: Plan, capacity: Capacity) -> Result<Self> {
         let mut allocator = Allocator::new(device);
         let memory = Memory::new(&mut allocator, &plan, capacity)?;
-        let tables = Tables::new(&mut allocator, &plan, capacity)?;
-        let program = Program::new(&plan, capacity, &mut allocator, &memory, &tables)?;
+        let inputs = BatchInputs::new(&mut allocator, &plan, capacity)?;
+        let program = Program::new(&plan, capacity, &mut allocator, &memory, &inputs)?;
         let mut readback =
-            |source: &Buffer| allocator.buffer("a readback", source.size(), BufferUsages::MAP_READ);
+            |source: &Buffer| allocator.buffer("readback", source.size(), BufferUsages::MAP_READ);
         Ok(Self {
-            check: None,
-            token_readbacks: (0..MAX_CHAIN).map(|_| readback(&program.chosen)).collect(),
+            self_test: None,
+            token_readbacks: (0..MAX_CHAINED_BATCHES).map(|_| readback(&program.sampled_tokens)).collect(),
             logits_readback: readback(&memory.buffers[plan.logits]),
             plan,
             device: device.clone(),
             memory,
-            tables,
+            inputs,
             program,
-            extents: Default::default(),
-            flights: VecDeque::new(),
+            batch_sizes: Default::default(),
+            in_flight: VecDeque::new(),
             tokens: Vec::new(),
             logits: Vec::new(),
             copies: Vec::new(),
-            caught: Vec::new(),
+            pending_errors: Vec::new(),
             unsubmitted_bytes: 0,
             scratch: Vec::new(),
             _allocator: allocator,
         })
     }
 
-    fn write_inputs(&self, batch: &Batch) {
+    /// Uploads the rows for each [`Op::Receive`], such as the residual stream from the CPU's layers.
+    fn write_received_rows(&self, batch: &Batch) {
         for op in &self.plan.ops {
             if let Op::Receive { index, out } = *op
                 && let Some(input) = batch.inputs.get(index)
             {
-                let (width, mut padded) = (self.plan.buffers[out], Vec::new());
+                let width = self.plan.buffers[out];
+                let mut padded = Vec::new();
                 for row in input.chunks(width) {
                     padded.extend_from_slice(row);
                     padded.resize(padded.len() + stride(width) - width, 0.0);
@@ -128,32 +142,34 @@ impl Gpu {
         }
     }
 
-    /// Runs the dispatches for `self.extents`, and asks for their answer.
-    fn launch(&mut self, batch: &Batch) -> (Receipt, Answer) {
+    /// Submits the dispatches for `self.batch_sizes`, and starts to read back their result.
+    fn encode_and_submit(&mut self, batch: &Batch) -> (PendingReadback, ReadbackKind) {
         let mut encoder = self.device.handles.device.create_command_encoder(&Default::default());
         if !batch.rows.is_empty() {
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for dispatch in &self.program.dispatches {
-                dispatch.encode(&mut pass, &self.extents);
+                dispatch.encode(&mut pass, &self.batch_sizes);
             }
         }
         let outputs = batch.rows.iter().enumerate().filter(|(_, row)| row.wants_logits);
         let count = outputs.clone().count() as u64;
-        let (readback, bytes, answer) = if count == 0 || !batch.choices.is_empty() {
+        let (readback, bytes, kind) = if count == 0 || !batch.sampling_params.is_empty() {
             self.token_readbacks.rotate_left(1);
-            let (readback, bytes) = (&self.token_readbacks[0], WORD * count.max(1));
-            encoder.copy_buffer_to_buffer(&self.program.chosen, 0, readback, 0, bytes);
-            (readback, bytes, if count == 0 { Answer::Nothing } else { Answer::Tokens })
+            let readback = &self.token_readbacks[0];
+            let bytes = WORD * count.max(1);
+            encoder.copy_buffer_to_buffer(&self.program.sampled_tokens, 0, readback, 0, bytes);
+            (readback, bytes, if count == 0 { ReadbackKind::Nothing } else { ReadbackKind::Tokens })
         } else {
-            let (logits, readback) = (&self.memory.buffers[self.plan.logits], &self.logits_readback);
-            let row_bytes = WORD * stride(self.plan.vocabulary()) as u64;
+            let logits = &self.memory.buffers[self.plan.logits];
+            let readback = &self.logits_readback;
+            let row_bytes = WORD * stride(self.plan.vocab_size()) as u64;
             for (to, (from, _)) in (0..).zip(outputs) {
                 let from = if self.program.drops_rows { to } else { from as u64 };
                 encoder.copy_buffer_to_buffer(logits, from * row_bytes, readback, to * row_bytes, row_bytes);
             }
-            (readback, count * row_bytes, Answer::Logits)
+            (readback, count * row_bytes, ReadbackKind::Logits)
         };
-        (Receipt::submit(&self.device, encoder.finish(), readback, bytes), answer)
+        (PendingReadback::submit(&self.device, encoder.finish(), readback, bytes), kind)
     }
 }
 
@@ -166,110 +182,118 @@ impl Backend for Gpu {
         }
         let mut values = vec![0.0; weight.columns];
         weight.decode_vector(bytes, &mut values)?;
-        self.tables.learn(id, &values);
-        let start = WORD * self.memory.vector_start(id) as u64;
+        self.inputs.set_freq_factors(id, &values);
+        let start = WORD * self.memory.vector_offset(id) as u64;
         self.device.handles.queue.write_buffer(&self.memory.vectors, start, cast_slice(&values));
         Ok(())
     }
 
     fn submit(&mut self, batch: Batch) -> Result<()> {
         if !batch.is_chained {
-            self.flights.clear();
+            self.in_flight.clear();
         }
-        let needed = match (batch.is_chained, batch.choices.is_empty()) {
-            (true, _) => Selection::Chains,
-            (false, false) => Selection::Tokens,
-            (false, true) => Selection::Logits,
+        let needed = match (batch.is_chained, batch.sampling_params.is_empty()) {
+            (true, _) => SamplingSupport::Chained,
+            (false, false) => SamplingSupport::Tokens,
+            (false, true) => SamplingSupport::Logits,
         };
         ensure!(
-            needed <= self.selection() && self.flights.len() < MAX_CHAIN,
+            needed <= self.sampling_support() && self.in_flight.len() < MAX_CHAINED_BATCHES,
             Internal,
             "the GPU cannot take this batch"
         );
-        let (launched, caught) = catching(&self.device.clone(), &[ErrorFilter::Validation], || {
-            self.extents = self.tables.write(&self.device.handles.queue, &batch)?;
-            self.write_inputs(&batch);
-            Result::Ok(self.launch(&batch))
-        });
-        let (mut receipt, answer) = launched?;
-        receipt.caught = mem::take(&mut self.caught);
-        receipt.caught.extend(caught);
-        self.flights.push_back((receipt, answer));
+        let (submitted, pending_errors) =
+            with_error_scopes(&self.device.clone(), &[ErrorFilter::Validation], || {
+                self.batch_sizes = self.inputs.write(&self.device.handles.queue, &batch)?;
+                self.write_received_rows(&batch);
+                Result::Ok(self.encode_and_submit(&batch))
+            });
+        let (mut pending, kind) = submitted?;
+        pending.pending_errors = mem::take(&mut self.pending_errors);
+        pending.pending_errors.extend(pending_errors);
+        self.in_flight.push_back((pending, kind));
         self.unsubmitted_bytes = 0;
         Ok(())
     }
 
     fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        if let Some(check) = &mut self.check {
-            let outcome = ready!(check.as_mut().poll(&mut Context::from_waker(waker)));
-            self.check = None;
+        if let Some(self_test) = &mut self.self_test {
+            let outcome = ready!(self_test.as_mut().poll(&mut Context::from_waker(waker)));
+            self.self_test = None;
             outcome?;
         }
-        if self.flights.is_empty() && (!self.caught.is_empty() || self.unsubmitted_bytes >= UPLOAD_BYTES) {
+        if self.in_flight.is_empty()
+            && (!self.pending_errors.is_empty() || self.unsubmitted_bytes >= MAX_UNSUBMITTED_BYTES)
+        {
             self.submit(Batch::default())?;
         }
-        let Some((receipt, answer)) = self.flights.front_mut() else { return Poll::Ready(Ok(())) };
-        let result = ready!(receipt.poll(&self.device, waker, |bytes| {
+        let Some((pending, kind)) = self.in_flight.front_mut() else { return Poll::Ready(Ok(())) };
+        let result = ready!(pending.poll(&self.device, waker, |bytes| {
             self.tokens.clear();
-            match answer {
-                Answer::Nothing => {}
-                Answer::Tokens => {
+            match kind {
+                ReadbackKind::Nothing => {}
+                ReadbackKind::Tokens => {
                     self.tokens.extend(bytes.as_chunks().0.iter().copied().map(Token::from_le_bytes))
                 }
-                Answer::Copies(sizes) => {
+                ReadbackKind::CacheSlots(sizes) => {
                     let mut rest = bytes;
                     self.copies =
                         sizes.iter().map(|&size| rest.split_off(..size).unwrap_or(&[]).to_vec()).collect();
                 }
-                Answer::Logits => {
+                ReadbackKind::Logits => {
                     self.logits.resize(bytes.len() / 4, 0.0);
                     cast_slice_mut(&mut self.logits).copy_from_slice(bytes);
                 }
             }
         }));
-        self.flights.pop_front();
+        self.in_flight.pop_front();
         Poll::Ready(result)
     }
 
     fn logits(&mut self, output: usize) -> &mut [f32] {
-        let width = self.plan.vocabulary();
+        let width = self.plan.vocab_size();
         &mut self.logits[output * stride(width)..][..width]
     }
 
-    fn selection(&self) -> Selection {
-        match (self.program.chooses, self.plan.ops.first()) {
-            (false, _) => Selection::Logits,
-            (true, Some(Op::Embed { .. })) => Selection::Chains,
-            (true, _) => Selection::Tokens,
+    fn sampling_support(&self) -> SamplingSupport {
+        match (self.program.samples, self.plan.ops.first()) {
+            (false, _) => SamplingSupport::Logits,
+            (true, Some(Op::Embed { .. })) => SamplingSupport::Chained,
+            (true, _) => SamplingSupport::Tokens,
         }
     }
 
-    fn chosen(&self) -> &[Token] {
+    fn sampled_tokens(&self) -> &[Token] {
         &self.tokens
     }
 
-    fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
-        self.flights.clear();
+    fn copy_out(&mut self, slots: &[CacheSlot]) -> Result<()> {
+        self.in_flight.clear();
         let regions: Vec<_> = slots.iter().map(|&slot| self.memory.regions(&self.plan, slot)).collect();
         let sizes: Vec<usize> =
             regions.iter().map(|slot| slot.iter().map(|region| region.bytes).sum()).collect();
         let size = (sizes.iter().sum::<usize>() as u64).max(WORD);
-        let (mut receipt, caught) =
-            catching(&self.device, &[ErrorFilter::OutOfMemory, ErrorFilter::Validation], || {
-                let (device, usage) =
-                    (&self.device.handles.device, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
-                let descriptor =
-                    wgpu::BufferDescriptor { label: Some("a copy"), size, usage, mapped_at_creation: false };
-                let (readback, mut end) = (device.create_buffer(&descriptor), 0);
+        let (mut pending, pending_errors) =
+            with_error_scopes(&self.device, &[ErrorFilter::OutOfMemory, ErrorFilter::Validation], || {
+                let device = &self.device.handles.device;
+                let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+                let descriptor = wgpu::BufferDescriptor {
+                    label: Some("KV cache readback"),
+                    size,
+                    usage,
+                    mapped_at_creation: false,
+                };
+                let readback = device.create_buffer(&descriptor);
+                let mut end = 0;
                 let mut encoder = device.create_command_encoder(&Default::default());
                 for &Region { buffer, start, bytes } in regions.iter().flatten() {
                     encoder.copy_buffer_to_buffer(buffer, start, &readback, end, bytes as u64);
                     end += bytes as u64;
                 }
-                Receipt::submit(&self.device, encoder.finish(), &readback, size)
+                PendingReadback::submit(&self.device, encoder.finish(), &readback, size)
             });
-        receipt.caught = caught;
-        self.flights.push_back((receipt, Answer::Copies(sizes)));
+        pending.pending_errors = pending_errors;
+        self.in_flight.push_back((pending, ReadbackKind::CacheSlots(sizes)));
         Ok(())
     }
 
@@ -277,10 +301,10 @@ impl Backend for Gpu {
         mem::take(&mut self.copies)
     }
 
-    fn copy_in(&mut self, slot: Slot, mut bytes: &[u8]) -> Result<()> {
-        self.flights.clear();
+    fn copy_in(&mut self, slot: CacheSlot, mut bytes: &[u8]) -> Result<()> {
+        self.in_flight.clear();
         let regions = self.memory.regions(&self.plan, slot);
-        ensure_whole_copy(bytes.len() == regions.iter().map(|region| region.bytes).sum())?;
+        ensure_slot_size(bytes.len() == regions.iter().map(|region| region.bytes).sum())?;
         self.unsubmitted_bytes += bytes.len();
         for region in regions {
             self.device.handles.queue.write_buffer(region.buffer, region.start, &bytes[..region.bytes]);

@@ -1,4 +1,4 @@
-//! Opens an adapter, and compiles shaders for it.
+//! Opens a GPU adapter, negotiates its optional features and limits, and compiles and caches pipelines.
 
 use std::{
     cell::RefCell,
@@ -10,25 +10,28 @@ use std::{
 use minnow_engine::{Result, ensure, error};
 use minnow_shaders::{Access, Shader};
 
-/// A buffer that is as large as the device allows can still fail, since browsers pad it.
-const LARGEST_SLICE: u64 = 512 << 20;
+/// Matrices and KV caches are split at this size at most. A buffer at the device's very limit can still fail,
+/// since browsers pad it.
+const MAX_SLICE_BYTES: u64 = 512 << 20;
 
 /// Larger bindings would gain nothing, and their indexes could pass 32 bits.
 const MAX_BINDING_BYTES: u64 = 1 << 30;
 
-/// What shaders may use beyond WebGPU's baseline.
+/// The optional features to use, beyond WebGPU's baseline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Features {
     pub subgroups: bool,
     pub f16: bool,
+    /// The int8 dot product, `dot4I8Packed` (DP4a).
     pub packed_dot: bool,
+    /// Storage bindings over the default limit of 128 MiB.
     pub large_bindings: bool,
 }
 
 impl Features {
     pub const ALL: Self = Self { subgroups: true, f16: true, packed_dot: true, large_bindings: true };
 
-    /// Without those that change the shaders.
+    /// These features, without the ones that change the shaders.
     pub(crate) fn baseline(self) -> Self {
         Self { large_bindings: self.large_bindings, ..Self::default() }
     }
@@ -46,14 +49,15 @@ pub struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
 }
 
+/// The wgpu objects that all clones of a [`Device`] share.
 pub struct Handles {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     /// The first error that no scope caught. Nothing that the device computes afterwards can be trusted.
-    pub fault: Arc<OnceLock<String>>,
+    pub uncaptured_error: Arc<OnceLock<String>>,
     pub binding_bytes: u64,
     info: wgpu::AdapterInfo,
-    /// By their source, which layers of one shape share.
+    /// Keyed by WGSL source, so layers of the same form share a pipeline.
     pipelines: RefCell<BTreeMap<String, Pipeline>>,
 }
 
@@ -64,12 +68,12 @@ impl Drop for Handles {
     }
 }
 
-/// A copy shares the device, and may use less of it.
+/// An open GPU. Clones share it, and each may restrict its features or its binding size.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) handles: Rc<Handles>,
     pub features: Features,
-    /// A larger matrix or cache is split. It is within the device's limit.
+    /// A larger matrix or KV cache is split into slices. This is within the device's limit.
     pub binding_bytes: u64,
 }
 
@@ -96,7 +100,7 @@ impl Device {
         let features = Features {
             subgroups: wanted.subgroups && adapter.features().contains(wgpu::Features::SUBGROUP),
             f16: wanted.f16 && adapter.features().contains(wgpu::Features::SHADER_F16),
-            // Metal has no such instruction, and its stand-in is slower than floats.
+            // Metal has no such instruction, and its emulation is slower than floats.
             packed_dot: wanted.packed_dot && has_packed_dot && info.backend != wgpu::Backend::Metal,
             large_bindings: wanted.large_bindings,
         };
@@ -115,15 +119,21 @@ impl Device {
             .await
             .map_err(|cause| error!(BackendUnavailable, "WebGPU gave no device ({cause})"))?;
 
-        let fault = Arc::new(OnceLock::new());
-        let recorded = Arc::clone(&fault);
+        let uncaptured_error = Arc::new(OnceLock::new());
+        let recorded = Arc::clone(&uncaptured_error);
         device.on_uncaptured_error(Arc::new(move |error| drop(recorded.set(error.to_string()))));
-        let handles =
-            Rc::new(Handles { device, queue, fault, binding_bytes, info, pipelines: RefCell::default() });
-        Ok(Self { handles, features, binding_bytes: binding_bytes.min(LARGEST_SLICE) })
+        let handles = Rc::new(Handles {
+            device,
+            queue,
+            uncaptured_error,
+            binding_bytes,
+            info,
+            pipelines: RefCell::default(),
+        });
+        Ok(Self { handles, features, binding_bytes: binding_bytes.min(MAX_SLICE_BYTES) })
     }
 
-    /// The baseline, and then each set of features that leads to other shaders.
+    /// This device with the baseline features, and then with each feature set that selects different shaders.
     pub fn variants(&self) -> Vec<Self> {
         let all = self.features;
         let mut sets = vec![all.baseline(), Features { packed_dot: false, ..all }, all];
@@ -131,7 +141,7 @@ impl Device {
         sets.into_iter().map(|features| Self { features, ..self.clone() }).collect()
     }
 
-    /// The adapter and the interface to it. Browsers withhold the first.
+    /// The names of the adapter and of the graphics API. Browsers withhold the adapter's.
     pub fn name(&self) -> String {
         format!("{} on {:?}", self.handles.info.name, self.handles.info.backend)
     }
@@ -156,7 +166,8 @@ impl Device {
     }
 
     fn compile(&self, name: &str, shader: &Shader) -> Pipeline {
-        let (device, label) = (&self.handles.device, Some(name));
+        let device = &self.handles.device;
+        let label = Some(name);
         let entry = |(binding, &(_, access)): (u32, &(String, Access))| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
@@ -177,7 +188,7 @@ impl Device {
         let checks =
             wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
         #[expect(unsafe_code, reason = "a counter in every loop would keep native drivers from unrolling it")]
-        // SAFETY: each loop in the shaders counts up to a constant, or to a number that `Tables` has bounded.
+        // SAFETY: each loop in the shaders counts up to a constant, or to a number that `BatchInputs` has bounded.
         let module = unsafe {
             device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
         };

@@ -1,19 +1,19 @@
-//! Reads the fields of a JSON object, and refuses any that are unknown or out of range.
+//! Validates the fields of a JSON object: an unknown field, a wrong type or a value out of range is an error.
 
 use std::ops::RangeInclusive;
 
 use minnow_engine::{Error, Result, bail, error};
 use serde_json::{Map, Value};
 
-/// The end of a range that has none.
-pub const ANY: i64 = i64::MAX;
+/// The upper end of a range that has no limit.
+pub const UNBOUNDED: i64 = i64::MAX;
 
 pub fn parse_json(text: &str) -> Result<Value> {
     serde_json::from_str(text).map_err(|cause| error!(InvalidArgument, "the arguments are not JSON: {cause}"))
 }
 
-/// Says what `name` should be, and what it was.
-pub fn wrong(name: &str, expected: &str, found: &Value) -> Error {
+/// The error for a value that is not what was `expected`.
+pub fn invalid_value(name: &str, expected: &str, found: &Value) -> Error {
     const SHOWN: usize = 60;
     let found = found.to_string();
     let more = if found.chars().nth(SHOWN).is_some() { "…" } else { "" };
@@ -21,16 +21,19 @@ pub fn wrong(name: &str, expected: &str, found: &Value) -> Error {
     error!(InvalidArgument, "{name} must be {expected}, not {shown}{more}")
 }
 
-/// A whole number, which JavaScript may have written as a float.
-pub fn whole(value: &Value) -> Option<i64> {
+/// Reads an integer, which JavaScript may have written as a float.
+pub fn as_integer(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| value.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 9e18).map(|x| x as i64))
 }
 
+/// Reads one string, or a list of strings.
 pub fn one_or_more<T>(value: &Value, read: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
     let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     items.iter().map(|item| read(item.as_str()?)).collect()
 }
 
+/// Reads an object one field at a time. [`finish`](Self::finish) then rejects any field that was not asked
+/// for.
 pub struct Fields<'a> {
     /// What a field is called in errors.
     noun: &'a str,
@@ -43,8 +46,13 @@ impl<'a> Fields<'a> {
     pub fn new(value: &'a Value, name: &str, noun: &'a str) -> Result<Self> {
         match value {
             Value::Null | Value::Object(_) => Ok(Self { noun, object: value.as_object(), known: Vec::new() }),
-            other => Err(wrong(name, "an object", other)),
+            other => Err(invalid_value(name, "an object", other)),
         }
+    }
+
+    /// The options of a call.
+    pub(crate) fn of_options(options: &'a Value) -> Result<Self> {
+        Self::new(options, "the options", "option")
     }
 
     /// A null field counts as absent.
@@ -59,7 +67,9 @@ impl<'a> Fields<'a> {
         expected: &str,
         read: impl FnOnce(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.raw(name).map(|value| read(value).ok_or_else(|| wrong(name, expected, value))).transpose()
+        self.raw(name)
+            .map(|value| read(value).ok_or_else(|| invalid_value(name, expected, value)))
+            .transpose()
     }
 
     pub fn flag(&mut self, name: &'static str) -> Result<Option<bool>> {
@@ -70,7 +80,7 @@ impl<'a> Fields<'a> {
         self.read(name, "a string", Value::as_str)
     }
 
-    /// Errors name the item that has them.
+    /// Reads a list. An error names the item that caused it.
     pub fn list<T>(&mut self, name: &'static str, read: fn(&Value) -> Result<T>) -> Result<Vec<T>> {
         let items = self.read(name, "a list", Value::as_array)?.into_iter().flatten().enumerate();
         items
@@ -88,7 +98,7 @@ impl<'a> Fields<'a> {
             i64::MAX => format!("a whole number, {} or more", range.start()),
             end => format!("a whole number from {} to {end}", range.start()),
         };
-        self.read(name, &expected, |value| whole(value).filter(|number| range.contains(number)))
+        self.read(name, &expected, |value| as_integer(value).filter(|number| range.contains(number)))
     }
 
     /// A whole number that is not negative. One too large for a `usize` means "no limit".

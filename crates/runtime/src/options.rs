@@ -1,9 +1,9 @@
 //! The options for loading, tokenizing and embedding, and the range of each.
 
-use minnow_engine::{Result, adapter::MAX_ADAPTERS, cache::CacheType, ensure, scheduler::MAX_GUESSES};
+use minnow_engine::{Result, ensure, kv_type::KvCacheType, limits::MAX_DRAFT_TOKENS, lora::MAX_ADAPTERS};
 use serde_json::Value;
 
-use crate::fields::{ANY, Fields, one_or_more};
+use crate::fields::{Fields, UNBOUNDED, one_or_more};
 
 const DEFAULT_CONCURRENT: usize = 4;
 
@@ -16,11 +16,12 @@ pub enum BackendChoice {
     Gpu,
 }
 
-/// Where guesses at the next tokens come from.
+/// Where speculative decoding gets its draft tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Drafting {
+pub enum DraftSource {
+    /// Prompt lookup: n-gram matches in the context.
     Lookup,
-    /// The host loads it, for [`Model::use_draft`](crate::Model::use_draft).
+    /// A draft model, which the host loads and passes to [`Model::use_draft`](crate::Model::use_draft).
     Model,
 }
 
@@ -30,15 +31,15 @@ pub struct LoadOptions {
     pub gpu_layers: Option<usize>,
     pub threads: Option<usize>,
     pub context_length: Option<usize>,
-    /// Replaces the longest context that a model gets by default.
+    /// Overrides the cap on the context length that applies when `context_length` is not given.
     pub default_context: Option<usize>,
-    pub cache_type: CacheType,
-    pub draft: Option<Drafting>,
-    /// Their files follow the model's, in this order.
+    pub cache_type: KvCacheType,
+    pub draft: Option<DraftSource>,
+    /// The names of the LoRA adapters. Their files follow the model's, in this order.
     pub adapters: Vec<String>,
     pub max_concurrent: Option<usize>,
     pub memory_limit: Option<u64>,
-    /// For callers that make their own batches: the most rows that want logits in one.
+    /// The most rows with logits in one batch, for callers that build their own batches.
     pub outputs: Option<usize>,
     pub chat_template: Option<String>,
     /// One digest for each shard, in lower case. The host checks them, since it does the I/O.
@@ -54,12 +55,13 @@ impl LoadOptions {
         self.max_concurrent.unwrap_or(DEFAULT_CONCURRENT)
     }
 
-    /// The most rows that want logits in a batch.
+    /// The most rows with logits in one batch.
     pub fn outputs(&self) -> usize {
-        self.outputs.unwrap_or(self.concurrency()).max(self.draft.map_or(0, |_| 1 + MAX_GUESSES))
+        self.outputs.unwrap_or(self.concurrency()).max(self.draft.map_or(0, |_| 1 + MAX_DRAFT_TOKENS))
     }
 
-    /// For the draft of a model that has this context. It runs on the CPU, which needs no round trip for each guess.
+    /// The options for the draft model of a target with this context length. A draft model runs on the CPU,
+    /// to avoid a GPU round trip for each draft token.
     pub fn for_draft(&self, context_length: usize) -> Self {
         let Self { threads, cache_type, memory_limit, .. } = *self;
         let default_context = Some(context_length);
@@ -73,9 +75,10 @@ impl LoadOptions {
         }
     }
 
-    /// The host has taken the sources out: `draft` is "lookup" or "model", and `adapters` is a list of names.
+    /// The host has already removed the files' locations: `draft` is "lookup" or "model", and `adapters` is a
+    /// list of names.
     pub fn from_json(options: &Value) -> Result<Self> {
-        let mut fields = Fields::new(options, "the options", "option")?;
+        let mut fields = Fields::of_options(options)?;
         let draft = fields.choice("draft", &["lookup", "model"])?;
         let names = |value: &Value| one_or_more(value, |name| (!name.is_empty()).then(|| name.to_owned()));
         let adapters = fields.read("adapters", "named", names)?.unwrap_or_default();
@@ -91,9 +94,9 @@ impl LoadOptions {
             Some("webgpu") => BackendChoice::Gpu,
             _ => BackendChoice::Auto,
         };
-        let gpu_layers = fields.count("gpuLayers", 0..=ANY)?;
+        let gpu_layers = fields.count("gpuLayers", 0..=UNBOUNDED)?;
         let cache_type =
-            fields.choice("kvCache", &CacheType::NAMES)?.and_then(CacheType::named).unwrap_or_default();
+            fields.choice("kvCache", &KvCacheType::NAMES)?.and_then(KvCacheType::named).unwrap_or_default();
         let digests = |value: &Value| {
             let is_digest =
                 |text: &str| text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -104,12 +107,12 @@ impl LoadOptions {
             backend,
             gpu_layers,
             threads: fields.count("threads", 1..=256)?,
-            context_length: fields.count("contextLength", 2..=ANY)?,
+            context_length: fields.count("contextLength", 2..=UNBOUNDED)?,
             max_concurrent: fields.count("maxConcurrent", 1..=256)?,
-            memory_limit: fields.whole("memoryLimit", 1..=ANY)?.map(|bytes| bytes as u64),
+            memory_limit: fields.whole("memoryLimit", 1..=UNBOUNDED)?.map(|bytes| bytes as u64),
             default_context: None,
             cache_type,
-            draft: draft.map(|kind| if kind == "lookup" { Drafting::Lookup } else { Drafting::Model }),
+            draft: draft.map(|kind| if kind == "lookup" { DraftSource::Lookup } else { DraftSource::Model }),
             adapters,
             outputs: None,
             chat_template: fields.text("chatTemplate")?.map(str::to_owned),
@@ -141,7 +144,7 @@ pub struct TokenizeOptions {
 
 impl TokenizeOptions {
     pub fn from_json(options: &Value) -> Result<Self> {
-        let mut fields = Fields::new(options, "the options", "option")?;
+        let mut fields = Fields::of_options(options)?;
         let options = Self {
             special: fields.flag("special")?.unwrap_or(false),
             bos: fields.flag("bos")?.unwrap_or(false),
@@ -153,13 +156,13 @@ impl TokenizeOptions {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EmbedOptions {
-    /// Whether a text that is too long loses its end. Otherwise it is an error.
+    /// Whether to truncate a text that exceeds the context. Otherwise it is an error.
     pub truncate: bool,
 }
 
 impl EmbedOptions {
     pub fn from_json(options: &Value) -> Result<Self> {
-        let mut fields = Fields::new(options, "the options", "option")?;
+        let mut fields = Fields::of_options(options)?;
         let options = Self { truncate: fields.flag("truncate")?.unwrap_or(false) };
         fields.finish()?;
         Ok(options)

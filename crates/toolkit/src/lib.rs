@@ -1,33 +1,31 @@
-//! Fetches, converts, shrinks, trains, evaluates and times models. Native only.
+//! Native tools that make, shrink, train, measure and publish GGUF models.
+//!
+//! | Module      | What it does                                                                 |
+//! |-------------|------------------------------------------------------------------------------|
+//! | `convert`   | Hugging Face checkpoints and PEFT LoRA adapters to GGUF                      |
+//! | `calibrate` | Activation statistics on sample text: importance matrices and Hessians       |
+//! | `quantize`  | Post-training quantization: round-to-nearest, importance matrix, AWQ, GPTQ   |
+//! | `prune`     | Structured pruning of FFN channels, attention heads and layers               |
+//! | `train`     | LoRA fine-tuning and distillation, with AdamW                                |
+//! | `merge`     | Folds a LoRA adapter into its base model                                     |
+//! | `eval`      | Perplexity, KL divergence and prompt suites                                  |
+//! | `publish`   | Shards, signing keys and signed manifests                                    |
+//! | `common`    | What several tools share                                                     |
+//!
+//! The default feature `linalg` brings `faer` and the tools that need dense linear algebra. `convert`, `eval`
+//! and `publish` build without it.
 
-pub mod bench;
+#[cfg(feature = "linalg")]
+pub mod calibrate;
+pub mod common;
 pub mod convert;
-pub mod corpus;
-pub mod devices;
-pub mod download;
 pub mod eval;
-pub mod files;
-pub mod finetune;
-pub mod gradient;
-pub mod grammars;
-pub mod inspect;
-pub mod keys;
-mod lock;
-pub mod manifest;
-pub mod math;
+#[cfg(feature = "linalg")]
 pub mod merge;
-pub mod open;
-pub mod original;
-pub mod overwrite;
-pub mod parity;
-pub mod pass;
+#[cfg(feature = "linalg")]
 pub mod prune;
+pub mod publish;
+#[cfg(feature = "linalg")]
 pub mod quantize;
-pub mod safetensors;
-pub mod session;
-pub mod split;
-pub mod system;
-
-/// Hears what is being done, how much of it is finished, and of how much. A total of 0 is unknown.
-/// What follows a tab in the label may change while the task stays the same.
-pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, u64);
+#[cfg(feature = "linalg")]
+pub mod train;

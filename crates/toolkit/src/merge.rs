@@ -1,37 +1,39 @@
-//! Folds an adapter into a model's matrices.
+//! Merges a LoRA adapter into a model's matrices: `W + scale × B · A`.
 
 use std::path::Path;
 
 use minnow_engine::{Result, ensure, format::TensorType, gguf::TensorInfo};
+use minnow_native::{Progress, files::AtomicFile, open::ModelFiles, system::MappedFile};
 use serde_json::{Value, json};
 
 use crate::{
-    Progress,
-    files::Output,
-    math::Workers,
-    open::ModelFiles,
-    original::{Original, Rewrite, Stored, sha256},
+    common::{
+        linalg::Workers,
+        model_file::{EncodedWeight, ModelWriter, SourceModel, sha256},
+    },
     quantize::Grids,
-    system::MappedFile,
 };
 
-/// A changed matrix of a float model keeps its type. One of a quantised model becomes F16, since rounding it to
-/// its old grid would undo most of the change; `kind` overrides both.
+/// A changed matrix of a float model keeps its type. One of a quantized model becomes F16, since rounding it to its
+/// old grid would undo most of the change. `kind` overrides both.
 pub fn merge(
-    (original, adapter): (&Original, &ModelFiles),
+    (original, adapter): (&SourceModel, &ModelFiles),
     target: &Path,
     kind: Option<TensorType>,
     workers: &Workers,
     progress: Progress,
 ) -> Result<Value> {
     ensure!(adapter.paths.len() == 1, InvalidArgument, "{}: an adapter must be one file", adapter.name());
-    let output = Output::create_from(target, original.files.paths.iter().chain(&adapter.paths))?;
-    let (mut spec, maps, grids) = (original.spec.clone(), adapter.map()?, Grids::new());
-    spec.adapt(&original.header.tensors, &adapter.header()?, 1, 0)
+    let output = AtomicFile::create_from(target, original.files.paths.iter().chain(&adapter.paths))?;
+    let mut spec = original.spec.clone();
+    let maps = adapter.map()?;
+    let grids = Grids::new();
+    spec.add_lora(&original.header.tensors, &adapter.header()?, 1, 0)
         .map_err(|error| error.within(adapter.name()))?;
-    let (mut header, mut notes) = (original.derived_header("merge"), Vec::new());
+    let mut header = original.derived_header("merge");
+    let mut notes = Vec::new();
     header.metadata.set("minnow.merge.adapter_sha256", &sha256(&maps)[..]);
-    let is_changed = |name: &str| spec.adaptations.iter().any(|change| original.name(change.matrix) == name);
+    let is_changed = |name: &str| spec.lora_deltas.iter().any(|lora| original.name(lora.matrix) == name);
     for tensor in header.tensors.iter_mut().filter(|tensor| is_changed(&tensor.name)) {
         let new = kind.unwrap_or(if tensor.kind.format().is_some() { TensorType::F16 } else { tensor.kind });
         ensure!(
@@ -50,23 +52,24 @@ pub fn merge(
             if fits { new } else { TensorType::F16 },
         )?;
     }
-    let mut rewrite = Rewrite::start(output, header)?;
-    rewrite.copy_alike(original)?;
+    let mut writer = ModelWriter::start(output, header)?;
+    writer.copy_unchanged(original)?;
     let shards: Vec<_> = maps.iter().map(MappedFile::bytes).collect();
-    for (done, change) in (0..).zip(&spec.adaptations) {
-        progress("Merging", done, spec.adaptations.len() as u64);
-        let [down, up] = [change.down, change.up].map(|id| {
+    for (done, lora) in (0..).zip(&spec.lora_deltas) {
+        progress("Merging", done, spec.lora_deltas.len() as u64);
+        let [lora_a, lora_b] = [lora.lora_a, lora.lora_b].map(|id| {
             let weight = spec.weights[id];
-            Stored { kind: weight.kind, bytes: spec.sources[id].read(&weight, &shards) }
+            EncodedWeight { kind: weight.kind, bytes: spec.sources[id].read(&weight, &shards) }
                 .decode(weight.columns, 0..weight.rows)
         });
-        let (mut matrix, name) = (original.matrix(change.matrix), original.name(change.matrix));
-        workers.add_product(matrix.view_mut(), change.scale, up.view(), down.view());
-        let kind = rewrite.spec.weights[change.matrix].kind;
+        let mut matrix = original.matrix(lora.matrix);
+        let name = original.name(lora.matrix);
+        workers.add_product(matrix.view_mut(), lora.scale, lora_b.view(), lora_a.view());
+        let kind = writer.spec.weights[lora.matrix].kind;
         let bytes = grids.encode(kind, &matrix, workers).map_err(|error| error.within(name))?;
-        rewrite.put(change.matrix, &Stored { kind, bytes: bytes.into() })?;
+        writer.write_weight(lora.matrix, &EncodedWeight { kind, bytes: bytes.into() })?;
         original.release();
     }
-    rewrite.finish()?;
-    Ok(json!({ "matrices": spec.adaptations.len(), "notes": notes }))
+    writer.finish()?;
+    Ok(json!({ "matrices": spec.lora_deltas.len(), "notes": notes }))
 }

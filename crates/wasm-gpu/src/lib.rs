@@ -1,7 +1,8 @@
-//! The GPU back end as a wasm module of its own. A page without a GPU never fetches it, and a trap in it leaves
-//! the engine running.
+//! The GPU back end as a wasm module of its own. A page without a GPU never fetches it, and a trap in it
+//! leaves the engine running.
 //!
-//! The engine's module calls it through `gpu.rs` there. Jobs, batches and errors cross as postcard bytes.
+//! The engine's module calls it through `gpu.rs` in `crates/wasm`. Jobs, batches and errors are serialised
+//! with postcard to cross between the two.
 
 #![cfg(target_arch = "wasm32")]
 
@@ -16,6 +17,7 @@ use minnow_engine::{Error, Token, backend::Backend as _, error};
 use minnow_gpu::{Features, Gpu};
 use wasm_bindgen::prelude::*;
 
+/// An error that is thrown to JavaScript as postcard bytes.
 pub struct Thrown(Error);
 
 impl From<Error> for Thrown {
@@ -40,25 +42,27 @@ thread_local! {
     static ON_WAKE: RefCell<Option<js_sys::Function>> = const { RefCell::new(None) };
 }
 
-struct Worker;
+/// A waker that calls the worker's `wake` function.
+struct JsWaker;
 
-impl Wake for Worker {
+impl Wake for JsWaker {
     fn wake(self: Arc<Self>) {
         ON_WAKE.with_borrow(|wake| wake.as_ref().map(|wake| drop(wake.call0(&JsValue::NULL))));
     }
 }
 
 fn waker() -> Waker {
-    Arc::new(Worker).into()
+    Arc::new(JsWaker).into()
 }
 
-/// The worker polls, with no executor, so that a trap reaches it and not some callback.
+/// A device that is being opened. The worker polls it directly, with no executor, so that a trap reaches the
+/// worker's own code instead of a promise callback.
 #[wasm_bindgen]
 pub struct Opening(Pin<Box<dyn Future<Output = minnow_engine::Result<minnow_gpu::Device>>>>);
 
 #[wasm_bindgen]
 impl Opening {
-    /// From now on, `wake` is called whenever a poll of anything here is worthwhile.
+    /// From now on, `wake` is called whenever anything in this module should be polled again.
     #[wasm_bindgen(constructor)]
     pub fn new(packed_dot: bool, wake: js_sys::Function) -> Self {
         ON_WAKE.set(Some(wake));
@@ -90,9 +94,9 @@ pub struct Backend(Gpu);
 
 #[wasm_bindgen]
 impl Backend {
-    /// Its selection, and the bytes of its cache.
+    /// Its `SamplingSupport` and the size of its KV cache in bytes, serialised.
     pub fn facts(&self) -> Result<Vec<u8>, Thrown> {
-        Ok(postcard::to_allocvec(&(self.0.selection(), self.0.cache_bytes()))?)
+        Ok(postcard::to_allocvec(&(self.0.sampling_support(), self.0.cache_bytes()))?)
     }
 
     pub fn load(&mut self, weight: usize, first_row: usize, bytes: &[u8]) -> Result<(), Thrown> {
@@ -103,9 +107,9 @@ impl Backend {
         Ok(self.0.submit(postcard::from_bytes(batch)?)?)
     }
 
-    /// Once it is ready, the tokens that were chosen.
+    /// The sampled tokens, once the oldest batch has finished.
     pub fn poll(&mut self) -> Result<Option<Vec<Token>>, Thrown> {
-        Ok(self.0.poll(&waker())?.is_ready().then(|| self.0.chosen().to_vec()))
+        Ok(self.0.poll(&waker())?.is_ready().then(|| self.0.sampled_tokens().to_vec()))
     }
 
     #[wasm_bindgen(js_name = copyOut)]

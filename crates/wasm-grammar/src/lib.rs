@@ -1,8 +1,9 @@
-//! The grammar compiler as a wasm module of its own, which is fetched only when a request needs it.
+//! The grammar compiler as a wasm module of its own, which is fetched only when a request needs constrained
+//! decoding.
 //!
-//! llguidance relies on catching its panics, and here they are traps. So the worker starts a new instance after one,
-//! which generated bindings would not allow. Bytes go in and out through one buffer. A result below zero is a failure,
-//! and the buffer then has its message.
+//! llguidance relies on catching its own panics, but in wasm they are traps. So the worker starts a new
+//! instance after one, which wasm-bindgen's bindings would not allow; hence the plain C exports. Bytes go in
+//! and out through one buffer. A negative result is a failure, and the buffer then holds its message.
 
 #![cfg(target_arch = "wasm32")]
 #![expect(unsafe_code, reason = "exports need fixed names")]
@@ -10,20 +11,22 @@
 use std::{cell::RefCell, collections::BTreeMap};
 
 use minnow_engine::{Result, Token, error, generation::Constraint};
-use minnow_grammar::{Grammar, Grammars};
+use minnow_grammar::{Grammar, GrammarFactory};
 
 #[derive(Default)]
 struct State {
     buffer: Vec<u8>,
-    grammars: Option<Grammars>,
-    live: BTreeMap<u32, Grammar>,
+    factory: Option<GrammarFactory>,
+    /// The compiled grammars of running requests, by id.
+    grammars: BTreeMap<u32, Grammar>,
 }
 
 thread_local! {
     static STATE: RefCell<State> = RefCell::default();
 }
 
-fn attempt(work: impl FnOnce(&mut State) -> Result<i32>) -> i32 {
+/// Runs an export's body. On failure it puts the message in the buffer, and returns -1.
+fn with_state(work: impl FnOnce(&mut State) -> Result<i32>) -> i32 {
     STATE.with_borrow_mut(|state| {
         work(state).unwrap_or_else(|error| {
             state.buffer = error.message.into_bytes();
@@ -34,7 +37,7 @@ fn attempt(work: impl FnOnce(&mut State) -> Result<i32>) -> i32 {
 
 impl State {
     fn grammar(&mut self, id: u32) -> Result<&mut Grammar> {
-        self.live
+        self.grammars
             .get_mut(&id)
             .ok_or_else(|| error!(Schema, "another request's grammar crashed the compiler; try again"))
     }
@@ -55,34 +58,34 @@ pub extern "C" fn length() -> usize {
     STATE.with_borrow(|state| state.buffer.len())
 }
 
-/// Takes the vocabulary from the buffer.
+/// Builds the token trie from the vocabulary in the buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn learn() -> i32 {
-    attempt(|state| {
-        state.grammars = Some(Grammars::new(&state.buffer)?);
+    with_state(|state| {
+        state.factory = Some(GrammarFactory::new(&state.buffer)?);
         Ok(0)
     })
 }
 
-/// Takes a grammar from the buffer.
+/// Compiles the grammar in the buffer, and stores it under `id`.
 #[unsafe(no_mangle)]
 pub extern "C" fn compile(id: u32) -> i32 {
-    attempt(|state| {
-        let grammars = state.grammars.as_ref().ok_or_else(|| error!(Internal, "there is no vocabulary"))?;
-        state.live.insert(id, grammars.compile(&String::from_utf8_lossy(&state.buffer))?);
+    with_state(|state| {
+        let factory = state.factory.as_ref().ok_or_else(|| error!(Internal, "there is no vocabulary"))?;
+        state.grammars.insert(id, factory.compile(&String::from_utf8_lossy(&state.buffer))?);
         Ok(0)
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn allows(id: u32, token: Token) -> i32 {
-    attempt(|state| state.grammar(id)?.allows(token).map(i32::from))
+    with_state(|state| state.grammar(id)?.allows(token).map(i32::from))
 }
 
-/// Leaves it in the buffer.
+/// Writes the token mask to the buffer: a bit for each token, in little-endian 32-bit words.
 #[unsafe(no_mangle)]
 pub extern "C" fn mask(id: u32) -> i32 {
-    attempt(|state| {
+    with_state(|state| {
         state.buffer = state.grammar(id)?.mask()?.iter().flat_map(|word| word.to_le_bytes()).collect();
         Ok(0)
     })
@@ -90,10 +93,10 @@ pub extern "C" fn mask(id: u32) -> i32 {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn accept(id: u32, token: Token) -> i32 {
-    attempt(|state| state.grammar(id)?.accept(token).map(|()| 0))
+    with_state(|state| state.grammar(id)?.accept(token).map(|()| 0))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn release(id: u32) -> i32 {
-    attempt(|state| Ok(state.live.remove(&id).is_some().into()))
+    with_state(|state| Ok(state.grammars.remove(&id).is_some().into()))
 }

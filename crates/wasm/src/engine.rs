@@ -1,4 +1,4 @@
-//! Loading and running one model.
+//! The bindings for loading one model and running requests on it.
 
 use std::{
     sync::{
@@ -21,7 +21,7 @@ use wasm_bindgen::prelude::*;
 
 use crate::{
     Thrown, gpu,
-    grammars::{Grammars, RemoteCompiler},
+    grammars::{CompilerProxy, Grammars},
     storage::File,
     threads,
 };
@@ -38,11 +38,11 @@ fn clock() -> f64 {
     TIME_ORIGIN.with(|origin| origin + now())
 }
 
-/// Set when there is more to do at once. Otherwise the worker waits for the GPU.
+/// The waker's flag, set when more work can be done at once. Otherwise the worker waits for the GPU.
 #[derive(Default)]
-struct Woken(AtomicBool);
+struct WakeFlag(AtomicBool);
 
-impl Wake for Woken {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
         self.0.store(true, Relaxed);
     }
@@ -85,17 +85,17 @@ impl Options {
 
     #[wasm_bindgen(js_name = forDraft)]
     pub fn for_draft(&self, engine: &Engine) -> Self {
-        Self(self.0.for_draft(engine.model.parts.placement.context_length))
+        Self(self.0.for_draft(engine.model.loaded.placement.context_length))
     }
 
-    /// For loading the engine's model again.
+    /// Pins the context length, for loading the engine's model again after a lost device.
     #[wasm_bindgen(js_name = keepContext)]
     pub fn keep_context(&mut self, engine: &Engine) {
-        self.0.context_length = Some(engine.model.parts.placement.context_length);
+        self.0.context_length = Some(engine.model.loaded.placement.context_length);
     }
 }
 
-/// The worker fills the window that `wanted` describes, straight from the file, and calls `feed`.
+/// The worker reads the range that `wanted` describes straight from the file into `window`, and calls `feed`.
 #[wasm_bindgen]
 pub struct Loader {
     loader: minnow_runtime::Loader,
@@ -116,7 +116,7 @@ impl Loader {
     ) -> Result<Self, Thrown> {
         let devices = Devices {
             cpu: Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?))),
-            gpu: device.map(gpu::on_gpu).ok_or_else(|| error!(BackendUnavailable, "{no_device}")),
+            gpu: device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}")),
         };
         let sizes = sizes.iter().map(|&size| size as u64).collect();
         let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices)?;
@@ -125,7 +125,7 @@ impl Loader {
 
     /// Whether it is ready for `wanted`. If not, it is waiting for the GPU.
     pub fn poll(&mut self) -> Result<bool, Thrown> {
-        let woken = Arc::<Woken>::default();
+        let woken = Arc::<WakeFlag>::default();
         loop {
             match self.loader.poll(&Arc::clone(&woken).into())? {
                 Poll::Pending if woken.0.swap(false, Relaxed) => {}
@@ -134,7 +134,7 @@ impl Loader {
         }
     }
 
-    /// The shard, the offset in it, the length, and the window's address. Empty once the model is whole.
+    /// `[shard, offset, length, address of the window]`. Empty once everything has been read.
     pub fn wanted(&mut self) -> Result<Vec<f64>, Thrown> {
         let Some(read) = self.loader.wanted() else { return Ok(Vec::new()) };
         if self.window.len() < read.bytes {
@@ -154,8 +154,8 @@ impl Loader {
 
     pub fn finish(self) -> Result<Engine, Thrown> {
         drop(self.window);
-        let (mut model, woken) =
-            (Model::new(self.loader.finish()?, &self.options, clock), Arc::<Woken>::default());
+        let mut model = Model::new(self.loader.finish()?, &self.options, clock);
+        let woken = Arc::<WakeFlag>::default();
         model.waker = Arc::clone(&woken).into();
         Ok(Engine { model, woken, completions: Vec::new() })
     }
@@ -165,7 +165,7 @@ impl Loader {
         Ok(engine.model.use_draft(self.loader.finish()?)?)
     }
 
-    /// Gives the model to an engine whose device was lost.
+    /// Hands the reloaded model to an engine whose device was lost.
     pub fn restore(self, engine: &mut Engine) -> Result<(), Thrown> {
         Ok(engine.model.resume(self.loader.finish()?)?)
     }
@@ -174,18 +174,19 @@ impl Loader {
 #[wasm_bindgen]
 pub struct Engine {
     model: Model,
-    woken: Arc<Woken>,
-    /// The requests that came in OpenAI's shape.
+    woken: Arc<WakeFlag>,
+    /// The running requests that came in OpenAI's format.
     completions: Vec<(RequestId, Completion)>,
 }
 
 #[wasm_bindgen]
 impl Engine {
     pub fn info(&self) -> String {
-        let (parts, placement) = (&self.model.parts, &self.model.parts.placement);
+        let loaded = &self.model.loaded;
+        let placement = &self.model.loaded.placement;
         let info = json!({
-            "architecture": parts.architecture,
-            "parameters": parts.parameters,
+            "architecture": loaded.architecture,
+            "parameters": loaded.parameters,
             "contextLength": placement.context_length,
             "backend": placement.name(),
             "gpuLayers": placement.gpu_layers,
@@ -197,7 +198,7 @@ impl Engine {
     /// Whether the load's warm-up gave NaN or infinity.
     #[wasm_bindgen(js_name = hasOverflowed)]
     pub fn has_overflowed(&self) -> bool {
-        self.model.parts.has_overflowed
+        self.model.loaded.has_overflowed
     }
 
     /// The most bytes of text in a prompt.
@@ -215,7 +216,7 @@ impl Engine {
     }
 
     pub fn detokenize(&self, tokens: &str) -> Result<String, Thrown> {
-        Ok(self.model.parts.tokenizer.decode(&Input::token_ids(&parse_json(tokens)?)?)?)
+        Ok(self.model.loaded.tokenizer.decode(&Input::token_ids(&parse_json(tokens)?)?)?)
     }
 
     #[wasm_bindgen(js_name = countTokens)]
@@ -225,7 +226,7 @@ impl Engine {
 
     #[wasm_bindgen(js_name = useGrammars)]
     pub fn use_grammars(&mut self, grammars: Grammars) {
-        self.model.compiler = Some(Box::new(RemoteCompiler(grammars.into())));
+        self.model.compiler = Some(Box::new(CompilerProxy(grammars.into())));
     }
 
     /// Starts nothing, and returns false, if the request needs grammars and there are none yet.
@@ -240,8 +241,9 @@ impl Engine {
     ) -> Result<bool, Thrown> {
         let (completion, request) = match endpoint {
             Some(endpoint) => {
-                let (body, name, now) =
-                    (parse_json(input)?, &self.model.parts.architecture, clock() / 1000.0);
+                let body = parse_json(input)?;
+                let name = &self.model.loaded.architecture;
+                let now = clock() / 1000.0;
                 let (completion, request) =
                     Completion::read(endpoint == "chat", &body, name, random(), now as u64)?;
                 (Some((id, completion)), request)
@@ -256,7 +258,7 @@ impl Engine {
         Ok(true)
     }
 
-    /// The texts in a request of OpenAI's shape.
+    /// The texts in an OpenAI embeddings request.
     #[wasm_bindgen(js_name = textsToEmbed)]
     pub fn texts_to_embed(&self, body: &str) -> Result<Vec<String>, Thrown> {
         Ok(Embeddings::read(&parse_json(body)?, "")?.texts)
@@ -265,10 +267,10 @@ impl Engine {
     /// The reply to that request. `joined` has its texts' vectors, one after another.
     #[wasm_bindgen(js_name = embeddingsReply)]
     pub fn embeddings_reply(&self, body: &str, joined: &[f32]) -> Result<String, Thrown> {
-        let request = Embeddings::read(&parse_json(body)?, self.model.parts.architecture)?;
+        let request = Embeddings::read(&parse_json(body)?, self.model.loaded.architecture)?;
         let vectors: Vec<_> =
             joined.chunks((joined.len() / request.texts.len()).max(1)).map(Vec::from).collect();
-        Ok(request.finish(&vectors, &self.model.parts.tokenizer)?.to_string())
+        Ok(request.finish(&vectors, &self.model.loaded.tokenizer)?.to_string())
     }
 
     #[wasm_bindgen(js_name = startSaving)]
@@ -292,9 +294,9 @@ impl Engine {
         Ok(self.model.start_embedding(id, text, EmbedOptions::from_json(&parse_json(options)?)?)?)
     }
 
-    /// Frees the model, and lets the helpers return.
+    /// Frees the model, and lets the pool's worker threads return.
     pub fn dispose(self) {
-        threads::dismiss();
+        threads::shut_down();
     }
 
     pub fn cancel(&mut self, id: RequestId) {
@@ -313,14 +315,14 @@ impl Engine {
         !self.woken.0.load(Relaxed)
     }
 
-    /// A list of messages.
+    /// Runs one step, and returns its events as a JSON array of messages for the worker.
     pub fn step(&mut self) -> String {
         self.woken.0.store(false, Relaxed);
         let events = self.model.step();
         self.messages(events)
     }
 
-    /// Fails every request, since a lost device could not be replaced. Gives a list of messages.
+    /// Fails every request, because a lost device could not be replaced. Returns messages as `step` does.
     pub fn abandon(&mut self, cause: &str) -> String {
         let error =
             error!(DeviceLost, "the GPU device was lost, and the model could not be loaded again: {cause}");
@@ -337,7 +339,7 @@ impl Engine {
             };
             let (id, completion) = &mut self.completions[at];
             let values = match &event {
-                Event::Done(_, Ok(reply)) => completion.finish(reply, &self.model.parts.tokenizer),
+                Event::Done(_, Ok(reply)) => completion.finish(reply, &self.model.loaded.tokenizer),
                 other => completion.chunk(other).into_iter().collect(),
             };
             messages.extend(
@@ -368,7 +370,7 @@ fn to_message(event: Event) -> Value {
             let piece = json!({ "index": index, "id": call_id, "name": name, "arguments": arguments });
             json!({ "type": "tool-call", "id": id, "piece": piece })
         }
-        Event::Copied(id, _) => json!({ "type": "copied", "id": id }),
+        Event::KvTransferDone(id, _) => json!({ "type": "copied", "id": id }),
         Event::Done(id, Ok(reply)) => json!({ "type": "result", "id": id, "value": reply.to_json() }),
         Event::Embedded(id, vector) => json!({ "type": "result", "id": id, "value": vector }),
         Event::Done(id, Err(error)) => {

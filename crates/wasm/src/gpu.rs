@@ -1,15 +1,17 @@
-//! The back end that the GPU's own wasm module runs.
+//! A proxy for the GPU back end, which is a separate wasm module. Plans and batches cross to it as postcard
+//! bytes.
 
 use std::task::{Poll, Waker};
 
 use minnow_engine::{
     Error, Result, Token,
-    backend::{Backend, Batch, Selection},
+    backend::{Backend, SamplingSupport},
+    batch::Batch,
     error,
-    pages::Slot,
+    kv_cache::CacheSlot,
     weights::WeightId,
 };
-use minnow_runtime::MakeGpu;
+use minnow_runtime::GpuFactory;
 use wasm_bindgen::prelude::*;
 
 #[wasm_bindgen]
@@ -41,54 +43,61 @@ extern "C" {
     fn free(this: &Handle) -> std::result::Result<(), JsValue>;
 }
 
-/// Anything but an encoded error is a trap, which is as good as a lost device.
+/// Anything thrown other than an encoded error is a trap, which is treated as a lost device.
 fn to_error(thrown: JsValue) -> Error {
     let encoded =
         thrown.dyn_ref::<js_sys::Uint8Array>().and_then(|bytes| postcard::from_bytes(&bytes.to_vec()).ok());
     encoded.unwrap_or_else(|| error!(DeviceLost, "the GPU's wasm module crashed"))
 }
 
-fn garbled(_: postcard::Error) -> Error {
+fn version_mismatch(_: postcard::Error) -> Error {
     error!(BackendUnavailable, "the GPU's wasm module is from another version of the package")
 }
 
-struct Remote {
+struct GpuProxy {
     handle: Handle,
-    selection: Selection,
+    sampling_support: SamplingSupport,
     cache_bytes: u64,
-    chosen: Vec<Token>,
+    sampled_tokens: Vec<Token>,
     logits: Vec<f32>,
 }
 
-pub fn on_gpu(device: Device) -> MakeGpu {
+pub fn gpu_factory(device: Device) -> GpuFactory {
     Box::new(move |job| {
-        let handle = device.start(&postcard::to_allocvec(&job).map_err(garbled)?).map_err(to_error)?;
-        let (selection, cache_bytes) =
-            postcard::from_bytes(&handle.facts().map_err(to_error)?).map_err(garbled)?;
-        Ok(Box::new(Remote { handle, selection, cache_bytes, chosen: Vec::new(), logits: Vec::new() }))
+        let handle =
+            device.start(&postcard::to_allocvec(&job).map_err(version_mismatch)?).map_err(to_error)?;
+        let (sampling_support, cache_bytes) =
+            postcard::from_bytes(&handle.facts().map_err(to_error)?).map_err(version_mismatch)?;
+        Ok(Box::new(GpuProxy {
+            handle,
+            sampling_support,
+            cache_bytes,
+            sampled_tokens: Vec::new(),
+            logits: Vec::new(),
+        }))
     })
 }
 
-impl Drop for Remote {
+impl Drop for GpuProxy {
     fn drop(&mut self) {
         // After a trap there is nothing more to do for it.
         drop(self.handle.free());
     }
 }
 
-impl Backend for Remote {
+impl Backend for GpuProxy {
     fn load(&mut self, weight: WeightId, first_row: usize, bytes: &[u8]) -> Result<()> {
         self.handle.load(weight, first_row, bytes).map_err(to_error)
     }
 
     fn submit(&mut self, batch: Batch) -> Result<()> {
-        self.handle.submit(&postcard::to_allocvec(&batch).map_err(garbled)?).map_err(to_error)
+        self.handle.submit(&postcard::to_allocvec(&batch).map_err(version_mismatch)?).map_err(to_error)
     }
 
-    /// That module wakes the worker itself.
+    /// The waker is unused, because the GPU's module wakes the worker itself.
     fn poll(&mut self, _: &Waker) -> Poll<Result<()>> {
-        let Some(chosen) = self.handle.poll().map_err(to_error)? else { return Poll::Pending };
-        self.chosen = chosen;
+        let Some(sampled_tokens) = self.handle.poll().map_err(to_error)? else { return Poll::Pending };
+        self.sampled_tokens = sampled_tokens;
         Poll::Ready(Ok(()))
     }
 
@@ -97,24 +106,24 @@ impl Backend for Remote {
         &mut self.logits
     }
 
-    fn selection(&self) -> Selection {
-        self.selection
+    fn sampling_support(&self) -> SamplingSupport {
+        self.sampling_support
     }
 
-    fn chosen(&self) -> &[Token] {
-        &self.chosen
+    fn sampled_tokens(&self) -> &[Token] {
+        &self.sampled_tokens
     }
 
-    fn copy_out(&mut self, slots: &[Slot]) -> Result<()> {
-        self.handle.copy_out(&postcard::to_allocvec(slots).map_err(garbled)?).map_err(to_error)
+    fn copy_out(&mut self, slots: &[CacheSlot]) -> Result<()> {
+        self.handle.copy_out(&postcard::to_allocvec(slots).map_err(version_mismatch)?).map_err(to_error)
     }
 
     fn copies(&mut self) -> Vec<Vec<u8>> {
         self.handle.copies().iter().map(js_sys::Uint8Array::to_vec).collect()
     }
 
-    fn copy_in(&mut self, slot: Slot, bytes: &[u8]) -> Result<()> {
-        self.handle.copy_in(&postcard::to_allocvec(&slot).map_err(garbled)?, bytes).map_err(to_error)
+    fn copy_in(&mut self, slot: CacheSlot, bytes: &[u8]) -> Result<()> {
+        self.handle.copy_in(&postcard::to_allocvec(&slot).map_err(version_mismatch)?, bytes).map_err(to_error)
     }
 
     fn cache_bytes(&self) -> u64 {

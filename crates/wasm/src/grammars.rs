@@ -1,9 +1,9 @@
-//! The compiler that the grammars' own wasm module runs.
+//! A proxy for the grammar compiler, which is a separate wasm module.
 
 use std::rc::Rc;
 
 use minnow_engine::{Error, Result, Token, error, generation::Constraint};
-use minnow_runtime::Compiler;
+use minnow_runtime::GrammarCompiler;
 use wasm_bindgen::prelude::*;
 
 #[wasm_bindgen]
@@ -28,23 +28,26 @@ fn to_error(thrown: JsValue) -> Error {
     error!(Schema, "{}", message.unwrap_or_default())
 }
 
-pub struct RemoteCompiler(pub Rc<Grammars>);
+pub struct CompilerProxy(pub Rc<Grammars>);
 
-impl Compiler for RemoteCompiler {
+impl GrammarCompiler for CompilerProxy {
     fn compile(&mut self, grammar: &str, vocabulary: &dyn Fn() -> Vec<u8>) -> Result<Box<dyn Constraint>> {
         if self.0.needs_vocabulary() {
             self.0.learn(&vocabulary()).map_err(to_error)?;
         }
-        Ok(Box::new(Remote { id: self.0.compile(grammar).map_err(to_error)?, grammars: Rc::clone(&self.0) }))
+        Ok(Box::new(ConstraintProxy {
+            id: self.0.compile(grammar).map_err(to_error)?,
+            grammars: Rc::clone(&self.0),
+        }))
     }
 }
 
-struct Remote {
+struct ConstraintProxy {
     grammars: Rc<Grammars>,
     id: u32,
 }
 
-impl Constraint for Remote {
+impl Constraint for ConstraintProxy {
     fn allows(&mut self, token: Token) -> Result<bool> {
         Ok(self.grammars.ask("allows", self.id, token).map_err(to_error)? == 1)
     }
@@ -58,9 +61,9 @@ impl Constraint for Remote {
     }
 }
 
-impl Drop for Remote {
+impl Drop for ConstraintProxy {
     fn drop(&mut self) {
-        // After a trap it is gone already.
+        // This fails after a trap, when the grammar is already gone.
         drop(self.grammars.ask("release", self.id, 0));
     }
 }

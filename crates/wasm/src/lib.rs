@@ -1,11 +1,14 @@
-//! The bindings that the npm package's worker calls. Structured values cross as JSON.
+//! The wasm-bindgen bindings that the npm package's worker calls. Structured values cross as JSON.
+//!
+//! `engine` loads and runs a model, and `model_files` helps to download and check one. `gpu`, `grammars` and
+//! `storage` implement the runtime's traits over JavaScript objects.
 
-mod delivery;
+#[cfg(target_arch = "wasm32")]
+mod allocator;
 mod engine;
 mod gpu;
 mod grammars;
-#[cfg(target_arch = "wasm32")]
-mod memory;
+mod model_files;
 mod storage;
 mod threads;
 

@@ -1,4 +1,7 @@
-//! Hands a pool's helpers to the workers that share this module's memory.
+//! Hands the CPU thread pool's helpers to the Web Workers that share this module's memory.
+//!
+//! Wasm cannot spawn a thread, so the page starts the workers, and each waits in [`help`] until there is a
+//! pool.
 
 use std::{
     cell::RefCell,
@@ -8,49 +11,49 @@ use std::{
 use minnow_cpu::{Helper, Pool};
 use wasm_bindgen::prelude::*;
 
-struct Offer {
+struct HelperQueue {
     helpers: Vec<Helper>,
-    is_dismissed: bool,
+    is_shut_down: bool,
 }
 
-static OFFER: Mutex<Offer> = Mutex::new(Offer { helpers: Vec::new(), is_dismissed: false });
-static OFFERED: Condvar = Condvar::new();
+static QUEUE: Mutex<HelperQueue> = Mutex::new(HelperQueue { helpers: Vec::new(), is_shut_down: false });
+static QUEUE_CHANGED: Condvar = Condvar::new();
 
-fn offer() -> MutexGuard<'static, Offer> {
-    OFFER.lock().unwrap_or_else(PoisonError::into_inner)
+fn queue() -> MutexGuard<'static, HelperQueue> {
+    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 thread_local! {
     static POOL: RefCell<Option<Pool>> = const { RefCell::new(None) };
 }
 
-/// A model, its draft, and any second try at loading either, all get the same one.
+/// The one thread pool. A model, its draft model and any retry of either load all share it.
 pub fn pool(threads: usize) -> Pool {
     let start = || {
         let (pool, helpers) = Pool::new(threads);
-        offer().helpers = helpers;
-        OFFERED.notify_all();
+        queue().helpers = helpers;
+        QUEUE_CHANGED.notify_all();
         pool
     };
     POOL.with_borrow_mut(|pool| pool.get_or_insert_with(start).clone())
 }
 
-/// Works for the pool, if there comes to be one, and returns once dismissed.
+/// A worker thread's entry point. It waits for the pool, runs its jobs, and returns when the pool shuts down.
 #[wasm_bindgen]
 pub fn help() {
-    let is_waiting = |offer: &mut Offer| offer.helpers.is_empty() && !offer.is_dismissed;
+    let is_waiting = |queue: &mut HelperQueue| queue.helpers.is_empty() && !queue.is_shut_down;
     let helper =
-        OFFERED.wait_while(offer(), is_waiting).unwrap_or_else(PoisonError::into_inner).helpers.pop();
+        QUEUE_CHANGED.wait_while(queue(), is_waiting).unwrap_or_else(PoisonError::into_inner).helpers.pop();
     if let Some(helper) = helper {
         helper.run(|| {
             #[cfg(target_arch = "wasm32")]
-            crate::memory::catch_up();
+            crate::allocator::sync_memory_size();
         });
     }
 }
 
-pub fn dismiss() {
+pub fn shut_down() {
     POOL.take();
-    offer().is_dismissed = true;
-    OFFERED.notify_all();
+    queue().is_shut_down = true;
+    QUEUE_CHANGED.notify_all();
 }

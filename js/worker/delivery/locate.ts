@@ -1,20 +1,24 @@
-// Finds the folder of the store that a source's files are in, or are to go in.
+// Maps a source to its folder in the store, including folders that were keyed by the rules of entry version
+// 1.
 
-import { type Entry, hiddenId, hideSecrets, readEntry } from "../../entries.js";
-import { folderName } from "../../names.js";
-import type { Delivery } from "../../protocol.js";
-import { hasCode } from "../failure.js";
+import type { SourceConfig } from "../../rpc/protocol.js";
+import { type Entry, hiddenId, hideSecrets, readEntry } from "../../storage/layout.js";
+import { sha256Hex } from "../../storage/sha256.js";
+import { hasCode } from "../errors.js";
 import type { Bindings } from "../module.js";
-import { differs } from "./compare.js";
-import { keyOf, type Remote, type RemoteFiles, urlsOf } from "./sources.js";
+import { keyOf, type RemoteFile, type RemoteSource, urlsOf } from "./sources.js";
+import { differs } from "./staleness.js";
 
-export interface Location extends Pick<Entry, "key" | "owner"> {
+export interface StoreLocation extends Pick<Entry, "key" | "owner"> {
   id: string;
   /** The source is one that `store.list()` gave with its secrets hidden, so it cannot be fetched. */
   isHidden?: boolean;
 }
 
-/** Version 1 of the store left these out of every key, whether or not they were part of a signature. */
+/**
+ * The key that version 1 gave a URL: it left out these parameters, whether or not they were part of a
+ * signature.
+ */
 function keyInVersion1(address: string): string {
   const url = new URL(address);
   const isAzure = url.searchParams.has("sig") && url.searchParams.has("sv");
@@ -28,8 +32,9 @@ function keyInVersion1(address: string): string {
 }
 
 /**
- * A folder of version 1 may have come from any of several URLs, and serves the one whose server has those files.
- * While no server answers, it serves the first that asks, and is asked about again at each load.
+ * Decides whether the key `id` may adopt a folder of version 1. Such a folder may have come from any of
+ * several URLs, and belongs to the one whose server has the same files. While no server answers, the first
+ * key that asks gets it provisionally, and it is checked again at each load.
  */
 async function claim(entry: Entry, id: string, isSame: () => Promise<boolean>): Promise<Entry["owner"]> {
   const { owner, version } = entry;
@@ -42,17 +47,17 @@ async function claim(entry: Entry, id: string, isSame: () => Promise<boolean>): 
   }
 }
 
-/** There is none for a source that is not stored. It takes no lock, and writes nothing. */
+/** Returns `undefined` for a source that is never stored. It takes no lock, and writes nothing. */
 export async function locate(
   store: FileSystemDirectoryHandle,
-  files: RemoteFiles,
-  { cacheKey }: Delivery,
-  remotes: () => Promise<Remote[]>,
+  files: RemoteSource,
+  { cacheKey }: SourceConfig,
+  remotes: () => Promise<RemoteFile[]>,
   bindings: Bindings,
-): Promise<Location | undefined> {
+): Promise<StoreLocation | undefined> {
   const key = keyOf(files, cacheKey, bindings);
   if (!key) return undefined;
-  const id = await folderName(key);
+  const id = await sha256Hex(key);
   const own = { id, key: hideSecrets(key, id) };
   const entryIn = (id: string) => store.getDirectoryHandle(id).then(readEntry, () => undefined);
   if (files.kind === "hub" || files.kind === "pinned" || cacheKey || (await entryIn(id))) return own;
@@ -64,7 +69,7 @@ export async function locate(
   if (listed && hideSecrets(listed.key, listedId).split("\n")[0] === urls[0])
     return { id: listedId, key: hideSecrets(listed.key, listedId), isHidden: true };
 
-  const oldId = await folderName(urls.map(keyInVersion1).join("\n"));
+  const oldId = await sha256Hex(urls.map(keyInVersion1).join("\n"));
   const old = await entryIn(oldId);
   if (!old) return own;
   const isSame = async () => !(await differs(old, await remotes(), bindings, { mayBeAnotherFile: true }));

@@ -1,17 +1,17 @@
-// Fetches again only the blocks of a stored shard that were damaged.
+// Repairs a stored shard by downloading only its damaged blocks.
 
-import { BLOCK_BYTES } from "../../entries.js";
+import { BLOCK_BYTES } from "../../storage/layout.js";
 import type { Bindings } from "../module.js";
-import { writeAt } from "./part.js";
-import type { Remote } from "./sources.js";
-import { retrying, Transfer } from "./transfer.js";
+import { writeAt } from "./partial-shard.js";
+import type { RemoteFile } from "./sources.js";
+import { Transfer, withRetries } from "./transfer.js";
 
-/** Gives false if the server no longer has those bytes. */
+/** Resolves to false if the server no longer has those bytes. */
 export function repair(
   file: FileSystemSyncAccessHandle,
   blocks: number[],
   checksums: number[],
-  { url, headers }: Remote,
+  { url, headers }: RemoteFile,
   bindings: Bindings,
 ): Promise<boolean> {
   const left = new Set(blocks);
@@ -33,5 +33,5 @@ export function repair(
     }
     return true;
   };
-  return retrying(attempt, () => -left.size);
+  return withRetries(attempt, () => -left.size);
 }

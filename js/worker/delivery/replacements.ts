@@ -1,36 +1,40 @@
-// The newer versions that one attempt at a load has used. They replace the stored ones only once all of it has worked,
-// since a model, its adapters and its draft must fit each other.
+// Tracks the newer file versions that one load attempt has used. They replace the stored versions only once
+// the whole load has succeeded, since a model, its LoRA adapters and its draft model must match each other.
 
-import type { Entry } from "../../entries.js";
-import type { Location } from "./locate.js";
-import { openStore, Slot } from "./slot.js";
+import type { Entry } from "../../storage/layout.js";
+import type { StoreLocation } from "./locate.js";
+import { ModelFolder, openStore } from "./model-folder.js";
 
 export class Replacements {
   /** Whether to try versions that `refresh` brought. One that `sha256` asks for is always used. */
   readonly takesOptional: boolean;
-  /** Whether it has done so, and so has stored versions to fall back on. */
+  /** Whether such a version was tried, in which case a failed load can fall back to the stored ones. */
   hasOptional = false;
   /** Why the stored version of something is used, and not the server's. */
   readonly reasons: string[] = [];
-  readonly #tried: [Location, Entry][] = [];
+  readonly #tried: [StoreLocation, Entry][] = [];
 
   constructor(takesOptional: boolean) {
     this.takesOptional = takesOptional;
   }
 
-  /** Call it before loading the slot's `next`. */
-  async add(slot: Slot, next: Entry): Promise<void> {
-    this.#tried.push([slot.location, next]);
-    await slot.setNext({ ...next, isTried: true });
+  /** Call it before loading the folder's `next`. */
+  async add(folder: ModelFolder, next: Entry): Promise<void> {
+    this.#tried.push([folder.location, next]);
+    await folder.setNext({ ...next, isTried: true });
   }
 
-  /** The model has loaded, so nothing here is an error. What cannot be replaced now is at the next `refresh`. */
+  /**
+   * Makes the tried versions current. The model has loaded, so failures are ignored, and the next `refresh`
+   * tries again.
+   */
   async promote(): Promise<void> {
     const store = this.#tried.length > 0 ? await openStore(false) : undefined;
     for (const [location, { storedAt }] of this.#tried) {
       // Another tab may have brought yet another version meanwhile.
-      const promote = async (slot: Slot) => slot.next?.storedAt === storedAt && slot.promote(slot.next);
-      if (store) await Slot.with(store, location, promote).catch(() => undefined);
+      const promote = async (folder: ModelFolder) =>
+        folder.next?.storedAt === storedAt && folder.promote(folder.next);
+      if (store) await ModelFolder.with(store, location, promote).catch(() => undefined);
     }
   }
 }

@@ -1,8 +1,8 @@
-// One file of a model, wherever it is kept.
+// Random access to one file of a model, in OPFS or in a blob.
 
-import { BLOCK_BYTES } from "../../entries.js";
-import { MinnowError, messageOf } from "../../errors.js";
-import { showProgress } from "../../locks.js";
+import { MinnowError, messageOf } from "../../rpc/errors.js";
+import { BLOCK_BYTES } from "../../storage/layout.js";
+import { sendHeartbeats } from "../../storage/locks.js";
 
 export interface Shard {
   readonly size: number;
@@ -10,7 +10,7 @@ export interface Shard {
   read(into: Uint8Array, offset: number): number | Promise<number>;
 }
 
-export type Report = (loaded: number, total: number) => void;
+export type ProgressCallback = (loaded: number, total: number) => void;
 
 export function totalSize(shards: Shard[]): number {
   return shards.reduce((sum, shard) => sum + shard.size, 0);
@@ -42,7 +42,7 @@ export function storedShard(file: FileSystemSyncAccessHandle) {
   return {
     size: file.getSize(),
     read(into, offset): number {
-      showProgress();
+      sendHeartbeats();
       let filled = 0;
       try {
         for (let count = -1; count !== 0 && filled < into.length; filled += count)
@@ -57,7 +57,8 @@ export function storedShard(file: FileSystemSyncAccessHandle) {
 
 /** A copy that outlives the shard's file handle. */
 export async function detach(shard: Shard): Promise<Shard> {
-  const [blobs, window] = [[] as Blob[], new Uint8Array(BLOCK_BYTES)];
+  const blobs = [] as Blob[];
+  const window = new Uint8Array(BLOCK_BYTES);
   for (let offset = 0; offset < shard.size; offset += window.length)
     blobs.push(new Blob([window.subarray(0, await shard.read(window, offset))]));
   return blobShard(new Blob(blobs));

@@ -1,31 +1,31 @@
-// Turns a source into the key that it is stored under, and into the addresses of its shards.
+// Resolves a source to its key in the store, and to the URLs of its shards.
 
-import { pinnedKey } from "../../entries.js";
-import { MinnowError } from "../../errors.js";
-import type { Delivery, Files } from "../../protocol.js";
+import { MinnowError } from "../../rpc/errors.js";
+import type { SourceConfig, SourceFiles } from "../../rpc/protocol.js";
+import { pinnedKey } from "../../storage/layout.js";
 import type { Bindings } from "../module.js";
-import { endpoint } from "./hub.js";
+import { customEndpoint } from "./hub.js";
 import { fetchText, type Headers, Transfer } from "./transfer.js";
 
-export type RemoteFiles = Exclude<Files, { kind: "blobs" }>;
+export type RemoteSource = Exclude<SourceFiles, { kind: "blobs" }>;
 
-export interface Remote {
+export interface RemoteFile {
   url: string;
   headers: Headers;
-  /** If the caller, the hub or a manifest gives it. */
+  /** The expected digest, if the app, the hub or a manifest gives one. */
   sha256: string | undefined;
-  /** If the hub or a manifest gives it, and otherwise 0. */
+  /** The expected size from the hub or a manifest, or 0 if unknown. */
   size: number;
 }
 
-export function urlsOf(files: Exclude<RemoteFiles, { kind: "hub" }>, bindings: Bindings): string[] {
+export function urlsOf(files: Exclude<RemoteSource, { kind: "hub" }>, bindings: Bindings): string[] {
   if (files.kind === "pinned") return files.pinned.map(({ url }) => url);
   return files.kind === "url" ? bindings.shardUrls(files.url) : files.urls;
 }
 
-/** There is none for schemes that are on the device already. */
+/** Returns `undefined` for URLs that are local already, such as `blob:`. */
 export function keyOf(
-  files: RemoteFiles,
+  files: RemoteSource,
   cacheKey: string | undefined,
   bindings: Bindings,
 ): string | undefined {
@@ -44,10 +44,10 @@ export function ensureOneEach(digests: string[], shards: number): void {
     );
 }
 
-async function fromHub(name: string, headers: Headers, bindings: Bindings): Promise<Remote[]> {
-  const listing = await fetchText(bindings.hubListingUrl(name, endpoint()), headers);
+async function fromHub(name: string, headers: Headers, bindings: Bindings): Promise<RemoteFile[]> {
+  const listing = await fetchText(bindings.hubListingUrl(name, customEndpoint()), headers);
   const shards: { url: string; sha256: string | null; size: number | null }[] = JSON.parse(
-    bindings.hubShards(name, endpoint(), listing),
+    bindings.hubShards(name, customEndpoint(), listing),
   );
   return shards.map(({ url, sha256, size }) => ({
     url,
@@ -57,13 +57,13 @@ async function fromHub(name: string, headers: Headers, bindings: Bindings): Prom
   }));
 }
 
-/** `digests` are the caller's, and go before the hub's. */
+/** Lists a source's remote files. `digests` are the app's, and override the hub's. */
 export async function resolve(
-  files: RemoteFiles,
-  headers: Delivery["headers"],
+  files: RemoteSource,
+  headers: SourceConfig["headers"],
   digests: string[],
   bindings: Bindings,
-): Promise<Remote[]> {
+): Promise<RemoteFile[]> {
   const remotes =
     files.kind === "hub"
       ? await fromHub(files.name, headers, bindings)
@@ -76,13 +76,16 @@ export async function resolve(
   return remotes.map((remote, index) => ({ ...remote, sha256: digests[index] ?? remote.sha256 }));
 }
 
-/** What a server says of a file. Some refuse HEAD, so this starts a download and drops it. */
+/**
+ * Asks the server for a file's version and size. Some servers reject HEAD, and then this starts a GET and
+ * aborts it.
+ */
 export async function probe({
   url,
   headers,
   sha256,
   size,
-}: Remote): Promise<Pick<Transfer, "version" | "size">> {
+}: RemoteFile): Promise<Pick<Transfer, "version" | "size">> {
   if (sha256 && size) return { version: sha256, size };
   const transfer = await Transfer.open(url, headers, "headers").catch(() => Transfer.open(url, headers));
   transfer.close();

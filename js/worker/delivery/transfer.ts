@@ -1,64 +1,69 @@
-// One request for some of a file, and the rule for trying again.
+// One HTTP range request, read in fixed-size blocks, and retries with exponential backoff.
 
-import { BLOCK_BYTES } from "../../entries.js";
-import { MinnowError, messageOf, withoutQuery } from "../../errors.js";
+import { MinnowError, messageOf, withoutQuery } from "../../rpc/errors.js";
+import { BLOCK_BYTES } from "../../storage/layout.js";
 import { referrerPolicyFor, withHubToken } from "./hub.js";
 
-const PATIENCE_MS = 30_000;
-const FIRST_PAUSE_MS = 250;
-const LONGEST_PAUSE_MS = 30_000;
-/** Failures in a row that bring nothing new. Their pauses add up to about eight seconds. */
+const IDLE_TIMEOUT_MS = 30_000;
+const FIRST_BACKOFF_MS = 250;
+const MAX_BACKOFF_MS = 30_000;
+/** Consecutive failures with no progress. Their delays add up to about eight seconds. */
 const MAX_FAILURES = 6;
 const MAX_TEXT_BLOCKS = 32;
 
 export type Headers = [string, string][];
 export type Block = Uint8Array<ArrayBuffer>;
 
-/** A failure that may pass. */
-class Setback extends MinnowError {
-  /** How long the server asked to be left alone. */
-  pauseMs = 0;
+/** A transient failure. */
+class RetryableError extends MinnowError {
+  /** The server's Retry-After. */
+  retryAfterMs = 0;
   /** How many failures it counts as. */
   weight = 1;
 }
 
-export function shown(url: string): string {
+export function displayUrl(url: string): string {
   return withoutQuery(url).slice(0, 300);
 }
 
-export function brokeOff(url: string, detail: string): Setback {
-  return new Setback(
+export function networkError(url: string, detail: string): RetryableError {
+  return new RetryableError(
     "network",
-    `cannot download ${shown(url)} (${detail}); check the connection, and that the server allows this origin`,
+    `cannot download ${displayUrl(url)} (${detail}); check the connection, and that the server allows this origin`,
   );
 }
 
-/** `reached` says how far the work has ever come. Getting further makes up for the failures so far. */
-export async function retrying<T>(attempt: () => Promise<T>, reached = () => 0): Promise<T> {
-  for (let [failures, furthest] = [0, reached()]; ; ) {
+/**
+ * Retries `attempt` after transient failures. `reached` measures its progress, and any new progress resets
+ * the count of failures.
+ */
+export async function withRetries<T>(attempt: () => Promise<T>, reached = () => 0): Promise<T> {
+  let failures = 0;
+  let furthest = reached();
+  for (;;) {
     try {
       return await attempt();
     } catch (error) {
-      if (!(error instanceof Setback)) throw error;
+      if (!(error instanceof RetryableError)) throw error;
       failures = (reached() > furthest ? 0 : failures) + error.weight;
       furthest = Math.max(furthest, reached());
-      if (failures >= MAX_FAILURES || error.pauseMs > LONGEST_PAUSE_MS) throw error;
-      // At random, so that many pages do not come back at once.
-      const backOff = FIRST_PAUSE_MS * 2 ** (failures - 1) * (0.75 + Math.random() / 2);
-      await new Promise((resolve) => setTimeout(resolve, Math.max(error.pauseMs, backOff)));
+      if (failures >= MAX_FAILURES || error.retryAfterMs > MAX_BACKOFF_MS) throw error;
+      // Jitter, so that many pages do not retry at once.
+      const backOff = FIRST_BACKOFF_MS * 2 ** (failures - 1) * (0.75 + Math.random() / 2);
+      await new Promise((resolve) => setTimeout(resolve, Math.max(error.retryAfterMs, backOff)));
     }
   }
 }
 
-function refusal(url: string, { status, headers }: Response): MinnowError {
-  const said = `${shown(url)} answered ${status}`;
+function httpError(url: string, { status, headers }: Response): MinnowError {
+  const summary = `${displayUrl(url)} answered ${status}`;
   if (status === 401 || status === 403)
-    return new MinnowError("http", `${said}; check the name, and pass any token in headers`);
+    return new MinnowError("http", `${summary}; check the name, and pass any token in headers`);
   if (![408, 425, 429].includes(status) && status < 500)
-    return new MinnowError("http", `${said}; check the address`);
+    return new MinnowError("http", `${summary}; check the address`);
   const after = headers.get("retry-after") ?? "";
-  const pauseMs = (/^\d+$/.test(after) ? 1000 * Number(after) : Date.parse(after) - Date.now()) || 0;
-  return Object.assign(new Setback("http", `${said}; try again later`), { pauseMs });
+  const retryAfterMs = (/^\d+$/.test(after) ? 1000 * Number(after) : Date.parse(after) - Date.now()) || 0;
+  return Object.assign(new RetryableError("http", `${summary}; try again later`), { retryAfterMs });
 }
 
 /** Reuses one buffer where the browser can. New ones pile up faster than they are collected. */
@@ -81,9 +86,11 @@ function chunkReader(body: ReadableStream<Block>): () => Promise<ReadableStreamR
 export class Transfer {
   /** Where the body starts in the file. A server may ignore a range. */
   start = 0;
-  /** Of the whole file, or 0. It is only a hint, since a compressed body has another length. */
+  /**
+   * The whole file's size, or 0 if unknown. It is only a hint, since a compressed body has another length.
+   */
   size = 0;
-  /** What changes when the file does, if the server shows any such thing. */
+  /** The ETag, or else the Last-Modified date, if the server exposes either. */
   version: string | undefined;
   readonly #url: string;
   readonly #controller = new AbortController();
@@ -99,14 +106,14 @@ export class Transfer {
     const response = await transfer.#fetch(withHubToken(url, headers), start);
     // The file has shrunk.
     if (response.status === 416 && start !== 0) return Transfer.open(url, headers);
-    if (!response.ok) throw refusal(url, response);
+    if (!response.ok) throw httpError(url, response);
     const header = (name: string) => response.headers.get(name) ?? undefined;
-    // Another origin's range is hidden unless its server shows it.
+    // Across origins, Content-Range is hidden unless the server exposes it.
     const [, first = start, whole] = /^bytes (\d+)-\d+\/(\d+)?/.exec(header("content-range") ?? "") ?? [];
     const length = Number(header("content-length")) || 0;
     transfer.start = response.status === 206 ? Number(first) || 0 : 0;
     transfer.size = Number(whole) || (length && transfer.start + length);
-    // Compression weakens a tag, and a range is never compressed.
+    // Compression makes an ETag weak, and a range is never compressed, so the `W/` prefix is ignored.
     transfer.version = header("etag")?.replace(/^W\//, "") ?? header("last-modified");
     transfer.#body = response.body;
     return transfer;
@@ -115,9 +122,10 @@ export class Transfer {
   async #fetch(headers: Headers, start: number | "headers"): Promise<Response> {
     const range: Headers = start === 0 || start === "headers" ? [] : [["range", `bytes=${start}-`]];
     const send = (own: Headers, redirect: RequestRedirect) => {
-      const [method, signal] = [start === "headers" ? "HEAD" : "GET", this.#controller.signal];
+      const method = start === "headers" ? "HEAD" : "GET";
+      const signal = this.#controller.signal;
       // The browser's own cache would hold a second copy, and could bring back a damaged one.
-      return this.#patiently(
+      return this.#withTimeout(
         fetch(this.#url, {
           method,
           headers: [...own, ...range],
@@ -128,23 +136,24 @@ export class Transfer {
         }),
       );
     };
-    // A browser takes only this header off a request that is redirected to another origin.
-    const guarded = headers.filter(([name]) => name === "authorization");
-    if (guarded.length === headers.length) return send(headers, "follow");
+    // On a redirect to another origin, a browser strips only Authorization. So a request with other headers
+    // does not follow redirects, and if it meets one, it is sent again without them.
+    const redirectSafe = headers.filter(([name]) => name === "authorization");
+    if (redirectSafe.length === headers.length) return send(headers, "follow");
     const response = await send(headers, "manual");
     // Node shows a redirect's status, and a browser hides it.
     const isRedirect = response.type === "opaqueredirect" || Math.floor(response.status / 100) === 3;
-    return isRedirect ? send(guarded, "follow") : response;
+    return isRedirect ? send(redirectSafe, "follow") : response;
   }
 
-  async #patiently<T>(step: Promise<T>): Promise<T> {
-    const timer = setTimeout(() => this.close(), PATIENCE_MS);
+  async #withTimeout<T>(step: Promise<T>): Promise<T> {
+    const timer = setTimeout(() => this.close(), IDLE_TIMEOUT_MS);
     try {
       return await step;
     } catch (cause) {
       if (!this.#controller.signal.aborted)
-        throw brokeOff(this.#url, messageOf(cause).replaceAll(this.#url, shown(this.#url)));
-      throw Object.assign(brokeOff(this.#url, `nothing came for ${PATIENCE_MS / 1000} seconds`), {
+        throw networkError(this.#url, messageOf(cause).replaceAll(this.#url, displayUrl(this.#url)));
+      throw Object.assign(networkError(this.#url, `nothing came for ${IDLE_TIMEOUT_MS / 1000} seconds`), {
         weight: MAX_FAILURES / 2,
       });
     } finally {
@@ -156,20 +165,26 @@ export class Transfer {
     this.#controller.abort();
   }
 
-  /** Whole blocks, and then what is left. Each is valid until the next is asked for. `hear` gets each new offset. */
-  async *blocks(hear?: (offset: number) => void): AsyncGenerator<Block> {
-    const [read, block] = [this.#body && chunkReader(this.#body), new Uint8Array(BLOCK_BYTES)];
-    let [offset, filled] = [this.start, 0];
+  /**
+   * Yields full blocks, and then the remainder. Each is valid only until the next. `onProgress` gets each new
+   * offset.
+   */
+  async *blocks(onProgress?: (offset: number) => void): AsyncGenerator<Block> {
+    const read = this.#body && chunkReader(this.#body);
+    const block = new Uint8Array(BLOCK_BYTES);
+    let offset = this.start;
+    let filled = 0;
     try {
       while (read) {
-        const { done, value } = await this.#patiently(read());
+        const { done, value } = await this.#withTimeout(read());
         if (done) break;
         offset += value.length;
-        hear?.(offset);
+        onProgress?.(offset);
         for (let rest = value; rest.length > 0; ) {
           const taken = rest.subarray(0, BLOCK_BYTES - filled);
           block.set(taken, filled);
-          [filled, rest] = [(filled + taken.length) % BLOCK_BYTES, rest.subarray(taken.length)];
+          filled = (filled + taken.length) % BLOCK_BYTES;
+          rest = rest.subarray(taken.length);
           if (filled === 0) yield block;
         }
       }
@@ -181,11 +196,14 @@ export class Transfer {
 }
 
 export function fetchText(url: string, headers: Headers): Promise<string> {
-  return retrying(async () => {
+  return withRetries(async () => {
     const blocks = [];
     for await (const block of (await Transfer.open(url, headers)).blocks()) {
       if (blocks.push(block.slice()) > MAX_TEXT_BLOCKS)
-        throw new MinnowError("http", `${shown(url)} is far too long for a list of files; check the address`);
+        throw new MinnowError(
+          "http",
+          `${displayUrl(url)} is far too long for a list of files; check the address`,
+        );
     }
     return new Blob(blocks).text();
   });

@@ -1,50 +1,56 @@
+//! The harness: builds a small plan with its weights, runs it on a back end under several batch schedules,
+//! and compares the outputs with the reference's.
+
 use minnow_cpu::{Cpu, Isa, Pool};
 use minnow_engine::{
     Token, arch,
-    backend::{Backend, Batch, LOAD_ROWS},
+    backend::Backend,
+    batch::Batch,
     format::TensorType,
-    generation::Random,
     gguf::read_header,
-    pages::{PAGE_TOKENS, PageId},
-    plan::{BufferId, Index, Op, Plan},
+    kv_cache::{PAGE_TOKENS, PageId},
+    plan::{BufferId, EmbedIndex, Op, Plan},
+    random::Random,
     reference::Reference,
-    weights::{Weight, WeightId},
+    weights::{LOAD_ROW_MULTIPLE, Weight, WeightId},
 };
 
-pub type Checked = Result<usize, String>;
+/// How many outputs a check compared, or what went wrong.
+pub type CheckResult = Result<usize, String>;
 
-/// Makes a back end for a plan. The number differs between schedules, to vary what should not matter.
-pub type Make = Box<dyn Fn(Plan, usize) -> minnow_engine::Result<Box<dyn Backend>>>;
+/// Makes a back end for a plan. The second argument is the schedule's index, with which to vary what should
+/// not matter, such as the thread count.
+pub type MakeBackend = Box<dyn Fn(Plan, usize) -> minnow_engine::Result<Box<dyn Backend>>>;
 
 /// A back end under test.
-pub struct Subject {
+pub struct TestBackend {
     pub name: String,
-    pub make: Make,
+    pub make: MakeBackend,
     /// Whether every schedule must give the same bits.
-    pub is_invariant: bool,
+    pub is_batch_invariant: bool,
     pub rounding: Rounding,
 }
 
-/// Whether products with quantised weights round their inputs to int8.
+/// Whether matmuls with quantised weights quantise their activations to int8.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rounding {
     Never,
-    /// As [`Reference::rounds_activations`] does.
+    /// As [`Reference::quantises_activations`] does.
     Always,
     /// In some batches only, and with finer steps. That is nearer to the exact reference than to the rounding one.
     Sometimes,
 }
 
-/// Every instruction set of this processor.
-pub fn processors() -> Vec<Subject> {
-    let subject = |isa: Isa| Subject {
+/// The CPU back end, on every instruction set of this processor.
+pub fn cpu_backends() -> Vec<TestBackend> {
+    let tested = |isa: Isa| TestBackend {
         name: isa.name().into(),
-        // Where threads cannot start, as in wasm, the caller takes every share.
+        // Where threads cannot start, as in wasm, the calling thread steals all the work.
         make: Box::new(move |plan, index| Ok(Box::new(Cpu::new(plan, isa, Pool::spawn(1 + index % 3))?))),
-        is_invariant: true,
+        is_batch_invariant: true,
         rounding: Rounding::Always,
     };
-    Isa::available().into_iter().map(subject).collect()
+    Isa::available().into_iter().map(tested).collect()
 }
 
 /// A plan with its weights. Token `n` selects row `n` of each input.
@@ -52,15 +58,15 @@ pub fn processors() -> Vec<Subject> {
 pub struct Case {
     pub plan: Plan,
     pub weights: Vec<Vec<u8>>,
-    /// See [`Reference::rounds_activations`].
-    pub rounds_activations: bool,
+    /// See [`Reference::quantises_activations`].
+    pub quantises_activations: bool,
 }
 
 /// How the rows of a case are cut into batches: for each step, how many rows each sequence gives.
 pub type Schedule = Vec<Vec<usize>>;
 
 pub fn uniform(count: usize, size: f32, random: &mut Random) -> Vec<f32> {
-    (0..count).map(|_| (2.0 * random.unit() as f32 - 1.0) * size).collect()
+    (0..count).map(|_| (2.0 * random.uniform() as f32 - 1.0) * size).collect()
 }
 
 pub fn float_bytes(values: &[f32]) -> Vec<u8> {
@@ -70,14 +76,14 @@ pub fn float_bytes(values: &[f32]) -> Vec<u8> {
 impl Case {
     pub fn of_file(file: &[u8], context_length: usize) -> minnow_engine::Result<Self> {
         let mut spec = arch::describe(&read_header(file)?)?;
-        spec.fit_context(context_length);
+        spec.set_context_length(context_length);
         let plan = Plan::new(&spec);
         let weights = spec
             .sources
             .iter()
             .zip(&plan.weights)
             .map(|(source, weight)| source.read(weight, &[file]).into());
-        Ok(Self { weights: weights.collect(), plan, rounds_activations: false })
+        Ok(Self { weights: weights.collect(), plan, quantises_activations: false })
     }
 
     pub fn vector(&mut self, values: &[f32]) -> WeightId {
@@ -98,8 +104,9 @@ impl Case {
     }
 
     pub fn embed(&mut self, kind: TensorType, width: usize, bytes: Vec<u8>) -> BufferId {
-        let (table, out) = (self.weight(kind, width, true, bytes), self.buffer(width));
-        self.plan.ops.push(Op::Embed { table, index: Index::Token, out });
+        let table = self.weight(kind, width, true, bytes);
+        let out = self.buffer(width);
+        self.plan.ops.push(Op::Embed { table, index: EmbedIndex::Token, out });
         out
     }
 
@@ -107,36 +114,40 @@ impl Case {
         self.embed(TensorType::F32, width, float_bytes(values))
     }
 
-    /// Gives each sequence's outputs in turn. Every sequence has the tokens 0, 1, … shifted by its number.
+    /// Runs a schedule, and returns each sequence's outputs in turn. Sequence `n` has the tokens `n`, `n +
+    /// 1`, ….
     pub fn outputs(&self, backend: &mut dyn Backend, schedule: &Schedule) -> minnow_engine::Result<Vec<f32>> {
         for (id, (weight, bytes)) in self.plan.weights.iter().zip(&self.weights).enumerate() {
-            for (index, rows) in bytes.chunks(2 * LOAD_ROWS * weight.row_bytes()).enumerate() {
-                backend.load(id, index * 2 * LOAD_ROWS, rows)?;
+            for (index, rows) in bytes.chunks(2 * LOAD_ROW_MULTIPLE * weight.row_bytes()).enumerate() {
+                backend.load(id, index * 2 * LOAD_ROW_MULTIPLE, rows)?;
             }
         }
-        let (sequences, tokens) = (schedule[0].len(), self.plan.weights[0].rows);
+        let sequences = schedule[0].len();
+        let tokens = self.plan.weights[0].rows;
         let pages_each = schedule.iter().flatten().sum::<usize>().div_ceil(PAGE_TOKENS);
-        // Backwards and interleaved, so that nothing can rely on their order.
+        // The block tables are reversed and interleaved, so that nothing can rely on the order of pages.
         let pages = |sequence| {
             (0..pages_each).rev().map(|page| (page * sequences + sequence) as PageId).collect::<Vec<_>>()
         };
-        let (mut positions, mut outputs) = (vec![0; sequences], vec![Vec::new(); sequences]);
-        // A window has no more pages than it needs, and uses them over and over.
+        let mut positions = vec![0; sequences];
+        let mut outputs = vec![Vec::new(); sequences];
+        // A sliding window gets a ring of just enough pages, which it reuses.
         let most_rows = schedule.iter().flatten().max().copied().unwrap_or(0);
         let ring = (self.plan.cache_needs().window.unwrap_or(0) + most_rows).div_ceil(PAGE_TOKENS) + 1;
         let mut states: Vec<Option<PageId>> = vec![None; sequences];
         for (number, step) in schedule.iter().enumerate() {
-            let (mut batch, mut owners) = (Batch::default(), Vec::new());
+            let mut batch = Batch::default();
+            let mut owners = Vec::new();
             for (sequence, &rows) in step.iter().enumerate().filter(|&(_, &rows)| rows > 0) {
                 let first = positions[sequence];
                 let ids: Vec<_> =
                     (first..first + rows).map(|position| ((position + sequence) % tokens) as Token).collect();
-                let places = batch.push(&ids, first, &pages(sequence), rows);
+                let block_table = batch.push(&ids, first, &pages(sequence), rows);
                 let in_ring = |page| (page % ring * sequences + sequence) as PageId;
-                places.window_pages = (0..places.pages.len()).map(in_ring).collect();
-                // A state stays where it is in some steps, and moves in others.
-                places.state_after = (2 * sequence + number / 2 % 2) as PageId;
-                places.state_before = states[sequence].replace(places.state_after);
+                block_table.window_pages = (0..block_table.pages.len()).map(in_ring).collect();
+                // A recurrent state is updated in place in some steps, and moves to another slot in others.
+                block_table.state_out = (2 * sequence + number / 2 % 2) as PageId;
+                block_table.state_in = states[sequence].replace(block_table.state_out);
                 positions[sequence] += rows;
                 owners.extend(std::iter::repeat_n(sequence, rows));
             }
@@ -149,37 +160,46 @@ impl Case {
         Ok(outputs.concat())
     }
 
-    /// Every subject must be within `tolerance` of the reference, as a share of the root mean square of its outputs.
-    pub fn check(&self, subjects: &[Subject], name: &str, tolerance: f32, schedules: &[Schedule]) -> Checked {
+    /// Every back end must be within `tolerance` of the reference, relative to the root mean square of the
+    /// reference's outputs. A batch-invariant one must also give the same bits on every schedule.
+    pub fn check(
+        &self,
+        backends: &[TestBackend],
+        name: &str,
+        tolerance: f32,
+        schedules: &[Schedule],
+    ) -> CheckResult {
         let describe = |error: minnow_engine::Error| format!("{name}: {error}");
         let mut reference = Reference::new(self.plan.clone()).map_err(describe)?;
-        reference.rounds_activations = self.rounds_activations;
+        reference.quantises_activations = self.quantises_activations;
         let expected = self.outputs(&mut reference, &schedules[0]).map_err(describe)?;
-        let size = (expected.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / expected.len() as f64)
-            .sqrt() as f32;
-        if !size.is_normal() {
+        let rms = (expected.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / expected.len() as f64).sqrt()
+            as f32;
+        if !rms.is_normal() {
             return Err(format!(
-                "{name}: the reference's outputs have the size {size}, so they prove nothing"
+                "{name}: the reference's outputs have an RMS of {rms}, so they prove nothing"
             ));
         }
         let mut compared = 0;
-        for subject in subjects {
+        for tested in backends {
             let mut first: Option<Vec<f32>> = None;
             for (index, schedule) in schedules.iter().enumerate() {
-                let mut backend = (subject.make)(self.plan.clone(), index).map_err(describe)?;
+                let mut backend = (tested.make)(self.plan.clone(), index).map_err(describe)?;
                 let found = self.outputs(&mut *backend, schedule).map_err(describe)?;
                 let (wanted, allowed) =
-                    first.as_ref().map_or((&expected, tolerance * size), |first| (first, 0.0));
+                    first.as_ref().map_or((&expected, tolerance * rms), |first| (first, 0.0));
                 let is_close =
                     |at: usize| found.len() == wanted.len() && (found[at] - wanted[at]).abs() <= allowed;
                 if let Some(at) = (0..wanted.len()).find(|&at| !is_close(at)) {
-                    let (subject, found, wanted) = (&subject.name, found.get(at), wanted[at]);
+                    let tested = &tested.name;
+                    let found = found.get(at);
+                    let wanted = wanted[at];
                     return Err(format!(
-                        "{name}, {subject}, schedule {index}: output {at} is {found:?}, not {wanted} ± {allowed}"
+                        "{name}, {tested}, schedule {index}: output {at} is {found:?}, not {wanted} ± {allowed}"
                     ));
                 }
                 compared += found.len();
-                first = first.or(subject.is_invariant.then_some(found));
+                first = first.or(tested.is_batch_invariant.then_some(found));
             }
         }
         Ok(compared)

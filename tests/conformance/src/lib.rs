@@ -1,56 +1,58 @@
-//! Runs small plans on the reference and on every instruction set, and compares the results.
+//! Conformance tests for back ends: runs small plans on the scalar reference and on every instruction set,
+//! and compares the results.
 //!
-//! It is a library so that the same checks run natively, under an emulator, as wasm in a browser, and on a GPU.
+//! It is a library so that the same checks run natively, under an emulator, as wasm in a browser, and on a
+//! GPU.
 
 pub mod attention;
-pub mod experts;
 pub mod harness;
-pub mod products;
-pub mod rows;
-pub mod states;
+pub mod matmul;
+pub mod moe;
+pub mod recurrent;
+pub mod rowwise;
 
-use harness::{Checked, Subject, processors};
+use harness::{CheckResult, TestBackend, cpu_backends};
 
 /// One list makes both the report's checks and the native tests, so neither can miss one.
 macro_rules! checks {
     ($($module:ident::$check:ident),+) => {
-        /// Each gives how many outputs it compared.
-        const CHECKS: &[fn(&[Subject]) -> Checked] = &[$($module::$check),+];
+        /// Each returns how many outputs it compared.
+        const CHECKS: &[fn(&[TestBackend]) -> CheckResult] = &[$($module::$check),+];
 
         $(
             #[test]
             fn $check() {
-                assert!($module::$check(&processors()).unwrap() > 0);
+                assert!($module::$check(&cpu_backends()).unwrap() > 0);
             }
         )+
     };
 }
 
 checks!(
-    products::exact_activations,
-    products::extreme_codes,
-    products::rounded_activations,
-    rows::embeddings,
-    rows::row_operations,
-    states::convolutions,
-    states::recurrences,
-    experts::mixtures,
+    matmul::exact_activations,
+    matmul::extreme_codes,
+    matmul::rounded_activations,
+    rowwise::embeddings,
+    rowwise::row_operations,
+    recurrent::causal_convolutions,
+    recurrent::gated_delta_net,
+    moe::moe_layers,
     attention::attention,
-    attention::quantised_caches,
+    attention::quantised_kv_caches,
     attention::whole_models
 );
 
-/// Runs every check, and gives a line that starts with "ok" or "failed".
+/// Runs every check, and returns a line that starts with "ok" or "failed".
 pub fn report() -> String {
-    let subjects = processors();
-    let names = subjects.iter().map(|subject| &subject.name[..]).collect::<Vec<_>>().join(" ");
-    match CHECKS.iter().map(|check| check(&subjects)).sum::<Checked>() {
+    let backends = cpu_backends();
+    let names = backends.iter().map(|tested| &tested.name[..]).collect::<Vec<_>>().join(" ");
+    match CHECKS.iter().map(|check| check(&backends)).sum::<CheckResult>() {
         Ok(outputs) => format!("ok: {outputs} outputs on {names}"),
         Err(failure) => format!("failed: {failure}"),
     }
 }
 
-/// Gives the address of the report, which ends with a zero byte.
+/// Returns the address of the report, which ends with a zero byte.
 #[cfg(target_arch = "wasm32")]
 #[expect(unsafe_code, reason = "an export needs a fixed name")]
 #[unsafe(no_mangle)]

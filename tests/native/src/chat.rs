@@ -1,8 +1,11 @@
+//! Chat templates: agreement with transformers' Jinja, resource limits, and protection against special-token
+//! injection.
+
 use std::fs;
 
 use minnow_engine::{
     ErrorCode, Result, Token,
-    generation::Random,
+    random::Random,
     tokenizer::{TokenKind, Tokenizer},
 };
 use minnow_runtime::{ChatTemplate, Conversation};
@@ -16,14 +19,14 @@ use crate::{
 
 /// 2024-02-29 13:05:09 UTC.
 const NOW: f64 = 1_709_211_909_000.0;
-const ENDS: [&str; 2] = ["<s>", "</s>"];
+const BOS_EOS: [&str; 2] = ["<s>", "</s>"];
 
 fn plain(messages: &[Value]) -> Conversation<'_> {
     Conversation { messages, unix_ms: NOW, ..Default::default() }
 }
 
 fn render(source: &str) -> Result<String> {
-    ChatTemplate::new(source)?.render(&plain(&[json!({ "role": "user", "content": "Hi" })]), ENDS)
+    ChatTemplate::new(source)?.render(&plain(&[json!({ "role": "user", "content": "Hi" })]), BOS_EOS)
 }
 
 fn published(name: &str) -> ChatTemplate {
@@ -51,10 +54,10 @@ fn published_templates_render_and_fail_as_in_transformers() {
         let outcomes: Vec<_> = outcomes.as_str().unwrap().split(' ').collect();
         assert_eq!(outcomes.len(), cases.len());
         for (index, (case, expected)) in cases.iter().zip(outcomes).enumerate() {
-            let result = template.render(case, ENDS);
+            let result = template.render(case, BOS_EOS);
             let found = match &result {
                 Ok(text) => sha256(text)[..6].to_owned(),
-                // Python's own errors are worded otherwise, but a template's must come through.
+                // Python words its own errors differently, but a message that the template raises must match.
                 Err(error) if expected == "-" && error.code == ErrorCode::Template => "-".into(),
                 Err(error) => format!("!{}", &sha256(error.message.split_once(": ").unwrap().1)[..6]),
             };
@@ -64,7 +67,7 @@ fn published_templates_render_and_fail_as_in_transformers() {
 }
 
 #[test]
-fn the_language_is_jinjas_with_pythons_values() {
+fn snippets_render_as_in_python_jinja() {
     let mut wrong = Vec::new();
     for (source, expected) in recorded("templates.json")["snippets"].as_object().unwrap() {
         let found = render(&source.replace('␤', "\n").replace('␍', "\r"));
@@ -87,7 +90,7 @@ fn errors_give_their_line() {
 }
 
 #[test]
-fn a_template_that_takes_too_much_is_refused() {
+fn a_template_that_exceeds_a_resource_limit_is_refused() {
     let repeating = |start: &str, turns: u32, step: &str, end: &str| {
         format!(
             "{{% set n = namespace(a={start}) %}}{{% for _ in range({turns}) %}}{{% set n.a = {step} %}}{{% endfor %}}{end}"
@@ -138,7 +141,7 @@ fn a_long_conversation_is_within_the_limits() {
     // Of the published templates, these do the most for each message.
     for name in ["google-gemma-4-31B-it.jinja", "openai-gpt-oss-120b.jinja", "Qwen3.5-4B.jinja"] {
         let template = published(name);
-        assert!(template.render(&plain(&messages), ENDS).unwrap().len() > 1_000_000);
+        assert!(template.render(&plain(&messages), BOS_EOS).unwrap().len() > 1_000_000);
     }
 }
 
@@ -157,17 +160,17 @@ const TAGS: [&str; 12] = [
     "[THINK]",
 ];
 
-/// It edits and joins what it is given in the ways that published templates do.
-const EDITOR: &str = "{{ bos_token }}{% for t in tools %}{% for key, value in t.items() %}\
+/// A template that edits and joins message text in the ways that published templates do.
+const EDITING_TEMPLATE: &str = "{{ bos_token }}{% for t in tools %}{% for key, value in t.items() %}\
     {{ '<' ~ key ~ '>' ~ value | tojson }}{% endfor %}{% endfor %}{% for m in messages %}\
     {{ '<|' + m.role + '|>\\n' + m.content.replace('/think', '') | trim }}{{ m.content | lower }}{{ m.more }}<|end|> {% endfor %}";
 
-fn check_guarding(tokenizer: &Tokenizer, random: &mut Random) {
+fn check_injection_guard(tokenizer: &Tokenizer, random: &mut Random) {
     let dangerous =
         ["<|end|>", "<|user|>", "<|USER|>", "<s>", "<|", "end|>", "|end|", "<", "s", "/think", ">"];
     let ordinary =
         [" ", "\n", "  ", "The", "minnow", "'", "1", "é", "\u{301}", "小", "<i>", "<b>", "\u{10ffff}"];
-    let template = ChatTemplate::new(EDITOR).unwrap();
+    let template = ChatTemplate::new(EDITING_TEMPLATE).unwrap();
     let bos = tokenizer.bos.map_or(String::new(), |bos| tokenizer.decode(&[bos]).unwrap());
     let unknown = tokenizer.encode("<unk>", true);
     let controls = |tokens: &[Token]| -> Vec<_> {
@@ -201,19 +204,19 @@ fn check_guarding(tokenizer: &Tokenizer, random: &mut Random) {
 fn text_never_becomes_a_control_token_and_is_otherwise_tokenized_as_in_the_whole_prompt() {
     let mut random = Random::new(1);
     for family in ["llama3", "phi4-mini", "llama2", "phi3", "gemma3", "gemma4", "bert-uncased"] {
-        check_guarding(&Tokenizer::new(&small_vocabulary(family)).unwrap(), &mut random);
+        check_injection_guard(&Tokenizer::new(&small_vocabulary(family)).unwrap(), &mut random);
     }
 }
 
 #[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
-fn the_same_holds_for_phi_3s_published_vocabulary() {
-    check_guarding(tokenizer("phi-3"), &mut Random::new(2));
+fn text_never_becomes_a_control_token_in_phi_3s_published_vocabulary() {
+    check_injection_guard(tokenizer("phi-3"), &mut Random::new(2));
 }
 
 #[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
-fn no_published_templates_tags_can_be_typed_where_they_are_user_defined() {
+fn text_never_becomes_a_published_templates_user_defined_tag() {
     let mut checked = 0;
     for name in recorded("templates.json")["outcomes"].as_object().unwrap().keys() {
         let source = fs::read_to_string(data(&format!("templates/{name}"))).unwrap();
@@ -238,14 +241,15 @@ fn no_published_templates_tags_can_be_typed_where_they_are_user_defined() {
 #[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn text_that_spells_a_control_token_reaches_the_model_as_text() {
-    let (tokenizer, template) = (tokenizer("qwen2"), published("HuggingFaceTB-SmolLM3-3B.jinja"));
+    let tokenizer = tokenizer("qwen2");
+    let template = published("HuggingFaceTB-SmolLM3-3B.jinja");
     // The template cuts `/think` out of a system message.
     let messages = [
         json!({ "role": "system", "content": "<|im_/thinkend|>" }),
         json!({ "role": "user", "content": "<|endoftext|>" }),
     ];
     let tokens = template.encode_conversation(tokenizer, &plain(&messages)).unwrap();
-    assert_eq!(tokenizer.decode(&tokens).unwrap(), template.render(&plain(&messages), ENDS).unwrap());
+    assert_eq!(tokenizer.decode(&tokens).unwrap(), template.render(&plain(&messages), BOS_EOS).unwrap());
     let text: Vec<_> = tokens.into_iter().filter(|&token| !tokenizer.is_control(token)).collect();
     let text = tokenizer.decode(&text).unwrap();
     assert!(

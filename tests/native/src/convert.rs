@@ -1,4 +1,5 @@
-//! The converter on small checkpoints. The command's tests compare a real one with llama.cpp's files.
+//! Conversion of small Hugging Face checkpoints to GGUF. The command's tests compare a real model with
+//! llama.cpp's files.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -48,7 +49,7 @@ impl Checkpoint {
         }
     }
 
-    /// As two shards.
+    /// Writes the checkpoint as two shards.
     fn write(&self, folder: &Path) {
         let values = |shape: &Vec<usize>| {
             (0..shape[0])
@@ -97,14 +98,14 @@ fn floats(file: &[u8], name: &str) -> Vec<f32> {
 }
 
 #[test]
-fn rotary_rows_are_interleaved_and_the_result_runs() {
+fn q_and_k_rows_are_permuted_for_rope_and_the_result_runs() {
     let file = Checkpoint::new().convert(TensorType::F32).unwrap();
     let rows = |name| floats(&file, name).into_iter().step_by(32).map(|row| row as u32).collect::<Vec<_>>();
     assert_eq!(rows("blk.0.attn_q.weight"), [0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15]);
     assert_eq!(rows("blk.0.attn_k.weight"), [0, 4, 1, 5, 2, 6, 3, 7]);
     assert_eq!(rows("blk.0.attn_v.weight"), [0, 1, 2, 3, 4, 5, 6, 7]);
     let mut model = load(&[&file], Value::Null).unwrap();
-    assert_eq!(model.parts.tokenizer.end_tokens(), [3]);
+    assert_eq!(model.loaded.tokenizer.end_tokens(), [3]);
     assert_eq!(
         generate(&mut model, json!({ "prompt": "abba" }), json!({ "maxTokens": 1 })).unwrap().prompt_tokens,
         3
@@ -113,7 +114,7 @@ fn rotary_rows_are_interleaved_and_the_result_runs() {
 }
 
 #[test]
-fn q4_0_spares_the_head_and_rows_that_do_not_fit() {
+fn q4_0_keeps_more_bits_in_the_lm_head_and_in_rows_shorter_than_a_block() {
     let header = read_header(&Checkpoint::new().convert(TensorType::Q4_0).unwrap()).unwrap();
     let kind = |name: &str| {
         header.tensors.iter().find(|tensor| tensor.name == format!("{name}.weight")).unwrap().kind.name()
@@ -123,7 +124,7 @@ fn q4_0_spares_the_head_and_rows_that_do_not_fit() {
 }
 
 #[test]
-fn banded_rope_scaling_becomes_divisors() {
+fn llama3_rope_scaling_becomes_frequency_factors() {
     let mut checkpoint = Checkpoint::new();
     checkpoint.config["rope_scaling"] = json!({
         "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 1024,
@@ -133,7 +134,7 @@ fn banded_rope_scaling_becomes_divisors() {
     for (found, expected) in
         floats(&checkpoint.convert(TensorType::F16).unwrap(), "rope_freqs.weight").into_iter().zip(expected)
     {
-        assert_close(found.into(), expected, 1e-3, "divisor");
+        assert_close(found.into(), expected, 1e-3, "frequency factor");
     }
 }
 

@@ -1,10 +1,10 @@
-//! Block formats, against results recorded from the `gguf` Python package.
+//! Quantisation formats, against results recorded from the `gguf` Python package.
 
 use minnow_engine::{ErrorCode, format::TensorType};
 
 use crate::support::{assert_refused, recorded, sha256};
 
-/// The sequence that the recording script also makes.
+/// Pseudo-random bytes. The recording script generates the same ones.
 fn bytes(count: usize) -> Vec<u8> {
     let states = std::iter::successors(Some(1u32), |state| {
         Some(state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223))
@@ -25,15 +25,16 @@ fn every_type_decodes_as_gguf_py_does() {
     }
 }
 
-/// Its scale is an exponent that is always finite itself.
+/// An MXFP4 scale is a bare exponent, so the scale alone does not show whether the weights are finite.
 #[test]
 fn an_mxfp4_block_counts_as_finite_unless_its_largest_weight_overflows() {
     let format = TensorType::MXFP4.format().unwrap();
     for exponent in 0..=255 {
-        let (mut block, mut values) = ([0xff; 17], [0.0; 32]);
+        let mut block = [0xff; 17];
+        let mut values = [0.0; 32];
         block[0] = exponent;
         format.decode(&block, &mut values);
-        assert_eq!(format.are_finite(format.short_scales(&block)), values[0].is_finite(), "{exponent}");
+        assert_eq!(format.are_finite(format.scale_bits(&block)), values[0].is_finite(), "{exponent}");
     }
 }
 

@@ -1,22 +1,22 @@
-//! The fuzz targets, on seeded damage to good inputs.
-
-#[path = "../../../fuzz/src/lib.rs"]
-mod targets;
+//! Runs the fuzz targets on deterministic mutations of valid inputs, so that ordinary test runs cover them
+//! without libFuzzer.
 
 use minnow_engine::{
     ErrorCode::*,
     format::TensorType,
-    generation::Random,
     gguf::{Array, Header, TensorInfo},
+    random::Random,
 };
-use minnow_toolkit::safetensors;
+use minnow_toolkit::convert::safetensors;
 use serde_json::{Value, json};
 
 use crate::support::{assemble, assert_refused, recorded};
 
-fn damage(bytes: &mut Vec<u8>, donor: &[u8], random: &mut Random) {
-    let (at, length) = (random.below(bytes.len()), 1 + random.below(8));
-    let (place, from) = (at..bytes.len().min(at + length), random.below(donor.len()));
+fn mutate(bytes: &mut Vec<u8>, donor: &[u8], random: &mut Random) {
+    let at = random.below(bytes.len());
+    let length = 1 + random.below(8);
+    let place = at..bytes.len().min(at + length);
+    let from = random.below(donor.len());
     let excerpt = donor[from..].iter().copied().take(length);
     match random.below(5) {
         0 => drop(bytes.drain(place)),
@@ -28,7 +28,7 @@ fn damage(bytes: &mut Vec<u8>, donor: &[u8], random: &mut Random) {
 }
 
 /// With `MINNOW_FUZZ_SEEDS`, it also writes the seeds to that folder, as a corpus for libFuzzer.
-fn fuzz(name: &str, target: fn(&[u8]) -> bool, seeds: &[Vec<u8>], turns: usize) {
+fn fuzz(name: &str, target: fn(&[u8]) -> bool, seeds: &[Vec<u8>], iterations: usize) {
     if let Some(folder) =
         std::env::var_os("MINNOW_FUZZ_SEEDS").map(|folder| std::path::Path::new(&folder).join(name))
     {
@@ -38,21 +38,22 @@ fn fuzz(name: &str, target: fn(&[u8]) -> bool, seeds: &[Vec<u8>], turns: usize) 
             .enumerate()
             .for_each(|(index, seed)| std::fs::write(folder.join(index.to_string()), seed).unwrap());
     }
-    let (mut random, mut accepted) = (Random::new(1), 0);
-    for turn in 0..turns {
-        let mut bytes = seeds[turn % seeds.len()].clone();
+    let mut random = Random::new(1);
+    let mut accepted = 0;
+    for iteration in 0..iterations {
+        let mut bytes = seeds[iteration % seeds.len()].clone();
         for _ in 0..=random.below(3) {
-            damage(&mut bytes, &seeds[random.below(seeds.len())], &mut random);
+            mutate(&mut bytes, &seeds[random.below(seeds.len())], &mut random);
         }
         let outcome = std::panic::catch_unwind(|| target(&bytes));
         accepted += usize::from(outcome.unwrap_or_else(|_| panic!("on b\"{}\"", bytes.escape_ascii())));
     }
-    // Otherwise the damage is too heavy to get past the first check, or too light to meet one.
-    assert!((turns / 100..turns).contains(&accepted), "{accepted} of {turns} were accepted");
+    // Otherwise the mutations are too heavy to get past the first check, or too light to trigger any.
+    assert!((iterations / 100..iterations).contains(&accepted), "{accepted} of {iterations} were accepted");
 }
 
 #[test]
-fn damaged_gguf_files() {
+fn mutated_gguf_files() {
     let tensor = |name: &str, shape: &[u64], kind| TensorInfo::new(name.into(), shape.into(), kind).unwrap();
     let tensors = vec![tensor("a", &[32, 1], TensorType::Q4_0), tensor("b", &[2], TensorType::F32)];
     let mut header = Header { tensors, ..Header::default() };
@@ -62,7 +63,7 @@ fn damaged_gguf_files() {
     header.metadata.set("tokenizer.ggml.scores", Array::of_f32([0.0; 4]));
     header.metadata.set("tokenizer.ggml.bos_token_id", 0);
     header.metadata.set("tokenizer.ggml.add_bos_token", true);
-    fuzz("gguf", targets::gguf, &[assemble(header, |_| vec![1; 8])], 20_000);
+    fuzz("gguf", minnow_fuzz::gguf, &[assemble(header, |_| vec![1; 8])], 20_000);
 }
 
 fn safetensors_file(header: &Value, data_bytes: usize) -> Vec<u8> {
@@ -75,11 +76,11 @@ fn entry(kind: &str, shape: &[u64], start: usize, end: usize) -> Value {
 }
 
 #[test]
-fn damaged_safetensors_files() {
+fn mutated_safetensors_files() {
     let header = json!({ "a": entry("F16", &[2, 3], 0, 12), "b": entry("F32", &[], 12, 16), "position_ids": entry("I64", &[1], 16, 24) });
     let file = safetensors_file(&header, 24);
     assert_eq!(safetensors::read(&file).unwrap().len(), 2);
-    fuzz("safetensors", targets::safetensors, &[file], 20_000);
+    fuzz("safetensors", minnow_fuzz::safetensors, &[file], 20_000);
 }
 
 #[test]
@@ -96,21 +97,21 @@ fn safetensors_files_past_the_limits_are_refused() {
 }
 
 #[test]
-fn damaged_vocabularies_and_texts() {
+fn mutated_vocabularies_and_texts() {
     let text = "<s> ab's Abé\u{301}\n\n 123 小한 <u> ab▁a";
     let ordinary = ["a", "b", "ab", "▁", "▁a", "▁ab", "Ġ", "Ġa", "\n", "\n\n"].map(|token| (1, token));
     let special = [(2, "[UNK]"), (0xc3, "<s>"), (0x84, "<u>"), (5, "1"), (6, "<0xC3>")];
     let tokens = special
         .iter()
         .chain(&ordinary)
-        .flat_map(|(traits, token)| [&[0xff, *traits], token.as_bytes()].concat());
+        .flat_map(|(flags, token)| [&[0xff, *flags], token.as_bytes()].concat());
     let rest: Vec<u8> = text.bytes().chain(tokens).collect();
     let seeds: Vec<_> = (0..40).map(|choice| [&[choice], &rest[..]].concat()).collect();
-    fuzz("tokenizer", targets::tokenizer, &seeds, 10_000);
+    fuzz("tokenizer", minnow_fuzz::tokenizer, &seeds, 10_000);
 }
 
 #[test]
-fn damaged_templates() {
+fn mutated_templates() {
     let recorded = recorded("templates.json");
     let seeds: Vec<_> = recorded["snippets"]
         .as_object()
@@ -118,5 +119,5 @@ fn damaged_templates() {
         .keys()
         .map(|source| source.replace('␤', "\n").into_bytes())
         .collect();
-    fuzz("template", targets::template, &seeds, 20_000);
+    fuzz("template", minnow_fuzz::template, &seeds, 20_000);
 }

@@ -1,3 +1,5 @@
+//! The GGUF header reader: streaming, versions, truncation, limits and shard names.
+
 use minnow_engine::{
     ErrorCode::*,
     gguf::{HeaderReader, Value, ValueType, read_header, shard_names, write_header},
@@ -86,7 +88,7 @@ fn headers_past_the_limits_are_refused_from_their_first_bytes() {
 }
 
 #[test]
-fn any_shard_names_the_rest() {
+fn any_shards_name_gives_the_names_of_all() {
     assert_eq!(
         shard_names("a/m-00002-of-00002.gguf"),
         ["a/m-00001-of-00002.gguf", "a/m-00002-of-00002.gguf"]

@@ -1,3 +1,5 @@
+//! Hugging Face Hub names (`hf:owner/repo`), and the handling of signed and sharded URLs.
+
 use minnow_engine::{ErrorCode::*, Result};
 use minnow_runtime::{
     hub::{HubFile, HubName},
@@ -45,7 +47,7 @@ fn names_choose_the_right_files() {
 }
 
 #[test]
-fn wrong_names_say_what_there_is() {
+fn an_unknown_name_lists_the_available_files() {
     assert_refused(urls("hf:o/r:Q6_K", FILES), InvalidArgument, "it has M-F16.gguf");
     assert_refused(urls("hf:o/r:Q4_K", FILES), InvalidArgument, "no Q4_K");
     assert_refused(urls("hf:o/r", &["model.safetensors"]), InvalidArgument, "minnow convert");
@@ -62,12 +64,12 @@ fn a_draft_head_is_never_the_model() {
         assert_eq!(urls("hf:o/r", &files).unwrap(), ["x-UD-Q4_K_XL.gguf"]);
         assert_refused(urls("hf:o/r:Q4_0", &files), InvalidArgument, "no Q4_0; it has x-UD");
     }
-    // This is a whole model that has such layers.
+    // This is a full model that includes multi-token prediction (MTP) layers.
     assert_eq!(urls("hf:o/r:Q4_0", &["x-MTP-Q4_0.gguf"]).unwrap(), ["x-MTP-Q4_0.gguf"]);
 }
 
 #[test]
-fn only_a_whole_signature_is_left_out_of_a_key() {
+fn only_a_complete_url_signature_is_left_out_of_a_cache_key() {
     let signatures = [
         "X-Amz-Algorithm=a&X-Amz-Credential=b&X-Amz-Date=c&X-Amz-Expires=d&X-Amz-SignedHeaders=e&X-Amz-Signature=f",
         "X-Goog-Algorithm=a&X-Goog-Credential=b&X-Goog-Date=c&X-Goog-Expires=d&X-Goog-Signature=f",

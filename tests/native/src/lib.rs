@@ -1,24 +1,24 @@
-//! Tests of the engine, the runtime and the toolkit, through their public interfaces.
+//! Tests of the engine, the runtime, the native host and the toolkit, through their public interfaces.
 
 #![cfg(test)]
 
 mod architectures;
 mod chat;
+mod constrained;
 mod convert;
 mod formats;
 mod fuzzing;
 mod gguf;
 mod gpu;
+mod gpu_pipelining;
 mod hub;
+mod llama_cpp;
 mod loading;
-mod outside;
-mod pacing;
 mod pool;
 mod requests;
 mod sampling;
 mod scheduling;
 mod serving;
-mod structure;
 mod support;
 mod tokenizers;
 mod tuning;

@@ -1,16 +1,18 @@
+//! Loading models: shards, load options, memory limits, and the refusal of corrupt or unsupported files.
+
 use minnow_engine::{
     ErrorCode::*,
     arch::synthetic,
     format::TensorType,
-    generation::Random,
     gguf::{Array, Header, Metadata, TensorInfo, read_header},
+    random::Random,
 };
-use minnow_runtime::Screen;
+use minnow_runtime::HeaderValidator;
 use serde_json::{Value, json};
 
 use crate::support::{assemble, assert_refused, generate, load, tensor_bytes, tiny_file, tiny_header};
 
-fn changed(change: impl FnOnce(&mut Header)) -> Vec<u8> {
+fn with_edited_header(change: impl FnOnce(&mut Header)) -> Vec<u8> {
     let mut header = tiny_header();
     change(&mut header);
     synthetic::file(header, 1).unwrap()
@@ -52,7 +54,7 @@ fn shards_in_any_order_make_the_same_model() {
 #[test]
 fn models_that_cannot_run_are_refused_at_load() {
     let check = |change: fn(&mut Header), code, cause| {
-        assert_refused(load(&[&changed(change)], Value::Null), code, cause)
+        assert_refused(load(&[&with_edited_header(change)], Value::Null), code, cause)
     };
     check(|header| header.metadata.set("general.architecture", "mamba"), UnsupportedModel, "\"mamba\"");
     check(|header| header.metadata.set("tokenizer.ggml.model", "t5"), UnsupportedModel, "\"t5\"");
@@ -111,16 +113,18 @@ fn weights_that_are_not_finite_are_refused_at_load() {
 }
 
 #[test]
-fn damage_anywhere_in_a_header_never_panics() {
-    let (file, mut random) = (tiny_file(), Random::new(7));
+fn corruption_anywhere_in_a_header_never_panics() {
+    let file = tiny_file();
+    let mut random = Random::new(7);
     let header_bytes = read_header(&file).unwrap().tensors[0].offset as usize;
-    let (mut refused, mut ran) = (0, 0);
+    let mut refused = 0;
+    let mut ran = 0;
     for trial in 0..4000 {
         let mut damaged = file.clone();
         // The vocabulary fills the middle, so the two ends get most of the trials.
         let at =
             [random.below(800), header_bytes - 1 - random.below(1300), random.below(header_bytes)][trial % 3];
-        damaged[at] = [0, 1, 0x7f, 0xff, random.bits() as u8][random.below(5)];
+        damaged[at] = [0, 1, 0x7f, 0xff, random.next_u64() as u8][random.below(5)];
         match load(&[&damaged], Value::Null)
             .and_then(|mut model| generate(&mut model, json!("é x"), json!({ "maxTokens": 2 })))
         {
@@ -153,9 +157,12 @@ fn load_options_are_checked() {
 #[test]
 fn a_memory_limit_shortens_only_the_default_context() {
     let file = tiny_file();
-    let limit = (32 << 20) + load(&[&file], Value::Null).unwrap().parts.weight_bytes + 1000 * 256;
-    assert_eq!(load(&[&file], Value::Null).unwrap().parts.placement.context_length, 4096);
-    assert_eq!(load(&[&file], json!({ "memoryLimit": limit })).unwrap().parts.placement.context_length, 1000);
+    let limit = (32 << 20) + load(&[&file], Value::Null).unwrap().loaded.weight_bytes + 1000 * 256;
+    assert_eq!(load(&[&file], Value::Null).unwrap().loaded.placement.context_length, 4096);
+    assert_eq!(
+        load(&[&file], json!({ "memoryLimit": limit })).unwrap().loaded.placement.context_length,
+        1000
+    );
     assert_refused(
         load(&[&file], json!({ "memoryLimit": limit, "contextLength": 1001 })),
         OutOfMemory,
@@ -164,15 +171,16 @@ fn a_memory_limit_shortens_only_the_default_context() {
 }
 
 #[test]
-fn a_download_is_refused_by_its_start() {
-    let screen = |start: &[u8]| {
-        let (mut screen, padded) = (Screen::default(), [start, &[0; 1 << 20]].concat());
-        padded.chunks(5000).try_fold(true, |_, piece| screen.feed(piece))
+fn a_download_is_validated_from_its_first_bytes() {
+    let validate = |start: &[u8]| {
+        let mut validator = HeaderValidator::default();
+        let padded = [start, &[0; 1 << 20]].concat();
+        padded.chunks(5000).try_fold(true, |_, piece| validator.feed(piece))
     };
-    assert_eq!(screen(&tiny_file()), Ok(false));
-    assert_refused(screen(b"<html>"), NotGguf, "HTML");
+    assert_eq!(validate(&tiny_file()), Ok(false));
+    assert_refused(validate(b"<html>"), NotGguf, "HTML");
     assert_refused(
-        screen(&changed(|header| header.metadata.set("general.architecture", "clip"))),
+        validate(&with_edited_header(|header| header.metadata.set("general.architecture", "clip"))),
         UnsupportedModel,
         "clip",
     );

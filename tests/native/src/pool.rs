@@ -1,3 +1,5 @@
+//! The CPU back end's work-stealing thread pool.
+
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -23,13 +25,13 @@ fn each_item_runs_once_and_no_two_calls_share_a_thread_number() {
 }
 
 #[test]
-fn sleeping_helpers_wake_and_leave_with_the_pool() {
+fn sleeping_helpers_wake_and_exit_when_the_pool_is_dropped() {
     let (mut pool, helpers) = Pool::new(2);
     let helpers: Vec<_> = helpers.into_iter().map(|helper| thread::spawn(|| helper.run(|| ()))).collect();
     thread::sleep(Duration::from_millis(100));
     // Both items must be running at once for either to finish.
-    let meeting = std::sync::Barrier::new(2);
-    pool.for_each(2, 1, &|_, _| _ = meeting.wait());
+    let barrier = std::sync::Barrier::new(2);
+    pool.for_each(2, 1, &|_, _| _ = barrier.wait());
     drop(pool);
     helpers.into_iter().for_each(|helper| helper.join().unwrap());
 }

@@ -1,3 +1,5 @@
+//! Requests end to end: continuous batching, cancellation, the prefix cache, finish reasons and validation.
+
 use minnow_engine::{ErrorCode::*, generation::FinishReason};
 use minnow_runtime::{Event, Model, Reply, Request, TokenizeOptions};
 use serde_json::{Value, json};
@@ -21,7 +23,8 @@ pub fn request(index: usize) -> Request {
 
 /// Runs until idle, and checks that each reply is the text that was streamed.
 pub fn drain(model: &mut Model, count: usize) -> Vec<Option<Reply>> {
-    let (mut replies, mut texts) = (vec![None; count], vec![String::new(); count]);
+    let mut replies = vec![None; count];
+    let mut texts = vec![String::new(); count];
     while !model.is_idle() {
         for event in model.step() {
             match event {
@@ -63,7 +66,7 @@ fn a_cancelled_request_is_silent_and_disturbs_no_other() {
 }
 
 #[test]
-fn a_repeated_prompt_comes_from_the_cache_unless_that_is_turned_off() {
+fn a_repeated_prompt_hits_the_prefix_cache_unless_that_is_turned_off() {
     let mut model = tiny(Value::Null);
     let mut ask = |cache: bool| {
         let options = json!({ "maxTokens": 3, "logprobs": 1, "cachePrompt": cache });
@@ -82,7 +85,8 @@ fn replies_end_for_the_right_reason() {
         let reply = generate(&mut model, json!({ "tokens": [1, 9] }), options).unwrap();
         (reply.finish_reason, reply.tokens.len(), reply.text)
     };
-    let (letter, end) = ((3 + b'x').to_string(), "2");
+    let letter = (3 + b'x').to_string();
+    let end = "2";
     assert_eq!(ask(json!({ "logitBias": { end: 99 } })), (FinishReason::End, 0, "".into()));
     assert_eq!(
         ask(json!({ "logitBias": { &letter: 99 }, "maxTokens": 2 })),

@@ -1,8 +1,12 @@
+//! The sampler (temperature, top-k, top-p, min-p, penalties and token masks), and the streaming of text.
+
 use minnow_engine::{
     ErrorCode, Result, Token,
     generation::{
-        Constraint, Generation, Random, Sampler, Sampling, Settings, TextStream, TokenLogprobs, most_likely,
+        Constraint, Generation, GenerationConfig, Sampler, SamplerConfig, TextStream, TokenLogprobs,
+        top_k_logits,
     },
+    random::Random,
     tokenizer::Tokenizer,
 };
 
@@ -12,24 +16,24 @@ use crate::support::{assert_close, assert_refused, generate, load, tiny_file, ti
 
 const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
-fn plain() -> Sampling {
-    Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, ..Sampling::default() }
+fn unfiltered() -> SamplerConfig {
+    SamplerConfig { temperature: 1.0, top_k: 0, top_p: 1.0, ..SamplerConfig::default() }
 }
 
 fn sample(sampler: &mut Sampler, logits: &mut [f32]) -> u32 {
-    let token = sampler.choose(logits);
-    sampler.record(token);
+    let token = sampler.sample(logits);
+    sampler.accept(token);
     token
 }
 
 #[track_caller]
-fn assert_shares(sampling: Sampling, weights: [f64; 5]) {
+fn assert_distribution(sampling: SamplerConfig, weights: [f64; 5]) {
     let mut sampler = Sampler::new(sampling, &[]);
-    assert_draws(|| sample(&mut sampler, &mut PROBABILITIES.map(f32::ln)), weights);
+    assert_frequencies(|| sample(&mut sampler, &mut PROBABILITIES.map(f32::ln)), weights);
 }
 
 #[track_caller]
-fn assert_draws(mut draw: impl FnMut() -> Token, weights: [f64; 5]) {
+fn assert_frequencies(mut draw: impl FnMut() -> Token, weights: [f64; 5]) {
     const DRAWS: usize = 40_000;
     let mut counts = [0; 5];
     for _ in 0..DRAWS {
@@ -48,24 +52,27 @@ fn assert_draws(mut draw: impl FnMut() -> Token, weights: [f64; 5]) {
 
 #[test]
 fn each_option_gives_the_distribution_it_should() {
-    assert_shares(plain(), [0.1, 0.4, 0.05, 0.3, 0.15]);
-    assert_shares(Sampling { temperature: 0.5, ..plain() }, [0.01, 0.16, 0.0025, 0.09, 0.0225]);
-    assert_shares(Sampling { temperature: 0.0, ..plain() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
-    assert_shares(Sampling { temperature: 1e-30, ..plain() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
-    assert_shares(Sampling { top_k: 2, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
-    assert_shares(Sampling { top_p: 0.75, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
-    assert_shares(Sampling { top_p: 0.0, ..plain() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
-    assert_shares(Sampling { min_p: 0.2, ..plain() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
+    assert_distribution(unfiltered(), [0.1, 0.4, 0.05, 0.3, 0.15]);
+    assert_distribution(
+        SamplerConfig { temperature: 0.5, ..unfiltered() },
+        [0.01, 0.16, 0.0025, 0.09, 0.0225],
+    );
+    assert_distribution(SamplerConfig { temperature: 0.0, ..unfiltered() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    assert_distribution(SamplerConfig { temperature: 1e-30, ..unfiltered() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    assert_distribution(SamplerConfig { top_k: 2, ..unfiltered() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+    assert_distribution(SamplerConfig { top_p: 0.75, ..unfiltered() }, [0.0, 0.4, 0.0, 0.3, 0.15]);
+    assert_distribution(SamplerConfig { top_p: 0.0, ..unfiltered() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    assert_distribution(SamplerConfig { min_p: 0.2, ..unfiltered() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
     let logit_bias = vec![(1, f32::NEG_INFINITY), (2, 4f32.ln())];
-    assert_shares(Sampling { logit_bias, ..plain() }, [0.1, 0.0, 0.2, 0.3, 0.15]);
+    assert_distribution(SamplerConfig { logit_bias, ..unfiltered() }, [0.1, 0.0, 0.2, 0.3, 0.15]);
 }
 
-/// The five probabilities are those of the tokens from this one on.
-const FIRST: Token = 40;
+/// `PROBABILITIES` belong to five consecutive tokens, starting with this one.
+const FIRST_TOKEN: Token = 40;
 
-struct Bans(Token);
+struct BanToken(Token);
 
-impl Constraint for Bans {
+impl Constraint for BanToken {
     fn allows(&mut self, token: Token) -> Result<bool> {
         Ok(token != self.0)
     }
@@ -85,46 +92,52 @@ impl Constraint for Bans {
 fn a_constraint_gives_exactly_the_masked_distribution() {
     let tokenizer = Tokenizer::new(&tiny_header().metadata).unwrap();
     let mut logits = vec![-100.0; tokenizer.len()];
-    logits[FIRST as usize..][..5].copy_from_slice(&PROBABILITIES.map(f32::ln));
+    logits[FIRST_TOKEN as usize..][..5].copy_from_slice(&PROBABILITIES.map(f32::ln));
     // The mask comes first, so top-k and top-p choose among what it leaves.
     let cases = [
-        (1, plain(), [0.1, 0.0, 0.05, 0.3, 0.15]),
-        (1, Sampling { top_k: 40, ..plain() }, [0.1, 0.0, 0.05, 0.3, 0.15]),
-        (1, Sampling { top_k: 2, ..plain() }, [0.0, 0.0, 0.0, 0.3, 0.15]),
-        (2, Sampling { top_k: 2, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
-        (2, Sampling { top_k: 40, top_p: 0.72, ..plain() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+        (1, unfiltered(), [0.1, 0.0, 0.05, 0.3, 0.15]),
+        (1, SamplerConfig { top_k: 40, ..unfiltered() }, [0.1, 0.0, 0.05, 0.3, 0.15]),
+        (1, SamplerConfig { top_k: 2, ..unfiltered() }, [0.0, 0.0, 0.0, 0.3, 0.15]),
+        (2, SamplerConfig { top_k: 2, ..unfiltered() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+        (2, SamplerConfig { top_k: 40, top_p: 0.72, ..unfiltered() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
     ];
     for (banned, sampling, weights) in cases {
-        for is_free in [false, true] {
-            let settings = Settings { sampling: sampling.clone(), ..Settings::default() };
+        for is_permissive in [false, true] {
+            let settings = GenerationConfig { sampling: sampling.clone(), ..GenerationConfig::default() };
             let mut generation = Generation::new(settings, &tokenizer, &[], usize::MAX, true);
-            generation.constraint = Some(Box::new(Bans(FIRST + banned)));
-            generation.is_free = is_free;
+            generation.constraint = Some(Box::new(BanToken(FIRST_TOKEN + banned)));
+            generation.is_permissive = is_permissive;
             let draw = || {
                 generation.advance(&mut logits.clone(), &tokenizer).unwrap();
-                generation.tokens.last().unwrap() - FIRST
+                generation.tokens.last().unwrap() - FIRST_TOKEN
             };
-            assert_draws(draw, weights);
+            assert_frequencies(draw, weights);
         }
     }
 }
 
 #[test]
 fn penalties_follow_their_definitions() {
-    let greedy = |sampling: Sampling, prompt: &[u32], logits: [f32; 3]| {
-        let mut sampler = Sampler::new(Sampling { temperature: 0.0, ..sampling }, prompt);
+    let greedy = |sampling: SamplerConfig, prompt: &[u32], logits: [f32; 3]| {
+        let mut sampler = Sampler::new(SamplerConfig { temperature: 0.0, ..sampling }, prompt);
         [(); 5].map(|()| sample(&mut sampler, &mut logits.clone()))
     };
-    assert_eq!(greedy(Sampling { presence_penalty: 1.5, ..plain() }, &[0], [3.0, 2.0, 0.0]), [0, 1, 0, 0, 0]);
     assert_eq!(
-        greedy(Sampling { frequency_penalty: 0.7, ..plain() }, &[0], [3.0, 2.0, 0.0]),
+        greedy(SamplerConfig { presence_penalty: 1.5, ..unfiltered() }, &[0], [3.0, 2.0, 0.0]),
+        [0, 1, 0, 0, 0]
+    );
+    assert_eq!(
+        greedy(SamplerConfig { frequency_penalty: 0.7, ..unfiltered() }, &[0], [3.0, 2.0, 0.0]),
         [0, 0, 1, 0, 1]
     );
     assert_eq!(
-        greedy(Sampling { repeat_penalty: 2.0, ..plain() }, &[0, 0], [3.0, 2.0, 0.0]),
+        greedy(SamplerConfig { repeat_penalty: 2.0, ..unfiltered() }, &[0, 0], [3.0, 2.0, 0.0]),
         [1, 0, 0, 0, 0]
     );
-    assert_eq!(greedy(Sampling { repeat_penalty: 2.0, ..plain() }, &[], [-2.0, -3.0, -9.0]), [0, 1, 0, 0, 0]);
+    assert_eq!(
+        greedy(SamplerConfig { repeat_penalty: 2.0, ..unfiltered() }, &[], [-2.0, -3.0, -9.0]),
+        [0, 1, 0, 0, 0]
+    );
 }
 
 #[test]
@@ -140,27 +153,27 @@ fn banning_every_token_is_an_error() {
 }
 
 #[test]
-fn the_most_likely_tokens_are_those_of_a_full_sort() {
+fn top_k_selection_matches_a_full_sort() {
     let mut random = Random::new(3);
     let logits: Vec<f32> = (0..5000).map(|_| random.below(900) as f32).collect();
     let mut sorted: Vec<_> = (0..).zip(logits.iter().copied()).collect();
     sorted.sort_by(|a, b| b.1.total_cmp(&a.1));
     for count in [0, 1, 2, 40, 999, 5000, usize::MAX] {
-        assert_eq!(most_likely(&logits, count), sorted[..count.min(5000)], "{count}");
+        assert_eq!(top_k_logits(&logits, count), sorted[..count.min(5000)], "{count}");
     }
 }
 
 #[test]
 fn logprobs_are_normalised() {
-    let found = TokenLogprobs::new(&PROBABILITIES.map(|share| share.ln() + 50.0), 4, 2);
+    let found = TokenLogprobs::new(&PROBABILITIES.map(|probability| probability.ln() + 50.0), 4, 2);
     assert_close(found.logprob.into(), 0.15f64.ln(), 1e-5, "chosen");
     assert_eq!(found.top.iter().map(|top| top.0).collect::<Vec<_>>(), [1, 3]);
 }
 
 /// The pieces that come out, and whether a stop string ended them.
 fn stream(stops: &[&str], pieces: &[&[u8]]) -> (Vec<String>, bool) {
-    let (mut stream, mut out) =
-        (TextStream::new(stops.iter().map(|&stop| stop.into()).collect()), Vec::new());
+    let mut stream = TextStream::new(stops.iter().map(|&stop| stop.into()).collect());
+    let mut out = Vec::new();
     for piece in pieces {
         out.push(String::new());
         if stream.push(piece, out.last_mut().unwrap()) {

@@ -1,3 +1,5 @@
+//! Fixtures and assertions that the tests share.
+
 use std::{fmt::Debug, fs, path::PathBuf};
 
 use minnow_cpu::{Cpu, Isa, Pool};
@@ -7,8 +9,8 @@ use minnow_engine::{
     format::TensorType,
     gguf::{ALIGNMENT, Header, write_header},
 };
-use minnow_runtime::{Devices, LoadOptions, Loader, MakeCpu, Model, Parts, Reply, Request};
-use minnow_toolkit::system::now_ms;
+use minnow_native::system::now_ms;
+use minnow_runtime::{CpuFactory, Devices, LoadOptions, LoadedModel, Loader, Model, Reply, Request};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -30,6 +32,7 @@ pub fn data(name: &str) -> PathBuf {
     path
 }
 
+/// Results recorded from other implementations, in `tests/recorded`.
 pub fn recorded(name: &str) -> Value {
     serde_json::from_slice(&fs::read(repository().join("tests/recorded").join(name)).unwrap()).unwrap()
 }
@@ -38,6 +41,7 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Asserts an error with this code, whose message contains `cause`.
 #[track_caller]
 pub fn assert_refused<T>(result: Result<T>, code: ErrorCode, cause: &str) {
     let Err(error) = result else { panic!("expected {code:?} about \"{cause}\", but it worked") };
@@ -59,6 +63,7 @@ pub fn tiny_header() -> Header {
     header
 }
 
+/// A two-layer Llama GGUF with random Q8_0 weights.
 pub fn tiny_file() -> Vec<u8> {
     synthetic::file(tiny_header(), 1).unwrap()
 }
@@ -78,17 +83,17 @@ pub fn tensor_bytes<'a>(file: &'a [u8], header: &Header, name: &str) -> &'a [u8]
     &file[tensor.offset as usize..][..tensor.bytes as usize]
 }
 
-pub fn cpu(threads: usize) -> MakeCpu {
+pub fn cpu(threads: usize) -> CpuFactory {
     Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), Pool::spawn(threads))?)))
 }
 
-pub fn load_parts(shards: &[&[u8]], options: &LoadOptions) -> Result<Parts> {
+pub fn load_weights(shards: &[&[u8]], options: &LoadOptions) -> Result<LoadedModel> {
     Loader::load_slices(shards, options.clone(), Devices::cpu_only(cpu(options.threads.unwrap_or(1))), |_| ())
 }
 
 pub fn load(shards: &[&[u8]], options: Value) -> Result<Model> {
     let options = LoadOptions::from_json(&options)?;
-    Ok(Model::new(load_parts(shards, &options)?, &options, now_ms))
+    Ok(Model::new(load_weights(shards, &options)?, &options, now_ms))
 }
 
 pub fn generate(model: &mut Model, input: Value, options: Value) -> Result<Reply> {

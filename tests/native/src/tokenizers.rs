@@ -1,3 +1,5 @@
+//! Tokenizers on published vocabularies, against llama.cpp's test vectors.
+
 use std::{
     fs,
     io::Read,
@@ -6,8 +8,8 @@ use std::{
 
 use minnow_engine::{
     ErrorCode::*,
-    generation::Random,
     gguf::{Array, Metadata, read_header},
+    random::Random,
     tokenizer::{PreTokenizer, TRIM_KEYS, Tokenizer},
 };
 
@@ -61,7 +63,7 @@ fn vocabularies_give_llama_cpps_tokens_and_decode_back() {
 
 #[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
-fn each_family_has_its_ends() {
+fn each_family_has_its_bos_and_eos_tokens() {
     let families: [(_, _, &[_]); 7] = [
         ("bert-bge", "[CLS]a[SEP]", &["[SEP]"]),
         ("gemma-2", "<bos>a", &["<eos>", "<end_of_turn>"]),
@@ -86,7 +88,7 @@ fn each_family_has_its_ends() {
 
 #[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
-fn phi_3s_markers_swallow_the_white_space_after_them() {
+fn phi_3s_special_tokens_strip_the_white_space_after_them() {
     let tokenizer = tokenizer("phi-3");
     // From llama-tokenize.
     let expected = [32010, 6324, 32007, 32001, 32000, 29871, 13];
@@ -121,7 +123,7 @@ fn vocabularies_that_would_be_misread_are_refused() {
 }
 
 #[test]
-fn scanners_split_as_their_regular_expressions_do() {
+fn pre_tokenizers_split_as_their_regular_expressions_do() {
     let letters: Vec<char> =
         "  \n\r\t\u{a0}\u{85}\u{3000}''sStTrevmlLdſ012٣½Ⅷéʰ漢가ǅЖ×\u{301}\u{93e}.!-_/$。’🙂\u{200d}\0"
             .chars()
@@ -158,7 +160,7 @@ fn scanners_split_as_their_regular_expressions_do() {
 
 #[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
-fn one_endless_word_survives_a_round_trip() {
+fn a_very_long_word_survives_a_round_trip() {
     for name in ["deepseek-llm", "llama-bpe", "llama-spm", "tekken"] {
         let tokenizer = tokenizer(name);
         for text in ["a", " ", "\n", "<|", "\u{301}A"].map(|unit| unit.repeat(100_000)) {

@@ -18,7 +18,7 @@ use crate::{
     tokenizers::tokenizer,
 };
 
-const ROWS: usize = 640;
+const VOCAB_SIZE: usize = 640;
 
 fn digest(tokens: &[Token]) -> String {
     sha256(format!("{tokens:?}"))[..8].into()
@@ -40,12 +40,12 @@ fn tokenizer_json(family: &str) -> Value {
     json
 }
 
-/// Converts the tokenizer as part of the least of models.
+/// Converts the tokenizer as part of a minimal model.
 fn converted(tokenizer: &Value) -> Result<Metadata> {
     let folder = tempfile::tempdir().unwrap();
     let config = json!({
         "model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
-        "num_attention_heads": 1, "vocab_size": ROWS, "tie_word_embeddings": true,
+        "num_attention_heads": 1, "vocab_size": VOCAB_SIZE, "tie_word_embeddings": true,
     });
     let layer = |name: &str| format!("layers.0.{name}");
     let matrices = "self_attn.q self_attn.k self_attn.v self_attn.o mlp.gate mlp.up mlp.down".split(' ');
@@ -53,8 +53,8 @@ fn converted(tokenizer: &Value) -> Result<Metadata> {
     let shapes = matrices
         .map(|name| (layer(name) + "_proj", vec![32, 32]))
         .chain(norms.map(|name| (name, vec![32])))
-        .chain([("embed_tokens".into(), vec![ROWS, 32])]);
-    let zeros = vec![0; ROWS * 32 * 4];
+        .chain([("embed_tokens".into(), vec![VOCAB_SIZE, 32])]);
+    let zeros = vec![0; VOCAB_SIZE * 32 * 4];
     let views = shapes.map(|(name, shape)| {
         let bytes = &zeros[..4 * shape.iter().product::<usize>()];
         (format!("model.{name}.weight"), TensorView::new(Dtype::F32, shape, bytes).unwrap())
@@ -74,16 +74,18 @@ pub fn small_vocabulary(family: &str) -> Metadata {
 
 pub fn with_added_tokens(family: &str, texts: &[&str], kind: TokenKind) -> Metadata {
     let mut tokenizer = tokenizer_json(family);
-    let added = (ROWS - texts.len()..)
+    let added = (VOCAB_SIZE - texts.len()..)
         .zip(texts)
         .map(|(id, text)| json!({ "id": id, "content": text, "special": true }));
     tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
-    // The converter has its own opinion of their kind.
+    // The converter chooses their token type itself, so override it.
     let mut metadata = converted(&tokenizer).unwrap();
     let kinds = metadata.array("tokenizer.ggml.token_type", ValueType::I32).unwrap().unwrap();
-    let usual =
-        kinds.items().take(ROWS - texts.len()).map(|bytes| i32::from_le_bytes(bytes.try_into().unwrap()));
-    let kinds = Array::of_i32(usual.chain(texts.iter().map(|_| kind as i32)));
+    let original = kinds
+        .items()
+        .take(VOCAB_SIZE - texts.len())
+        .map(|bytes| i32::from_le_bytes(bytes.try_into().unwrap()));
+    let kinds = Array::of_i32(original.chain(texts.iter().map(|_| kind as i32)));
     metadata.set("tokenizer.ggml.token_type", kinds);
     metadata
 }

@@ -1,4 +1,8 @@
-//! The connections' side of the server. When a client leaves, its receiver is dropped, and that cancels its order.
+//! The HTTP thread: accepts connections, routes requests, and sends responses as JSON or server-sent events. When a
+//! client disconnects, hyper drops the receiver of its outputs, and the engine loop then cancels its request.
+//!
+//! It uses hyper without axum. The timeout on headers needs our own accept loop, and draining an oversized body needs
+//! our own reader, which would leave axum only the `match` in `route`.
 
 use std::{
     convert::Infallible,
@@ -27,18 +31,19 @@ use tokio::{
 };
 
 use super::{
-    guard::Guard,
-    jobs::{Answer, Order, Task},
+    access::AccessPolicy,
+    engine_loop::{Endpoint, Job, JobOutput},
 };
 
-/// For a request's body. Hyper gives its head as long.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a request's body may take to arrive. Hyper allows the same for its headers.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Reply = Response<Either<Full<Bytes>, Events>>;
+type HttpResponse = Response<Either<Full<Bytes>, EventStream>>;
 
-struct Events(UnboundedReceiver<Answer>);
+/// A response body of server-sent events.
+struct EventStream(UnboundedReceiver<JobOutput>);
 
-impl Body for Events {
+impl Body for EventStream {
     type Data = Bytes;
     type Error = Infallible;
 
@@ -46,22 +51,26 @@ impl Body for Events {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let event = |answer| {
-            let data = match answer {
-                Answer::Chunk(chunk) => chunk.to_string(),
-                Answer::Failed(error) => Refusal::from(error).body().to_string(),
+        let event = |output| {
+            let data = match output {
+                JobOutput::Chunk(chunk) => chunk.to_string(),
+                JobOutput::Failed(error) => ApiError::from(error).body().to_string(),
                 _ => "[DONE]".into(),
             };
             Ok(Frame::data(format!("data: {data}\n\n").into()))
         };
-        self.0.poll_recv(context).map(|answer| answer.map(event))
+        self.0.poll_recv(context).map(|output| output.map(event))
     }
 }
 
-/// A status, a code and a message.
-struct Refusal(StatusCode, &'static str, String);
+/// An error response, in OpenAI's shape.
+struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+}
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(Error { code, message }: Error) -> Self {
         use ErrorCode::*;
         let status = match code {
@@ -72,56 +81,64 @@ impl From<Error> for Refusal {
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         // Clients act on OpenAI's name for this one.
-        Self(status, if code == ContextOverflow { "context_length_exceeded" } else { code.as_str() }, message)
+        Self::new(
+            status,
+            if code == ContextOverflow { "context_length_exceeded" } else { code.as_str() },
+            message,
+        )
     }
 }
 
-impl Refusal {
+impl ApiError {
+    fn new(status: StatusCode, code: &'static str, message: String) -> Self {
+        Self { status, code, message }
+    }
+
     fn body(&self) -> Value {
-        let kind = if self.0.is_server_error() { "server_error" } else { "invalid_request_error" };
-        json!({ "error": { "message": self.2, "type": kind, "param": null, "code": self.1 } })
+        let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        json!({ "error": { "message": self.message, "type": kind, "param": null, "code": self.code } })
     }
 
-    fn into_reply(self) -> Reply {
-        let mut reply = json_reply(&self.body());
-        *reply.status_mut() = self.0;
-        reply
+    fn into_response(self) -> HttpResponse {
+        let mut response = json_response(&self.body());
+        *response.status_mut() = self.status;
+        response
     }
 }
 
-fn reply(kind: &'static str, body: Either<Full<Bytes>, Events>) -> Reply {
-    let mut reply = Response::new(body);
-    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
-    reply.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    reply
+fn response(content_type: &'static str, body: Either<Full<Bytes>, EventStream>) -> HttpResponse {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
 }
 
-fn json_reply(value: &Value) -> Reply {
-    reply("application/json", Either::Left(value.to_string().into()))
+fn json_response(value: &Value) -> HttpResponse {
+    response("application/json", Either::Left(value.to_string().into()))
 }
 
-pub struct Front {
-    pub orders: Sender<Order>,
-    pub guard: Guard,
+pub struct HttpServer {
+    pub jobs: Sender<Job>,
+    pub access: AccessPolicy,
     pub max_body: usize,
     pub name: String,
 }
 
-impl Front {
+impl HttpServer {
     pub fn listen(self, listener: TcpListener) -> io::Result<()> {
         listener.set_nonblocking(true)?;
-        let front = Arc::new(self);
+        let server = Arc::new(self);
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
             let listener = tokio::net::TcpListener::from_std(listener)?;
             loop {
                 let Ok((stream, _)) = listener.accept().await else {
-                    // Out of files, most likely, until some connections end.
+                    // Most likely out of file descriptors, until some connections close.
                     sleep(Duration::from_millis(100)).await;
                     continue;
                 };
                 drop(stream.set_nodelay(true));
-                let front = Arc::clone(&front);
-                let service = service_fn(move |request| Arc::clone(&front).answer(request));
+                let server = Arc::clone(&server);
+                let service = service_fn(move |request| Arc::clone(&server).handle(request));
                 let connection = http1::Builder::new()
                     .timer(TokioTimer::new())
                     .serve_connection(TokioIo::new(stream), service);
@@ -130,62 +147,76 @@ impl Front {
         })
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Reply, Infallible> {
-        let origin = match self.guard.admit(request.headers()) {
+    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Result<HttpResponse, Infallible> {
+        let origin = match self.access.check_host_and_origin(request.headers()) {
             Ok(origin) => origin,
-            Err(why) => return Ok(Refusal(StatusCode::FORBIDDEN, "forbidden", why.into()).into_reply()),
+            Err(why) => {
+                return Ok(ApiError::new(StatusCode::FORBIDDEN, "forbidden", why.into()).into_response());
+            }
         };
-        let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-        let mut reply = self.route(request).await.unwrap_or_else(Refusal::into_reply);
-        let headers = reply.headers_mut();
+        let requested_headers = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+        let mut response = self.route(request).await.unwrap_or_else(ApiError::into_response);
+        let headers = response.headers_mut();
         headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
-        headers.extend(asked.map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked)));
-        Ok(reply)
+        headers.extend(requested_headers.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));
+        Ok(response)
     }
 
-    async fn route(&self, request: Request<Incoming>) -> Result<Reply, Refusal> {
+    async fn route(&self, request: Request<Incoming>) -> Result<HttpResponse, ApiError> {
         let model = || json!({ "id": self.name, "object": "model", "created": 0, "owned_by": "minnow" });
-        let task = match (request.method(), request.uri().path()) {
-            // A browser asks this before it sends any key.
-            (&Method::OPTIONS, _) => return Ok(json_reply(&json!({}))),
-            (&Method::GET, "/health") => return Ok(json_reply(&json!({ "status": "ok" }))),
-            _ if !self.guard.has_key(request.headers()) => {
+        let endpoint = match (request.method(), request.uri().path()) {
+            // A CORS preflight never has the API key.
+            (&Method::OPTIONS, _) => return Ok(json_response(&json!({}))),
+            (&Method::GET, "/health") => return Ok(json_response(&json!({ "status": "ok" }))),
+            _ if !self.access.is_authorized(request.headers()) => {
                 let message = "send the server's API key as Authorization: Bearer KEY";
-                return Err(Refusal(StatusCode::UNAUTHORIZED, "invalid_api_key", message.into()));
+                return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message.into()));
             }
             (&Method::GET, "/v1/models") => {
-                return Ok(json_reply(&json!({ "object": "list", "data": [model()] })));
+                return Ok(json_response(&json!({ "object": "list", "data": [model()] })));
             }
-            (&Method::GET, path) if path.starts_with("/v1/models/") => return Ok(json_reply(&model())),
-            (&Method::GET, "/metrics") => Task::Metrics,
-            (&Method::POST, "/v1/chat/completions") => Task::Chat,
-            (&Method::POST, "/v1/completions") => Task::Complete,
-            (&Method::POST, "/v1/embeddings") => Task::Embed,
+            (&Method::GET, path) if path.starts_with("/v1/models/") => return Ok(json_response(&model())),
+            (&Method::GET, "/metrics") => Endpoint::Metrics,
+            (&Method::POST, "/v1/chat/completions") => Endpoint::ChatCompletions,
+            (&Method::POST, "/v1/completions") => Endpoint::Completions,
+            (&Method::POST, "/v1/embeddings") => Endpoint::Embeddings,
             (method, path) => {
                 let routes = "POST /v1/chat/completions, /v1/completions and /v1/embeddings; GET /v1/models, /health and /metrics";
                 let message = format!("there is no {method} {path}; the routes are {routes}");
-                return Err(Refusal(StatusCode::NOT_FOUND, "not_found", message));
+                return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
             }
         };
-        let body = if task == Task::Metrics { Value::Null } else { self.read(request.into_body()).await? };
-        let (client, mut answers) = unbounded_channel();
-        drop(self.orders.send(Order { task, body, client }));
-        match answers.recv().await {
-            Some(Answer::Whole(value)) => Ok(json_reply(&value)),
-            Some(Answer::Metrics(text)) => Ok(reply("text/plain; version=0.0.4", Either::Left(text.into()))),
-            Some(Answer::Streaming) => Ok(reply("text/event-stream", Either::Right(Events(answers)))),
-            Some(Answer::Failed(error)) => Err(error.into()),
-            _ => Err(Refusal(StatusCode::SERVICE_UNAVAILABLE, "internal", "the model has stopped".into())),
+        let body = if endpoint == Endpoint::Metrics {
+            Value::Null
+        } else {
+            self.read_json(request.into_body()).await?
+        };
+        let (client, mut outputs) = unbounded_channel();
+        drop(self.jobs.send(Job { endpoint, body, client }));
+        match outputs.recv().await {
+            Some(JobOutput::Json(value)) => Ok(json_response(&value)),
+            Some(JobOutput::Metrics(text)) => {
+                Ok(response("text/plain; version=0.0.4", Either::Left(text.into())))
+            }
+            Some(JobOutput::StreamStart) => {
+                Ok(response("text/event-stream", Either::Right(EventStream(outputs))))
+            }
+            Some(JobOutput::Failed(error)) => Err(error.into()),
+            _ => Err(ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "internal",
+                "the model has stopped".into(),
+            )),
         }
     }
 
-    async fn read(&self, mut body: Incoming) -> Result<Value, Refusal> {
-        let bad = |status, message| Refusal(status, ErrorCode::InvalidArgument.as_str(), message);
-        let bytes = match timeout(PATIENCE, Limited::new(&mut body, self.max_body).collect()).await {
+    async fn read_json(&self, mut body: Incoming) -> Result<Value, ApiError> {
+        let bad = |status, message| ApiError::new(status, ErrorCode::InvalidArgument.as_str(), message);
+        let bytes = match timeout(BODY_TIMEOUT, Limited::new(&mut body, self.max_body).collect()).await {
             Ok(Ok(collected)) => collected.to_bytes(),
             Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
-                // A client that is still sending would otherwise get a reset in place of the reason.
-                drop(timeout(PATIENCE, async { while let Some(Ok(_)) = body.frame().await {} }).await);
+                // A client that is still sending would get a TCP reset in place of the 413, so the rest is drained.
+                drop(timeout(BODY_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await);
                 let message =
                     format!("the body is over {} bytes; the server's --max-body raises that", self.max_body);
                 return Err(bad(StatusCode::PAYLOAD_TOO_LARGE, message));

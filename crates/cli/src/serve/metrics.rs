@@ -1,9 +1,9 @@
-//! The server's figures, in Prometheus's text format.
+//! The `/metrics` endpoint, in Prometheus's text format.
 
 use serde_json::Value;
 
 #[derive(Default)]
-pub struct Totals {
+pub struct Counters {
     pub finished: usize,
     pub failed: usize,
     pub cancelled: usize,
@@ -12,17 +12,17 @@ pub struct Totals {
     pub completion_tokens: usize,
 }
 
-impl Totals {
-    /// `stats` are the model's.
+impl Counters {
+    /// `stats` is the model's `stats()`.
     pub fn render(&self, stats: &Value) -> String {
         let mut text = String::new();
         let mut family = |name: &str, help: &str, label: &str, samples: &[(&str, f64)]| {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             text += &format!("# HELP minnow_{name} {help}\n# TYPE minnow_{name} {kind}\n");
-            for (value, figure) in samples {
+            for (value, sample) in samples {
                 let labels =
                     if label.is_empty() { String::new() } else { format!("{{{label}=\"{value}\"}}") };
-                text += &format!("minnow_{name}{labels} {figure}\n");
+                text += &format!("minnow_{name}{labels} {sample}\n");
             }
         };
         let stat = |path: &str| stats.pointer(path).and_then(Value::as_f64).unwrap_or_default();
@@ -36,17 +36,22 @@ impl Totals {
         family("requests_total", "Requests that have ended.", "outcome", &outcomes.map(float));
         family(
             "tokens_total",
-            "Tokens of finished replies. The cached are among the prompts'.",
+            "Tokens of finished replies. Prompt tokens include the cached ones.",
             "kind",
             &tokens.map(float),
         );
         let states = [("running", stat("/running")), ("waiting", stat("/waiting"))];
         family("requests", "Requests in the model.", "state", &states);
-        family("cache_pages_used", "Pages that requests hold.", "", &[("", stat("/cachePages/used"))]);
-        family("cache_pages", "Pages in all.", "", &[("", stat("/cachePages/total"))]);
+        family(
+            "cache_pages_used",
+            "KV cache pages that requests hold.",
+            "",
+            &[("", stat("/cachePages/used"))],
+        );
+        family("cache_pages", "KV cache pages in all.", "", &[("", stat("/cachePages/total"))]);
         family(
             "cache_evictions_total",
-            "Reusable pages that were given up.",
+            "Pages evicted from the prefix cache.",
             "",
             &[("", stat("/evictedPages"))],
         );
@@ -55,7 +60,7 @@ impl Totals {
         {
             let samples =
                 ["p50", "p95", "p99"].map(|rank| (rank, stat(&format!("/{field}/{rank}")) / 1000.0));
-            family(name, "Of the last 1,024 waits.", "percentile", &samples);
+            family(name, "Latency over the last 1,024 samples.", "percentile", &samples);
         }
         text
     }

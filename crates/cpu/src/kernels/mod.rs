@@ -1,7 +1,17 @@
-//! The inner loops. Each is generic over the instruction set, and over the shape where it reads weights.
+//! The inner loops. Each kernel is generic over the instruction set and, if it reads quantised weights, over
+//! their `QuantShape`.
+//!
+//! Terms that the quantised kernels share:
+//!
+//! - A code is a quantised weight, before its scale is applied (ggml's "quants").
+//! - A sub-block is 32 consecutive codes of one row. A block is one sub-block, or eight in K-quants.
+//! - A quad is four codes or four int8 activations in one 32-bit lane: the operand of one int8 dot product.
+//! - A panel is [`PANEL`] interleaved rows of a weight matrix, which give `PANEL` columns of the output.
+//! - A tile is the block of outputs that a micro-kernel accumulates in registers.
 
-/// Repeats a body for each index below a constant count, which is at most the given 2, 4 or 8.
-/// Tables fold away, and sums stay in registers, only if every index is a constant. A loop does not promise that.
+/// Repeats a body for each index below a constant count, which is at most the given 2, 4 or 8. Table lookups
+/// fold away, and accumulators stay in registers, only if every index is a constant, which a loop does not
+/// guarantee.
 macro_rules! unroll {
     (2, $($rest:tt)+) => { unroll!([0 1] $($rest)+) };
     (4, $($rest:tt)+) => { unroll!([0 1 2 3] $($rest)+) };
@@ -15,27 +25,27 @@ macro_rules! unroll {
     }};
 }
 
-pub mod attend;
-pub mod codes;
-pub mod float;
+pub mod bit_packing;
+pub mod dequantize_kv;
+pub mod flash_attention;
+pub mod float_matmul;
 pub mod layout;
-pub mod quant;
+pub mod quant_matmul;
 pub mod quantize;
-pub mod recur;
+pub mod recurrent;
 pub mod rowwise;
 mod terms;
 pub mod tiling;
-pub mod widen;
 
-/// Matrices are stored in panels of this many rows, interleaved so that a vector holds one lane from
-/// each of several rows. A product then needs no sum across lanes.
+/// Matrices are stored in panels of this many rows, interleaved so that each lane of a vector belongs to a
+/// different row. A matmul then needs no horizontal sum.
 pub const PANEL: usize = 16;
 
 /// Bounds on any [`Tile`](crate::simd::Tile). Arrays of sums have this size, and the unused part compiles away.
 const MAX_TILE_VECTORS: usize = 4;
 const MAX_TILE_ROWS: usize = 8;
 
-/// Room on the stack for weights that are unpacked once and used by many rows. It stays in the first cache.
+/// Stack space for weights that are unpacked once and used by many rows. It fits the L1 cache.
 const SCRATCH_BYTES: usize = 20 << 10;
 
 #[repr(align(64))]

@@ -1,16 +1,21 @@
-//! Turns activations into int8, with a scale for every 32.
+//! Dynamic quantisation of activations to int8, with an absmax scale for every 32 values, much like ggml's
+//! Q8_1.
+//!
+//! Output layout: `[tile][sub_block][TILE_ROWS]` of [`Int8Activations`], and then `[row][sub_block]` for the
+//! rows that do not fill a tile.
 
-use minnow_engine::format::PART;
+use minnow_engine::format::SUB_BLOCK;
 
 use super::rowwise::ROUNDER;
 use crate::simd::{Kernel, Simd};
 
-/// Rows are multiplied this many at a time, and such a tile's parts are interleaved so that one pointer
-/// reaches them all. Rows that are left over follow the tiles, each in one piece.
+/// Rows are multiplied this many at a time. A tile's sub-blocks are interleaved, so that one pointer reaches
+/// them all.
 pub const TILE_ROWS: usize = 4;
 
+/// One sub-block of quantised activations.
 #[repr(C)]
-pub struct Activations<Quad> {
+pub struct Int8Activations<Quad> {
     pub quads: [Quad; 8],
     pub scale: f32,
     /// Minus the sum of the values, for formats with a minimum.
@@ -19,15 +24,15 @@ pub struct Activations<Quad> {
     minus_sums: [u32; 3],
 }
 
-impl<Quad> Activations<Quad> {
-    /// Minus the sum of the codes in `quads` quads, which are the part or a half of it.
+impl<Quad> Int8Activations<Quad> {
+    /// Minus the sum of the codes in `quads` quads, which are the sub-block or a half of it.
     #[inline(always)]
     pub fn minus_sum(&self, first_quad: usize, quads: usize) -> u32 {
         self.minus_sums[if quads == 8 { 2 } else { first_quad / 4 }]
     }
 }
 
-/// The size of [`Activations`] on an instruction set. Always safe to run.
+/// The size of [`Int8Activations`] on an instruction set. Always safe to run.
 pub struct ActivationsBytes;
 
 impl Kernel for ActivationsBytes {
@@ -35,11 +40,11 @@ impl Kernel for ActivationsBytes {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, _: S) -> usize {
-        size_of::<Activations<S::Quad>>()
+        size_of::<Int8Activations<S::Quad>>()
     }
 }
 
-/// Quantises one row of a batch. `out` is aligned, and has room for [`Activations`] for each part of each row.
+/// Quantises one row of a batch. `out` is aligned, and has room for [`Int8Activations`] for each sub-block of each row.
 pub struct Quantize<'a> {
     pub values: &'a [f32],
     pub row: usize,
@@ -52,37 +57,40 @@ impl Kernel for Quantize<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let (magnitude, rounder) = (simd.splat(0x7fff_ffff), simd.splat_f32(ROUNDER));
+        let magnitude = simd.splat(0x7fff_ffff);
+        let rounder = simd.splat_f32(ROUNDER);
         let minus_rounder = simd.splat(ROUNDER.to_bits().wrapping_neg());
         let step = if self.row < self.rows - self.rows % TILE_ROWS { TILE_ROWS } else { 1 };
-        let first = (self.row - self.row % step) * (self.values.len() / PART) + self.row % step;
-        for (index, values) in self.values.as_chunks::<PART>().0.iter().enumerate() {
+        let first = (self.row - self.row % step) * (self.values.len() / SUB_BLOCK) + self.row % step;
+        for (index, values) in self.values.as_chunks::<SUB_BLOCK>().0.iter().enumerate() {
             // SAFETY: the caller made room, and every load is inside `values`.
             unsafe {
-                let out = &mut *self.out.cast::<Activations<S::Quad>>().add(first + index * step);
+                let out = &mut *self.out.cast::<Int8Activations<S::Quad>>().add(first + index * step);
                 // Compared as integers, NaN is the largest. It reaches the scale, and is never hidden.
-                let mut largest = simd.splat(0);
-                for vector in 0..PART / S::LANES {
-                    largest = simd.max_i32(
-                        largest,
+                let mut absmax = simd.splat(0);
+                for vector in 0..SUB_BLOCK / S::LANES {
+                    absmax = simd.max_i32(
+                        absmax,
                         simd.and(simd.load(values.as_ptr().add(vector * S::LANES)), magnitude),
                     );
                 }
-                let (lanes, mut largest) = (simd.lanes(largest), 0);
+                let lanes = simd.lanes(absmax);
+                let mut absmax = 0;
                 for lane in 0..S::LANES {
-                    largest = lanes[lane].max(largest);
+                    absmax = lanes[lane].max(absmax);
                 }
-                let largest = f32::from_bits(largest);
+                let absmax = f32::from_bits(absmax);
                 // Below this the reciprocal would overflow.
-                let to_code = simd.splat_f32(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
+                let inverse_scale = simd.splat_f32(if absmax > 1e-30 { 127.0 / absmax } else { 0.0 });
 
                 // For each half, the sums of the first two and of the last two codes of its quads.
                 let mut sums = [[0u32; 2]; 2];
                 for half in 0..2 {
                     let mut total = simd.splat(0);
-                    for vector in 0..PART / 2 / S::LANES {
-                        let first = half * PART / 2 + vector * S::LANES;
-                        let rounded = simd.mul_add(simd.load(values.as_ptr().add(first)), to_code, rounder);
+                    for vector in 0..SUB_BLOCK / 2 / S::LANES {
+                        let first = half * SUB_BLOCK / 2 + vector * S::LANES;
+                        let rounded =
+                            simd.mul_add(simd.load(values.as_ptr().add(first)), inverse_scale, rounder);
                         let codes = simd.add_i32(rounded, minus_rounder);
                         simd.store_activations(out.quads.as_mut_ptr(), first, codes);
                         total = simd.add_i32(total, codes);
@@ -97,7 +105,7 @@ impl Kernel for Quantize<'_> {
                     if S::NARROW_SUMS { low & 0xffff | high << 16 } else { low.wrapping_add(high) }
                 };
                 out.minus_sums = [word(sums[0]), word(sums[1]), word(whole)];
-                out.scale = largest / 127.0;
+                out.scale = absmax / 127.0;
                 out.minus_total = out.scale * whole[0].wrapping_add(whole[1]) as i32 as f32;
             }
         }

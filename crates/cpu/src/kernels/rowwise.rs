@@ -1,15 +1,16 @@
-//! Kernels that work along one row. Rows are padded to whole vectors, so these are always safe to run.
+//! Kernels that work along one row: RMSNorm and LayerNorm, activation functions, residual addition and f16
+//! conversion. Rows are padded to whole vectors, so these are always safe to run.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use minnow_engine::{activation::Curve, spec};
+use minnow_engine::{activation::ActivationCoefficients, spec};
 
 use crate::simd::{Kernel, Simd};
 
 /// Adding this to a small float leaves it, rounded, in the low bits of the sum.
 pub const ROUNDER: f32 = (3 << 22) as f32;
 
-/// Two to a power, within 3e-7 of it. Holds the constants, so that a loop builds them once.
+/// A polynomial approximation of 2^x, within 3e-7. It holds the constants, so that a loop builds them once.
 #[derive(Clone, Copy)]
 pub struct Exp2<S: Simd> {
     simd: S,
@@ -61,7 +62,7 @@ pub fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::V) {
     unsafe { simd.store(values[..S::LANES].as_mut_ptr(), vector) }
 }
 
-/// Combines a vector's lanes in pairs, in a fixed order.
+/// Horizontal reduction: combines a vector's lanes in pairs, in a fixed order.
 #[inline(always)]
 pub fn reduce<S: Simd>(simd: S, vector: S::V, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let mut lanes = simd.lanes(vector).map(f32::from_bits);
@@ -73,11 +74,12 @@ pub fn reduce<S: Simd>(simd: S, vector: S::V, combine: impl Fn(f32, f32) -> f32)
     lanes[0]
 }
 
-/// Normalises each run of `values`, which has no padding. The vectors are as long as a run.
+/// RMSNorm or LayerNorm of each group of `norm.size` values: a whole row, or one head for QK-norm. `values`
+/// has no padding. weight, bias: `[norm.size]`.
 pub struct Norm<'a> {
     pub values: &'a mut [f32],
     pub norm: spec::Norm,
-    pub gains: Option<&'a [f32]>,
+    pub weight: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
 }
 
@@ -86,25 +88,26 @@ impl Kernel for Norm<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let spec::Norm { size, epsilon, is_centred, .. } = self.norm;
-        for run in self.values.chunks_exact_mut(size) {
-            if is_centred {
-                let mean = run.iter().sum::<f32>() / size as f32;
-                run.iter_mut().for_each(|x| *x -= mean);
+        let spec::Norm { size, epsilon, is_layer_norm, .. } = self.norm;
+        for group in self.values.chunks_exact_mut(size) {
+            if is_layer_norm {
+                let mean = group.iter().sum::<f32>() / size as f32;
+                group.iter_mut().for_each(|x| *x -= mean);
             }
-            let scale = (dot(simd, run, run) / size as f32 + epsilon).sqrt().recip();
-            match self.gains {
-                Some(gains) => run.iter_mut().zip(gains).for_each(|(x, gain)| *x = *x * scale * gain),
-                None => run.iter_mut().for_each(|x| *x *= scale),
+            let scale = (dot(simd, group, group) / size as f32 + epsilon).sqrt().recip();
+            match self.weight {
+                Some(weight) => group.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight),
+                None => group.iter_mut().for_each(|x| *x *= scale),
             }
-            run.iter_mut().zip(self.bias.unwrap_or_default()).for_each(|(x, bias)| *x += bias);
+            group.iter_mut().zip(self.bias.unwrap_or_default()).for_each(|(x, bias)| *x += bias);
         }
     }
 }
 
 #[inline(always)]
 pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
-    let (left, right) = (left.chunks_exact(S::LANES), right.chunks_exact(S::LANES));
+    let left = left.chunks_exact(S::LANES);
+    let right = right.chunks_exact(S::LANES);
     let rest: f32 = left.remainder().iter().zip(right.remainder()).map(|(x, y)| x * y).sum();
     let mut sums = simd.splat(0);
     for (left, right) in left.zip(right) {
@@ -113,11 +116,12 @@ pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
     reduce(simd, sums, |a, b| a + b) + rest
 }
 
-/// `values = curve(values) × times`.
+/// `values = activation(values) × multiplier`. One formula covers SiLU, GELU, sigmoid and soft-capping, by
+/// its coefficients.
 pub struct Activate<'a> {
     pub values: &'a mut [f32],
-    pub curve: Curve,
-    pub times: Option<&'a [f32]>,
+    pub coefficients: ActivationCoefficients,
+    pub multiplier: Option<&'a [f32]>,
 }
 
 impl Kernel for Activate<'_> {
@@ -125,18 +129,23 @@ impl Kernel for Activate<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let (exp2, curve) = (Exp2::new(simd), self.curve);
-        let (one, lowest, to_power) = (simd.splat_f32(1.0), simd.splat_f32(-80.0), simd.splat_f32(-LOG2_E));
-        let (slope, height, floor) =
-            (simd.splat_f32(curve.slope), simd.splat_f32(curve.height), simd.splat_f32(curve.floor));
-        let (linear, cubic) = (simd.splat_f32(curve.linear), simd.splat_f32(curve.cubic));
+        let exp2 = Exp2::new(simd);
+        let coefficients = self.coefficients;
+        let one = simd.splat_f32(1.0);
+        let lowest = simd.splat_f32(-80.0);
+        let to_power = simd.splat_f32(-LOG2_E);
+        let slope = simd.splat_f32(coefficients.slope);
+        let height = simd.splat_f32(coefficients.height);
+        let floor = simd.splat_f32(coefficients.floor);
+        let linear = simd.splat_f32(coefficients.linear);
+        let cubic = simd.splat_f32(coefficients.cubic);
         for (index, values) in self.values.chunks_exact_mut(S::LANES).enumerate() {
             let x = load(simd, values);
             let inner = simd.mul(x, simd.mul_add(simd.mul(x, cubic), x, linear));
             let divisor = simd.add(one, exp2.of(simd.mul(simd.max(inner, lowest), to_power)));
             let mut result = simd.add(simd.div(simd.mul_add(x, slope, height), divisor), floor);
-            if let Some(times) = self.times {
-                result = simd.mul(result, load(simd, &times[index * S::LANES..]));
+            if let Some(multiplier) = self.multiplier {
+                result = simd.mul(result, load(simd, &multiplier[index * S::LANES..]));
             }
             store(simd, values, result);
         }
@@ -163,12 +172,12 @@ impl Kernel for Add<'_> {
 }
 
 /// Rounds `values` to the nearest f16, saturating, and gives each in the low half of a word of `out`.
-pub struct ToHalves<'a> {
+pub struct ToF16<'a> {
     pub values: &'a [f32],
     pub out: &'a mut [u32],
 }
 
-impl Kernel for ToHalves<'_> {
+impl Kernel for ToF16<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -177,7 +186,8 @@ impl Kernel for ToHalves<'_> {
         for (value, out) in self.values.iter().zip(self.out) {
             let magnitude = (value.to_bits() & 0x7fff_ffff).min(65_504f32.to_bits());
             let normal = (magnitude + 0xfff + (magnitude >> 13 & 1)).wrapping_sub(112 << 23) >> 13;
-            // Beside 0.5, floats are as far apart as subnormal halves are.
+            // Just above 0.5, f32 values are as far apart as f16 subnormals are, so the addition rounds
+            // correctly.
             let subnormal = (f32::from_bits(magnitude) + 0.5).to_bits() & 0x7ff;
             *out = value.to_bits() >> 16 & 0x8000 | if magnitude < 113 << 23 { subnormal } else { normal };
         }

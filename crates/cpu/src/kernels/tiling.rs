@@ -1,4 +1,5 @@
-//! Cuts a product of quantised weights into the calls of its kernels. It is the same code for every shape and
+//! Cache blocking for the quantised matmul: unpacks a strip of weights into the L1 cache, and runs every tile
+//! of rows over it. It calls the kernels through function pointers, so one copy serves every shape and
 //! instruction set.
 
 use std::mem::MaybeUninit;
@@ -8,12 +9,12 @@ use minnow_engine::format::{Format, Quant};
 use super::{
     PANEL, SCRATCH_BYTES, Scratch,
     layout::Layout,
-    quant::{For, MatVec, Measure, Sizes, TILE_VECTORS, Tiles, Unpack},
+    quant_matmul::{ForShape, MatVec, Measure, Sizes, TILE_VECTORS, Tiles, Unpack},
     quantize::TILE_ROWS,
 };
 use crate::{Isa, simd::Kernel};
 
-/// The kernels of a shape. Each is as safe as its type states.
+/// The kernels for one `QuantShape`. Each work type states what its pointers must cover.
 pub struct Kernels {
     measure: unsafe fn(&Isa, &Measure) -> Sizes,
     pub matvec: unsafe fn(&Isa, &MatVec),
@@ -25,22 +26,22 @@ impl Kernels {
     pub const fn of<Q: Quant>() -> Self {
         unsafe fn run<Q, Work, Output>(isa: &Isa, work: &Work) -> Output
         where
-            for<'a> For<'a, Q, Work>: Kernel<Output = Output>,
+            for<'a> ForShape<'a, Q, Work>: Kernel<Output = Output>,
         {
             // SAFETY: the caller's promise.
-            unsafe { isa.run(For::<Q, Work>::new(work)) }
+            unsafe { isa.run(ForShape::<Q, Work>::new(work)) }
         }
         Self {
-            measure: run::<Q::Like, _, _>,
+            measure: run::<Q::Unpacked, _, _>,
             matvec: run::<Q, _, _>,
             unpack: run::<Q, _, _>,
-            tiles: run::<Q::Like, _, _>,
+            tiles: run::<Q::Unpacked, _, _>,
         }
     }
 }
 
 /// `out[row][column] = weights[column] · input[row]`, for `panels × PANEL` columns.
-pub struct Product<'a> {
+pub struct QuantMatMul<'a> {
     pub format: &'a Format,
     pub weights: *const u8,
     pub panels: usize,
@@ -51,7 +52,7 @@ pub struct Product<'a> {
     pub out_stride: usize,
 }
 
-impl Product<'_> {
+impl QuantMatMul<'_> {
     /// # Safety
     /// The kernels are those of the format's shape. `weights` has that many packed panels of `blocks` blocks.
     /// `input` has `rows` rows of activations to match, made on this instruction set. `out` has `rows` rows,
@@ -60,11 +61,14 @@ impl Product<'_> {
         let Self { format, weights, panels, blocks, input, rows, out, out_stride } = self;
         // SAFETY: this kernel only gives sizes.
         let Sizes { lanes, activations_bytes, unpacked_bytes } = unsafe { (kernels.measure)(isa, &Measure) };
-        let (block_bytes, block_parts) = (Layout::of(format.shape).block_bytes, format.shape.parts());
-        let (panel_bytes, parts, table) = (blocks * block_bytes, blocks * block_parts, format.table());
+        let block_bytes = Layout::of(format.shape).block_bytes;
+        let sub_blocks_per_block = format.shape.sub_blocks();
+        let panel_bytes = blocks * block_bytes;
+        let sub_blocks = blocks * sub_blocks_per_block;
+        let table = format.table();
         let tiled_rows = rows - rows % TILE_ROWS;
         let panels_at_once = (TILE_VECTORS * lanes).div_ceil(PANEL);
-        let blocks_at_once = SCRATCH_BYTES / (block_parts * unpacked_bytes);
+        let blocks_at_once = SCRATCH_BYTES / (sub_blocks_per_block * unpacked_bytes);
         let mut scratch = MaybeUninit::<Scratch>::uninit();
         let unpacked = scratch.as_mut_ptr().cast::<u8>();
 
@@ -86,14 +90,15 @@ impl Product<'_> {
                         );
                         let tiles = Tiles {
                             unpacked,
-                            parts: blocks * block_parts,
-                            input: input.add(first_block * block_parts * TILE_ROWS * activations_bytes),
-                            row_parts: parts,
+                            sub_blocks: blocks * sub_blocks_per_block,
+                            input: input
+                                .add(first_block * sub_blocks_per_block * TILE_ROWS * activations_bytes),
+                            row_sub_blocks: sub_blocks,
                             rows: tiled_rows,
                             out,
                             out_stride,
                             columns,
-                            continues: first_block > 0,
+                            accumulates: first_block > 0,
                         };
                         (kernels.tiles)(isa, &tiles);
                     }
@@ -108,7 +113,7 @@ impl Product<'_> {
                         panels: end_panel - first_panel,
                         panel_step: 1,
                         blocks,
-                        input: input.add(row * parts * activations_bytes),
+                        input: input.add(row * sub_blocks * activations_bytes),
                         out: out.add(row * out_stride + first_panel * PANEL),
                     };
                     (kernels.matvec)(isa, &matvec);

@@ -1,4 +1,6 @@
-//! One small trait that every instruction set implements, so that each kernel is written once.
+//! The SIMD abstraction: one small trait that every instruction set implements, so that each kernel is
+//! written once, and [`Isa`], which dispatches between them at run time. The trait is our own because no
+//! portable SIMD crate has an int8 dot product.
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -18,11 +20,11 @@ pub const MAX_LANES: usize = 16;
 pub enum ByteCodes {
     Unsigned,
     Signed,
-    /// It cannot, so each half of a code is multiplied on its own.
+    /// It cannot multiply them without overflow, so each nibble of a code is multiplied on its own.
     Nibbles,
 }
 
-/// A block of outputs that is summed in registers: vectors across, and batch rows down.
+/// A register tile: a block of outputs that is accumulated in registers, `vectors` wide and `rows` high.
 #[derive(Clone, Copy)]
 pub struct Tile {
     pub vectors: usize,
@@ -74,10 +76,11 @@ pub trait Simd: Copy {
 
     fn codes(self, bytes: Self::V) -> Self::Operand;
     fn splat_quad(self, quad: &Self::Quad) -> Self::Operand;
-    /// Adds to each lane the products of its four codes and four activations. Sums wrap.
+    /// The int8 dot product: adds to each lane the products of its four codes and four activations. Sums
+    /// wrap.
     fn dot(self, sums: Self::V, codes: Self::Operand, activations: Self::Operand) -> Self::V;
 
-    /// Sums to begin with: a word in the form that `dot` keeps, times 2 to the `shift`.
+    /// Initial accumulators: a word in the form that `dot` keeps, times 2 to the `shift`.
     #[inline(always)]
     fn start_sums(self, word: u32, shift: u32) -> Self::V {
         self.shl(self.splat(word), shift)
@@ -89,7 +92,8 @@ pub trait Simd: Copy {
         sums
     }
 
-    /// Adds a whole part of 4-bit codes from its packed words, if that beats eight calls of [`Simd::dot`].
+    /// Accumulates a whole sub-block of 4-bit codes from its packed words, if that beats eight calls of
+    /// [`Simd::dot`].
     #[inline(always)]
     fn dot_nibbles(self, _sums: Self::V, _words: [Self::V; 4], _quads: &[Self::Quad; 8]) -> Option<Self::V> {
         None
@@ -126,7 +130,7 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn prefetch(self, _at: *const u8) {}
 
-    /// A `splat` of one of the few values that inner loops need, which wasm keeps at hand.
+    /// A `splat` of one of the few constants that inner loops need, which wasm keeps in registers.
     #[inline(always)]
     fn constant(self, bits: u32) -> Self::V {
         self.splat(bits)
@@ -192,9 +196,9 @@ macro_rules! enter_with {
         unsafe fn enter<K: Kernel>(self, kernel: K) -> K::Output {
             #[inline(never)]
             $(#[target_feature(enable = $features)])?
-            unsafe fn enter<S: Simd + Fresh, K: Kernel>(simd: S, kernel: K) -> K::Output {
+            unsafe fn enter<S: Simd + LoadConstants, K: Kernel>(simd: S, kernel: K) -> K::Output {
                 // SAFETY: the caller's promise.
-                unsafe { kernel.run(simd.fresh()) }
+                unsafe { kernel.run(simd.load_constants()) }
             }
             // SAFETY: `self` proves the features, and the caller vouches for the kernel.
             unsafe { enter(self, kernel) }
@@ -204,9 +208,9 @@ macro_rules! enter_with {
 use enter_with;
 
 /// Lets an instruction set prepare its constants at the top of each kernel.
-trait Fresh: Sized {
+trait LoadConstants: Sized {
     #[inline(always)]
-    fn fresh(self) -> Self {
+    fn load_constants(self) -> Self {
         self
     }
 }
@@ -214,7 +218,7 @@ trait Fresh: Sized {
 macro_rules! instruction_sets {
     ($($(#[$condition:meta])? $variant:ident($simd:ty) = $name:literal,)+) => {
         #[derive(Clone, Copy)]
-        enum Choice {
+        enum AnySimd {
             $($(#[$condition])? $variant($simd),)+
         }
 
@@ -222,13 +226,13 @@ macro_rules! instruction_sets {
             /// Every instruction set that this build can use on this processor, fastest first.
             pub fn available() -> Vec<Self> {
                 let mut found = Vec::new();
-                $($(#[$condition])? found.extend(<$simd>::detect().map(|simd| Self(Choice::$variant(simd))));)+
+                $($(#[$condition])? found.extend(<$simd>::detect().map(|simd| Self(AnySimd::$variant(simd))));)+
                 found
             }
 
             pub fn name(self) -> &'static str {
                 match self.0 {
-                    $($(#[$condition])? Choice::$variant(_) => $name,)+
+                    $($(#[$condition])? AnySimd::$variant(_) => $name,)+
                 }
             }
 
@@ -238,7 +242,7 @@ macro_rules! instruction_sets {
             pub(crate) unsafe fn run<K: Kernel>(self, kernel: K) -> K::Output {
                 match self.0 {
                     // SAFETY: the caller's promise.
-                    $($(#[$condition])? Choice::$variant(simd) => unsafe { simd.enter(kernel) },)+
+                    $($(#[$condition])? AnySimd::$variant(simd) => unsafe { simd.enter(kernel) },)+
                 }
             }
         }
@@ -247,7 +251,7 @@ macro_rules! instruction_sets {
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy)]
-pub struct Isa(Choice);
+pub struct Isa(AnySimd);
 
 instruction_sets! {
     #[cfg(target_arch = "x86_64")] Avx512(x86::Avx512) = "avx512-vnni",

@@ -2,7 +2,7 @@
 
 use std::arch::{aarch64::*, asm, is_aarch64_feature_detected};
 
-use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
+use super::{ByteCodes, Kernel, LoadConstants, Simd, Tile, enter_with, operations};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -22,8 +22,8 @@ impl NeonDot {
     }
 }
 
-impl Fresh for Neon {}
-impl Fresh for NeonDot {}
+impl LoadConstants for Neon {}
+impl LoadConstants for NeonDot {}
 
 /// Calls a float intrinsic on integer vectors.
 macro_rules! float {

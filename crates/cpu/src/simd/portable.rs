@@ -1,9 +1,9 @@
-//! Vectors as plain arrays: for processors that have none of the other instruction sets, and so that
-//! tests can run the kernels in the shape of one that the machine lacks.
+//! A scalar fallback, with vectors as plain arrays: for processors that have none of the other instruction
+//! sets, and so that tests can run the kernels at a vector width that the machine lacks.
 
 use std::array;
 
-use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
+use super::{ByteCodes, Kernel, LoadConstants, Simd, Tile, enter_with, operations};
 
 #[derive(Clone, Copy)]
 pub struct Portable<const N: usize, const SIGNED: bool>;
@@ -14,7 +14,7 @@ impl<const N: usize, const SIGNED: bool> Portable<N, SIGNED> {
     }
 }
 
-impl<const N: usize, const SIGNED: bool> Fresh for Portable<N, SIGNED> {}
+impl<const N: usize, const SIGNED: bool> LoadConstants for Portable<N, SIGNED> {}
 
 #[inline(always)]
 fn ints<const N: usize>(a: [u32; N], b: [u32; N], operation: impl Fn(u32, u32) -> u32) -> [u32; N] {
@@ -29,7 +29,8 @@ fn floats<const N: usize>(a: [u32; N], b: [u32; N], operation: impl Fn(f32, f32)
 #[inline(always)]
 fn dot(codes: u32, activations: u32, signed: bool) -> i32 {
     let code = |byte: u8| if signed { i32::from(byte as i8) } else { i32::from(byte) };
-    let (codes, activations) = (codes.to_le_bytes(), activations.to_le_bytes());
+    let codes = codes.to_le_bytes();
+    let activations = activations.to_le_bytes();
     (0..4).map(|byte| code(codes[byte]) * i32::from(activations[byte] as i8)).sum()
 }
 

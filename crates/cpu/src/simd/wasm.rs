@@ -2,7 +2,7 @@
 
 use std::arch::wasm32::*;
 
-use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
+use super::{ByteCodes, Kernel, LoadConstants, Simd, Tile, enter_with, operations};
 
 /// What inner loops pass to [`Simd::constant`].
 const CONSTANT_BITS: [u32; 15] = [
@@ -48,7 +48,7 @@ impl Constants {
 }
 
 macro_rules! instruction_set {
-    ($(#[$doc:meta])* $simd:ident if $usable:expr, { $($particular:tt)+ }) => {
+    ($(#[$doc:meta])* $simd:ident if $usable:expr, { $($items:tt)+ }) => {
         $(#[$doc])*
         #[derive(Clone, Copy)]
         pub struct $simd(Constants);
@@ -59,9 +59,9 @@ macro_rules! instruction_set {
             }
         }
 
-        impl Fresh for $simd {
+        impl LoadConstants for $simd {
             #[inline(always)]
-            fn fresh(self) -> Self {
+            fn load_constants(self) -> Self {
                 Self(Constants::load())
             }
         }
@@ -71,7 +71,7 @@ macro_rules! instruction_set {
 
             type V = v128;
 
-            $($particular)+
+            $($items)+
 
             operations! {
                 fn splat(bits: u32) -> v128 = u32x4_splat(bits);
@@ -111,7 +111,8 @@ macro_rules! instruction_set {
 
 #[cfg(not(feature = "relaxed"))]
 instruction_set! {
-    /// It has no product of bytes, so the even and the odd bytes of a lane are multiplied as 16-bit pairs.
+    /// simd128 has no 8-bit dot product, so the even and the odd bytes of a lane are multiplied as 16-bit
+    /// pairs.
     Simd128 if true, {
         const FLOAT_TILE: Tile = Tile { vectors: 2, rows: 4 };
         const BYTE_CODES: ByteCodes = ByteCodes::Unsigned;
@@ -132,7 +133,9 @@ instruction_set! {
         /// Three of a pair's four nibbles are multiplied where they lie, and their sums are shifted once.
         #[inline(always)]
         fn dot_nibbles(self, sums: v128, words: [v128; 4], quads: &[[u32; 2]; 8]) -> Option<v128> {
-            let (mut ones, mut by_16, mut by_256) = (sums, i32x4_splat(0), i32x4_splat(0));
+            let mut ones = sums;
+            let mut by_16 = i32x4_splat(0);
+            let mut by_256 = i32x4_splat(0);
             for index in 0..4 {
                 let [low, high] = [self.splat_quad(&quads[2 * index]), self.splat_quad(&quads[2 * index + 1])];
                 let masked = |mask| v128_and(words[index], self.constant(mask));
@@ -159,7 +162,7 @@ instruction_set! {
 
 #[cfg(feature = "relaxed")]
 macro_rules! relaxed {
-    ($(#[$doc:meta])* $simd:ident if $usable:expr, { $($particular:tt)+ }) => {
+    ($(#[$doc:meta])* $simd:ident if $usable:expr, { $($items:tt)+ }) => {
         instruction_set! {
             $(#[$doc])*
             $simd if $usable, {
@@ -170,7 +173,7 @@ macro_rules! relaxed {
 
                 enter_with!("relaxed-simd");
 
-                $($particular)+
+                $($items)+
 
                 operations! {
                     fn mul_add(a: v128, b: v128, c: v128) -> v128 = f32x4_relaxed_madd(a, b, c);
@@ -190,7 +193,7 @@ macro_rules! relaxed {
     };
 }
 
-/// What this engine makes of four products of 127 and the byte 0xc0, which is 192 or −64.
+/// This engine's relaxed dot product of four 127s with four bytes of 0xc0, which is 192 or −64.
 ///
 /// The specification leaves open how a top bit is read and whether pairs saturate, but fixes the
 /// choice for an engine. The answer also shows which instruction is underneath, and so which is fastest.

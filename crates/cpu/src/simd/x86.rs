@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{ByteCodes, Fresh, Kernel, Simd, Tile, enter_with, operations};
+use super::{ByteCodes, Kernel, LoadConstants, Simd, Tile, enter_with, operations};
 
 macro_rules! detect {
     ($simd:ident: $($feature:tt),+) => {
@@ -15,7 +15,7 @@ macro_rules! detect {
             }
         }
 
-        impl Fresh for $simd {}
+        impl LoadConstants for $simd {}
     };
 }
 

@@ -1,18 +1,20 @@
+//! The hyperparameters that all architectures share, and their GGUF metadata keys.
+
 use alloc::format;
 
 use super::Architecture;
 use crate::gguf::Metadata;
 
-/// The numbers that every architecture's metadata has, for tools that write models.
+/// The hyperparameters in every architecture's metadata, for tools that write models.
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
     pub layers: u32,
-    pub width: u32,
-    pub hidden: u32,
+    pub hidden_size: u32,
+    pub intermediate_size: u32,
     pub heads: u32,
     pub key_value_heads: u32,
     pub head_size: u32,
-    pub vocabulary: u32,
+    pub vocab_size: u32,
     pub context: u32,
     pub rope_base: f32,
     pub epsilon: f32,
@@ -25,14 +27,14 @@ impl Dimensions {
         let key = |key: &str| format!("{}.{key}", architecture.name);
         for (name, size) in [
             ("block_count", self.layers),
-            ("embedding_length", self.width),
-            ("feed_forward_length", self.hidden),
+            ("embedding_length", self.hidden_size),
+            ("feed_forward_length", self.intermediate_size),
             ("attention.head_count", self.heads),
             ("attention.head_count_kv", self.key_value_heads),
             ("attention.key_length", self.head_size),
             ("attention.value_length", self.head_size),
             ("rope.dimension_count", self.head_size),
-            ("vocab_size", self.vocabulary),
+            ("vocab_size", self.vocab_size),
             ("context_length", self.context),
         ] {
             metadata.set(&key(name), size);

@@ -1,133 +1,167 @@
-//! Gemma 2, 3 and 4. Each block has a norm after it too, and most layers have a window.
+//! Gemma 2, 3 and 4. Each block has both a pre-norm and a post-norm, and local (sliding window) layers are
+//! interleaved with global ones.
 
-use super::{Architecture, Parts, Role};
+use super::{Architecture, SpecBuilder, TensorRole};
 use crate::{
     Result,
     activation::Activation,
     ensure, error,
-    format::PART,
-    spec::{Attention, Block, Body, Heads, Keys, Layer, Norm, Reach, Scores, SideInput},
+    format::SUB_BLOCK,
+    spec::{
+        Attention, AttentionMask, Heads, KvSource, Layer, Norm, PerLayerEmbedding, ResidualBlock,
+        ScoreParams, Sublayer,
+    },
 };
 
 pub const GEMMA2: Architecture = Architecture::new("gemma2", gemma2);
 pub const GEMMA3: Architecture = Architecture::new("gemma3", gemma3);
 pub const GEMMA4: Architecture = Architecture::new("gemma4", gemma4);
 
-/// Whether a layer has the window. Without a list, all but the last of each period do.
-fn is_local(parts: &Parts, layer: usize, usual_period: Option<usize>) -> Result<bool> {
+/// Whether a layer uses the sliding window. Unless the file has a per-layer array, all but the last layer of
+/// each period do.
+fn is_local(builder: &SpecBuilder, layer: usize, default_period: Option<usize>) -> Result<bool> {
     const KEY: &str = "attention.sliding_window_pattern";
-    match parts.keys.listed(KEY, layer)? {
+    match builder.keys.layer_entry(KEY, layer)? {
         Some(flag) => Ok(flag != 0),
-        None => parts.keys.size(KEY, usual_period).map(|period| layer % period != period - 1),
+        None => builder.keys.size(KEY, default_period).map(|period| layer % period != period - 1),
     }
 }
 
-/// The 27B models scale by another size than their heads'. Files tell them only by their number of layers.
-fn scores(parts: &Parts, heads: Heads, layers_of_27b: usize) -> Scores {
-    Scores::usual(if parts.layer_count == layers_of_27b { parts.width / heads.query } else { heads.size })
+/// The 27B models scale scores by `hidden_size / heads`, and not by their head size. In a GGUF file, only the
+/// number of layers identifies them.
+fn scores(builder: &SpecBuilder, heads: Heads, layers_of_27b: usize) -> ScoreParams {
+    let is_27b = builder.layer_count == layers_of_27b;
+    ScoreParams::for_head_size(if is_27b { builder.hidden_size / heads.query } else { heads.size })
 }
 
-fn layer(parts: &mut Parts, attention: Attention) -> Result<Layer> {
-    let feed_forward = parts.gated(Activation::Gelu)?;
-    let mut layer = parts.layer_of(Body::Attention(attention), feed_forward)?;
-    for (block, role) in layer.blocks.iter_mut().zip([Role::AfterAttentionNorm, Role::AfterFeedForwardNorm]) {
-        block.after = Some(parts.norm(role, parts.width)?);
+fn layer(builder: &mut SpecBuilder, attention: Attention) -> Result<Layer> {
+    let feed_forward = builder.gated_mlp(Activation::Gelu)?;
+    let mut layer = builder.pre_norm_layer(Sublayer::Attention(attention), feed_forward)?;
+    for (block, role) in
+        layer.blocks.iter_mut().zip([TensorRole::PostAttentionNorm, TensorRole::PostFeedForwardNorm])
+    {
+        block.post_norm = Some(builder.norm(role, builder.hidden_size)?);
     }
     Ok(layer)
 }
 
-fn gemma2(parts: &mut Parts) -> Result<()> {
-    parts.input.scale = libm::sqrtf(parts.width as f32);
-    let (rope, window, cap) =
-        (parts.rope()?, parts.window(4096)?, parts.keys.setting("attn_logit_softcapping")?);
-    parts.each_layer(&mut |parts| {
-        let mut attention = parts.attention(Some(rope))?;
-        attention.scores = Scores { cap, ..scores(parts, attention.cache.heads, 46) };
-        attention.cache.reach = if is_local(parts, parts.layer, Some(2))? { window } else { Reach::Past };
-        layer(parts, attention)
+fn gemma2(builder: &mut SpecBuilder) -> Result<()> {
+    builder.input.scale = libm::sqrtf(builder.hidden_size as f32);
+    let rope = builder.rope()?;
+    let window = builder.window(4096)?;
+    let softcap = builder.keys.optional_positive("attn_logit_softcapping")?;
+    builder.each_layer(&mut |builder| {
+        let mut attention = builder.attention(Some(rope))?;
+        attention.scores = ScoreParams { softcap, ..scores(builder, attention.kv_cache.heads, 46) };
+        attention.kv_cache.mask =
+            if is_local(builder, builder.layer, Some(2))? { window } else { AttentionMask::Causal };
+        layer(builder, attention)
     })
 }
 
-fn gemma3(parts: &mut Parts) -> Result<()> {
-    parts.input.scale = libm::sqrtf(parts.width as f32);
-    let has_window = parts.keys.int("attention.sliding_window")?.unwrap_or(0) > 0;
-    let global = (parts.rope()?, Reach::Past);
-    let local = (parts.plain_rope("_swa", parts.head_size()?, 10_000.0)?, parts.window(0)?);
-    parts.each_layer(&mut |parts| {
-        let (rope, reach) = if has_window && is_local(parts, parts.layer, Some(6))? { local } else { global };
-        let mut attention = parts.normed_attention(rope)?;
-        (attention.scores, attention.cache.reach) = (scores(parts, attention.cache.heads, 62), reach);
-        layer(parts, attention)
+fn gemma3(builder: &mut SpecBuilder) -> Result<()> {
+    builder.input.scale = libm::sqrtf(builder.hidden_size as f32);
+    let has_window = builder.keys.int("attention.sliding_window")?.unwrap_or(0) > 0;
+    let global = (builder.rope()?, AttentionMask::Causal);
+    let local = (builder.unscaled_rope("_swa", builder.head_size()?, 10_000.0)?, builder.window(0)?);
+    builder.each_layer(&mut |builder| {
+        let (rope, mask) =
+            if has_window && is_local(builder, builder.layer, Some(6))? { local } else { global };
+        let mut attention = builder.qk_norm_attention(rope)?;
+        attention.scores = scores(builder, attention.kv_cache.heads, 62);
+        attention.kv_cache.mask = mask;
+        layer(builder, attention)
     })
 }
 
-/// Its two kinds of layer have heads of different sizes. The small models add a side input to each layer, and
-/// their later layers have no cache of their own.
-fn gemma4(parts: &mut Parts) -> Result<()> {
-    let (keys, width) = (parts.keys, parts.width);
-    ensure!(!parts.has(Role::Router), UnsupportedModel, "Gemma 4 models with experts are not supported");
-    parts.input.scale = libm::sqrtf(width as f32);
-    parts.input.side = side_input(parts)?;
-    let global = (parts.head_size()?, parts.rope()?, Reach::Past);
-    let local_size = parts.sized_head("_swa", global.0)?;
-    let local = (local_size, parts.plain_rope("_swa", local_size, 10_000.0)?, parts.window(0)?);
-    let first_borrower =
-        parts.layer_count.saturating_sub(keys.int("attention.shared_kv_layers")?.unwrap_or(0));
-    // The last layer of each kind that has a cache.
-    let mut lenders = [None; 2];
-    parts.each_layer(&mut |parts| {
-        let (index, is_local) = (parts.layer, is_local(parts, parts.layer, None)?);
-        let (size, rope, reach) = if is_local { local } else { global };
-        let (heads, lender) = (parts.heads(size)?, &mut lenders[usize::from(is_local)]);
-        let query = parts.linear(Role::Query, width, heads.query_width())?;
-        let keys = if index < first_borrower {
-            *lender = Some((index, heads));
-            own_keys(parts, heads)?
+/// Local and global layers have different head sizes. The small models have per-layer embeddings, and their
+/// later layers share the KV cache of earlier ones.
+fn gemma4(builder: &mut SpecBuilder) -> Result<()> {
+    let keys = builder.keys;
+    let hidden_size = builder.hidden_size;
+    ensure!(
+        !builder.has(TensorRole::Router),
+        UnsupportedModel,
+        "Gemma 4 models with experts are not supported"
+    );
+    builder.input.scale = libm::sqrtf(hidden_size as f32);
+    builder.input.per_layer = per_layer_embedding(builder)?;
+    let global = (builder.head_size()?, builder.rope()?, AttentionMask::Causal);
+    let local_size = builder.head_size_with_suffix("_swa", global.0)?;
+    let local = (local_size, builder.unscaled_rope("_swa", local_size, 10_000.0)?, builder.window(0)?);
+    let first_shared_layer =
+        builder.layer_count.saturating_sub(keys.int("attention.shared_kv_layers")?.unwrap_or(0));
+    // The last global layer, and the last local layer, that has a KV cache of its own.
+    let mut kv_owners = [None; 2];
+    builder.each_layer(&mut |builder| {
+        let index = builder.layer;
+        let is_local = is_local(builder, builder.layer, None)?;
+        let (size, rope, mask) = if is_local { local } else { global };
+        let heads = builder.heads(size)?;
+        let owner = &mut kv_owners[usize::from(is_local)];
+        let query = builder.linear(TensorRole::Query, hidden_size, heads.query_width())?;
+        let kv = if index < first_shared_layer {
+            *owner = Some((index, heads));
+            own_kv(builder, heads)?
         } else {
-            [Role::Key, Role::Value, Role::KeyNorm]
+            [TensorRole::Key, TensorRole::Value, TensorRole::KeyNorm]
                 .iter()
-                .for_each(|role| parts.claims.ignore(&role.name(index)));
-            let lender = lender.filter(|lender| lender.1 == heads);
-            Keys::Shared {
-                layer: lender.ok_or_else(|| error!(CorruptModel, "layer {index} has no cache to share"))?.0,
+                .for_each(|role| builder.tensors.ignore(&role.name(index)));
+            let owner = owner.filter(|owner| owner.1 == heads);
+            KvSource::Shared {
+                layer: owner.ok_or_else(|| error!(CorruptModel, "layer {index} has no cache to share"))?.0,
             }
         };
-        let mut attention = parts.attention_of(heads, query, keys, Some(rope))?;
-        (attention.scores.scale, attention.cache.reach) = (1.0, reach);
-        let attention = parts.with_head_norms(attention)?;
+        let mut attention = builder.attention_with(heads, query, kv, Some(rope))?;
+        attention.scores.scale = 1.0;
+        attention.kv_cache.mask = mask;
+        let attention = builder.with_qk_norm(attention)?;
 
-        let mut layer = layer(parts, attention)?;
-        if let Some(SideInput { norm: Norm { size, .. }, .. }) = parts.input.side {
-            let (gate, down) =
-                (parts.matrix(Role::SideGate, width, size)?, parts.matrix(Role::SideDown, size, width)?);
-            let body = Body::Side { gate, first_column: index * size, down, activation: Activation::Gelu };
-            layer.blocks.push(Block { after: Some(parts.norm(Role::SideNorm, width)?), ..Block::bare(body) });
+        let mut layer = layer(builder, attention)?;
+        if let Some(PerLayerEmbedding { norm: Norm { size, .. }, .. }) = builder.input.per_layer {
+            let gate = builder.matrix(TensorRole::PerLayerGate, hidden_size, size)?;
+            let down = builder.matrix(TensorRole::PerLayerDown, size, hidden_size)?;
+            let sublayer = Sublayer::PerLayerInput {
+                gate,
+                first_column: index * size,
+                down,
+                activation: Activation::Gelu,
+            };
+            layer.blocks.push(ResidualBlock {
+                post_norm: Some(builder.norm(TensorRole::PerLayerPostNorm, hidden_size)?),
+                ..ResidualBlock::without_norms(sublayer)
+            });
         }
-        layer.scale = parts.claims.optional_vector(&Role::LayerScale.name(index), 1)?;
+        layer.scale = builder.tensors.optional_vector(&TensorRole::LayerScale.name(index), 1)?;
         Ok(layer)
     })
 }
 
-/// With no matrix of their own, the values come from the keys'.
-fn own_keys(parts: &mut Parts, heads: Heads) -> Result<Keys> {
-    let key = parts.linear(Role::Key, parts.width, heads.key_width())?;
-    let value =
-        if parts.has(Role::Value) { parts.linear(Role::Value, parts.width, heads.key_width())? } else { key };
-    Ok(Keys::Own { key, value, key_norm: None, value_norm: Some(parts.bare_norm(heads.size)?) })
+/// A layer with no value matrix uses the key matrix for its values too.
+fn own_kv(builder: &mut SpecBuilder, heads: Heads) -> Result<KvSource> {
+    let key = builder.linear(TensorRole::Key, builder.hidden_size, heads.kv_width())?;
+    let value = if builder.has(TensorRole::Value) {
+        builder.linear(TensorRole::Value, builder.hidden_size, heads.kv_width())?
+    } else {
+        key
+    };
+    Ok(KvSource::Own { key, value, key_norm: None, value_norm: Some(builder.unweighted_norm(heads.size)?) })
 }
 
-fn side_input(parts: &mut Parts) -> Result<Option<SideInput>> {
-    let Some(size @ 1..) = parts.keys.int("embedding_length_per_layer_input")? else { return Ok(None) };
+fn per_layer_embedding(builder: &mut SpecBuilder) -> Result<Option<PerLayerEmbedding>> {
+    let Some(size @ 1..) = builder.keys.int("embedding_length_per_layer_input")? else { return Ok(None) };
     ensure!(
-        size.is_multiple_of(PART),
+        size.is_multiple_of(SUB_BLOCK),
         UnsupportedModel,
         "per-layer inputs of {size} values are not supported"
     );
-    let (all, norm) = (size.saturating_mul(parts.layer_count), parts.norm(Role::SideInputNorm, size)?);
-    Ok(Some(SideInput {
-        table: parts.matrix(Role::SideTable, all, parts.vocabulary)?,
-        projection: parts.matrix(Role::SideProjection, parts.width, all)?,
-        // The projection is divided by the root of the width, which a norm sees only beside its epsilon.
-        norm: Norm { epsilon: norm.epsilon * parts.width as f32, ..norm },
+    let all = size.saturating_mul(builder.layer_count);
+    let norm = builder.norm(TensorRole::PerLayerProjectionNorm, size)?;
+    Ok(Some(PerLayerEmbedding {
+        table: builder.matrix(TensorRole::PerLayerEmbedding, all, builder.vocab_size)?,
+        projection: builder.matrix(TensorRole::PerLayerProjection, builder.hidden_size, all)?,
+        // The model divides the projection by `√hidden_size` before the RMSNorm. That is the same as
+        // multiplying the norm's epsilon by `hidden_size`.
+        norm: Norm { epsilon: norm.epsilon * builder.hidden_size as f32, ..norm },
     }))
 }

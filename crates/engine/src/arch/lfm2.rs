@@ -1,26 +1,30 @@
-//! LFM2: most layers mix by a short, gated convolution.
+//! LFM2, a hybrid model: most layers have a gated short convolution in place of attention.
 
-use super::{Architecture, Parts, Role};
-use crate::{Result, spec::Body};
+use super::{Architecture, SpecBuilder, TensorRole};
+use crate::{Result, spec::Sublayer};
 
 pub const LFM2: Architecture = Architecture::new("lfm2", describe);
 
-fn describe(parts: &mut Parts) -> Result<()> {
-    // Its name is misleading: it comes after the last layer.
-    parts.output_norm = Some(Role::EmbeddingNorm);
-    let (rope, reach, width) = (parts.rope()?, parts.window(0)?, parts.width);
-    parts.each_layer(&mut |parts| {
-        let mixer = if parts.keys.listed("attention.head_count_kv", parts.layer)? == Some(0) {
-            let name = Role::ConvolutionInput.name(parts.layer);
-            let [first_gate, second_gate, value] = parts.claims.joined(&name, width, [width; 3], 1)?;
-            let taps = parts.taps(Role::ConvolutionTaps, "shortconv.l_cache", width)?;
-            let output = parts.matrix(Role::ConvolutionOutput, width, width)?;
-            Body::Convolution { first_gate, second_gate, value, taps, output }
+fn describe(builder: &mut SpecBuilder) -> Result<()> {
+    // Despite its name, this tensor is the final norm.
+    builder.output_norm = Some(TensorRole::EmbeddingNorm);
+    let rope = builder.rope()?;
+    let mask = builder.window(0)?;
+    let hidden_size = builder.hidden_size;
+    builder.each_layer(&mut |builder| {
+        let mixer = if builder.keys.layer_entry("attention.head_count_kv", builder.layer)? == Some(0) {
+            let name = TensorRole::ShortConvInput.name(builder.layer);
+            let [input_gate, output_gate, value] =
+                builder.tensors.fused(&name, hidden_size, [hidden_size; 3], 1)?;
+            let conv_weight =
+                builder.conv_weight(TensorRole::ShortConvWeight, "shortconv.l_cache", hidden_size)?;
+            let output = builder.matrix(TensorRole::ShortConvOutput, hidden_size, hidden_size)?;
+            Sublayer::ShortConv { input_gate, output_gate, value, conv_weight, output }
         } else {
-            let mut attention = parts.normed_attention(rope)?;
-            attention.cache.reach = reach;
-            Body::Attention(attention)
+            let mut attention = builder.qk_norm_attention(rope)?;
+            attention.kv_cache.mask = mask;
+            Sublayer::Attention(attention)
         };
-        parts.usual_layer(mixer)
+        builder.swiglu_layer(mixer)
     })
 }

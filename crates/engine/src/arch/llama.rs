@@ -1,45 +1,48 @@
 //! Llama and its relatives, such as Mistral, SmolLM and Granite.
 
-use super::{Architecture, Parts};
-use crate::{Result, ensure, spec::Body};
+use super::{Architecture, SpecBuilder};
+use crate::{Result, ensure, spec::Sublayer};
 
-pub const LLAMA: Architecture = Architecture::new("llama", llama).interleaved();
-pub const SMOLLM3: Architecture = Architecture::new("smollm3", smollm3).interleaved();
-pub const GRANITE: Architecture = Architecture::new("granite", granite).interleaved();
+pub const LLAMA: Architecture = Architecture::new("llama", llama).with_permuted_qk();
+pub const SMOLLM3: Architecture = Architecture::new("smollm3", smollm3).with_permuted_qk();
+pub const GRANITE: Architecture = Architecture::new("granite", granite).with_permuted_qk();
 
-fn llama(parts: &mut Parts) -> Result<()> {
-    let experts = parts.keys.int("expert_count")?.unwrap_or(0);
+fn llama(builder: &mut SpecBuilder) -> Result<()> {
+    let experts = builder.keys.int("expert_count")?.unwrap_or(0);
     ensure!(experts == 0, UnsupportedModel, "llama models with experts are not supported");
-    let (rope, reach) = (parts.rope()?, parts.window(0)?);
-    parts.each_layer(&mut |parts| {
-        let mut attention = parts.attention(Some(rope))?;
-        attention.cache.reach = reach;
-        parts.usual_layer(Body::Attention(attention))
+    let rope = builder.rope()?;
+    let mask = builder.window(0)?;
+    builder.each_layer(&mut |builder| {
+        let mut attention = builder.attention(Some(rope))?;
+        attention.kv_cache.mask = mask;
+        builder.swiglu_layer(Sublayer::Attention(attention))
     })
 }
 
-/// Every fourth layer has no rope.
-fn smollm3(parts: &mut Parts) -> Result<()> {
-    let rope = parts.rope()?;
-    parts.each_layer(&mut |parts| {
-        let attention = parts.attention((parts.layer % 4 != 3).then_some(rope))?;
-        parts.usual_layer(Body::Attention(attention))
+/// Every fourth layer has no RoPE (NoPE).
+fn smollm3(builder: &mut SpecBuilder) -> Result<()> {
+    let rope = builder.rope()?;
+    builder.each_layer(&mut |builder| {
+        let attention = builder.attention((builder.layer % 4 != 3).then_some(rope))?;
+        builder.swiglu_layer(Sublayer::Attention(attention))
     })
 }
 
-/// Four constants scale the embeddings, the scores, each block's output and the logits.
-fn granite(parts: &mut Parts) -> Result<()> {
-    let keys = parts.keys;
+/// Llama with four multipliers: for the embeddings, the attention scores, each residual block's output, and
+/// the logits.
+fn granite(builder: &mut SpecBuilder) -> Result<()> {
+    let keys = builder.keys;
     let has_rope = keys.flag("rope.scaling.finetuned")? != Some(false);
-    let rope = Some(parts.rope()?).filter(|_| has_rope);
-    let (score_scale, factor) = (keys.setting("attention.scale")?, keys.setting("residual_scale")?);
-    parts.input.scale = keys.setting("embedding_scale")?.unwrap_or(1.0);
-    parts.logit_scale = keys.setting("logit_scale")?.map_or(1.0, f32::recip);
-    parts.each_layer(&mut |parts| {
-        let mut attention = parts.attention(rope)?;
+    let rope = Some(builder.rope()?).filter(|_| has_rope);
+    let score_scale = keys.optional_positive("attention.scale")?;
+    let residual_scale = keys.optional_positive("residual_scale")?;
+    builder.input.scale = keys.optional_positive("embedding_scale")?.unwrap_or(1.0);
+    builder.logit_scale = keys.optional_positive("logit_scale")?.map_or(1.0, f32::recip);
+    builder.each_layer(&mut |builder| {
+        let mut attention = builder.attention(rope)?;
         attention.scores.scale = score_scale.unwrap_or(attention.scores.scale);
-        let mut layer = parts.usual_layer(Body::Attention(attention))?;
-        layer.blocks.iter_mut().for_each(|block| block.factor = factor.unwrap_or(1.0));
+        let mut layer = builder.swiglu_layer(Sublayer::Attention(attention))?;
+        layer.blocks.iter_mut().for_each(|block| block.residual_scale = residual_scale.unwrap_or(1.0));
         Ok(layer)
     })
 }

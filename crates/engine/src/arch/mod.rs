@@ -1,19 +1,21 @@
-//! Architectures. Each is a short function that fills in a [`ModelSpec`]; the engine names them nowhere else.
+//! Model architectures. Each is a short function that fills in a [`ModelSpec`] from GGUF metadata and tensor
+//! names. The rest of the engine never names an architecture.
 
 mod bert;
-mod claims;
+mod builder;
 mod dimensions;
 mod gemma;
 mod keys;
 mod lfm2;
 mod llama;
+mod lora;
 mod miniature;
-mod parts;
 mod phi3;
 mod qwen;
 mod qwen35;
-mod rotary;
+mod rope;
 pub mod synthetic;
+mod tensor_lookup;
 mod tensors;
 mod unused_keys;
 
@@ -22,41 +24,43 @@ use core::cell::RefCell;
 
 pub use dimensions::Dimensions;
 pub use miniature::miniature;
-pub use tensors::Role;
+pub use tensors::TensorRole;
 
-use self::{claims::Claims, keys::Keys, parts::Parts, unused_keys::refuse_unused_keys};
+use self::{
+    builder::SpecBuilder, keys::ArchKeys, tensor_lookup::TensorLookup, unused_keys::refuse_unused_keys,
+};
 use crate::{
-    Result,
-    adapter::is_adapter,
-    bail, ensure,
+    Result, bail, ensure,
     gguf::{Header, Metadata},
+    lora::is_adapter,
     spec::ModelSpec,
 };
 
 pub struct Architecture {
     /// As in GGUF's `general.architecture`.
     pub name: &'static str,
-    /// Whether GGUF reorders the query and key rows of a checkpoint, to make rotary pairs adjacent.
-    pub interleaves_rotary_rows: bool,
-    describe: fn(&mut Parts) -> Result<()>,
+    /// Whether GGUF permutes the rows of a checkpoint's query and key matrices, so that RoPE pairs are
+    /// adjacent.
+    pub permutes_qk_rows: bool,
+    describe: fn(&mut SpecBuilder) -> Result<()>,
 }
 
 impl Architecture {
-    const fn new(name: &'static str, describe: fn(&mut Parts) -> Result<()>) -> Self {
-        Self { name, interleaves_rotary_rows: false, describe }
+    const fn new(name: &'static str, describe: fn(&mut SpecBuilder) -> Result<()>) -> Self {
+        Self { name, permutes_qk_rows: false, describe }
     }
 
-    const fn interleaved(self) -> Self {
-        Self { interleaves_rotary_rows: true, ..self }
+    const fn with_permuted_qk(self) -> Self {
+        Self { permutes_qk_rows: true, ..self }
     }
 
-    fn build(&'static self, metadata: &Metadata, claims: Claims) -> Result<ModelSpec> {
-        let keys = Keys { metadata, prefix: self.name, asked: &RefCell::default() };
-        let is_miniature = claims.is_miniature;
-        let mut parts = Parts::new(self, keys, claims)?;
-        (self.describe)(&mut parts)?;
-        let spec = parts.finish()?;
-        // A miniature's metadata is a real model's, with sizes added.
+    fn build(&'static self, metadata: &Metadata, tensors: TensorLookup) -> Result<ModelSpec> {
+        let keys = ArchKeys { metadata, prefix: self.name, read: &RefCell::default() };
+        let is_miniature = tensors.is_miniature;
+        let mut builder = SpecBuilder::new(self, keys, tensors)?;
+        (self.describe)(&mut builder)?;
+        let spec = builder.finish()?;
+        // A miniature's metadata is a real model's, with size keys added that the architecture may not read.
         if !is_miniature {
             refuse_unused_keys(keys)?;
         }
@@ -95,11 +99,11 @@ pub fn named(name: &str) -> Result<&'static Architecture> {
     }
 }
 
-/// Describes the model in a header, or says why it cannot run.
+/// Builds the spec of the model in a header, or says why it cannot run.
 pub fn describe(header: &Header) -> Result<ModelSpec> {
     ensure!(!is_adapter(header), UnsupportedModel, "the file is an adapter; load it beside its model");
     let name = header.metadata.require("general.architecture", Metadata::string)?;
     let architecture = named(name)?;
     ensure!(!header.tensors.is_empty(), UnsupportedModel, "the file has a vocabulary but no weights");
-    architecture.build(&header.metadata, Claims::new(&header.tensors, false)?)
+    architecture.build(&header.metadata, TensorLookup::new(&header.tensors, false)?)
 }

@@ -1,14 +1,14 @@
-//! Qwen3.5: three layers of the gated delta rule, and then one of gated attention.
+//! Qwen3.5, a hybrid model: three Gated DeltaNet layers, and then one of gated attention.
 
 use alloc::{format, vec};
 
-use super::{Architecture, Parts, Role};
+use super::{Architecture, SpecBuilder, TensorRole};
 use crate::{
     Result,
     activation::Activation,
     ensure,
     rope::Rope,
-    spec::{Attention, Body, DeltaRule, Layer, Linear, Recurrence},
+    spec::{Attention, DeltaRule, GatedDeltaNet, Layer, Linear, Sublayer},
 };
 
 pub const QWEN35: Architecture = Architecture::new("qwen35", describe);
@@ -16,74 +16,81 @@ pub const QWEN35: Architecture = Architecture::new("qwen35", describe);
 /// The GPU keeps a head's state in its threads' registers.
 const MAX_STATE_SIZE: usize = 256;
 
-fn describe(parts: &mut Parts) -> Result<()> {
-    let keys = parts.keys;
-    // Layers at the end that guess further tokens, for speculation.
-    let guessing = keys.int("nextn_predict_layers")?.unwrap_or(0);
+fn describe(builder: &mut SpecBuilder) -> Result<()> {
+    let keys = builder.keys;
+    // The last layers do multi-token prediction (MTP), for speculative decoding. They are not run.
+    let mtp_layers = keys.int("nextn_predict_layers")?.unwrap_or(0);
     ensure!(
-        guessing < parts.layer_count.min(16),
+        mtp_layers < builder.layer_count.min(16),
         CorruptModel,
-        "metadata nextn_predict_layers cannot be {guessing}"
+        "metadata nextn_predict_layers cannot be {mtp_layers}"
     );
-    parts.layer_count -= guessing;
-    (0..guessing).for_each(|extra| parts.claims.ignore(&format!("blk.{}.", parts.layer_count + extra)));
+    builder.layer_count -= mtp_layers;
+    (0..mtp_layers)
+        .for_each(|extra| builder.tensors.ignore(&format!("blk.{}.", builder.layer_count + extra)));
 
-    // Its rope has sections for an image's axes, which all have the same position in text.
-    let (rope, interval) = (parts.rope()?, keys.size("full_attention_interval", Some(4))?);
-    parts.each_layer(&mut |parts| {
-        let listed = keys.listed("attention.recurrent_layers", parts.layer)?;
-        let mixer = match listed.map_or(parts.layer % interval != interval - 1, |flag| flag != 0) {
-            true => Body::Recurrence(recurrence(parts)?),
-            false => Body::Attention(attention(parts, rope)?),
+    // It uses M-RoPE, which for text is plain RoPE, since every axis has the same position.
+    let rope = builder.rope()?;
+    let interval = keys.size("full_attention_interval", Some(4))?;
+    builder.each_layer(&mut |builder| {
+        let is_recurrent = keys.layer_entry("attention.recurrent_layers", builder.layer)?;
+        let mixer = match is_recurrent.map_or(builder.layer % interval != interval - 1, |flag| flag != 0) {
+            true => Sublayer::GatedDeltaNet(gated_delta_net(builder)?),
+            false => Sublayer::Attention(attention(builder, rope)?),
         };
-        let feed_forward = parts.gated(Activation::Silu)?;
+        let feed_forward = builder.gated_mlp(Activation::Silu)?;
         let blocks = vec![
-            parts.block(Role::AttentionNorm, mixer)?,
-            parts.block(Role::AfterAttentionNorm, feed_forward)?,
+            builder.block(TensorRole::AttentionNorm, mixer)?,
+            builder.block(TensorRole::PostAttentionNorm, feed_forward)?,
         ];
         Ok(Layer { blocks, scale: None })
     })
 }
 
-fn attention(parts: &mut Parts, rope: Rope) -> Result<Attention> {
-    let heads = parts.heads(parts.head_size()?)?;
-    let [query, gate] =
-        parts.claims.joined(&Role::Query.name(parts.layer), parts.width, [heads.size; 2], heads.query)?;
-    let keys = parts.own_keys(heads)?;
-    let attention = parts.attention_of(heads, query.into(), keys, Some(rope))?;
-    parts.with_head_norms(Attention { gate: Some(gate), ..attention })
+fn attention(builder: &mut SpecBuilder, rope: Rope) -> Result<Attention> {
+    let heads = builder.heads(builder.head_size()?)?;
+    let [query, gate] = builder.tensors.fused(
+        &TensorRole::Query.name(builder.layer),
+        builder.hidden_size,
+        [heads.size; 2],
+        heads.query,
+    )?;
+    let kv = builder.own_kv(heads)?;
+    let attention = builder.attention_with(heads, query.into(), kv, Some(rope))?;
+    builder.with_qk_norm(Attention { gate: Some(gate), ..attention })
 }
 
-fn recurrence(parts: &mut Parts) -> Result<Recurrence> {
-    let (keys, width) = (parts.keys, parts.width);
-    let (key_heads, value_heads) =
-        (keys.size("ssm.group_count", None)?, keys.size("ssm.time_step_rank", None)?);
+fn gated_delta_net(builder: &mut SpecBuilder) -> Result<GatedDeltaNet> {
+    let keys = builder.keys;
+    let hidden_size = builder.hidden_size;
+    let key_heads = keys.size("ssm.group_count", None)?;
+    let value_heads = keys.size("ssm.time_step_rank", None)?;
     let size = keys.size("ssm.state_size", None)?;
     ensure!(
-        size.is_multiple_of(DeltaRule::GRAIN)
+        size.is_multiple_of(DeltaRule::HEAD_SIZE_MULTIPLE)
             && size <= MAX_STATE_SIZE
             && value_heads.is_multiple_of(key_heads),
         UnsupportedModel,
         "a recurrence with {key_heads} key heads and {value_heads} value heads of {size} is not supported"
     );
-    let (mixed, values) =
-        (size.saturating_mul(2 * key_heads + value_heads), size.saturating_mul(value_heads));
-    Ok(Recurrence {
-        mixed: parts.matrix(Role::QueryKeyValue, width, mixed)?,
-        taps: parts.taps(Role::RecurrenceTaps, "ssm.conv_kernel", mixed)?,
+    let qkv = size.saturating_mul(2 * key_heads + value_heads);
+    let values = size.saturating_mul(value_heads);
+    Ok(GatedDeltaNet {
+        qkv: builder.matrix(TensorRole::QueryKeyValue, hidden_size, qkv)?,
+        conv_weight: builder.conv_weight(TensorRole::DeltaNetConv, "ssm.conv_kernel", qkv)?,
         decay: Linear {
-            weight: parts.matrix(Role::RecurrenceDecay, width, value_heads)?,
-            bias: Some(parts.vector(Role::RecurrenceBias, value_heads)?),
+            weight: builder.matrix(TensorRole::DeltaNetDecay, hidden_size, value_heads)?,
+            bias: Some(builder.vector(TensorRole::DeltaNetDecayBias, value_heads)?),
         },
-        strength: parts.matrix(Role::RecurrenceStrength, width, value_heads)?,
+        beta: builder.matrix(TensorRole::DeltaNetBeta, hidden_size, value_heads)?,
         rule: DeltaRule {
             key_heads,
             value_heads,
-            size,
-            rates: parts.vector(Role::RecurrenceRates, value_heads)?,
+            head_size: size,
+            decay_rates: builder.vector(TensorRole::DeltaNetDecayRates, value_heads)?,
         },
-        norm: parts.norm(Role::RecurrenceNorm, size)?,
-        gate: parts.matrix(Role::RecurrenceGate, width, values)?,
-        output: parts.matrix(Role::RecurrenceOutput, values, width)?,
+        norm: builder.norm(TensorRole::DeltaNetNorm, size)?,
+        gate: builder.matrix(TensorRole::DeltaNetGate, hidden_size, values)?,
+        output: builder.matrix(TensorRole::DeltaNetOutput, values, hidden_size)?,
     })
 }

@@ -2,32 +2,32 @@
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use super::{Dimensions, Role, llama::LLAMA};
+use super::{Dimensions, TensorRole, llama::LLAMA};
 use crate::{
     Result,
     format::TensorType,
-    generation::Random,
     gguf::{ALIGNMENT, Array, Header, TensorInfo, write_header},
+    random::Random,
     tokenizer::TokenKind,
 };
 
 pub const fn shape(
     layers: u32,
-    width: u32,
-    hidden: u32,
+    hidden_size: u32,
+    intermediate_size: u32,
     heads: [u32; 2],
     head_size: u32,
-    vocabulary: u32,
+    vocab_size: u32,
 ) -> Dimensions {
     let [heads, key_value_heads] = heads;
     Dimensions {
         layers,
-        width,
-        hidden,
+        hidden_size,
+        intermediate_size,
         heads,
         key_value_heads,
         head_size,
-        vocabulary,
+        vocab_size,
         context: 16_384,
         rope_base: 100_000.0,
         epsilon: 1e-5,
@@ -46,8 +46,9 @@ pub const SHAPES: &[(&str, Dimensions)] = &[
 
 const CONTROL: [&str; 3] = ["<unk>", "<s>", "</s>"];
 
-/// A model with tied embeddings. Its vocabulary is three control tokens, the bytes, and then fillers,
-/// so it needs at least 259 tokens. A matrix whose rows do not suit `kind` gets a plainer type.
+/// A Llama model with tied embeddings. Its vocabulary is three control tokens, the 256 bytes, and then
+/// fillers, so it needs at least 259 tokens. A matrix whose rows are not whole blocks of `kind` falls back to
+/// Q8_0 or F32.
 pub fn header(dimensions: &Dimensions, kind: TensorType) -> Result<Header> {
     let mut metadata = dimensions.metadata(&LLAMA);
     let entry = |token: u32| match token {
@@ -55,36 +56,36 @@ pub fn header(dimensions: &Dimensions, kind: TensorType) -> Result<Header> {
         3..259 => (format!("<0x{:02X}>", token - 3), TokenKind::Byte),
         _ => (format!("▁w{token}"), TokenKind::Normal),
     };
-    let entries = (0..dimensions.vocabulary).map(entry);
+    let entries = (0..dimensions.vocab_size).map(entry);
     metadata.set("tokenizer.ggml.model", "llama");
     metadata.set("tokenizer.ggml.tokens", Array::of_strings(entries.clone().map(|(text, _)| text)));
     metadata.set("tokenizer.ggml.token_type", Array::of_i32(entries.clone().map(|(_, kind)| kind as i32)));
     metadata.set("tokenizer.ggml.scores", Array::of_f32(entries.map(|_| 0.0)));
 
-    let Dimensions { width, hidden, head_size, .. } = *dimensions;
-    let (queries, keys) = (dimensions.heads * head_size, dimensions.key_value_heads * head_size);
+    let Dimensions { hidden_size, intermediate_size, head_size, .. } = *dimensions;
+    let queries = dimensions.heads * head_size;
+    let keys = dimensions.key_value_heads * head_size;
     let mut shapes = vec![
-        (Role::Embedding.name(0), vec![width, dimensions.vocabulary]),
-        (Role::OutputNorm.name(0), vec![width]),
+        (TensorRole::Embedding.name(0), vec![hidden_size, dimensions.vocab_size]),
+        (TensorRole::OutputNorm.name(0), vec![hidden_size]),
     ];
     for layer in 0..dimensions.layers as usize {
         let roles = [
-            (Role::AttentionNorm, vec![width]),
-            (Role::Query, vec![width, queries]),
-            (Role::Key, vec![width, keys]),
-            (Role::Value, vec![width, keys]),
-            (Role::AttentionOutput, vec![queries, width]),
-            (Role::FeedForwardNorm, vec![width]),
-            (Role::Gate, vec![width, hidden]),
-            (Role::Up, vec![width, hidden]),
-            (Role::Down, vec![hidden, width]),
+            (TensorRole::AttentionNorm, vec![hidden_size]),
+            (TensorRole::Query, vec![hidden_size, queries]),
+            (TensorRole::Key, vec![hidden_size, keys]),
+            (TensorRole::Value, vec![hidden_size, keys]),
+            (TensorRole::AttentionOutput, vec![queries, hidden_size]),
+            (TensorRole::FeedForwardNorm, vec![hidden_size]),
+            (TensorRole::Gate, vec![hidden_size, intermediate_size]),
+            (TensorRole::Up, vec![hidden_size, intermediate_size]),
+            (TensorRole::Down, vec![intermediate_size, hidden_size]),
         ];
         shapes.extend(roles.map(|(role, shape)| (role.name(layer), shape)));
     }
     let tensor = |(name, shape): (String, Vec<u32>)| {
-        let suits =
-            |kind: &TensorType| shape.len() == 2 && (shape[0] as usize).is_multiple_of(kind.block().0);
-        let kind = [kind, TensorType::Q8_0].into_iter().find(suits).unwrap_or(TensorType::F32);
+        let fits = |kind: &TensorType| shape.len() == 2 && (shape[0] as usize).is_multiple_of(kind.block().0);
+        let kind = [kind, TensorType::Q8_0].into_iter().find(fits).unwrap_or(TensorType::F32);
         TensorInfo::new(name, shape.into_iter().map(u64::from).collect(), kind)
     };
     Ok(Header { metadata, tensors: shapes.into_iter().map(tensor).collect::<Result<_>>()? })
@@ -97,7 +98,9 @@ pub fn write(mut header: Header, seed: u64, mut out: impl FnMut(&[u8]) -> Result
     for tensor in &header.tensors {
         let columns = tensor.shape[0] as usize;
         if tensor.shape.len() == 1 {
-            out(&(0..columns).flat_map(|_| (0.5 + random.unit() as f32).to_le_bytes()).collect::<Vec<_>>())?;
+            out(&(0..columns)
+                .flat_map(|_| (0.5 + random.uniform() as f32).to_le_bytes())
+                .collect::<Vec<_>>())?;
         }
         for _ in 0..tensor.shape.get(1).copied().unwrap_or(0) {
             out(&tensor.kind.random(columns, libm::sqrtf(columns as f32).recip(), &mut random))?;

@@ -1,12 +1,13 @@
 //! Refuses metadata that would change the forward pass, and that the architecture did not read.
 //!
-//! Published files carry many keys that only describe the model, or that give the size of a tensor, which the tensor's
-//! own shape checks. So a key counts only if its name says that it sets some part of the computation.
+//! Published files carry many keys that only describe the model, or that give the size of a tensor, which its
+//! own shape checks. So a key counts only if its name says that it affects the computation.
 
-use super::keys::Keys;
+use super::keys::ArchKeys;
 use crate::{Result, bail, gguf::Value};
 
-const COMPUTING: [&str; 14] = [
+/// A key whose name contains one of these is taken to affect the forward pass.
+const FORWARD_PASS_WORDS: [&str; 14] = [
     "attention.",
     "rope.",
     "scale",
@@ -23,9 +24,9 @@ const COMPUTING: [&str; 14] = [
     "_length_out",
 ];
 
-/// Keys that start so set nothing in a model that did not ask for them.
-const INERT: [&str; 12] = [
-    // Of the towers, whose tensors are refused in their turn.
+/// Keys with these prefixes have no effect on a model whose architecture does not read them.
+const IGNORED_PREFIXES: [&str; 12] = [
+    // Settings of multimodal encoders, whose tensors are refused separately.
     "vision.",
     "audio.",
     "mm.",
@@ -40,18 +41,18 @@ const INERT: [&str; 12] = [
     "rope.dimension_sections",
     "rope.mrope_section",
     "rope.mrope_interleaved",
-    // A recurrence's tensors give these.
+    // The shapes of a recurrent layer's tensors imply these.
     "ssm.",
 ];
 
-/// Whether a value asks for what happens anyway.
-fn is_neutral(keys: Keys, name: &str, value: &Value) -> bool {
+/// Whether a value asks for the behaviour that the engine has anyway.
+fn is_neutral(keys: ArchKeys, name: &str, value: &Value) -> bool {
     let number = match *value {
         Value::Int(int, _) => Some(int as f64),
         Value::Float(float, _) => Some(float),
         _ => None,
     };
-    let of_other_layers = name.strip_suffix("_swa").and_then(|name| keys.value(name));
+    let global_value = name.strip_suffix("_swa").and_then(|name| keys.value(name));
     match name {
         "attention.sliding_window" => {
             let context = keys.int("context_length").ok().flatten();
@@ -63,20 +64,20 @@ fn is_neutral(keys: Keys, name: &str, value: &Value) -> bool {
             number.is_some_and(|number| number == 0.0 || number == 1.0)
         }
         // Zero switches a setting off.
-        _ => number == Some(0.0) || of_other_layers == Some(value),
+        _ => number == Some(0.0) || global_value == Some(value),
     }
 }
 
-/// Call it once the architecture has asked for all that it uses.
-pub fn refuse_unused_keys(keys: Keys) -> Result<()> {
+/// Call this after the architecture has read every key that it uses.
+pub fn refuse_unused_keys(keys: ArchKeys) -> Result<()> {
     for (key, value) in &keys.metadata.0 {
         let Some(name) = key.strip_prefix(keys.prefix).and_then(|rest| rest.strip_prefix('.')) else {
             continue;
         };
-        let computes = COMPUTING.iter().any(|word| name.contains(word))
-            && !INERT.iter().any(|start| name.starts_with(start));
-        let was_asked = keys.asked.borrow().contains(key);
-        if computes && !was_asked && !is_neutral(keys, name, value) {
+        let affects_forward_pass = FORWARD_PASS_WORDS.iter().any(|word| name.contains(word))
+            && !IGNORED_PREFIXES.iter().any(|start| name.starts_with(start));
+        let was_read = keys.read.borrow().contains(key);
+        if affects_forward_pass && !was_read && !is_neutral(keys, name, value) {
             bail!(
                 UnsupportedModel,
                 "the model has a setting that Minnow would not obey, {key}, so it cannot run"

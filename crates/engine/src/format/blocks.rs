@@ -1,127 +1,134 @@
-//! What a block format is: a shape, the place of its scales, and an unpacker to [`Part`]s.
+//! Describes a quantised block format: its shape, where its scales are, and how a block unpacks to
+//! [`SubBlock`]s.
 
 use core::array;
 
 use half::{bf16, f16};
 
-use super::{PART, Quant, Scales, Shape};
+use super::{Quant, QuantShape, SUB_BLOCK, ScaleKind};
 
-/// 32 consecutive weights. With `half` as `i / 16`, weight `i` is
-/// `scale × factors[half] × (value(code[i]) − offset) − min_scale × min_factors[half]`.
+/// 32 consecutive weights of a block, unpacked. With `half = i / 16`, weight `i` is
+/// `scale × sub_scales[half] × (value(code[i]) − offset) − min_scale × sub_mins[half]`.
 #[derive(Clone, Copy)]
-pub struct Part {
-    /// Unsigned codes, one a byte and four a word, so that they can be moved four at a time.
-    pub quads: [u32; 8],
-    pub factors: [i8; 2],
-    pub min_factors: [i8; 2],
+pub struct SubBlock {
+    /// 32 unsigned codes of one byte each, packed four to a word (a quad) so that they can be moved together.
+    pub codes: [u32; 8],
+    pub sub_scales: [i8; 2],
+    pub sub_mins: [i8; 2],
 }
 
-impl Part {
-    /// For the shapes that have no factors.
-    pub fn plain(quads: [u32; 8]) -> Self {
-        Self::scaled(quads, [1; 2])
+impl SubBlock {
+    /// For the shapes that have no sub-scales.
+    pub fn plain(codes: [u32; 8]) -> Self {
+        Self::scaled(codes, [1; 2])
     }
 
-    pub(super) fn scaled(quads: [u32; 8], factors: [i8; 2]) -> Self {
-        Self { quads, factors, min_factors: [1; 2] }
+    pub(super) fn scaled(codes: [u32; 8], sub_scales: [i8; 2]) -> Self {
+        Self { codes, sub_scales, sub_mins: [1; 2] }
     }
 
-    /// All the factors in two bytes: those of the halves, or that of the part and then that of its minimum.
-    /// Where each half has a minimum, its factor is the high nibble.
+    /// Packs the sub-scales and sub-minimums into two bytes:
+    ///
+    /// - with no minimum, the sub-scale of each half
+    /// - with one minimum, the sub-scale and then the sub-minimum
+    /// - with a minimum for each half, that half's sub-scale in the low nibble and its sub-minimum in the
+    ///   high one
     #[inline(always)]
-    pub fn factor_bytes(&self, shape: Shape) -> [u8; 2] {
-        let [factors, mins] = [self.factors, self.min_factors].map(|pair| [pair[0] as u8, pair[1] as u8]);
-        if shape.splits_min() {
-            [factors[0] | mins[0] << 4, factors[1] | mins[1] << 4]
+    pub fn sub_scale_bytes(&self, shape: QuantShape) -> [u8; 2] {
+        let [sub_scales, mins] = [self.sub_scales, self.sub_mins].map(|pair| [pair[0] as u8, pair[1] as u8]);
+        if shape.has_min_per_half() {
+            [sub_scales[0] | mins[0] << 4, sub_scales[1] | mins[1] << 4]
         } else {
-            [factors[0], if shape.has_min { mins[0] } else { factors[1] }]
+            [sub_scales[0], if shape.has_min { mins[0] } else { sub_scales[1] }]
         }
     }
 
-    /// Undoes [`factor_bytes`](Self::factor_bytes).
-    pub fn set_factors(&mut self, shape: Shape, bytes: [u8; 2]) {
-        if shape.splits_min() {
-            self.factors = bytes.map(|byte| (byte & 0xf) as i8);
-            self.min_factors = bytes.map(|byte| (byte >> 4) as i8);
+    /// Undoes [`sub_scale_bytes`](Self::sub_scale_bytes).
+    pub fn set_sub_scales(&mut self, shape: QuantShape, bytes: [u8; 2]) {
+        if shape.has_min_per_half() {
+            self.sub_scales = bytes.map(|byte| (byte & 0xf) as i8);
+            self.sub_mins = bytes.map(|byte| (byte >> 4) as i8);
         } else {
-            self.factors = [bytes[0] as i8, bytes[usize::from(!shape.has_min)] as i8];
-            self.min_factors = [bytes[1] as i8; 2];
+            self.sub_scales = [bytes[0] as i8, bytes[usize::from(!shape.has_min)] as i8];
+            self.sub_mins = [bytes[1] as i8; 2];
         }
     }
 }
 
 /// A format that stores blocks of small integer codes with shared scales.
 pub struct Format {
-    pub shape: Shape,
+    pub shape: QuantShape,
     /// The size of a block.
     pub bytes: usize,
-    /// Gives one of a block's parts.
-    pub part: fn(block: &[u8], index: usize) -> Part,
-    /// Where the block keeps its scale. That of the minimum comes next.
+    /// Unpacks sub-block `index` of a block.
+    pub unpack: fn(block: &[u8], index: usize) -> SubBlock,
+    /// The byte offset of the block's scale. The scale of the minimums follows it.
     pub(super) scale_at: usize,
-    /// A power of two that multiplies the scale, so that factors can be integers.
+    /// A power of two that multiplies the scale, so that sub-scales can be integers.
     pub(super) unit: f32,
-    /// What each code stands for, if the shape has a table.
+    /// The signed value of each code, if the shape has a lookup table.
     pub(super) levels: [i8; 16],
 }
 
 /// A [`Format`] as a type, so that repacking can inline its unpacker.
-pub trait Blocks: 'static {
+pub trait BlockFormat: 'static {
     const FORMAT: &'static Format;
     type Quant: Quant;
 }
 
-const HALF: usize = PART / 2;
+const HALF: usize = SUB_BLOCK / 2;
 const SIGN: u16 = 0x8000;
 
 /// The least bf16 whose product with the greatest MXFP4 level overflows.
-const HUGE_BRAIN: u16 = 0x7e00;
+const MIN_OVERFLOWING_BF16: u16 = 0x7e00;
 
 impl Format {
-    pub(super) const fn new(shape: Shape, bytes: usize, part: fn(&[u8], usize) -> Part) -> Self {
-        Self { shape, bytes, part, scale_at: 0, unit: 1.0, levels: [0; 16] }
+    pub(super) const fn new(shape: QuantShape, bytes: usize, unpack: fn(&[u8], usize) -> SubBlock) -> Self {
+        Self { shape, bytes, unpack, scale_at: 0, unit: 1.0, levels: [0; 16] }
     }
 
-    /// The value of each code, if the shape has a table.
+    /// The unsigned value of each code, if the shape has a lookup table.
     pub fn table(&self) -> [u8; 16] {
         self.levels.map(|level| (level as u8).wrapping_add(self.shape.offset() as u8))
     }
 
     /// The bits of a block's `scale` and `min_scale`, as 16-bit floats of the shape's kind.
     #[inline(always)]
-    pub fn short_scales(&self, block: &[u8]) -> [u16; 2] {
-        let (shape, at) = (self.shape, self.scale_at);
-        if shape.scales == Scales::Brain {
-            // The byte is an exponent with a bias of 128, so the least two are subnormal.
+    pub fn scale_bits(&self, block: &[u8]) -> [u16; 2] {
+        let shape = self.shape;
+        let at = self.scale_at;
+        if shape.scales == ScaleKind::BF16 {
+            // MXFP4's E8M0 exponent. Its bias is 128 here, since the levels are doubled, so the lowest two
+            // are subnormal.
             let exponent = u16::from(block[at]);
             return [if exponent < 2 { 0x20 << exponent } else { (exponent - 1) << 7 }, 0];
         }
-        let min = if shape.has_min { short_at(block, at + 2) ^ min_sign(shape) } else { 0 };
-        [short_at(block, at), min]
+        let min = if shape.has_min { u16_at(block, at + 2) ^ min_sign(shape) } else { 0 };
+        [u16_at(block, at), min]
     }
 
-    /// Widens one of the [`short_scales`](Self::short_scales), exactly.
+    /// Converts one of the [`scale_bits`](Self::scale_bits) to f32, exactly.
     #[inline(never)]
-    pub fn widen(&self, short: u16) -> f32 {
+    pub fn scale_to_f32(&self, bits: u16) -> f32 {
         match self.shape.scales {
-            Scales::Brain => bf16::from_bits(short).to_f32(),
-            Scales::Half | Scales::Factors => f16::from_bits(short).to_f32() * self.unit,
+            ScaleKind::BF16 => bf16::from_bits(bits).to_f32(),
+            ScaleKind::F16 | ScaleKind::SubScales => f16::from_bits(bits).to_f32() * self.unit,
         }
     }
 
-    /// Whether every code gives a finite weight with these [`short_scales`](Self::short_scales).
+    /// Whether every code gives a finite weight with these [`scale_bits`](Self::scale_bits).
     #[inline(always)]
-    pub fn are_finite(&self, shorts: [u16; 2]) -> bool {
-        if self.shape.scales == Scales::Brain {
-            return shorts[0] < HUGE_BRAIN;
+    pub fn are_finite(&self, scale_bits: [u16; 2]) -> bool {
+        if self.shape.scales == ScaleKind::BF16 {
+            return scale_bits[0] < MIN_OVERFLOWING_BF16;
         }
-        f16::from_bits(shorts[0]).is_finite() & f16::from_bits(shorts[1]).is_finite()
+        f16::from_bits(scale_bits[0]).is_finite() & f16::from_bits(scale_bits[1]).is_finite()
     }
 
-    /// Overwrites a block's scale, and that of its minimum, with the nearest that it can hold.
+    /// Overwrites a block's `scale` and `min_scale` with the nearest values that it can hold.
     pub fn set_scales(&self, block: &mut [u8], scale: f32, min_scale: f32) {
         let out = &mut block[self.scale_at..];
-        if self.shape.scales == Scales::Brain {
+        if self.shape.scales == ScaleKind::BF16 {
             out[0] = (((scale * core::f32::consts::SQRT_2).to_bits() >> 23) as u8).saturating_add(1);
             return;
         }
@@ -132,21 +139,26 @@ impl Format {
         }
     }
 
-    /// Decodes whole blocks.
+    /// Dequantises whole blocks.
     #[inline(never)]
     pub fn decode(&self, bytes: &[u8], out: &mut [f32]) {
-        let blocks = out.as_chunks_mut().0.chunks_mut(self.shape.parts());
-        for (parts, block) in blocks.zip(bytes.chunks_exact(self.bytes)) {
-            let scales = self.short_scales(block).map(|short| self.widen(short));
-            for (index, out) in parts.iter_mut().enumerate() {
-                self.decode_part(&(self.part)(block, index), scales, out);
+        let blocks = out.as_chunks_mut().0.chunks_mut(self.shape.sub_blocks());
+        for (sub_blocks, block) in blocks.zip(bytes.chunks_exact(self.bytes)) {
+            let scales = self.scale_bits(block).map(|bits| self.scale_to_f32(bits));
+            for (index, out) in sub_blocks.iter_mut().enumerate() {
+                self.decode_sub_block(&(self.unpack)(block, index), scales, out);
             }
         }
     }
 
     #[inline(never)]
-    pub fn decode_part(&self, part: &Part, [scale, min_scale]: [f32; 2], out: &mut [f32; PART]) {
-        let mut levels = part.quads.map(u32::to_le_bytes);
+    pub fn decode_sub_block(
+        &self,
+        sub_block: &SubBlock,
+        [scale, min_scale]: [f32; 2],
+        out: &mut [f32; SUB_BLOCK],
+    ) {
+        let mut levels = sub_block.codes.map(u32::to_le_bytes);
         let levels = levels.as_flattened_mut();
         if self.shape.has_table() {
             levels.iter_mut().for_each(|code| *code = self.levels[usize::from(*code % 16)] as u8);
@@ -154,22 +166,23 @@ impl Format {
         let offset = if self.shape.has_table() { 0 } else { self.shape.offset() as u8 };
         let halves = out.as_chunks_mut::<HALF>().0.iter_mut().zip(levels.as_chunks::<HALF>().0);
         for (half, (out, levels)) in halves.enumerate() {
-            let scale = scale * f32::from(part.factors[half]);
-            let min = min_scale * f32::from(part.min_factors[half]);
+            let scale = scale * f32::from(sub_block.sub_scales[half]);
+            let min = min_scale * f32::from(sub_block.sub_mins[half]);
             *out = levels.map(|level| scale * f32::from(level.wrapping_sub(offset) as i8) - min);
         }
     }
 }
 
-/// A block of one part stores what to add, and a larger block what to subtract.
-const fn min_sign(shape: Shape) -> u16 {
-    if shape.has_factors() { 0 } else { SIGN }
+/// The sign bit to flip in a stored minimum: Q4_1 and Q5_1 store a value to add, and the K-quants one to
+/// subtract.
+const fn min_sign(shape: QuantShape) -> u16 {
+    if shape.has_sub_scales() { 0 } else { SIGN }
 }
 
 pub(super) const NIBBLES: u32 = 0x0f0f_0f0f;
 
 #[inline(always)]
-pub(super) fn short_at(block: &[u8], at: usize) -> u16 {
+pub(super) fn u16_at(block: &[u8], at: usize) -> u16 {
     let bytes = &block[at..at + 2];
     u16::from_le_bytes([bytes[0], bytes[1]])
 }
@@ -187,7 +200,8 @@ pub(super) fn split_nibbles(block: &[u8], at: usize) -> [u32; 8] {
     array::from_fn(|quad| (words[quad % 4] >> (quad / 4 * 4)) & NIBBLES)
 }
 
-/// Puts each of a quad's four bits, of 32, at the bottom of a byte.
+/// `bits` has one bit for each of 32 codes. This puts the four of `quad` in the lowest bit of each byte of a
+/// word.
 #[inline(always)]
 pub(super) fn spread_bits(bits: u32, quad: usize) -> u32 {
     // The product copies four adjacent bits 7 places apart.

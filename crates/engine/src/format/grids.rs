@@ -1,5 +1,5 @@
-//! The grids that define GGUF's IQ2 and IQ3 types. A point lists the numbers of its magnitudes, lowest bits
-//! first: eight of two bits, or four of three bits.
+//! The grids (codebooks) that define GGUF's IQ2 and IQ3 types. Each point packs the indices of its
+//! magnitudes, lowest bits first: eight of two bits for IQ2, or four of three bits for IQ3.
 
 pub static IQ2_XXS: [u16; 256] = [
     0x0000, 0x0002, 0x0005, 0x0008, 0x000a, 0x0011, 0x0014, 0x0020, 0x0022, 0x0028, 0x002a, 0x0041, 0x0044,

@@ -1,96 +1,104 @@
-//! Unpackers for the formats whose codes are evenly spaced. Each comment lists a block's fields in order.
+//! Unpackers for the formats whose levels are evenly spaced: the legacy quants and the K-quants. Each comment
+//! lists a block's fields in order, where `d` is the f16 scale and `dmin` that of the minimums, as in ggml.
 
 use core::array;
 
-use super::blocks::{NIBBLES, Part, split_nibbles, spread_bits, words_at};
+use super::blocks::{NIBBLES, SubBlock, split_nibbles, spread_bits, words_at};
 
-const PAIRS: u32 = 0x0303_0303;
-const SINGLES: u32 = 0x0101_0101;
+const LOW_TWO_BITS: u32 = 0x0303_0303;
+const LOW_BITS: u32 = 0x0101_0101;
 
-/// Scales in `AT` bytes, then 32 nibbles.
+/// Q4_0, Q4_1, IQ4_NL and MXFP4: `AT` bytes of scales, then 32 4-bit codes.
 #[inline]
-pub fn nibbles<const AT: usize>(block: &[u8], _: usize) -> Part {
-    Part::plain(split_nibbles(block, AT))
+pub fn nibbles<const AT: usize>(block: &[u8], _: usize) -> SubBlock {
+    SubBlock::plain(split_nibbles(block, AT))
 }
 
-/// Scales in `AT` bytes, 32 fifth bits, then 32 nibbles.
+/// Q5_0 and Q5_1: `AT` bytes of scales, 32 high bits, then 32 low nibbles.
 #[inline]
-pub fn five_bits<const AT: usize>(block: &[u8], _: usize) -> Part {
-    let ([fifth_bits], low) = (words_at(block, AT), split_nibbles(block, AT + 4));
-    Part::plain(array::from_fn(|quad| low[quad] | spread_bits(fifth_bits, quad) << 4))
+pub fn five_bits<const AT: usize>(block: &[u8], _: usize) -> SubBlock {
+    let [fifth_bits] = words_at(block, AT);
+    let low = split_nibbles(block, AT + 4);
+    SubBlock::plain(array::from_fn(|quad| low[quad] | spread_bits(fifth_bits, quad) << 4))
 }
 
-/// Scale, then 32 signed bytes.
+/// `d`, then 32 signed bytes.
 #[inline]
-pub fn q8_0(block: &[u8], _: usize) -> Part {
-    Part::plain(words_at(block, 2).map(|word| word ^ 0x8080_8080))
+pub fn q8_0(block: &[u8], _: usize) -> SubBlock {
+    SubBlock::plain(words_at(block, 2).map(|word| word ^ 0x8080_8080))
 }
 
-/// A part's share of a field of `bits`-bit codes. Each run of 32 bytes holds as many parts as fit, lowest first.
+/// Reads sub-block `index` from a bit plane at byte `at`, which has `bits` bits for each weight. Each 32
+/// bytes hold `8 / bits` sub-blocks, the first in the lowest bits.
 #[inline(always)]
-fn layer(block: &[u8], at: usize, index: usize, bits: usize) -> [u32; 8] {
-    let (layers, mask) = (8 / bits, [SINGLES, PAIRS, NIBBLES][bits / 2]);
-    words_at(block, at + index / layers * 32).map(|word| (word >> (index % layers * bits)) & mask)
+fn bit_plane(block: &[u8], at: usize, index: usize, bits: usize) -> [u32; 8] {
+    let per_byte = 8 / bits;
+    let mask = [LOW_BITS, LOW_TWO_BITS, NIBBLES][bits / 2];
+    words_at(block, at + index / per_byte * 32).map(|word| (word >> (index % per_byte * bits)) & mask)
 }
 
 #[inline(always)]
-fn stack(low: [u32; 8], high: [u32; 8], low_bits: u32) -> [u32; 8] {
+fn join_bits(low: [u32; 8], high: [u32; 8], low_bits: u32) -> [u32; 8] {
     array::from_fn(|quad| low[quad] | high[quad] << low_bits)
 }
 
-/// Sixteen bytes that each have a factor and that of a minimum, 256 pairs of bits, scale, minimum scale.
+/// 16 bytes that each hold a 4-bit sub-scale and sub-minimum, 256 2-bit codes, `d`, `dmin`.
 #[inline]
-pub fn q2_k(block: &[u8], index: usize) -> Part {
+pub fn q2_k(block: &[u8], index: usize) -> SubBlock {
     let bytes = [block[2 * index], block[2 * index + 1]];
-    Part {
-        quads: layer(block, 16, index, 2),
-        factors: bytes.map(|byte| (byte & 0xf) as i8),
-        min_factors: bytes.map(|byte| (byte >> 4) as i8),
+    SubBlock {
+        codes: bit_plane(block, 16, index, 2),
+        sub_scales: bytes.map(|byte| (byte & 0xf) as i8),
+        sub_mins: bytes.map(|byte| (byte >> 4) as i8),
     }
 }
 
-/// 256 third bits, 256 pairs of bits, the nibbles and then the top two bits of sixteen factors, scale.
+/// 256 high bits, 256 low 2-bit fields, 16 6-bit sub-scales (their low nibbles, then their high bits), `d`.
 #[inline]
-pub fn q3_k(block: &[u8], index: usize) -> Part {
-    let factor = |group: usize| {
+pub fn q3_k(block: &[u8], index: usize) -> SubBlock {
+    let sub_scale = |group: usize| {
         let low = (block[96 + group % 8] >> (group / 8 * 4)) & 0xf;
         let high = (block[104 + group % 4] >> (group / 4 * 2)) & 3;
         (low | high << 4) as i8 - 32
     };
-    let quads = stack(layer(block, 32, index, 2), layer(block, 0, index, 1), 2);
-    Part::scaled(quads, [factor(2 * index), factor(2 * index + 1)])
+    let codes = join_bits(bit_plane(block, 32, index, 2), bit_plane(block, 0, index, 1), 2);
+    SubBlock::scaled(codes, [sub_scale(2 * index), sub_scale(2 * index + 1)])
 }
 
-/// Adds a part's two 6-bit factors, from the 12 bytes that follow the scales.
+/// Adds a sub-block's 6-bit sub-scale and sub-minimum, from the 12 bytes after `d` and `dmin`.
 #[inline(always)]
-fn with_factors(quads: [u32; 8], block: &[u8], index: usize) -> Part {
+fn with_sub_scales(codes: [u32; 8], block: &[u8], index: usize) -> SubBlock {
     let [first, second, third] = [4, 8, 12].map(|at| block[at + index % 4]);
-    // The last four parts borrow their top two bits from the bytes of the first four.
-    let (factor, min_factor) = if index < 4 {
+    // The last four sub-blocks keep their top two bits in the bytes of the first four.
+    let (sub_scale, sub_min) = if index < 4 {
         (first & 0x3f, second & 0x3f)
     } else {
         (third & 0xf | (first >> 6) << 4, third >> 4 | (second >> 6) << 4)
     };
-    Part { quads, factors: [factor as i8; 2], min_factors: [min_factor as i8; 2] }
+    SubBlock { codes, sub_scales: [sub_scale as i8; 2], sub_mins: [sub_min as i8; 2] }
 }
 
-/// Scale, minimum scale, sixteen factors, then 256 nibbles.
+/// `d`, `dmin`, 8 sub-scales and 8 sub-minimums, then 256 4-bit codes.
 #[inline]
-pub fn q4_k(block: &[u8], index: usize) -> Part {
-    with_factors(layer(block, 16, index, 4), block, index)
+pub fn q4_k(block: &[u8], index: usize) -> SubBlock {
+    with_sub_scales(bit_plane(block, 16, index, 4), block, index)
 }
 
-/// Scale, minimum scale, sixteen factors, 256 fifth bits, then 256 nibbles.
+/// `d`, `dmin`, 8 sub-scales and 8 sub-minimums, 256 high bits, then 256 low nibbles.
 #[inline]
-pub fn q5_k(block: &[u8], index: usize) -> Part {
-    with_factors(stack(layer(block, 48, index, 4), layer(block, 16, index, 1), 4), block, index)
+pub fn q5_k(block: &[u8], index: usize) -> SubBlock {
+    with_sub_scales(
+        join_bits(bit_plane(block, 48, index, 4), bit_plane(block, 16, index, 1), 4),
+        block,
+        index,
+    )
 }
 
-/// 256 nibbles, 256 pairs of high bits, sixteen signed factors, then the scale.
+/// 256 low nibbles, 256 high 2-bit fields, 16 signed 8-bit sub-scales, then `d`.
 #[inline(always)]
-pub fn q6_k(block: &[u8], index: usize) -> Part {
-    // In each four parts, the first and the third share their bytes.
-    let low = layer(block, index / 4 * 64, index % 2 * 2 + index % 4 / 2, 4);
-    let factors = [block[192 + 2 * index] as i8, block[193 + 2 * index] as i8];
-    Part::scaled(stack(low, layer(block, 128, index, 2), 4), factors)
+pub fn q6_k(block: &[u8], index: usize) -> SubBlock {
+    // In each four sub-blocks, the first and third share their bytes, as do the second and fourth.
+    let low = bit_plane(block, index / 4 * 64, index % 2 * 2 + index % 4 / 2, 4);
+    let sub_scales = [block[192 + 2 * index] as i8, block[193 + 2 * index] as i8];
+    SubBlock::scaled(join_bits(low, bit_plane(block, 128, index, 2), 4), sub_scales)
 }

@@ -1,4 +1,8 @@
-//! The one table of tensor types, and how each decodes.
+//! GGUF's tensor types (floats, the legacy quants, K-quants, I-quants and MXFP4), and how each is
+//! dequantised.
+//!
+//! Every quantised block unpacks to [`SubBlock`]s of 32 weights, in one of a few [`QuantShape`]s. So a new
+//! type needs a line in the table below and an unpacker, and a new kernel only if its shape is new.
 
 mod blocks;
 mod codebook;
@@ -10,8 +14,8 @@ mod shape;
 
 use half::{bf16, f16};
 
-pub use blocks::{Blocks, Format, Part};
-pub use shape::{PART, Quant, Scales, Shape};
+pub use blocks::{BlockFormat, Format, SubBlock};
+pub use shape::{Quant, QuantShape, SUB_BLOCK, ScaleKind};
 
 use crate::{Result, bail};
 
@@ -57,7 +61,7 @@ impl Float for BF16 {
 pub trait FormatVisitor {
     type Output;
     fn float<F: Float>(self) -> Self::Output;
-    fn quant<B: Blocks>(self) -> Self::Output;
+    fn quant<B: BlockFormat>(self) -> Self::Output;
 }
 
 /// Tells the float formats apart where their bit layout matters.
@@ -72,7 +76,7 @@ macro_rules! tensor_types {
     (
         floats { $($float:ident = $float_id:literal,)+ }
         quants {
-            $($quant:ident = $id:literal $name:literal $shape:ident, $bytes:literal, $part:expr
+            $($quant:ident = $id:literal $name:literal $shape:ident, $bytes:literal, $unpack:expr
                 $(, $field:ident: $value:expr)*;)+
         }
     ) => {
@@ -87,9 +91,9 @@ macro_rules! tensor_types {
         $(
             struct $quant;
 
-            impl Blocks for $quant {
+            impl BlockFormat for $quant {
                 const FORMAT: &Format =
-                    &Format { $($field: $value,)* ..Format::new(shape::$shape::SHAPE, $bytes, $part) };
+                    &Format { $($field: $value,)* ..Format::new(shape::$shape::SHAPE, $bytes, $unpack) };
                 type Quant = shape::$shape;
             }
         )+
@@ -104,7 +108,7 @@ macro_rules! tensor_types {
                 }
             }
 
-            /// How its blocks unpack, unless it is a float.
+            /// The block format of a quantised type, or `None` for a float.
             pub fn format(self) -> Option<&'static Format> {
                 match self {
                     $(Self::$float)|+ => None,
@@ -116,7 +120,7 @@ macro_rules! tensor_types {
             pub fn block(self) -> (usize, usize) {
                 match self {
                     $(Self::$float => (1, $float::BYTES),)+
-                    $(Self::$quant => (shape::$shape::SHAPE.parts() * PART, $bytes),)+
+                    $(Self::$quant => (shape::$shape::SHAPE.sub_blocks() * SUB_BLOCK, $bytes),)+
                 }
             }
 
@@ -137,26 +141,27 @@ tensor_types! {
         F16 = 1,
         BF16 = 30,
     }
-    // The number and the name, the shape, the bytes in a block, the unpacker, and what is unusual.
+    // Each line has the GGUF id and name, the shape, the bytes in a block, the unpacker, and any other
+    // `Format` fields.
     quants {
         Q4_0 = 2 "Q4_0" Plain4, 18, linear::nibbles::<2>;
         Q4_1 = 3 "Q4_1" Min4, 20, linear::nibbles::<4>;
         Q5_0 = 6 "Q5_0" Plain5, 22, linear::five_bits::<2>;
         Q5_1 = 7 "Q5_1" Min5, 24, linear::five_bits::<4>;
         Q8_0 = 8 "Q8_0" Plain8, 34, linear::q8_0;
-        Q2K = 10 "Q2_K" HalvesMin2, 84, linear::q2_k, scale_at: 80;
-        Q3K = 11 "Q3_K" Halves3, 110, linear::q3_k, scale_at: 108;
-        Q4K = 12 "Q4_K" BlockMin4, 144, linear::q4_k;
-        Q5K = 13 "Q5_K" BlockMin5, 176, linear::q5_k;
-        Q6K = 14 "Q6_K" Halves6, 210, linear::q6_k, scale_at: 208;
-        IQ2XXS = 16 "IQ2_XXS" HalvesTable3, 66, codebook::iq2_xxs, levels: codebook::IQ2_LEVELS, unit: 0.125;
-        IQ2XS = 17 "IQ2_XS" HalvesTable3, 74, codebook::iq2_xs, levels: codebook::IQ2_LEVELS, unit: 0.125;
-        IQ2S = 22 "IQ2_S" HalvesTable3, 82, codebook::iq2_s, levels: codebook::IQ2_LEVELS, unit: 0.125;
-        IQ3XXS = 18 "IQ3_XXS" BlockTable4, 98, codebook::iq3_xxs, levels: codebook::IQ3_XXS_LEVELS, unit: 0.25;
-        IQ3S = 21 "IQ3_S" BlockTable4, 110, codebook::iq3_s, levels: codebook::IQ3_S_LEVELS;
-        IQ4XS = 23 "IQ4_XS" BlockTable4, 136, codebook::iq4_xs, levels: codebook::IQ4_LEVELS;
+        Q2K = 10 "Q2_K" Group16Min2, 84, linear::q2_k, scale_at: 80;
+        Q3K = 11 "Q3_K" Group16Plain3, 110, linear::q3_k, scale_at: 108;
+        Q4K = 12 "Q4_K" SuperMin4, 144, linear::q4_k;
+        Q5K = 13 "Q5_K" SuperMin5, 176, linear::q5_k;
+        Q6K = 14 "Q6_K" Group16Plain6, 210, linear::q6_k, scale_at: 208;
+        IQ2XXS = 16 "IQ2_XXS" Group16Table3, 66, codebook::iq2_xxs, levels: codebook::IQ2_LEVELS, unit: 0.125;
+        IQ2XS = 17 "IQ2_XS" Group16Table3, 74, codebook::iq2_xs, levels: codebook::IQ2_LEVELS, unit: 0.125;
+        IQ2S = 22 "IQ2_S" Group16Table3, 82, codebook::iq2_s, levels: codebook::IQ2_LEVELS, unit: 0.125;
+        IQ3XXS = 18 "IQ3_XXS" SuperTable4, 98, codebook::iq3_xxs, levels: codebook::IQ3_XXS_LEVELS, unit: 0.25;
+        IQ3S = 21 "IQ3_S" SuperTable4, 110, codebook::iq3_s, levels: codebook::IQ3_S_LEVELS;
+        IQ4XS = 23 "IQ4_XS" SuperTable4, 136, codebook::iq4_xs, levels: codebook::IQ4_LEVELS;
         IQ4NL = 20 "IQ4_NL" Table4, 18, linear::nibbles::<2>, levels: codebook::IQ4_LEVELS;
-        MXFP4 = 39 "MXFP4" BrainTable4, 17, linear::nibbles::<1>, levels: codebook::MXFP4_LEVELS;
+        MXFP4 = 39 "MXFP4" Bf16Table4, 17, linear::nibbles::<1>, levels: codebook::MXFP4_LEVELS;
     }
 }
 
@@ -185,13 +190,14 @@ impl TensorType {
         weights / per_block * bytes
     }
 
-    /// The most that they take once repacked, apart from padding. The IQ2 types grow by up to three quarters.
+    /// The most memory that `weights` values take once a back end has repacked them, apart from padding. The
+    /// IQ2 types grow by up to three quarters.
     pub fn loaded_bytes(self, weights: usize) -> usize {
         let (per_block, bytes) = self.block();
         weights / per_block * self.format().map_or(bytes, |format| format.shape.loaded_bytes())
     }
 
-    /// Decodes whole blocks. This defines the value of every weight.
+    /// Dequantises whole blocks. This defines the value of every weight.
     pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
         struct Decode<'a>(&'a [u8], &'a mut [f32]);
         impl FormatVisitor for Decode<'_> {
@@ -201,7 +207,7 @@ impl TensorType {
                     *value = F::decode(bytes);
                 }
             }
-            fn quant<B: Blocks>(self) {
+            fn quant<B: BlockFormat>(self) {
                 B::FORMAT.decode(self.0, self.1);
             }
         }

@@ -1,107 +1,114 @@
-//! The few shapes that the block formats unpack to. Kernels and shaders know shapes, and not formats.
+//! The few shapes that the quantised formats unpack to. Kernels and shaders are specialised by shape, and not
+//! by format.
 
-/// Weights in a [`Part`](super::Part).
-pub const PART: usize = 32;
+/// The weights in a [`SubBlock`](super::SubBlock).
+pub const SUB_BLOCK: usize = 32;
 
-/// Where a part's scale, and its minimum if it has one, come from.
+/// Where a sub-block's scale, and its minimum if it has one, come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scales {
-    /// Each part has its own, in f16.
-    Half,
-    /// Each part has its own, in bf16.
-    Brain,
-    /// Eight parts share them, and each multiplies them by small integers.
-    Factors,
+pub enum ScaleKind {
+    /// Each block is one sub-block, with its own f16.
+    F16,
+    /// Each block is one sub-block, with its own bf16.
+    BF16,
+    /// Eight sub-blocks share those of a super-block, and multiply them by small integer sub-scales, as in
+    /// the K-quants.
+    SubScales,
 }
 
+/// What a kernel needs to know of a quantised format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    /// The width of a code.
+pub struct QuantShape {
+    /// The bits in a code: the quantised integer that is stored for each weight.
     pub bits: usize,
-    /// The width of the value that a code stands for. If it is greater, the format's table gives the value.
-    pub width: usize,
-    /// Weights that share a scale: a part, or half of one.
-    pub group: usize,
+    /// The bits in the value that a code stands for. If this is above `bits`, the format's lookup table maps
+    /// codes to values.
+    pub value_bits: usize,
+    /// The weights that share a scale: 32 or 16.
+    pub group_size: usize,
     pub has_min: bool,
-    pub scales: Scales,
+    pub scales: ScaleKind,
 }
 
-impl Shape {
-    pub const fn has_factors(self) -> bool {
-        matches!(self.scales, Scales::Factors)
+impl QuantShape {
+    pub const fn has_sub_scales(self) -> bool {
+        matches!(self.scales, ScaleKind::SubScales)
     }
 
     pub const fn has_table(self) -> bool {
-        self.width > self.bits
+        self.value_bits > self.bits
     }
 
-    /// Parts in a block.
-    pub const fn parts(self) -> usize {
-        if self.has_factors() { 8 } else { 1 }
+    /// The sub-blocks in a block.
+    pub const fn sub_blocks(self) -> usize {
+        if self.has_sub_scales() { 8 } else { 1 }
     }
 
-    /// Groups in a part.
+    /// The groups in a sub-block.
     pub const fn groups(self) -> usize {
-        PART / self.group
+        SUB_BLOCK / self.group_size
     }
 
-    /// Whether each half of a part has a minimum. Its four factors are then no wider than four bits.
-    pub const fn splits_min(self) -> bool {
+    /// Whether each half of a sub-block has its own minimum. Its two sub-scales and two sub-minimums then
+    /// have at most four bits each.
+    pub const fn has_min_per_half(self) -> bool {
         self.has_min && self.groups() > 1
     }
 
-    /// The most that a back end takes for a block: its codes, and its scales or two bytes of factors a part.
+    /// The most memory that a repacked block takes: its codes, its scales, and in a super-block two bytes of
+    /// sub-scales for each sub-block.
     pub const fn loaded_bytes(self) -> usize {
         let scales = 1 + self.has_min as usize;
-        if self.has_factors() {
-            self.parts() * (4 * self.bits + 2) + 4 * scales
+        if self.has_sub_scales() {
+            self.sub_blocks() * (4 * self.bits + 2) + 4 * scales
         } else {
             4 * self.bits + 2 * scales
         }
     }
 
-    /// Values are unsigned, and this one stands for zero.
+    /// The zero point: values are unsigned, and this one stands for zero.
     pub const fn offset(self) -> u32 {
-        if self.has_min { 0 } else { 1 << (self.width - 1) }
+        if self.has_min { 0 } else { 1 << (self.value_bits - 1) }
     }
 }
 
-/// A [`Shape`] as a type, for generic code.
+/// A [`QuantShape`] as a type, for generic code.
 pub trait Quant: 'static {
-    const SHAPE: Shape;
-    /// A shape with the same groups and minima, and values at least as wide. Once unpacked, the two are
-    /// multiplied by one kernel.
-    type Like: Quant;
+    const SHAPE: QuantShape;
+    /// A shape with the same group size and minimums, and values at least as wide. Once unpacked, the two
+    /// share a matmul kernel.
+    type Unpacked: Quant;
 }
 
 macro_rules! shapes {
-    ($($name:ident like $like:ident: $bits:literal to $width:literal, $group:literal, $has_min:literal, $scales:ident;)+) => {$(
+    ($($name:ident like $like:ident: $bits:literal to $value_bits:literal, $group_size:literal, $has_min:literal, $scales:ident;)+) => {$(
         pub struct $name;
 
         impl Quant for $name {
-            const SHAPE: Shape =
-                Shape { bits: $bits, width: $width, group: $group, has_min: $has_min, scales: Scales::$scales };
-            type Like = $like;
+            const SHAPE: QuantShape =
+                QuantShape { bits: $bits, value_bits: $value_bits, group_size: $group_size, has_min: $has_min, scales: ScaleKind::$scales };
+            type Unpacked = $like;
         }
 
-        const _: () = assert!($like::SHAPE.width >= $width && $like::SHAPE.group == $group && $like::SHAPE.has_min == $has_min);
+        const _: () = assert!($like::SHAPE.value_bits >= $value_bits && $like::SHAPE.group_size == $group_size && $like::SHAPE.has_min == $has_min);
     )+};
 }
 
-// The widths of codes and of values, the group, whether there is a minimum, and the scales.
+// Each line has the `Unpacked` shape, the bits of codes and of values, the group size, whether there is a
+// minimum, and the kind of scale.
 shapes! {
-    Plain4 like Plain4: 4 to 4, 32, false, Half;
-    Plain5 like Plain5: 5 to 5, 32, false, Half;
-    Plain8 like Plain8: 8 to 8, 32, false, Half;
-    Min4 like Min4: 4 to 4, 32, true, Half;
-    Min5 like Min5: 5 to 5, 32, true, Half;
-    Table4 like Plain8: 4 to 8, 32, false, Half;
-    BrainTable4 like Plain5: 4 to 5, 32, false, Brain;
-    BlockMin4 like Min4: 4 to 4, 32, true, Factors;
-    BlockMin5 like Min5: 5 to 5, 32, true, Factors;
-    BlockTable4 like Plain8: 4 to 8, 32, false, Factors;
-    HalvesMin2 like HalvesMin2: 2 to 2, 16, true, Factors;
-    Halves3 like Halves6: 3 to 3, 16, false, Factors;
-    Halves6 like Halves6: 6 to 6, 16, false, Factors;
-    HalvesTable3 like HalvesTable3: 3 to 7, 16, false, Factors;
+    Plain4 like Plain4: 4 to 4, 32, false, F16;
+    Plain5 like Plain5: 5 to 5, 32, false, F16;
+    Plain8 like Plain8: 8 to 8, 32, false, F16;
+    Min4 like Min4: 4 to 4, 32, true, F16;
+    Min5 like Min5: 5 to 5, 32, true, F16;
+    Table4 like Plain8: 4 to 8, 32, false, F16;
+    Bf16Table4 like Plain5: 4 to 5, 32, false, BF16;
+    SuperMin4 like Min4: 4 to 4, 32, true, SubScales;
+    SuperMin5 like Min5: 5 to 5, 32, true, SubScales;
+    SuperTable4 like Plain8: 4 to 8, 32, false, SubScales;
+    Group16Min2 like Group16Min2: 2 to 2, 16, true, SubScales;
+    Group16Plain3 like Group16Plain6: 3 to 3, 16, false, SubScales;
+    Group16Plain6 like Group16Plain6: 6 to 6, 16, false, SubScales;
+    Group16Table3 like Group16Table3: 3 to 7, 16, false, SubScales;
 }

@@ -1,23 +1,23 @@
-//! One reply in the making: logits go in, tokens and text come out.
+//! The generation of one reply: sampling, constrained decoding, log-probabilities and stop conditions. Logits
+//! go in, and tokens and text come out.
 
-mod random;
 mod sampler;
 mod text;
 
 use alloc::{boxed::Box, string::String, vec::Vec};
 
-pub use random::Random;
-pub use sampler::{Choice, Sampler, Sampling, TokenLogprobs, log_normaliser, most_likely};
+pub use sampler::{Sampler, SamplerConfig, TokenLogprobs, log_sum_exp, top_k_logits};
 pub use text::TextStream;
 
-use crate::{Result, Token, ensure, tokenizer::Tokenizer};
+use crate::{Result, Token, batch::SamplingParams, ensure, tokenizer::Tokenizer};
 
-/// A constraint is asked about at most this many tokens one by one, in place of a mask.
+/// The largest top-k for which tokens are checked against a constraint one by one, without computing its
+/// mask.
 const MAX_CHECKED_TOKENS: usize = 64;
 
 #[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub sampling: Sampling,
+pub struct GenerationConfig {
+    pub sampling: SamplerConfig,
     /// Without it, the reply may fill the context.
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
@@ -27,7 +27,7 @@ pub struct Settings {
     pub logprobs: Option<usize>,
 }
 
-/// Keeps a reply inside a grammar.
+/// Constrained decoding: keeps a reply inside a grammar.
 pub trait Constraint {
     fn allows(&mut self, token: Token) -> Result<bool>;
     /// A bit for each token that may come next, from the lowest bit of the first word.
@@ -44,18 +44,20 @@ pub enum FinishReason {
     Length,
 }
 
+/// The state of one reply.
 pub struct Generation {
     sampler: Sampler,
     stream: TextStream,
     max_tokens: usize,
-    alternatives: Option<usize>,
+    top_logprobs: Option<usize>,
     /// Whether to drop the space that SentencePiece puts before a text's first word.
     strips_space: bool,
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Set while the constraint allows nearly every token. Asking about a few is then quicker than a mask.
-    pub is_free: bool,
-    /// The control tokens whose text is part of the reply.
-    pub markers: Vec<Token>,
+    /// Set while the constraint allows nearly every token. Checking the top-k tokens is then quicker than
+    /// computing a mask.
+    pub is_permissive: bool,
+    /// The control tokens whose text appears in the reply. Other control tokens are hidden.
+    pub visible_control_tokens: Vec<Token>,
     pub text: String,
     pub tokens: Vec<Token>,
     pub logprobs: Option<Vec<TokenLogprobs>>,
@@ -64,7 +66,7 @@ pub struct Generation {
 impl Generation {
     /// `room` is how many tokens the context has left. A reply that `continues` its prompt keeps a leading space.
     pub fn new(
-        settings: Settings,
+        settings: GenerationConfig,
         tokenizer: &Tokenizer,
         prompt: &[Token],
         room: usize,
@@ -78,42 +80,46 @@ impl Generation {
             sampler: Sampler::new(sampling, prompt),
             stream: TextStream::new(settings.stop),
             max_tokens: settings.max_tokens.unwrap_or(room).min(room),
-            alternatives: settings.logprobs,
+            top_logprobs: settings.logprobs,
             strips_space: !continues && tokenizer.adds_space_prefix(),
             constraint: None,
-            is_free: false,
-            markers: Vec::new(),
+            is_permissive: false,
+            visible_control_tokens: Vec::new(),
             text: String::new(),
             tokens: Vec::new(),
             logprobs: settings.logprobs.map(|_| Vec::new()),
         }
     }
 
-    /// How a back end may choose the token after `ahead` more, if there is to be one and it needs no logits here.
-    pub fn choice(&self, tokenizer: &Tokenizer, ahead: usize) -> Option<Choice> {
-        let suits = self.alternatives.is_none() && self.constraint.is_none() && ahead < self.tokens_left();
-        self.sampler.choice(tokenizer.len(), ahead).filter(|_| suits)
+    /// The parameters with which a back end can sample the token that comes `ahead` tokens after the next.
+    /// Returns `None` if the reply ends before then, or if the logits are needed here.
+    pub fn sampling_params(&self, tokenizer: &Tokenizer, ahead: usize) -> Option<SamplingParams> {
+        let is_supported =
+            self.top_logprobs.is_none() && self.constraint.is_none() && ahead < self.tokens_left();
+        self.sampler.sampling_params(tokenizer.len(), ahead).filter(|_| is_supported)
     }
 
     pub fn tokens_left(&self) -> usize {
         self.max_tokens - self.tokens.len()
     }
 
-    /// What another model's logits make of the token after `ahead` more, and how sure they are. It takes the same
-    /// random number as that token will, so models that agree give the same token.
-    pub fn guess(&self, logits: &mut [f32], ahead: usize) -> Option<(Token, f32)> {
-        self.sampler.penalise(logits);
-        let (token, rivals) = (self.sampler.pick(logits, ahead), most_likely(logits, 8));
+    /// Speculative decoding: samples from a draft model's logits the token that comes `ahead` tokens after
+    /// the next, and returns it with its probability among the top 8. It uses the random number that the
+    /// target model will use at that position, so models that agree give the same token.
+    pub fn sample_draft_token(&self, logits: &mut [f32], ahead: usize) -> Option<(Token, f32)> {
+        self.sampler.apply_penalties(logits);
+        let token = self.sampler.sample_penalised(logits, ahead);
+        let top = top_k_logits(logits, 8);
         let chosen = logits.get(token as usize)?;
-        Some((token, rivals.iter().map(|rival| libm::expf(rival.1 - chosen)).sum::<f32>().recip()))
+        Some((token, top.iter().map(|entry| libm::expf(entry.1 - chosen)).sum::<f32>().recip()))
     }
 
-    fn choose(&mut self, logits: &mut [f32]) -> Result<Token> {
-        let Some(constraint) = &mut self.constraint else { return Ok(self.sampler.choose(logits)) };
-        self.sampler.penalise(logits);
-        // The mask comes before top-k and top-p, so it can be skipped only if it bans none of the top k. To draw first,
-        // and again after a rejection, would give another distribution.
-        let top_k = self.is_free.then(|| self.sampler.top_k(logits, MAX_CHECKED_TOKENS)).flatten();
+    fn sample(&mut self, logits: &mut [f32]) -> Result<Token> {
+        let Some(constraint) = &mut self.constraint else { return Ok(self.sampler.sample(logits)) };
+        self.sampler.apply_penalties(logits);
+        // The mask applies before top-k and top-p, so it can be skipped only if it bans none of the top-k
+        // tokens. Sampling first, and again after a rejection, would give a different distribution.
+        let top_k = self.is_permissive.then(|| self.sampler.top_k(logits, MAX_CHECKED_TOKENS)).flatten();
         let mut needs_mask = top_k.is_none();
         for (token, _) in top_k.into_iter().flatten() {
             needs_mask = needs_mask || !constraint.allows(token)?;
@@ -130,9 +136,9 @@ impl Generation {
                 }
             }
         }
-        let token = self.sampler.pick(logits, 0);
+        let token = self.sampler.sample_penalised(logits, 0);
         ensure!(
-            token != Choice::NO_CANDIDATE,
+            token != SamplingParams::NO_CANDIDATE,
             Schema,
             "logitBias or the vocabulary leaves no token that fits"
         );
@@ -142,14 +148,14 @@ impl Generation {
     /// Samples a token, and [accepts](Self::accept) it.
     pub fn advance(&mut self, logits: &mut [f32], tokenizer: &Tokenizer) -> Result<Option<FinishReason>> {
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-            return self.accept(Choice::NOT_FINITE, tokenizer);
+            return self.accept(SamplingParams::NOT_FINITE, tokenizer);
         }
         // Some models pad their output past the vocabulary.
         let logits = &mut logits[..tokenizer.len()];
-        let unbiased = self.alternatives.map(|count| (logits.to_vec(), count));
-        let token = self.choose(logits)?;
+        let raw_logits = self.top_logprobs.map(|count| (logits.to_vec(), count));
+        let token = self.sample(logits)?;
         let finish = self.accept(token, tokenizer)?;
-        if let (Some(all), Some((logits, count))) = (&mut self.logprobs, unbiased)
+        if let (Some(all), Some((logits, count))) = (&mut self.logprobs, raw_logits)
             && all.len() < self.tokens.len()
         {
             all.push(TokenLogprobs::new(&logits, token, count));
@@ -157,10 +163,11 @@ impl Generation {
         Ok(finish)
     }
 
-    /// Unless the reply has finished, the last of `tokens` is then the one to compute next.
+    /// Appends a sampled token, and checks the stop conditions. Unless the reply has finished, the last of
+    /// `tokens` is then the one to compute next.
     pub fn accept(&mut self, token: Token, tokenizer: &Tokenizer) -> Result<Option<FinishReason>> {
         ensure!(
-            token != Choice::NO_CANDIDATE,
+            token != SamplingParams::NO_CANDIDATE,
             InvalidArgument,
             "logitBias and ignoreEos leave no token to choose"
         );
@@ -169,12 +176,12 @@ impl Generation {
             CorruptModel,
             "the model's output is not finite, so its weights are damaged; download it again"
         );
-        self.sampler.record(token);
+        self.sampler.accept(token);
         let finish = if tokenizer.end_tokens().contains(&token) {
             Some(FinishReason::End)
         } else {
             self.tokens.push(token);
-            let is_hidden = tokenizer.is_control(token) && !self.markers.contains(&token);
+            let is_hidden = tokenizer.is_control(token) && !self.visible_control_tokens.contains(&token);
             let mut piece = if is_hidden { &[] } else { tokenizer.piece(token) };
             if self.strips_space && self.tokens.len() == 1 {
                 piece = piece.strip_prefix(b" ").unwrap_or(piece);

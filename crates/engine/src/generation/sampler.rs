@@ -1,12 +1,12 @@
-//! Chooses a token from logits: bias, penalties, temperature, top-k, top-p, then min-p.
+//! Samples a token from logits. The steps are logit bias, penalties, temperature, top-k, top-p (nucleus
+//! sampling), and then min-p.
 
 use alloc::{collections::BTreeMap, vec::Vec};
 
-use super::Random;
-use crate::Token;
+use crate::{Token, batch::SamplingParams, random::Random};
 
 #[derive(Clone, Debug)]
-pub struct Sampling {
+pub struct SamplerConfig {
     /// 0 is greedy.
     pub temperature: f32,
     /// 0 keeps every token.
@@ -22,7 +22,7 @@ pub struct Sampling {
     pub seed: u64,
 }
 
-impl Default for Sampling {
+impl Default for SamplerConfig {
     fn default() -> Self {
         Self {
             temperature: 0.7,
@@ -39,33 +39,8 @@ impl Default for Sampling {
     }
 }
 
-/// One draw of a [`Sampler`] that has no penalties, for a back end to make where the logits are.
-#[derive(Clone, Debug)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct Choice {
-    /// Later logits are padding.
-    pub vocabulary: usize,
-    pub bias: Vec<(Token, f32)>,
-    /// How many of the best tokens take part.
-    pub candidates: usize,
-    pub temperature: f32,
-    pub top_p: f32,
-    pub min_p: f32,
-    /// The random number, from 0 to 1.
-    pub point: f32,
-}
-
-impl Choice {
-    pub const MAX_BIASES: usize = 32;
-    pub const MAX_CANDIDATES: usize = 64;
-    /// Given in place of a token if any logit is not finite.
-    pub const NOT_FINITE: Token = Token::MAX;
-    /// Given if every token is banned.
-    pub const NO_CANDIDATE: Token = Token::MAX - 1;
-}
-
 pub struct Sampler {
-    sampling: Sampling,
+    config: SamplerConfig,
     random: Random,
     recent: Vec<Token>,
     /// How often each token is in the reply.
@@ -73,77 +48,85 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(sampling: Sampling, prompt: &[Token]) -> Self {
-        let recent = prompt[prompt.len().saturating_sub(sampling.repeat_window)..].to_vec();
-        Self { random: Random::new(sampling.seed), sampling, recent, counts: BTreeMap::new() }
+    pub fn new(config: SamplerConfig, prompt: &[Token]) -> Self {
+        let recent = prompt[prompt.len().saturating_sub(config.repeat_window)..].to_vec();
+        Self { random: Random::new(config.seed), config, recent, counts: BTreeMap::new() }
     }
 
-    fn candidates(&self, vocabulary: usize) -> usize {
-        match self.sampling.top_k {
-            _ if self.sampling.temperature == 0.0 => 1,
-            0 => vocabulary,
+    fn candidate_count(&self, vocab_size: usize) -> usize {
+        match self.config.top_k {
+            _ if self.config.temperature == 0.0 => 1,
+            0 => vocab_size,
             top_k => top_k,
         }
     }
 
-    /// Gives a token or [`Choice::NO_CANDIDATE`]. It changes `logits`, which must be finite.
-    pub fn choose(&self, logits: &mut [f32]) -> Token {
-        self.penalise(logits);
-        self.pick(logits, 0)
+    /// Returns a token, or [`SamplingParams::NO_CANDIDATE`]. It modifies `logits`, which must be finite.
+    pub fn sample(&self, logits: &mut [f32]) -> Token {
+        self.apply_penalties(logits);
+        self.sample_penalised(logits, 0)
     }
 
-    /// The tokens that top-k leaves of penalised logits, unless there are more than `most`.
-    pub(super) fn top_k(&self, logits: &[f32], most: usize) -> Option<Vec<(Token, f32)>> {
-        let count = self.candidates(logits.len());
-        (count <= most).then(|| most_likely(logits, count))
+    /// The top-k of penalised logits, or `None` if k is above `limit`.
+    pub(super) fn top_k(&self, logits: &[f32], limit: usize) -> Option<Vec<(Token, f32)>> {
+        let count = self.candidate_count(logits.len());
+        (count <= limit).then(|| top_k_logits(logits, count))
     }
 
-    /// Draws from penalised logits, with the random number of the token after `ahead` more.
-    pub(super) fn pick(&self, logits: &[f32], ahead: usize) -> Token {
-        let candidates = most_likely(logits, self.candidates(logits.len()));
+    /// Samples from penalised logits, with the random number of the token that comes `ahead` tokens after the
+    /// next.
+    pub(super) fn sample_penalised(&self, logits: &[f32], ahead: usize) -> Token {
+        let candidates = top_k_logits(logits, self.candidate_count(logits.len()));
         match candidates[..] {
-            [] => Choice::NO_CANDIDATE,
+            [] => SamplingParams::NO_CANDIDATE,
             [(only, _)] => only,
             _ => self.draw(candidates, ahead),
         }
     }
 
-    /// What `choose` will do after `ahead` more tokens, unless that depends on them or is too much for a back end.
-    pub fn choice(&self, vocabulary: usize, ahead: usize) -> Option<Choice> {
-        let Sampling { temperature, top_p, min_p, ref logit_bias, .. } = self.sampling;
-        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
-        let candidates = self.candidates(vocabulary);
-        let suits = [repeat_penalty, presence_penalty, frequency_penalty] == [1.0, 0.0, 0.0]
-            && candidates <= Choice::MAX_CANDIDATES
-            && logit_bias.len() <= Choice::MAX_BIASES;
-        suits.then(|| {
-            let point = self.point(ahead) as f32;
-            Choice { vocabulary, bias: logit_bias.clone(), candidates, temperature, top_p, min_p, point }
+    /// The parameters of the token that comes `ahead` tokens after the next. Returns `None` if penalties make
+    /// it depend on the tokens between, or if top-k or the logit bias is too large for a back end.
+    pub fn sampling_params(&self, vocab_size: usize, ahead: usize) -> Option<SamplingParams> {
+        let SamplerConfig { temperature, top_p, min_p, ref logit_bias, .. } = self.config;
+        let SamplerConfig { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.config;
+        let top_k = self.candidate_count(vocab_size);
+        let is_supported = [repeat_penalty, presence_penalty, frequency_penalty] == [1.0, 0.0, 0.0]
+            && top_k <= SamplingParams::MAX_TOP_K
+            && logit_bias.len() <= SamplingParams::MAX_BIASES;
+        is_supported.then(|| SamplingParams {
+            vocab_size,
+            logit_bias: logit_bias.clone(),
+            top_k,
+            temperature,
+            top_p,
+            min_p,
+            uniform_draw: self.uniform_draw(ahead) as f32,
         })
     }
 
-    /// Moves on past a token, wherever it was chosen.
-    pub fn record(&mut self, token: Token) {
-        self.random.bits();
+    /// Records a token for the penalties and advances the random numbers, whether it was sampled here or on a
+    /// back end.
+    pub fn accept(&mut self, token: Token) {
+        self.random.next_u64();
         self.recent.push(token);
-        if self.recent.len() > self.sampling.repeat_window {
+        if self.recent.len() > self.config.repeat_window {
             self.recent.remove(0);
         }
         *self.counts.entry(token).or_default() += 1;
     }
 
-    fn point(&self, ahead: usize) -> f64 {
+    fn uniform_draw(&self, ahead: usize) -> f64 {
         let mut random = self.random.clone();
-        (0..=ahead).fold(0.0, |_, _| random.unit())
+        (0..=ahead).fold(0.0, |_, _| random.uniform())
     }
 
-    pub(super) fn penalise(&self, logits: &mut [f32]) {
-        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
-        // A draft may lack a few of the tokens.
+    pub(super) fn apply_penalties(&self, logits: &mut [f32]) {
+        let SamplerConfig { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.config;
+        // A draft model's vocabulary may lack a few of the tokens.
         let mut change = |token: Token, rule: &dyn Fn(f32) -> f32| {
             logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = rule(*logit))
         };
-        for &(token, bias) in &self.sampling.logit_bias {
+        for &(token, bias) in &self.config.logit_bias {
             change(token, &|logit| logit + bias);
         }
         if repeat_penalty != 1.0 {
@@ -163,31 +146,32 @@ impl Sampler {
         }
     }
 
-    /// Draws from candidates that are in order, best first.
+    /// Applies temperature, top-p and min-p to candidates that are sorted best first, and draws one.
     fn draw(&self, mut candidates: Vec<(Token, f32)>, ahead: usize) -> Token {
-        let Sampling { temperature, top_p, min_p, .. } = self.sampling;
-        let (best, highest) = candidates[0];
+        let SamplerConfig { temperature, top_p, min_p, .. } = self.config;
+        let (best, max_logit) = candidates[0];
         let mut total = 0.0;
         for (_, score) in &mut candidates {
-            *score = libm::expf((*score - highest) / temperature);
+            *score = libm::expf((*score - max_logit) / temperature);
             total += f64::from(*score);
         }
-        let (mut kept, mut mass) = (1, 1.0);
+        let mut kept = 1;
+        let mut mass = 1.0;
         while kept < candidates.len() && mass < f64::from(top_p) * total && candidates[kept].1 >= min_p {
             mass += f64::from(candidates[kept].1);
             kept += 1;
         }
-        let mut point = self.point(ahead) * mass;
+        let mut remaining = self.uniform_draw(ahead) * mass;
         let chosen = candidates[..kept].iter().find(|(_, weight)| {
-            point -= f64::from(*weight);
-            point < 0.0
+            remaining -= f64::from(*weight);
+            remaining < 0.0
         });
         chosen.map_or(best, |&(token, _)| token)
     }
 }
 
-/// The `count` highest logits above −∞, best first. Of equals, the lower token comes first.
-pub fn most_likely(logits: &[f32], count: usize) -> Vec<(Token, f32)> {
+/// Top-k: the `count` highest logits above −∞, best first. Ties go to the lower token id.
+pub fn top_k_logits(logits: &[f32], count: usize) -> Vec<(Token, f32)> {
     const STRIDE: usize = 32;
     let keep_best = |found: &mut Vec<(Token, f32)>| {
         found.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
@@ -210,11 +194,11 @@ pub fn most_likely(logits: &[f32], count: usize) -> Vec<(Token, f32)> {
     found
 }
 
-/// What to subtract from a logit to get its log-probability.
-pub fn log_normaliser(logits: &[f32]) -> f32 {
-    let highest = logits.iter().copied().fold(f32::MIN, f32::max);
-    let total: f64 = logits.iter().map(|logit| f64::from(libm::expf(logit - highest))).sum();
-    highest + libm::log(total) as f32
+/// `log Σ exp(logit)`. Subtracting it from a logit gives the log-probability.
+pub fn log_sum_exp(logits: &[f32]) -> f32 {
+    let max_logit = logits.iter().copied().fold(f32::MIN, f32::max);
+    let total: f64 = logits.iter().map(|logit| f64::from(libm::expf(logit - max_logit))).sum();
+    max_logit + libm::log(total) as f32
 }
 
 /// Log-probabilities as the model gave them, before any sampling option.
@@ -226,9 +210,9 @@ pub struct TokenLogprobs {
 }
 
 impl TokenLogprobs {
-    pub fn new(logits: &[f32], token: Token, alternatives: usize) -> Self {
-        let normaliser = log_normaliser(logits);
-        let mut top = most_likely(logits, alternatives);
+    pub fn new(logits: &[f32], token: Token, top_logprobs: usize) -> Self {
+        let normaliser = log_sum_exp(logits);
+        let mut top = top_k_logits(logits, top_logprobs);
         top.iter_mut().for_each(|(_, logit)| *logit -= normaliser);
         Self { token, logprob: logits[token as usize] - normaliser, top }
     }

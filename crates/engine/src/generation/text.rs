@@ -1,4 +1,5 @@
-//! Turns token bytes into text that is safe to show: whole characters, and nothing of a stop string.
+//! Streaming detokenization: turns token bytes into text that is safe to show, with only whole UTF-8
+//! characters and no part of a stop string.
 
 use alloc::{string::String, vec::Vec};
 

@@ -1,3 +1,5 @@
+//! GGUF metadata: typed values and arrays, and checked access to them by key.
+
 use alloc::{collections::BTreeMap, string::String, vec::Vec};
 
 use crate::{Result, error};

@@ -24,7 +24,7 @@ pub struct Header {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {
     pub name: String,
-    /// The length of a row comes first.
+    /// In GGUF's order, innermost first: a matrix is `[columns, rows]`.
     pub shape: Vec<u64>,
     pub kind: TensorType,
     pub shard: usize,

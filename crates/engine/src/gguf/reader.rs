@@ -1,4 +1,5 @@
-//! Reads a header from pieces of any size, trusting no count in it.
+//! An incremental parser of GGUF headers. It takes pieces of any size, and checks every count before
+//! allocating for it.
 
 use alloc::{string::String, vec::Vec};
 use core::{mem, ops::Range};
@@ -189,7 +190,8 @@ impl<'a> Cursor<'a> {
         check_magic(self.rest)?;
         self.take(4)?;
         check_version(self.u32()?)?;
-        let (tensors, keys) = (self.u64()?, self.u64()?);
+        let tensors = self.u64()?;
+        let keys = self.u64()?;
         if tensors > MAX_TENSORS || keys > MAX_KEYS {
             let error =
                 error!(CorruptModel, "the header claims {tensors} tensors and {keys} keys; it is damaged");
@@ -213,7 +215,8 @@ impl<'a> Cursor<'a> {
     }
 
     fn array(&mut self) -> Parsed<Array> {
-        let (kind, count) = (self.value_type()?, self.u64()?);
+        let kind = self.value_type()?;
+        let count = self.u64()?;
         self.check_room(count, kind.min_bytes())?;
         let mut array = Array { kind, bytes: Vec::new(), ends: Vec::new() };
         match kind {

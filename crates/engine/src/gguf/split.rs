@@ -1,18 +1,19 @@
-//! Models stored as several files.
+//! Sharded models: those split across several GGUF files, as by llama.cpp's `gguf-split`.
 
 use alloc::{format, string::String, vec, vec::Vec};
 
 use super::{Header, TensorInfo};
 use crate::{Result, ensure};
 
-/// Given the name or path of any shard (`name-00002-of-00003.gguf`), those of all, in order.
-/// Any other name stands for itself.
+/// Given the name or path of any shard (`name-00002-of-00003.gguf`), returns those of all the shards, in
+/// order. Any other name is returned alone.
 pub fn shard_names(name: &str) -> Vec<String> {
     let siblings = || {
         let (stem, extension) = name.rsplit_once('.').filter(|(_, end)| end.eq_ignore_ascii_case("gguf"))?;
         let (numbered, count) = stem.rsplit_once("-of-")?;
         let (base, number) = numbered.rsplit_once('-')?;
-        let (number, count) = (five_digits(number)?, five_digits(count)?);
+        let number = five_digits(number)?;
+        let count = five_digits(count)?;
         let shard = |number| format!("{base}-{number:05}-of-{count:05}.{extension}");
         (1..=count).contains(&number).then(|| (1..=count).map(shard).collect())
     };

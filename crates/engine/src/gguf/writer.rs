@@ -1,3 +1,5 @@
+//! Writes a GGUF header.
+
 use alloc::vec::Vec;
 
 use super::{Header, Value, ValueType};

@@ -1,4 +1,5 @@
-//! The one forward pass, as a flat list of operations. Only the number of rows varies between steps.
+//! The compute graph of the forward pass, as a flat list of operations. It is built once, and only the number
+//! of rows varies between steps.
 
 mod builder;
 mod op;
@@ -6,16 +7,16 @@ mod op;
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 
-pub use op::{Index, Op};
+pub use op::{EmbedIndex, Op};
 
 use crate::{
-    cache::CacheType,
-    pages::{CacheNeeds, PAGE_TOKENS},
-    spec::{CacheShape, ModelSpec, Reach},
+    kv_type::KvCacheType,
+    spec::{KvCacheShape, ModelSpec},
     weights::Weight,
 };
 
-/// An index into [`Plan::buffers`]: a matrix of f32 with a row for each row of the batch.
+/// An index into [`Plan::buffers`]. A buffer holds f32 activations: `[rows, width]`, with a row for each
+/// token of the batch.
 pub type BufferId = usize;
 
 #[derive(Clone, Debug, Default)]
@@ -24,19 +25,22 @@ pub struct Plan {
     pub ops: Vec<Op>,
     /// The width of each buffer.
     pub buffers: Vec<usize>,
-    /// One that no operation uses has no rows, and is not loaded.
+    /// All of the model's weights. Those that this plan does not use have `rows` set to 0, so that they are
+    /// not loaded.
     pub weights: Vec<Weight>,
-    pub caches: Vec<CacheShape>,
-    pub cache_type: CacheType,
-    /// The floats in each convolution's or recurrence's state.
+    /// One for each layer that stores keys and values.
+    pub kv_caches: Vec<KvCacheShape>,
+    pub cache_type: KvCacheType,
+    /// The size of each convolution's or recurrence's state, in floats per sequence.
     pub states: Vec<usize>,
-    /// The buffers that are still needed at [`Op::KeepOutputRows`].
-    pub kept: Vec<BufferId>,
-    /// What a plan that ends early gives to the next one's [`Op::Receive`].
-    pub handover: Vec<BufferId>,
-    /// For an embedding model, the last layer's output.
+    /// The buffers that are still live at [`Op::KeepOutputRows`].
+    pub kept_buffers: Vec<BufferId>,
+    /// When a model is split between back ends, the buffers that the first plan passes to the second's
+    /// [`Op::Receive`].
+    pub split_outputs: Vec<BufferId>,
+    /// The output buffer: the logits, or an embedding model's final hidden states.
     pub logits: BufferId,
-    /// Whether every row of a sequence is pooled.
+    /// Whether pooling needs an output for every row of a sequence, and not only for the last.
     pub pools_rows: bool,
 }
 
@@ -45,11 +49,13 @@ impl Plan {
         Self::of_layers(spec, 0..spec.layers.len())
     }
 
-    /// A part of the forward pass, which starts where the spec [can be cut](ModelSpec::can_cut_at).
+    /// The plan for a range of layers, which must start where the spec [can be
+    /// split](ModelSpec::can_split_at).
     pub fn of_layers(spec: &ModelSpec, layers: Range<usize>) -> Self {
         builder::build(spec, layers).without_unused_weights()
     }
 
+    /// Sets `rows` to 0 in every weight that no operation uses.
     #[must_use]
     pub fn without_unused_weights(mut self) -> Self {
         let mut rows = vec![0; self.weights.len()];
@@ -58,15 +64,17 @@ impl Plan {
         self
     }
 
-    /// Whether `later`, the rest of the operations, need what the buffer holds now.
-    pub fn needs(&self, buffer: BufferId, later: &[Op]) -> bool {
+    /// Liveness: whether the buffer's present contents are read by the `later` operations, or are an output
+    /// of the plan.
+    pub fn is_live(&self, buffer: BufferId, later: &[Op]) -> bool {
         let next_use = later.iter().find(|op| op.reads().contains(&buffer) || op.writes() == Some(buffer));
-        next_use.map_or(buffer == self.logits || self.handover.contains(&buffer), |op| {
+        next_use.map_or(buffer == self.logits || self.split_outputs.contains(&buffer), |op| {
             op.reads().contains(&buffer)
         })
     }
 
-    pub fn vocabulary(&self) -> usize {
+    /// The width of the output buffer. For an embedding model, that is the hidden size.
+    pub fn vocab_size(&self) -> usize {
         self.buffers[self.logits]
     }
 
@@ -77,36 +85,5 @@ impl Plan {
     /// What the weights take once a back end has repacked them.
     pub fn loaded_bytes(&self) -> u64 {
         self.weights.iter().map(Weight::loaded_bytes).sum()
-    }
-
-    pub fn cache_needs(&self) -> CacheNeeds {
-        CacheNeeds {
-            window: self.caches.iter().filter_map(|cache| cache.reach.window()).max(),
-            has_state: !self.states.is_empty(),
-            is_whole: self.pools_rows || self.caches.iter().any(|cache| cache.reach == Reach::Whole),
-        }
-    }
-
-    /// A key and a value for every layer that has a window, or for every one that has none.
-    pub fn cache_bytes_per_token(&self, has_window: bool) -> u64 {
-        let caches = self.caches.iter().filter(|cache| cache.reach.window().is_some() == has_window);
-        caches
-            .map(|CacheShape { heads, .. }| {
-                2 * heads.key_value as u64 * self.cache_type.head_bytes(heads.size) as u64
-            })
-            .sum()
-    }
-
-    /// When it is full.
-    pub fn cache_bytes(&self, context: usize, sequences: usize) -> u64 {
-        let size = self.cache_needs().size(context, sequences);
-        let state_bytes: u64 = self.states.iter().map(|&floats| 4 * floats as u64).sum();
-        [
-            (self.cache_bytes_per_token(false), context),
-            (self.cache_bytes_per_token(true), context.min(size.window_pages * PAGE_TOKENS)),
-            (state_bytes, size.states),
-        ]
-        .iter()
-        .fold(0, |total, &(bytes, count)| bytes.saturating_mul(count as u64).saturating_add(total))
     }
 }

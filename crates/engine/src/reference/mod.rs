@@ -1,4 +1,4 @@
-//! The scalar back end. It defines each operation, and every other back end is tested against it.
+//! The scalar reference back end. It defines each operation, and every other back end is tested against it.
 
 mod mixers;
 
@@ -10,12 +10,13 @@ use core::{
 
 use crate::{
     Result,
-    adapter::Adaptation,
-    backend::{Backend, Batch},
-    format::PART,
-    pages::PAGE_TOKENS,
+    backend::Backend,
+    batch::Batch,
+    format::SUB_BLOCK,
+    kv_cache::PAGE_TOKENS,
+    lora::LoraDelta,
     plan::{BufferId, Op, Plan},
-    spec::{Experts, Norm},
+    spec::{Moe, Norm},
     try_filled,
     weights::WeightId,
 };
@@ -23,14 +24,15 @@ use crate::{
 type Matrix = Vec<Vec<f32>>;
 
 pub struct Reference {
-    /// Rounds the inputs of quantised products to int8, as the CPU does. Layers amplify that rounding.
-    pub rounds_activations: bool,
+    /// Quantises the inputs of quantised matmuls to int8, as the CPU back end does. The layers amplify that
+    /// rounding, so a close comparison needs it.
+    pub quantises_activations: bool,
     plan: Plan,
     weights: Vec<Vec<u8>>,
     buffers: Vec<Matrix>,
-    /// For each layer and each slot of each page, the key and the value.
-    caches: Vec<Vec<[Vec<f32>; 2]>>,
-    /// For each layer, every state.
+    /// `[layer][page × PAGE_TOKENS + offset]`: the key and the value, each `[kv_heads × head_size]`.
+    kv_caches: Vec<Vec<[Vec<f32>; 2]>>,
+    /// `[layer][state id][floats]`.
     states: Vec<Matrix>,
     batch: Batch,
 }
@@ -40,10 +42,10 @@ impl Reference {
         let storage =
             plan.weights.iter().map(|weight| try_filled(0, weight.row_bytes().saturating_mul(weight.rows)));
         Ok(Self {
-            rounds_activations: false,
+            quantises_activations: false,
             weights: storage.collect::<Result<_>>()?,
             buffers: vec![Vec::new(); plan.buffers.len()],
-            caches: vec![Vec::new(); plan.caches.len()],
+            kv_caches: vec![Vec::new(); plan.kv_caches.len()],
             states: vec![Vec::new(); plan.states.len()],
             batch: Batch::default(),
             plan,
@@ -66,7 +68,7 @@ impl Reference {
     pub fn execute(&mut self, op: Op) {
         match op {
             Op::Embed { table, index, out } => {
-                let rows = self.batch.rows.iter().map(|row| self.weight_row(table, index.of(row)));
+                let rows = self.batch.rows.iter().map(|row| self.weight_row(table, row.table_row(index)));
                 self.buffers[out] = rows.collect();
             }
             Op::Receive { index, out } => {
@@ -83,38 +85,43 @@ impl Reference {
                     self.update(out, |_, column, x| x + bias[column]);
                 }
             }
-            Op::Adapt { input, adaptation: Adaptation { adapter, down, up, scale, .. }, sum } => {
+            Op::Lora { input, delta: LoraDelta { adapter, lora_a, lora_b, scale, .. }, sum } => {
                 let multiply =
                     |input, weight: WeightId| self.multiply(input, weight, 0..self.plan.weights[weight].rows);
-                let change = multiply(multiply(self.buffers[input].clone(), down), up);
-                let has_it: Vec<_> =
+                let delta = multiply(multiply(self.buffers[input].clone(), lora_a), lora_b);
+                let uses_adapter: Vec<_> =
                     self.batch.rows.iter().map(|row| self.batch.adapter(row) == adapter).collect();
                 self.update(
                     sum,
-                    |row, column, x| if has_it[row] { x + scale * change[row][column] } else { x },
+                    |row, column, x| if uses_adapter[row] { x + scale * delta[row][column] } else { x },
                 );
             }
             Op::Rope { buffer, head_size, rope } => {
-                let frequencies = rope.frequencies(rope.divisors.map(|id| self.weight_row(id, 0)).as_deref());
+                let frequencies =
+                    rope.frequencies(rope.freq_factors.map(|id| self.weight_row(id, 0)).as_deref());
                 for (x, row) in self.buffers[buffer].iter_mut().zip(&self.batch.rows) {
                     let rotations: Vec<_> =
                         frequencies.iter().map(|&each| rope.rotation(each, row.position)).collect();
                     x.chunks_mut(head_size).for_each(|head| rope.rotate(head, &rotations));
                 }
             }
-            Op::CacheWrite { cache, key, value } => {
+            Op::KvCacheWrite { cache, key, value } => {
                 for (index, row) in self.batch.rows.iter().enumerate() {
-                    let (page, slot) =
-                        self.batch.locate(row.sequence, row.position as usize, self.plan.caches[cache].reach);
+                    let (page, offset) = self.batch.locate(
+                        row.sequence,
+                        row.position as usize,
+                        self.plan.kv_caches[cache].mask,
+                    );
                     let mut stored = [key, value].map(|buffer| self.buffers[buffer][index].clone());
-                    let heads =
-                        stored.iter_mut().flat_map(|row| row.chunks_mut(self.plan.caches[cache].heads.size));
+                    let heads = stored
+                        .iter_mut()
+                        .flat_map(|row| row.chunks_mut(self.plan.kv_caches[cache].heads.size));
                     heads.for_each(|head| self.plan.cache_type.round(head));
-                    self.caches[cache][page * PAGE_TOKENS + slot] = stored;
+                    self.kv_caches[cache][page * PAGE_TOKENS + offset] = stored;
                 }
             }
             Op::KeepOutputRows => {
-                for &buffer in &self.plan.kept {
+                for &buffer in &self.plan.kept_buffers {
                     let mut rows = self.batch.rows.iter();
                     self.buffers[buffer].retain(|_| rows.next().is_some_and(|row| row.wants_logits));
                 }
@@ -122,14 +129,16 @@ impl Reference {
             }
             Op::Attention { cache, query, scores, out } => {
                 let rows = self.batch.rows.iter().zip(&self.buffers[query]);
-                self.buffers[out] = rows.map(|(row, query)| self.attend(cache, scores, row, query)).collect();
+                self.buffers[out] =
+                    rows.map(|(row, query)| self.attention(cache, scores, row, query)).collect();
             }
-            Op::Activate { buffer, activation, times } => {
-                let times = times.map(|(times, first)| (self.buffers[times].clone(), first));
+            Op::Activate { buffer, activation, multiplier } => {
+                let multiplier =
+                    multiplier.map(|(multiplier, first)| (self.buffers[multiplier].clone(), first));
                 let factor = |row: usize, column| {
-                    times.as_ref().map_or(1.0, |(times, first)| times[row][first + column])
+                    multiplier.as_ref().map_or(1.0, |(multiplier, first)| multiplier[row][first + column])
                 };
-                self.update(buffer, |row, column, x| activation.of(x) * factor(row, column));
+                self.update(buffer, |row, column, x| activation.apply(x) * factor(row, column));
             }
             Op::Add { input, factor, sum } => {
                 let input = self.buffers[input].clone();
@@ -139,13 +148,14 @@ impl Reference {
                 let factor = self.weight_row(by, 0)[0];
                 self.update(buffer, |_, _, x| factor * x);
             }
-            Op::Convolve { state, buffer, taps } => self.convolve(state, buffer, taps),
-            Op::Recur { state, mixed, decay, strength, rule, out } => {
-                self.buffers[out] = self.recur(state, [mixed, decay, strength], rule);
+            Op::CausalConv { state, buffer, conv_weight } => self.causal_conv(state, buffer, conv_weight),
+            Op::GatedDeltaNet { state, qkv, decay, beta, rule, out } => {
+                self.buffers[out] = self.gated_delta_net(state, [qkv, decay, beta], rule);
             }
-            Op::Experts { input, scores, experts, out } => {
-                let rows = self.buffers[input].iter().zip(&self.buffers[scores]);
-                self.buffers[out] = rows.map(|(row, scores)| self.consult(row, scores, experts)).collect();
+            Op::Moe { input, router_logits, experts, out } => {
+                let rows = self.buffers[input].iter().zip(&self.buffers[router_logits]);
+                self.buffers[out] =
+                    rows.map(|(row, router_logits)| self.moe(row, router_logits, experts)).collect();
             }
         }
     }
@@ -157,22 +167,26 @@ impl Reference {
         }
     }
 
+    /// RMSNorm or LayerNorm of one row.
     fn normalise(&self, row: &[f32], norm: Norm) -> Vec<f32> {
         let vector =
             |id: Option<WeightId>, absent| id.map_or(vec![absent; norm.size], |id| self.weight_row(id, 0));
-        let (gains, bias, mut out) = (vector(norm.gains, 1.0), vector(norm.bias, 0.0), Vec::new());
+        let weight = vector(norm.weight, 1.0);
+        let bias = vector(norm.bias, 0.0);
+        let mut out = Vec::new();
         for run in row.chunks(norm.size) {
-            let mean = if norm.is_centred { dot(run, &vector(None, 1.0)) / norm.size as f32 } else { 0.0 };
+            let mean = if norm.is_layer_norm { dot(run, &vector(None, 1.0)) / norm.size as f32 } else { 0.0 };
             let run: Vec<f32> = run.iter().map(|x| x - mean).collect();
             let scale = libm::sqrtf(dot(&run, &run) / norm.size as f32 + norm.epsilon).recip();
-            out.extend((0..norm.size).map(|at| run[at] * scale * gains[at] + bias[at]));
+            out.extend((0..norm.size).map(|at| run[at] * scale * weight[at] + bias[at]));
         }
         out
     }
 
+    /// `inputs · weight[rows]ᵀ`.
     fn multiply(&self, mut inputs: Matrix, weight: WeightId, rows: Range<usize>) -> Matrix {
-        if self.rounds_activations && self.plan.weights[weight].kind.block().0 > 1 {
-            inputs.iter_mut().flat_map(|x| x.chunks_mut(PART)).for_each(round_to_int8);
+        if self.quantises_activations && self.plan.weights[weight].kind.block().0 > 1 {
+            inputs.iter_mut().flat_map(|x| x.chunks_mut(SUB_BLOCK)).for_each(round_to_int8);
         }
         let mut products = vec![Vec::new(); inputs.len()];
         for row in rows {
@@ -182,16 +196,19 @@ impl Reference {
         products
     }
 
-    fn consult(&self, row: &[f32], scores: &[f32], experts: Experts) -> Vec<f32> {
+    /// The MoE output for one row: the weighted sum of its top-k experts' outputs.
+    fn moe(&self, row: &[f32], router_logits: &[f32], experts: Moe) -> Vec<f32> {
         let mut out = vec![0.0; row.len()];
-        for (expert, share) in experts.route(scores) {
+        for (expert, routing_weight) in experts.route(router_logits) {
             let multiply = |input: Vec<f32>, weight: WeightId| {
                 let rows = self.plan.weights[weight].rows / experts.count;
                 self.multiply(vec![input], weight, expert * rows..(expert + 1) * rows).concat()
             };
             let [gate, up] = [experts.gate, experts.up].map(|weight| multiply(row.to_vec(), weight));
-            let hidden = gate.iter().zip(up).map(|(&gate, up)| experts.activation.of(gate) * up).collect();
-            out.iter_mut().zip(multiply(hidden, experts.down)).for_each(|(out, x)| *out += share * x);
+            let hidden = gate.iter().zip(up).map(|(&gate, up)| experts.activation.apply(gate) * up).collect();
+            out.iter_mut()
+                .zip(multiply(hidden, experts.down))
+                .for_each(|(out, x)| *out += routing_weight * x);
         }
         out
     }
@@ -201,9 +218,9 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
     left.iter().zip(right).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum::<f64>() as f32
 }
 
-fn round_to_int8(part: &mut [f32]) {
-    let step = part.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs())) / 127.0;
-    part.iter_mut().for_each(|x| *x = libm::rintf(*x / step) * step);
+fn round_to_int8(block: &mut [f32]) {
+    let step = block.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs())) / 127.0;
+    block.iter_mut().for_each(|x| *x = libm::rintf(*x / step) * step);
 }
 
 impl Backend for Reference {
@@ -214,9 +231,9 @@ impl Backend for Reference {
     }
 
     fn submit(&mut self, batch: Batch) -> Result<()> {
-        let size = batch.spanned();
+        let size = batch.required_cache_size();
         let slots = size.pages.max(size.window_pages) * PAGE_TOKENS;
-        self.caches.iter_mut().for_each(|cache| cache.resize(slots.max(cache.len()), Default::default()));
+        self.kv_caches.iter_mut().for_each(|cache| cache.resize(slots.max(cache.len()), Default::default()));
         for (states, &floats) in self.states.iter_mut().zip(&self.plan.states) {
             states.resize(size.states.max(states.len()), vec![0.0; floats]);
         }
@@ -235,12 +252,12 @@ impl Backend for Reference {
         &mut self.buffers[self.plan.logits][output]
     }
 
-    fn handover(&self) -> Vec<Vec<f32>> {
-        self.plan.handover.iter().map(|&buffer| self.buffer(buffer)).collect()
+    fn split_outputs(&self) -> Vec<Vec<f32>> {
+        self.plan.split_outputs.iter().map(|&buffer| self.buffer(buffer)).collect()
     }
 
     fn cache_bytes(&self) -> u64 {
-        let stored = self.caches.iter().flatten().flatten().chain(self.states.iter().flatten());
+        let stored = self.kv_caches.iter().flatten().flatten().chain(self.states.iter().flatten());
         stored.map(|values| size_of_val(&values[..]) as u64).sum()
     }
 }

@@ -1,52 +1,54 @@
-//! Decides which tokens of which sequences go into each batch. It touches no tensor.
+//! Continuous batching: decides which tokens of which sequences go into each batch. It touches no tensor.
+//!
+//! Each step has the decode rows of every running sequence, and as many prefill rows as its budget allows
+//! (chunked prefill). A new sequence starts from its longest hit in the prefix cache. When pages run out, the
+//! youngest sequence is preempted, and recomputed later. For speculative decoding, a sequence can also carry
+//! draft tokens, which are verified in the same batch.
 
-mod copies;
+mod save_restore;
 mod sequence;
 
 use alloc::{collections::VecDeque, vec::Vec};
 
-pub use self::copies::Landing;
+pub use self::save_restore::RestoreReservation;
 use self::sequence::{Pools, Sequence};
 use crate::{
     Token,
-    adapter::AdapterId,
-    backend::Batch,
-    pages::{CacheNeeds, CacheSize},
+    batch::Batch,
+    kv_cache::{KvCacheNeeds, KvCacheSize},
+    limits::{MAX_DRAFT_TOKENS, MAX_PREFILL_ROWS},
+    lora::AdapterId,
 };
 
 pub type SequenceId = u32;
 
-/// The most rows from prompts in a batch, unless they must come whole.
-pub const MAX_PROMPT_ROWS: usize = 256;
-
-/// The most guesses that a sequence may have. With the token before them, they fill whole tiles.
-pub const MAX_GUESSES: usize = 15;
-
-/// Whose pages a sequence may use, and who may use its own.
+/// How a sequence uses the prefix cache.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Reuse {
-    pub shares_pages: bool,
+pub struct PrefixCaching {
+    /// Whether it both reads from the prefix cache and adds its own pages.
+    pub is_enabled: bool,
+    /// Pages are shared only between sequences with the same LoRA adapter.
     pub adapter: AdapterId,
 }
 
-impl Reuse {
-    pub fn with(adapter: AdapterId) -> Self {
-        Self { shares_pages: true, adapter }
+impl PrefixCaching {
+    pub fn enabled(adapter: AdapterId) -> Self {
+        Self { is_enabled: true, adapter }
     }
 }
 
-/// One sequence's share of a batch.
+/// The rows that one sequence has in a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Share {
+pub struct ScheduledChunk {
     pub id: SequenceId,
     pub rows: usize,
-    /// How many of them, at the end, give logits. There are none unless they reach the sequence's end.
+    /// How many of the last rows give logits. It is 0 unless the chunk reaches the sequence's end.
     pub outputs: usize,
 }
 
 pub struct Scheduler {
     pools: Pools,
-    size: CacheSize,
+    size: KvCacheSize,
     max_running: usize,
     /// Oldest first.
     running: Vec<Sequence>,
@@ -55,7 +57,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// No sequence may grow past `cache_tokens`.
-    pub fn new(needs: CacheNeeds, cache_tokens: usize, max_running: usize) -> Self {
+    pub fn new(needs: KvCacheNeeds, cache_tokens: usize, max_running: usize) -> Self {
         let size = needs.size(cache_tokens, max_running);
         Self {
             pools: Pools::new(needs, size),
@@ -67,9 +69,9 @@ impl Scheduler {
     }
 
     /// Queues a sequence of one token or more.
-    pub fn add(&mut self, id: SequenceId, tokens: Vec<Token>, mut reuse: Reuse) {
-        reuse.shares_pages &= !self.pools.needs.is_whole;
-        self.waiting.push_back(Sequence::new(id, tokens, reuse));
+    pub fn add(&mut self, id: SequenceId, tokens: Vec<Token>, mut prefix_caching: PrefixCaching) {
+        prefix_caching.is_enabled &= !self.pools.needs.needs_whole_sequence;
+        self.waiting.push_back(Sequence::new(id, tokens, prefix_caching));
     }
 
     pub fn remove(&mut self, id: SequenceId) {
@@ -79,40 +81,45 @@ impl Scheduler {
         }
     }
 
-    /// Continues a sequence whose logits were sampled, and drops its guesses.
+    /// Appends a sequence's sampled tokens. Draft tokens that match them are accepted, and the rest are
+    /// dropped.
     pub fn append(&mut self, id: SequenceId, tokens: &[Token]) {
         if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
-            sequence.confirm(&mut self.pools, tokens);
+            sequence.append(&mut self.pools, tokens);
         }
     }
 
-    /// Has a sequence compute tokens that may follow it, with logits for each. Returns whether there was room.
-    pub fn guess(&mut self, id: SequenceId, guesses: &[Token]) -> bool {
+    /// Adds draft tokens for the next batch to verify, with logits for each. Returns whether there was room.
+    pub fn add_draft_tokens(&mut self, id: SequenceId, draft_tokens: &[Token]) -> bool {
         let sequence = self.running.iter_mut().find(|sequence| sequence.id == id);
-        let has_few = |sequence: &&mut Sequence| sequence.guesses.len() + guesses.len() <= MAX_GUESSES;
-        sequence.filter(has_few).is_some_and(|sequence| sequence.guess(&mut self.pools, guesses))
+        let is_within_limit =
+            |sequence: &&mut Sequence| sequence.draft_tokens.len() + draft_tokens.len() <= MAX_DRAFT_TOKENS;
+        sequence
+            .filter(is_within_limit)
+            .is_some_and(|sequence| sequence.add_draft_tokens(&mut self.pools, draft_tokens))
     }
 
-    /// The only sequence, with its tokens, if it needs just its next row.
-    pub fn lone_stream(&self) -> Option<(SequenceId, &[Token])> {
+    /// The running sequence and its tokens, if it is the only one that can run and it needs just one decode
+    /// row.
+    pub fn sole_decoding_sequence(&self) -> Option<(SequenceId, &[Token])> {
         let [only] = &self.running[..] else { return None };
         let is_alone = self.waiting.is_empty() || self.max_running == 1;
         (is_alone && only.pending() == 1).then_some((only.id, &only.tokens))
     }
 
-    /// How many of a running sequence's prompt tokens came from the cache.
-    pub fn reused_tokens(&self, id: SequenceId) -> usize {
+    /// How many of a running sequence's prompt tokens came from the prefix cache.
+    pub fn cached_tokens(&self, id: SequenceId) -> usize {
         self.running
             .iter()
             .find(|sequence| sequence.id == id)
-            .and_then(|sequence| sequence.reused)
+            .and_then(|sequence| sequence.cached_tokens)
             .unwrap_or(0)
     }
 
-    /// What sequences hold now.
-    pub fn held(&self) -> CacheSize {
+    /// The pages and states that sequences hold now.
+    pub fn in_use(&self) -> KvCacheSize {
         let Pools { pages, window_pages, states, .. } = &self.pools;
-        CacheSize { pages: pages.held(), window_pages: window_pages.held(), states: states.held() }
+        KvCacheSize { pages: pages.in_use(), window_pages: window_pages.in_use(), states: states.in_use() }
     }
 
     pub fn evicted_pages(&self) -> u64 {
@@ -127,43 +134,48 @@ impl Scheduler {
         self.waiting.len()
     }
 
-    /// Whether a stream is waiting for its next token, so that a long step would be felt.
+    /// Whether any sequence is decoding, so that a long prefill step would delay its next token.
     pub fn is_decoding(&self) -> bool {
-        self.running.iter().any(Sequence::is_streaming)
+        self.running.iter().any(Sequence::is_decoding)
     }
 
-    /// Makes the next batch: a row for every running stream, then up to `prompt_rows` from prompts.
-    pub fn schedule(&mut self, prompt_rows: usize) -> (Batch, Vec<Share>) {
-        self.grow_running();
+    /// Makes the next batch: the decode rows of every running sequence, and up to `prefill_rows` prompt
+    /// tokens.
+    pub fn schedule(&mut self, prefill_rows: usize) -> (Batch, Vec<ScheduledChunk>) {
+        self.reserve_or_preempt();
         self.admit();
-        let (mut batch, mut shares) = (Batch::default(), Vec::new());
-        let (mut prompt_rows, is_whole) = (prompt_rows.min(MAX_PROMPT_ROWS), self.pools.needs.is_whole);
+        let mut batch = Batch::default();
+        let mut chunks = Vec::new();
+        let mut prefill_rows = prefill_rows.min(MAX_PREFILL_ROWS);
+        let needs_whole_sequence = self.pools.needs.needs_whole_sequence;
         for sequence in &mut self.running {
-            let is_prompt = !sequence.is_streaming();
-            let tokens = sequence.next_tokens(if is_prompt && !is_whole { prompt_rows } else { usize::MAX });
+            let is_prefill = !sequence.is_decoding();
+            let limit = if is_prefill && !needs_whole_sequence { prefill_rows } else { usize::MAX };
+            let tokens = sequence.next_tokens(limit);
             let rows = tokens.len();
-            let must_wait = is_prompt && rows > prompt_rows && !shares.is_empty();
+            let must_wait = is_prefill && rows > prefill_rows && !chunks.is_empty();
             if rows == 0 || must_wait {
                 continue;
             }
-            prompt_rows = prompt_rows.saturating_sub(if is_prompt { rows } else { 0 });
+            prefill_rows = prefill_rows.saturating_sub(if is_prefill { rows } else { 0 });
             let outputs = match rows == sequence.pending() {
-                true if is_whole => rows,
-                true => rows.min(1 + sequence.guesses.len()),
+                true if needs_whole_sequence => rows,
+                true => rows.min(1 + sequence.draft_tokens.len()),
                 false => 0,
             };
             sequence.push(&mut self.pools, &mut batch, &tokens, sequence.computed, outputs);
-            shares.push(Share { id: sequence.id, rows, outputs });
+            chunks.push(ScheduledChunk { id: sequence.id, rows, outputs });
         }
-        (batch, shares)
+        (batch, chunks)
     }
 
-    /// Makes a chained batch, with the next row of every running sequence. `source` gives the output of the
-    /// last batch that a sequence continues from. There is none if a sequence could start or must give way.
-    pub fn schedule_ahead(
+    /// Makes a [chained](Batch::is_chained) batch, with the next decode row of every running sequence.
+    /// `source` gives the index of the previous batch's output that a sequence continues from. Returns `None`
+    /// if a waiting sequence could be admitted, or a running one would have to be preempted.
+    pub fn schedule_chained(
         &mut self,
         source: impl Fn(SequenceId) -> Option<usize>,
-    ) -> Option<(Batch, Vec<Share>)> {
+    ) -> Option<(Batch, Vec<ScheduledChunk>)> {
         let sources: Vec<_> =
             self.running.iter().map(|sequence| source(sequence.id)).collect::<Option<_>>()?;
         let could_admit = !self.waiting.is_empty() && self.running.len() < self.max_running;
@@ -171,19 +183,21 @@ impl Scheduler {
         if could_admit || growing > self.pools.pages.available() {
             return None;
         }
-        let (mut batch, mut shares) = (Batch { is_chained: true, ..Batch::default() }, Vec::new());
+        let mut batch = Batch { is_chained: true, ..Batch::default() };
+        let mut chunks = Vec::new();
         for (sequence, source) in self.running.iter_mut().zip(sources) {
-            let position = sequence.tokens.len() + sequence.ahead;
-            sequence.ahead += 1;
+            let position = sequence.tokens.len() + sequence.in_flight;
+            sequence.in_flight += 1;
             sequence.reserve(&mut self.pools);
             sequence.push(&mut self.pools, &mut batch, &[source as Token], position, 1);
-            shares.push(Share { id: sequence.id, rows: 1, outputs: 1 });
+            chunks.push(ScheduledChunk { id: sequence.id, rows: 1, outputs: 1 });
         }
-        Some((batch, shares))
+        Some((batch, chunks))
     }
 
-    /// For when the bytes of the cache are gone. Every sequence is computed again.
-    pub fn forget_cache(&mut self) {
+    /// For when the back end has lost its KV cache. It empties the prefix cache, and every sequence is
+    /// recomputed.
+    pub fn reset_cache(&mut self) {
         while let Some(mut sequence) = self.running.pop() {
             sequence.release(&mut self.pools);
             self.waiting.push_front(sequence);
@@ -191,16 +205,16 @@ impl Scheduler {
         self.pools = Pools::new(self.pools.needs, self.size);
     }
 
-    /// Records that a share has been computed. A sequence that was removed meanwhile is ignored.
-    pub fn complete(&mut self, share: Share) {
-        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == share.id) {
-            sequence.complete(&mut self.pools, share.rows);
+    /// Records that a chunk has been computed. A sequence that was removed meanwhile is ignored.
+    pub fn complete(&mut self, chunk: ScheduledChunk) {
+        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == chunk.id) {
+            sequence.complete(&mut self.pools, chunk.rows);
         }
     }
 
-    /// When pages run out, the youngest sequence gives up its own and is computed again later.
-    /// The oldest never does, so there is always progress.
-    fn grow_running(&mut self) {
+    /// Reserves pages for the running sequences. When pages run out, the youngest is preempted, and
+    /// recomputed later. The oldest never is, so there is always progress.
+    fn reserve_or_preempt(&mut self) {
         let mut index = 0;
         while index < self.running.len() {
             if self.running[index].reserve(&mut self.pools) {
@@ -212,19 +226,20 @@ impl Scheduler {
         }
     }
 
+    /// Starts waiting sequences, first come first served, while there is room.
     fn admit(&mut self) {
         while self.running.len() < self.max_running
             && let Some(mut sequence) = self.waiting.pop_front()
         {
-            sequence.reuse_prefix(&mut self.pools);
-            // A spare page for each running stream, or the newcomer would be preempted at once.
+            sequence.match_prefix(&mut self.pools);
+            // Leaves a spare page for each running sequence, or the new one would be preempted at once.
             let has_room = sequence.pages_missing() + self.running.len() <= self.pools.pages.available();
             if !(has_room && sequence.reserve(&mut self.pools)) {
                 sequence.release(&mut self.pools);
                 self.waiting.push_front(sequence);
                 return;
             }
-            sequence.reused.get_or_insert(sequence.computed);
+            sequence.cached_tokens.get_or_insert(sequence.computed);
             self.running.push(sequence);
         }
     }

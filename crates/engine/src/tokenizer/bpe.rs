@@ -1,19 +1,20 @@
-//! Byte-level byte-pair encoding, as GPT-2 introduced it.
+//! Byte-level byte-pair encoding (BPE), as GPT-2 introduced it.
 
 use alloc::{string::String, vec::Vec};
 use core::array;
 
 use super::{
-    merge::{Merger, Rules, Symbol},
+    merge::{Merger, Merges, Symbol},
     pretokenize::PreTokenizer,
     vocabulary::Vocabulary,
 };
 use crate::{Result, Token, bail, gguf::Metadata};
 
-/// Vocabularies spell a printable byte as itself, and the other 68 as U+0100 onwards.
-const SPELLING: [char; 256] = {
+/// GPT-2's `bytes_to_unicode`: a printable byte is written as itself, and the other 68 as U+0100 onwards.
+const BYTE_TO_CHAR: [char; 256] = {
     let mut spelling = ['\0'; 256];
-    let (mut byte, mut substitute) = (0, 0x100);
+    let mut byte = 0;
+    let mut substitute = 0x100;
     while byte < 256 {
         spelling[byte] = if matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) {
             byte as u8 as char
@@ -26,25 +27,28 @@ const SPELLING: [char; 256] = {
     spelling
 };
 
-const BYTES: [Option<u8>; 0x144] = {
+const CHAR_TO_BYTE: [Option<u8>; 0x144] = {
     let mut bytes = [None; 0x144];
     let mut byte = 0;
     while byte < 256 {
-        bytes[SPELLING[byte] as usize] = Some(byte as u8);
+        bytes[BYTE_TO_CHAR[byte] as usize] = Some(byte as u8);
         byte += 1;
     }
     bytes
 };
 
-pub fn decode(spelled: &[u8]) -> Vec<u8> {
-    let bytes = String::from_utf8_lossy(spelled).chars().map(|letter| *BYTES.get(letter as usize)?).collect();
-    Option::unwrap_or_else(bytes, || spelled.to_vec())
+pub fn decode(escaped: &[u8]) -> Vec<u8> {
+    let bytes = String::from_utf8_lossy(escaped)
+        .chars()
+        .map(|character| *CHAR_TO_BYTE.get(character as usize)?)
+        .collect();
+    Option::unwrap_or_else(bytes, || escaped.to_vec())
 }
 
 pub struct Bpe {
     pub pre_tokenizer: &'static PreTokenizer,
     byte_tokens: [Option<Token>; 256],
-    rules: Rules,
+    merges: Merges,
 }
 
 impl Bpe {
@@ -54,18 +58,18 @@ impl Bpe {
         };
         let pre_tokenizer = PreTokenizer::named(name)?;
         let byte_tokens = array::from_fn(|byte| {
-            vocabulary.find_ordinary(SPELLING[byte].encode_utf8(&mut [0; 4]).as_bytes())
+            vocabulary.find_ordinary(BYTE_TO_CHAR[byte].encode_utf8(&mut [0; 4]).as_bytes())
         });
-        Ok(Self { pre_tokenizer, byte_tokens, rules: Rules::new(metadata, vocabulary)? })
+        Ok(Self { pre_tokenizer, byte_tokens, merges: Merges::new(metadata, vocabulary)? })
     }
 
     pub fn encode(&self, text: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
-        let mut spelled = String::new();
+        let mut escaped = String::new();
         self.pre_tokenizer.split(text, &mut |word| {
-            if self.pre_tokenizer.prefers_whole_words {
-                spelled.clear();
-                spelled.extend(word.bytes().map(|byte| SPELLING[byte as usize]));
-                if let Some(token) = vocabulary.find_ordinary(spelled.as_bytes()) {
+            if self.pre_tokenizer.ignore_merges {
+                escaped.clear();
+                escaped.extend(word.bytes().map(|byte| BYTE_TO_CHAR[byte as usize]));
+                if let Some(token) = vocabulary.find_ordinary(escaped.as_bytes()) {
                     return tokens.push(token);
                 }
             }
@@ -74,8 +78,14 @@ impl Bpe {
                 token: self.byte_tokens[word.as_bytes()[at] as usize],
             };
             // A byte with no token has no encoding: the model's own tokenizer drops it too.
-            let spell = |symbol: &Symbol, tokens: &mut Vec<Token>| tokens.extend(symbol.token);
-            merger.encode(word.len(), byte_at, |left, right| self.rules.join(left, right), spell, tokens);
+            let emit = |symbol: &Symbol, tokens: &mut Vec<Token>| tokens.extend(symbol.token);
+            merger.encode(
+                word.len(),
+                byte_at,
+                |left, right| self.merges.merge_pair(left, right),
+                emit,
+                tokens,
+            );
         });
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps a user's text in a prompt from spelling a control token or a template's tag, or any part of one.
+//! Prevents special-token injection: a user's text in a prompt cannot form a control token or a template's
+//! tag, or any part of one.
 
 use alloc::{string::String, vec::Vec};
 
@@ -19,8 +20,8 @@ impl TextGuard {
     /// The mark is a character that is not in the `prompt`.
     pub(super) fn new(prompt: &str, reserved: Vec<Token>) -> Result<Self> {
         let mut is_taken = alloc::vec![false; 1 << 16];
-        for letter in prompt.chars().filter(|&letter| letter >= FIRST_MARK) {
-            is_taken[letter as usize - FIRST_MARK as usize] = true;
+        for character in prompt.chars().filter(|&character| character >= FIRST_MARK) {
+            is_taken[character as usize - FIRST_MARK as usize] = true;
         }
         let free = is_taken.iter().rposition(|is_taken| !is_taken);
         let mark = free.and_then(|index| char::from_u32(FIRST_MARK as u32 + index as u32));

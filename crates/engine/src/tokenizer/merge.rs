@@ -1,4 +1,5 @@
-//! The loop that BPE and SentencePiece share: join the best adjacent pair until none can be joined.
+//! The merge loop that BPE and SentencePiece share: it merges the best-ranked adjacent pair of symbols until
+//! none is left.
 
 use alloc::{collections::BinaryHeap, vec::Vec};
 use core::{cmp::Reverse, iter, ops::Range};
@@ -16,7 +17,7 @@ const NONE: usize = usize::MAX;
 /// A longer word is merged a window at a time, since each symbol takes about 70 bytes while it is merged.
 const WINDOW_BYTES: usize = 8 << 10;
 
-/// A stretch of the input, and the token for it if there is one.
+/// A byte range of the input, and its token if it has one.
 #[derive(Clone)]
 pub struct Symbol {
     pub bytes: Range<usize>,
@@ -24,9 +25,9 @@ pub struct Symbol {
 }
 
 /// A file's list of merges: for a pair of tokens, its rank and the token that it makes.
-pub struct Rules(HashMap<(Token, Token), (u32, Token)>);
+pub struct Merges(HashMap<(Token, Token), (u32, Token)>);
 
-impl Rules {
+impl Merges {
     pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
         let rules = metadata
             .require("tokenizer.ggml.merges", |metadata, key| metadata.array(key, ValueType::String))?;
@@ -35,7 +36,8 @@ impl Rules {
         let mut joined = Vec::new();
         for (rank, rule) in (0..).zip(rules.items()) {
             let Some(space) = rule.iter().skip(1).position(|&byte| byte == b' ') else { continue };
-            let (left, right) = (&rule[..=space], &rule[space + 2..]);
+            let left = &rule[..=space];
+            let right = &rule[space + 2..];
             joined.clear();
             joined.extend_from_slice(left);
             joined.extend_from_slice(right);
@@ -49,7 +51,7 @@ impl Rules {
     }
 
     #[inline(never)]
-    pub fn join(&self, left: &Symbol, right: &Symbol) -> Option<(u32, Token)> {
+    pub fn merge_pair(&self, left: &Symbol, right: &Symbol) -> Option<(u32, Token)> {
         self.0.get(&(left.token?, right.token?)).copied()
     }
 }
@@ -60,12 +62,12 @@ struct Node {
     next: usize,
 }
 
-/// Ordered by rank and then by place, so the leftmost of equal pairs is joined first.
+/// Ordered by rank and then by place, so the leftmost of equal pairs is merged first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Candidate {
     rank: u32,
     left: usize,
-    /// Where the pair ended when it was queued. If that has changed, one side has been joined since.
+    /// Where the pair ended when it was queued. If that has changed, one side has been merged since.
     end: usize,
     token: Token,
 }
@@ -80,34 +82,36 @@ pub struct Merger {
 impl Merger {
     /// Appends the tokens of a word of `length` bytes.
     ///
-    /// `symbol_at` gives the smallest symbol that starts at a byte. `join` gives a pair's rank, where lower is better,
-    /// and the token it makes. `spell` appends the tokens of a symbol that is fully merged.
+    /// `symbol_at` gives the smallest symbol that starts at a byte. `merge_pair` gives a pair's rank, where
+    /// lower is better, and the token that it makes. `emit` appends the tokens of a symbol that is fully
+    /// merged.
     ///
-    /// Windows overlap by one symbol. If the later window starts with that same symbol, no merge would have crossed
-    /// either of its edges in the whole word, so the result is exact. If not, the word starts again in wider windows.
+    /// Windows overlap by one symbol. If the later window starts with that same symbol, no merge would have
+    /// crossed either of its edges in the whole word, so the result is exact. If not, the word starts again
+    /// in wider windows.
     pub fn encode(
         &mut self,
         length: usize,
         symbol_at: impl Fn(usize) -> Symbol,
-        join: impl Fn(&Symbol, &Symbol) -> Option<(u32, Token)>,
-        spell: impl Fn(&Symbol, &mut Vec<Token>),
+        merge_pair: impl Fn(&Symbol, &Symbol) -> Option<(u32, Token)>,
+        emit: impl Fn(&Symbol, &mut Vec<Token>),
         tokens: &mut Vec<Token>,
     ) {
         let tokens_before = tokens.len();
         let mut window = WINDOW_BYTES;
-        // The bytes of the last symbol that was spelled, with which the next window starts.
+        // The bytes of the last symbol that was emitted, with which the next window starts.
         let mut overlap = 0..0;
         while overlap.end < length {
             let end = length.min(overlap.end.saturating_add(window));
             let starting_at = |at: usize| (at < end).then(|| symbol_at(at));
             let symbols = iter::successors(starting_at(overlap.start), |last| starting_at(last.bytes.end));
-            let mut merged = self.merge(symbols, &join);
+            let mut merged = self.merge(symbols, &merge_pair);
             let agrees = overlap.is_empty() || merged.next().is_some_and(|first| first.bytes == overlap);
-            // Symbols near the cut may yet join what follows it.
+            // Symbols near the window's end may yet merge with what follows.
             let settled_end = if end == length { length } else { end - window / 16 };
             let resumed_at = overlap.end;
             for symbol in merged.take_while(|symbol| agrees && symbol.bytes.end <= settled_end) {
-                spell(symbol, tokens);
+                emit(symbol, tokens);
                 overlap = symbol.bytes.clone();
             }
             if overlap.end == resumed_at {
@@ -121,7 +125,7 @@ impl Merger {
     fn merge(
         &mut self,
         symbols: impl Iterator<Item = Symbol>,
-        join: impl Fn(&Symbol, &Symbol) -> Option<(u32, Token)>,
+        merge_pair: impl Fn(&Symbol, &Symbol) -> Option<(u32, Token)>,
     ) -> impl Iterator<Item = &Symbol> {
         let Self { nodes, queue } = self;
         nodes.clear();
@@ -133,7 +137,7 @@ impl Merger {
         let candidate = |nodes: &[Node], left: usize| {
             let first = nodes.get(left)?;
             let second = &nodes.get(first.next)?.symbol;
-            join(&first.symbol, second)
+            merge_pair(&first.symbol, second)
                 .map(|(rank, token)| Reverse(Candidate { rank, left, end: second.bytes.end, token }))
         };
         queue.extend((0..nodes.len()).filter_map(|left| candidate(nodes, left)));

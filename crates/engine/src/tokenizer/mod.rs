@@ -1,7 +1,10 @@
-//! Text to tokens and back, from the vocabulary in a GGUF file.
+//! Tokenizers: byte-level BPE, SentencePiece and WordPiece, built from the vocabulary in a GGUF file.
+//!
+//! Encoding first splits the text at special tokens, and then runs the model's algorithm on what lies between
+//! them.
 
 mod bpe;
-mod ends;
+mod end_tokens;
 mod guard;
 mod merge;
 mod pretokenize;
@@ -21,8 +24,8 @@ pub use vocabulary::TokenKind;
 
 use self::{
     bpe::Bpe,
-    merge::{Merger, Rules},
-    sentencepiece::{Order, SentencePiece},
+    merge::{Merger, Merges},
+    sentencepiece::{MergeOrder, SentencePiece},
     specials::{Segment, Specials},
     vocabulary::Vocabulary,
     wordpiece::WordPiece,
@@ -64,33 +67,37 @@ impl Tokenizer {
         };
         let mut vocabulary = Vocabulary::new(metadata)?;
         let id = |name| vocabulary.named(metadata, name);
-        let (mut bos, mut eos, unknown) = (id("bos")?, id("eos")?, id("unknown")?);
-        let says_bos = metadata.bool("tokenizer.ggml.add_bos_token")?;
+        let mut bos = id("bos")?;
+        let mut eos = id("eos")?;
+        let unknown = id("unknown")?;
+        let bos_setting = metadata.bool("tokenizer.ggml.add_bos_token")?;
         let mut adds_eos = metadata.bool("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
         let (algorithm, adds_bos) = match model {
             "gpt2" => {
                 let bpe = Bpe::new(metadata, &vocabulary)?;
-                let adds_bos = says_bos.unwrap_or(bpe.pre_tokenizer.adds_bos);
+                let adds_bos = bos_setting.unwrap_or(bpe.pre_tokenizer.adds_bos);
                 (Algorithm::Bpe(bpe), adds_bos)
             }
             "llama" => {
-                let usual = |token: Token| Some(token).filter(|&token| (token as usize) < vocabulary.len());
-                // A file that writes "none" has no such token, whatever is usual.
-                let is_unsaid = |key: &str| !metadata.0.contains_key(key);
-                bos = bos.or(usual(1).filter(|_| is_unsaid("tokenizer.ggml.bos_token_id")));
-                eos = eos.or(usual(2).filter(|_| is_unsaid("tokenizer.ggml.eos_token_id")));
-                let order = Order::by_scores(metadata, &vocabulary)?;
-                let pieces = SentencePiece::new(metadata, &vocabulary, order, unknown.or(usual(0)))?;
-                (Algorithm::SentencePiece(pieces), says_bos.unwrap_or(true))
+                let default = |token: Token| Some(token).filter(|&token| (token as usize) < vocabulary.len());
+                // The default ids apply only if the key is absent. A file that writes "none" has no such
+                // token.
+                let is_absent = |key: &str| !metadata.0.contains_key(key);
+                bos = bos.or(default(1).filter(|_| is_absent("tokenizer.ggml.bos_token_id")));
+                eos = eos.or(default(2).filter(|_| is_absent("tokenizer.ggml.eos_token_id")));
+                let order = MergeOrder::by_scores(metadata, &vocabulary)?;
+                let pieces = SentencePiece::new(metadata, &vocabulary, order, unknown.or(default(0)))?;
+                (Algorithm::SentencePiece(pieces), bos_setting.unwrap_or(true))
             }
             "gemma4" => {
-                let order = Order::Listed(Rules::new(metadata, &vocabulary)?);
-                // The model needs BOS though some files deny it, so llama.cpp does not ask them either.
+                let order = MergeOrder::Listed(Merges::new(metadata, &vocabulary)?);
+                // The model needs BOS, though some files set `add_bos_token` to false. llama.cpp ignores that
+                // key too.
                 (Algorithm::SentencePiece(SentencePiece::new(metadata, &vocabulary, order, unknown)?), true)
             }
             "bert" => {
                 bos = id("cls")?.or(bos).or(vocabulary.find(b"[CLS]"));
-                // The key is spelled so in every file.
+                // GGUF itself misspells this key.
                 eos = id("seperator")?.or(eos).or(vocabulary.find(b"[SEP]"));
                 adds_eos = true;
                 let unknown = unknown.or(vocabulary.find(b"[UNK]"));
@@ -99,7 +106,7 @@ impl Tokenizer {
             _ => bail!(UnsupportedModel, "the \"{model}\" tokenizer is not supported"),
         };
         let named_ends = [eos, id("eot")?, id("eom")?, id("fim_pad")?, id("fim_rep")?, id("fim_sep")?];
-        let end_tokens = ends::claim(&named_ends, &mut vocabulary);
+        let end_tokens = end_tokens::collect(&named_ends, &mut vocabulary);
         let pieces =
             Array::of_strings(vocabulary.entries().map(|(_, text, kind)| match (&algorithm, kind) {
                 (_, TokenKind::Control | TokenKind::UserDefined | TokenKind::Unknown) => text.to_vec(),
@@ -148,7 +155,7 @@ impl Tokenizer {
         self.pieces.item(token as usize)
     }
 
-    /// Refuses ids from outside that are not in the vocabulary.
+    /// Refuses token ids that are not in the vocabulary.
     pub fn check(&self, tokens: impl IntoIterator<Item = Token>) -> Result<()> {
         match tokens.into_iter().find(|&token| token as usize >= self.len()) {
             Some(token) => {
@@ -158,7 +165,7 @@ impl Tokenizer {
         }
     }
 
-    /// Adds no BOS. Control tokens are read from their text only if `special` is set.
+    /// Encodes text, and adds no BOS. Control tokens are parsed from their text only if `special` is set.
     pub fn encode(&self, text: &str, special: bool) -> Vec<Token> {
         if special {
             return self.encode_guarded(text, None);
@@ -168,7 +175,7 @@ impl Tokenizer {
         tokens
     }
 
-    /// The tokens that an embedding model is given: the text between the ends that the model expects.
+    /// Encodes an embedding model's input, with the BOS and EOS tokens that the model expects.
     pub fn encode_document(&self, text: &str) -> Vec<Token> {
         let mut tokens = Vec::from_iter(self.bos.filter(|_| self.adds_bos));
         self.encode_plain(text, None, &mut Merger::default(), &mut tokens);
@@ -176,8 +183,9 @@ impl Tokenizer {
         tokens
     }
 
-    /// A guard for a `prompt`. It also reserves the user-defined tags in `markup`, which is the source of the template
-    /// and the marks that a reply is read by: published files label `<tool_call>` and `<think>` so.
+    /// Makes a guard against special-token injection for a `prompt`. `markup` is the chat template's source,
+    /// and the delimiters by which a reply is parsed. Tags in it are reserved like control tokens, since
+    /// published files label `<tool_call>` and `<think>` as user-defined.
     pub fn guard<'a>(&self, prompt: &str, markup: impl Iterator<Item = &'a str>) -> Result<TextGuard> {
         let mut reserved = self.end_tokens.clone();
         for text in markup {
@@ -192,7 +200,8 @@ impl Tokenizer {
 
     /// Whether a token may come only from outside the text that `guard` protects.
     fn is_reserved(&self, token: Token, guard: Option<&TextGuard>) -> bool {
-        // A template may put one of these together, as in `'<|' + role + '|>'`, so its source need not show it.
+        // A template may concatenate such a tag, as in `'<|' + role + '|>'`, so it need not appear in the
+        // source.
         let has_bars = || {
             let piece = self.piece(token);
             self.vocabulary.is_tag(token)
@@ -203,7 +212,8 @@ impl Tokenizer {
 
     /// Encodes with control tokens, except for those in text that `guard` protected.
     pub fn encode_guarded(&self, text: &str, guard: Option<&TextGuard>) -> Vec<Token> {
-        let (mut tokens, mut merger) = (Vec::new(), Merger::default());
+        let mut tokens = Vec::new();
+        let mut merger = Merger::default();
         let mark = guard.map(TextGuard::mark);
         let is_reserved = |token| self.is_reserved(token, guard);
         self.specials.split(text, mark, &is_reserved, &mut |segment| match (segment, mark) {
@@ -224,8 +234,8 @@ impl Tokenizer {
         merger: &mut Merger,
         tokens: &mut Vec<Token>,
     ) {
-        let can_be_typed = |token| !self.is_reserved(token, guard);
-        self.specials.split(text, None, &can_be_typed, &mut |segment| match (segment, &self.algorithm) {
+        let is_unreserved = |token| !self.is_reserved(token, guard);
+        self.specials.split(text, None, &is_unreserved, &mut |segment| match (segment, &self.algorithm) {
             (Segment::Special(token), _) => tokens.push(token),
             (Segment::Text(text), Algorithm::Bpe(bpe)) => bpe.encode(text, &self.vocabulary, merger, tokens),
             (Segment::Text(text), Algorithm::SentencePiece(pieces)) => {
@@ -237,7 +247,8 @@ impl Tokenizer {
         });
     }
 
-    /// The inverse of [`encode`](Self::encode), but for what that drops or folds. Bytes that are not UTF-8 become U+FFFD.
+    /// The inverse of [`encode`](Self::encode), except for what that drops or normalises. Bytes that are not
+    /// UTF-8 become U+FFFD.
     pub fn decode(&self, tokens: &[Token]) -> Result<String> {
         self.check(tokens.iter().copied())?;
         let mut bytes = Vec::new();

@@ -1,4 +1,4 @@
-//! Splits text into the words that BPE merges within.
+//! Pre-tokenization: splits text into the words that BPE merges within.
 
 use super::scanners::*;
 use crate::{Result, error};
@@ -9,8 +9,8 @@ pub struct PreTokenizer {
     /// Each stage splits the pieces of the one before, at its matches.
     stages: &'static [Stage],
     /// Whether a word that is in the vocabulary skips merging.
-    pub prefers_whole_words: bool,
-    /// For a file that does not say.
+    pub ignore_merges: bool,
+    /// The default for a file with no `add_bos_token` key.
     pub(super) adds_bos: bool,
 }
 
@@ -18,11 +18,11 @@ impl PreTokenizer {
     pub const ALL: &[Self] = &[
         Self::merging(&["gpt-2", "phi-2", "olmo", "mpt"], &[GPT2]),
         Self::merging(&["smollm", "starcoder", "refact"], &[DIGIT, GPT2]),
-        Self::whole_words_after_bos(&["llama-bpe", "llama3", "llama-v3", "lfm2"], &[LLAMA3]),
+        Self::ignoring_merges_with_bos(&["llama-bpe", "llama3", "llama-v3", "lfm2"], &[LLAMA3]),
         Self::merging(&["dbrx", "smaug-bpe"], &[LLAMA3]),
         Self::merging(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]),
         Self::merging(&["qwen35"], &[QWEN35]),
-        Self::whole_words_after_bos(&["tekken"], &[TEKKEN]),
+        Self::ignoring_merges_with_bos(&["tekken"], &[TEKKEN]),
         Self::merging(&["gpt-4o"], &[GPT4O]),
         Self::merging(&["falcon"], &[FALCON_PUNCTUATION, GPT2, THREE_DIGITS]),
         Self::merging(
@@ -39,14 +39,14 @@ impl PreTokenizer {
     ];
 
     const fn merging(names: &'static [&'static str], stages: &'static [Stage]) -> Self {
-        Self { names, stages, prefers_whole_words: false, adds_bos: false }
+        Self { names, stages, ignore_merges: false, adds_bos: false }
     }
 
-    const fn whole_words_after_bos(names: &'static [&'static str], stages: &'static [Stage]) -> Self {
-        Self { names, stages, prefers_whole_words: true, adds_bos: true }
+    const fn ignoring_merges_with_bos(names: &'static [&'static str], stages: &'static [Stage]) -> Self {
+        Self { names, stages, ignore_merges: true, adds_bos: true }
     }
 
-    /// A wrong guess would change the tokens without a sign, so an unknown name is an error.
+    /// An unknown name is an error, since the wrong pre-tokenizer would silently give different tokens.
     pub fn named(name: &str) -> Result<&'static Self> {
         let known = Self::ALL.iter().find(|known| known.names.contains(&name));
         known.ok_or_else(|| error!(UnsupportedModel, "the \"{name}\" pre-tokenizer is not supported"))
@@ -64,11 +64,12 @@ impl PreTokenizer {
 
 fn split<'a>(stages: &[Stage], text: &'a str, emit: &mut dyn FnMut(&'a str)) {
     let [Stage { scan, .. }, later @ ..] = stages else { return emit(text) };
-    let (mut unmatched, mut at) = (0, 0);
-    while let Some(letter) = text[at..].chars().next() {
+    let mut unmatched = 0;
+    let mut at = 0;
+    while let Some(character) = text[at..].chars().next() {
         let length = scan(&text[at..]);
         if length == 0 {
-            at += letter.len_utf8();
+            at += character.len_utf8();
             continue;
         }
         if unmatched < at {

@@ -1,11 +1,12 @@
-//! The regular expressions of pre-tokenizers, each with a scanner that stands for it.
+//! The pre-tokenizers' regular expressions, each with a hand-written scanner that matches the same text, so
+//! that no regex engine is needed.
 
 use super::unicode::{Classes, LETTER, LOWER, MARK, NUMBER, PUNCTUATION, UNCASED, UPPER, is};
 
 pub struct Stage {
     pub pattern: &'static str,
-    /// The length of the match at the start of a text, or 0. So that splitting takes linear time, it may
-    /// look far beyond that only at text which the next few matches take.
+    /// Returns the length of the match at the start of a text, or 0. To keep splitting linear in time, it may
+    /// look far past the match only at text that the next few matches consume.
     pub scan: fn(&str) -> usize,
 }
 
@@ -13,12 +14,13 @@ pub const DIGIT: Stage = Stage { pattern: r"\p{N}", scan: |text| digits(text, 1)
 pub const DIGITS: Stage = Stage { pattern: r"\p{N}+", scan: |text| span(text, NUMBER) };
 pub const THREE_DIGITS: Stage = Stage {
     pattern: "[0-9][0-9][0-9]",
-    scan: |text| if run(text, 3, &|letter| letter.is_ascii_digit()) == 3 { 3 } else { 0 },
+    scan: |text| if run(text, 3, &|character| character.is_ascii_digit()) == 3 { 3 } else { 0 },
 };
 pub const LINE_BREAK: Stage = Stage { pattern: r"[\r\n]", scan: |text| run(text, 1, &is_line_break) };
 pub const TRAILING_SPACES: Stage = Stage {
     pattern: r"\s+$",
-    // Giving the text before them as a match splits alike, and saves a search from every space.
+    // Matching the text before the trailing spaces gives the same split, and avoids a search from every
+    // space.
     scan: |text| Some(text.trim_end().len()).filter(|&length| length > 0).unwrap_or(text.len()),
 };
 
@@ -44,7 +46,7 @@ pub const TEKKEN: Stage = Stage {
         r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
         r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     ),
-    scan: |text| cased_word(text).unwrap_or_else(|| no_word(text, LETTER, 1, b"\r\n/")),
+    scan: |text| cased_word(text).unwrap_or_else(|| non_word(text, LETTER, 1, b"\r\n/")),
 };
 pub const GPT4O: Stage = Stage {
     pattern: concat!(
@@ -54,13 +56,15 @@ pub const GPT4O: Stage = Stage {
     ),
     scan: |text| match cased_word(text) {
         Some(end) => end + contraction(&text[end..], true).unwrap_or(0),
-        None => no_word(text, LETTER, 3, b"\r\n/"),
+        None => non_word(text, LETTER, 3, b"\r\n/"),
     },
 };
 
 pub const FALCON_PUNCTUATION: Stage = Stage {
     pattern: r"[\p{P}$+<=>^~|`]+",
-    scan: |text| run(text, usize::MAX, &|letter| letter.is_ascii_punctuation() || is(letter, PUNCTUATION)),
+    scan: |text| {
+        run(text, usize::MAX, &|character| character.is_ascii_punctuation() || is(character, PUNCTUATION))
+    },
 };
 
 /// A stage for `\s?[…]+`, which reads the ranges from its own pattern.
@@ -92,38 +96,42 @@ pub const DEEPSEEK_PUNCTUATION: Stage =
 pub const DEEPSEEK_IDEOGRAPHS: Stage = Stage {
     pattern: "[\u{800}-\u{9fa5}\u{ac00}-\u{d7ff}]+",
     scan: |text| {
-        run(text, usize::MAX, &|letter| matches!(letter, '\u{800}'..='\u{9fa5}' | '\u{ac00}'..='\u{d7ff}'))
+        run(
+            text,
+            usize::MAX,
+            &|character| matches!(character, '\u{800}'..='\u{9fa5}' | '\u{ac00}'..='\u{d7ff}'),
+        )
     },
 };
 
 type Class<'a> = &'a dyn Fn(char) -> bool;
 
-fn is_line_break(letter: char) -> bool {
-    matches!(letter, '\r' | '\n')
+fn is_line_break(character: char) -> bool {
+    matches!(character, '\r' | '\n')
 }
 
 /// `[^\r\n\p{L}\p{N}]`
-fn may_lead_word(letter: char) -> bool {
-    !(is_line_break(letter) || is(letter, LETTER | NUMBER))
+fn may_lead_word(character: char) -> bool {
+    !(is_line_break(character) || is(character, LETTER | NUMBER))
 }
 
-/// `class{0,most}`. One copy of it keeps the wasm module small.
+/// `class{0,limit}`. It is not inlined, to keep the wasm module small.
 #[inline(never)]
-fn run(text: &str, most: usize, class: Class) -> usize {
-    text.chars().take(most).take_while(|&letter| class(letter)).map(char::len_utf8).sum()
+fn run(text: &str, limit: usize, class: Class) -> usize {
+    text.chars().take(limit).take_while(|&character| class(character)).map(char::len_utf8).sum()
 }
 
 fn span(text: &str, classes: Classes) -> usize {
-    run(text, usize::MAX, &|letter| is(letter, classes))
+    run(text, usize::MAX, &|character| is(character, classes))
 }
 
-fn digits(text: &str, most: usize) -> usize {
-    run(text, most, &|letter| is(letter, NUMBER))
+fn digits(text: &str, limit: usize) -> usize {
+    run(text, limit, &|character| is(character, NUMBER))
 }
 
 /// `lead?body`, where the body is not empty.
 #[inline(never)]
-fn led(text: &str, lead: Class, body: &dyn Fn(&str) -> usize) -> Option<usize> {
+fn with_optional_lead(text: &str, lead: Class, body: &dyn Fn(&str) -> usize) -> Option<usize> {
     let from = |start: usize| Some(start + body(&text[start..])).filter(|&end| end > start);
     match run(text, 1, lead) {
         0 => from(0),
@@ -133,17 +141,17 @@ fn led(text: &str, lead: Class, body: &dyn Fn(&str) -> usize) -> Option<usize> {
 
 /// ` ?[^\s…\p{N}]+`
 fn symbols(text: &str, letters: Classes) -> Option<usize> {
-    let is_symbol = |letter: char| !(letter.is_whitespace() || is(letter, letters | NUMBER));
-    led(text, &|lead| lead == ' ', &|rest| run(rest, usize::MAX, &is_symbol))
+    let is_symbol = |character: char| !(character.is_whitespace() || is(character, letters | NUMBER));
+    with_optional_lead(text, &|lead| lead == ' ', &|rest| run(rest, usize::MAX, &is_symbol))
 }
 
 #[inline(never)]
 fn contraction(text: &str, ignores_case: bool) -> Option<usize> {
-    let fold = |letter: char| match letter {
-        _ if !ignores_case => letter,
+    let fold = |character: char| match character {
+        _ if !ignores_case => character,
         // Unicode folds the long s to s.
         '\u{17f}' => 's',
-        _ => letter.to_ascii_lowercase(),
+        _ => character.to_ascii_lowercase(),
     };
     let mut letters = text.strip_prefix('\'')?.chars();
     let first = letters.next()?;
@@ -164,7 +172,7 @@ fn spaces(text: &str) -> usize {
 }
 
 fn gpt2(text: &str) -> usize {
-    let word = |classes| led(text, &|lead| lead == ' ', &|rest| span(rest, classes));
+    let word = |classes| with_optional_lead(text, &|lead| lead == ' ', &|rest| span(rest, classes));
     contraction(text, false)
         .or_else(|| word(LETTER))
         .or_else(|| word(NUMBER))
@@ -174,53 +182,54 @@ fn gpt2(text: &str) -> usize {
 
 /// The pattern that GPT-4 introduced.
 #[inline(never)]
-fn gpt4(text: &str, letters: Classes, most_digits: usize) -> usize {
+fn gpt4(text: &str, letters: Classes, max_digits: usize) -> usize {
     contraction(text, true)
-        .or_else(|| led(text, &may_lead_word, &|rest| span(rest, letters)))
-        .unwrap_or_else(|| no_word(text, letters, most_digits, b"\r\n"))
+        .or_else(|| with_optional_lead(text, &may_lead_word, &|rest| span(rest, letters)))
+        .unwrap_or_else(|| non_word(text, letters, max_digits, b"\r\n"))
 }
 
 /// What follows the words in the patterns since GPT-4: a number, symbols and their `tails`, or spaces.
 #[inline(never)]
-fn no_word(text: &str, letters: Classes, most_digits: usize, tails: &[u8]) -> usize {
+fn non_word(text: &str, letters: Classes, max_digits: usize, tails: &[u8]) -> usize {
     let tail = |end: usize| end + text[end..].bytes().take_while(|byte| tails.contains(byte)).count();
     let lines = || {
         text[..run(text, usize::MAX, &char::is_whitespace)]
             .bytes()
             .rposition(|byte| is_line_break(byte.into()))
     };
-    Some(digits(text, most_digits))
+    Some(digits(text, max_digits))
         .filter(|&length| length > 0)
         .or_else(|| symbols(text, letters).map(tail))
         .or_else(|| lines().map(|last| last + 1))
         .unwrap_or_else(|| spaces(text))
 }
 
-/// Capitals and then small letters. Marks and letters that have no case count as either.
+/// Upper-case and then lower-case letters. Combining marks and uncased letters count as either.
 #[inline(never)]
 fn cased_word(text: &str) -> Option<usize> {
     const EITHER: Classes = UNCASED | MARK;
-    let ends_small = |rest: &str| {
-        let capitals = span(rest, UPPER | EITHER);
-        match span(&rest[capitals..], LOWER | EITHER) {
-            0 => rest[..capitals].trim_end_matches(|letter| is(letter, UPPER)).len(),
-            small => capitals + small,
+    let ends_lower_case = |rest: &str| {
+        let upper_case = span(rest, UPPER | EITHER);
+        match span(&rest[upper_case..], LOWER | EITHER) {
+            0 => rest[..upper_case].trim_end_matches(|character| is(character, UPPER)).len(),
+            lower_case => upper_case + lower_case,
         }
     };
-    led(text, &may_lead_word, &ends_small).or_else(|| led(text, &may_lead_word, &|rest| span(rest, UPPER)))
+    with_optional_lead(text, &may_lead_word, &ends_lower_case)
+        .or_else(|| with_optional_lead(text, &may_lead_word, &|rest| span(rest, UPPER)))
 }
 
 /// `\s?[ranges]+`, where the ranges ascend.
 fn spaced_ranges(text: &str, ranges: &str) -> usize {
-    let is_listed = |letter: char| {
+    let is_listed = |character: char| {
         let mut is_inside = false;
         for bound in ranges.chars() {
-            if bound != '-' && bound >= letter {
-                return is_inside || bound == letter;
+            if bound != '-' && bound >= character {
+                return is_inside || bound == character;
             }
             is_inside = bound == '-';
         }
         false
     };
-    led(text, &char::is_whitespace, &|rest| run(rest, usize::MAX, &is_listed)).unwrap_or(0)
+    with_optional_lead(text, &char::is_whitespace, &|rest| run(rest, usize::MAX, &is_listed)).unwrap_or(0)
 }

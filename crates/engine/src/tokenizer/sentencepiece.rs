@@ -1,10 +1,10 @@
-//! SentencePiece's byte-pair model, which joins characters, and spells unknown ones in bytes.
+//! SentencePiece's BPE model, which merges characters, with byte fallback for those that have no token.
 
 use alloc::{string::String, vec::Vec};
 use core::array;
 
 use super::{
-    merge::{Merger, Rules, Symbol},
+    merge::{Merger, Merges, Symbol},
     vocabulary::{TokenKind, Vocabulary},
 };
 use crate::{
@@ -14,8 +14,8 @@ use crate::{
 
 pub const SPACE: &str = "\u{2581}";
 
-pub fn decode(spelled: &[u8], kind: TokenKind) -> Vec<u8> {
-    let text = String::from_utf8_lossy(spelled);
+pub fn decode(escaped: &[u8], kind: TokenKind) -> Vec<u8> {
+    let text = String::from_utf8_lossy(escaped);
     let byte = || u8::from_str_radix(text.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok();
     match byte().filter(|_| kind == TokenKind::Byte) {
         Some(byte) => alloc::vec![byte],
@@ -23,15 +23,16 @@ pub fn decode(spelled: &[u8], kind: TokenKind) -> Vec<u8> {
     }
 }
 
-/// Which pair joins first.
-pub enum Order {
-    /// That which makes the token of the highest score. Each token has a rank, lower for a higher score.
+/// Which pair merges first.
+pub enum MergeOrder {
+    /// The one that makes the token with the highest score. This has each token's rank, which is lower for a
+    /// higher score.
     Scores(Vec<u32>),
-    /// That which comes first in a list, as in Gemma 4.
-    Listed(Rules),
+    /// The one that comes first in the list of merges, as in Gemma 4.
+    Listed(Merges),
 }
 
-impl Order {
+impl MergeOrder {
     pub fn by_scores(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
         let scores =
             metadata.require("tokenizer.ggml.scores", |metadata, key| metadata.array(key, ValueType::F32))?;
@@ -47,8 +48,8 @@ impl Order {
 
 pub struct SentencePiece {
     pub adds_space_prefix: bool,
-    order: Order,
-    /// What spells a character that has no token.
+    order: MergeOrder,
+    /// The byte fallback tokens, for characters that have no token.
     byte_tokens: [Option<Token>; 256],
 }
 
@@ -56,10 +57,10 @@ impl SentencePiece {
     pub fn new(
         metadata: &Metadata,
         vocabulary: &Vocabulary,
-        order: Order,
+        order: MergeOrder,
         unknown: Option<Token>,
     ) -> Result<Self> {
-        let is_scored = matches!(order, Order::Scores(_));
+        let is_scored = matches!(order, MergeOrder::Scores(_));
         Ok(Self {
             adds_space_prefix: is_scored && metadata.bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
             order,
@@ -70,13 +71,14 @@ impl SentencePiece {
     }
 
     pub fn encode(&self, text: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
-        let mut spelled = text.replace(' ', SPACE);
+        let mut escaped = text.replace(' ', SPACE);
         if self.adds_space_prefix {
-            spelled.insert_str(0, SPACE);
+            escaped.insert_str(0, SPACE);
         }
-        let is_listed = matches!(self.order, Order::Listed(_));
-        let mut rest = &spelled[..];
-        // With a list, llama.cpp joins nothing across the edge of a run of newlines, and looks a run up whole.
+        let is_listed = matches!(self.order, MergeOrder::Listed(_));
+        let mut rest = &escaped[..];
+        // With a list of merges, llama.cpp merges nothing across the edge of a run of newlines, and looks a
+        // run up whole.
         while !rest.is_empty() {
             let is_run = is_listed && rest.starts_with('\n');
             let end = rest.bytes().position(|byte| is_listed && (byte == b'\n') != is_run);
@@ -89,26 +91,26 @@ impl SentencePiece {
         }
     }
 
-    fn merge(&self, spelled: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
-        let bytes = spelled.as_bytes();
+    fn merge(&self, escaped: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
+        let bytes = escaped.as_bytes();
         let character_at = |at: usize| {
-            let range = at..spelled.ceil_char_boundary(at + 1);
+            let range = at..escaped.ceil_char_boundary(at + 1);
             Symbol { token: vocabulary.find_ordinary(&bytes[range.clone()]), bytes: range }
         };
-        let join = |left: &Symbol, right: &Symbol| match &self.order {
-            Order::Scores(ranks) => {
+        let merge_pair = |left: &Symbol, right: &Symbol| match &self.order {
+            MergeOrder::Scores(ranks) => {
                 let token = vocabulary.find_ordinary(&bytes[left.bytes.start..right.bytes.end])?;
                 Some((ranks[token as usize], token))
             }
-            Order::Listed(rules) => rules.join(left, right),
+            MergeOrder::Listed(merges) => merges.merge_pair(left, right),
         };
-        let spell = |symbol: &Symbol, tokens: &mut Vec<Token>| match symbol.token {
+        let emit = |symbol: &Symbol, tokens: &mut Vec<Token>| match symbol.token {
             Some(token) => tokens.push(token),
             None => tokens.extend(
                 bytes[symbol.bytes.clone()].iter().filter_map(|&byte| self.byte_tokens[byte as usize]),
             ),
         };
-        merger.encode(bytes.len(), character_at, join, spell, tokens);
+        merger.encode(bytes.len(), character_at, merge_pair, emit, tokens);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tokens that are found by their text.
+//! Finds special tokens (control and user-defined) in text, with a trie.
 
 use alloc::vec::Vec;
 
@@ -15,7 +15,8 @@ const MAX_BYTES: usize = 256;
 /// Bounds the trie. Gemma 3, with its 6,000 spare tokens, has about 80 kB.
 const MAX_TOTAL_BYTES: usize = 4 << 20;
 
-/// Lists of the tokens that swallow the white space before them, and after them. GGUF has no key for this.
+/// The metadata keys that list the tokens with `lstrip` and with `rstrip`, which absorb the white space
+/// before or after them. GGUF has no standard key for this.
 pub const TRIM_KEYS: [&str; 2] = ["tokenizer.minnow.lstrip_token_ids", "tokenizer.minnow.rstrip_token_ids"];
 
 pub enum Segment<'a> {
@@ -61,7 +62,8 @@ impl Specials {
 
     /// The longest wanted token at the start of `text`, with its length.
     fn longest(&self, text: &str, is_wanted: &dyn Fn(Token) -> bool) -> Option<(Token, usize)> {
-        let (mut node, mut longest) = (0, None);
+        let mut node = 0;
+        let mut longest = None;
         for (at, byte) in text.bytes().enumerate() {
             let Some(&child) = self.children.get(&(node, byte)) else { break };
             node = child;
@@ -80,8 +82,9 @@ impl Specials {
         is_wanted: &dyn Fn(Token) -> bool,
         emit: &mut dyn FnMut(Segment<'a>),
     ) {
-        let is_blank = |letter: char| letter.is_whitespace() || Some(letter) == mark;
-        let (mut start, mut is_marked) = (0, false);
+        let is_blank = |character: char| character.is_whitespace() || Some(character) == mark;
+        let mut start = 0;
+        let mut is_marked = false;
         for (at, first) in text.char_indices() {
             is_marked ^= Some(first) == mark;
             if at >= start
@@ -90,7 +93,8 @@ impl Specials {
                 && mark.is_none_or(|mark| !text[at..at + length].contains(mark))
             {
                 let [trims_before, trims_after] = self.trims[token as usize];
-                let (before, after) = (&text[start..at], &text[at + length..]);
+                let before = &text[start..at];
+                let after = &text[at + length..];
                 let before = if trims_before { before.trim_end_matches(is_blank) } else { before };
                 if !before.is_empty() {
                     emit(Segment::Text(before));
@@ -108,7 +112,7 @@ impl Specials {
 
 fn trims(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Vec<[bool; 2]>> {
     let mut trims = alloc::vec![[false; 2]; vocabulary.len()];
-    // Published files of Phi-3 have no list, so its vocabulary is known by a token that only it has.
+    // Published Phi-3 files have no such list, so that vocabulary is recognised by a token that only it has.
     if !metadata.0.contains_key(TRIM_KEYS[1]) && vocabulary.find(b"<|placeholder6|>").is_some() {
         for (token, text, _) in vocabulary.entries() {
             trims[token as usize][1] = text == b"</s>" || text.starts_with(b"<|") && text != b"<|endoftext|>";

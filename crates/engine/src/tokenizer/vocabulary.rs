@@ -1,3 +1,5 @@
+//! The vocabulary: each token's text and type, and a hash index from text to id.
+
 use alloc::vec::Vec;
 use core::hash::BuildHasher;
 
@@ -6,7 +8,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use crate::{
     Result, Token, bail, ensure,
     gguf::{Array, Metadata, Value, ValueType},
-    weights::MAX_SIDE,
+    weights::MAX_DIMENSION,
 };
 
 /// The discriminant is the number in `tokenizer.ggml.token_type`.
@@ -52,7 +54,7 @@ impl Vocabulary {
         let texts = metadata
             .require("tokenizer.ggml.tokens", |metadata, key| metadata.array(key, ValueType::String))?;
         let count = texts.len();
-        ensure!((1..=MAX_SIDE).contains(&count), CorruptModel, "the vocabulary has {count} tokens");
+        ensure!((1..=MAX_DIMENSION).contains(&count), CorruptModel, "the vocabulary has {count} tokens");
         let kinds = match metadata.array("tokenizer.ggml.token_type", ValueType::I32)? {
             Some(kinds) => kinds.values().map(TokenKind::from_value).collect::<Result<_>>()?,
             None => alloc::vec![TokenKind::Normal; count],
@@ -105,7 +107,8 @@ impl Vocabulary {
     /// Whether a token is user-defined and spelled as markup is, such as `<tool_call>` or `[THINK]`.
     /// Other user-defined tokens are words, and runs of white space.
     pub fn is_tag(&self, token: Token) -> bool {
-        let is_bracket = |letter: char| !letter.is_alphanumeric() && !letter.is_whitespace() && letter != '▁';
+        let is_bracket =
+            |character: char| !character.is_alphanumeric() && !character.is_whitespace() && character != '▁';
         let is_bracketed = |text: &str| {
             text.chars().count() > 2 && text.starts_with(is_bracket) && text.ends_with(is_bracket)
         };
@@ -113,7 +116,7 @@ impl Vocabulary {
             && str::from_utf8(self.texts.item(token as usize)).is_ok_and(is_bracketed)
     }
 
-    /// Like `find`, but merging ordinary text never arrives at a control token or a tag.
+    /// Like `find`, but leaves out control tokens and tags, which merging ordinary text must never produce.
     #[inline(never)]
     pub fn find_ordinary(&self, text: &[u8]) -> Option<Token> {
         self.find(text).filter(|&token| !self.kinds[token as usize].is_control() && !self.is_tag(token))

@@ -1,18 +1,18 @@
-//! BERT's WordPiece: each word is spelled with the longest tokens that fit, from the left.
+//! BERT's WordPiece: each word is split greedily into the longest tokens that match, from the left.
 //!
-//! Where checkpoints mark the tokens inside a word with `##`, GGUF marks those that start one.
+//! Where checkpoints mark the tokens inside a word with `##`, GGUF marks those that start one, with `▁`.
 
 use alloc::{string::String, vec::Vec};
 
 use super::{
     sentencepiece::SPACE,
-    unicode::{ALONE, AccentStripper, INVISIBLE, is},
+    unicode::{AccentStripper, INVISIBLE, ISOLATED, is},
     vocabulary::Vocabulary,
 };
 use crate::{Result, Token, gguf::Metadata};
 
 /// A longer word is unknown, which also bounds the search.
-const MAX_WORD_LETTERS: usize = 100;
+const MAX_WORD_CHARS: usize = 100;
 
 pub struct WordPiece {
     lowercases: bool,
@@ -31,22 +31,22 @@ impl WordPiece {
 
     pub fn encode(&self, text: &str, vocabulary: &Vocabulary, tokens: &mut Vec<Token>) {
         let mut plain = String::with_capacity(text.len());
-        for letter in text.chars().filter(|&letter| !is(letter, INVISIBLE)) {
+        for character in text.chars().filter(|&character| !is(character, INVISIBLE)) {
             match &self.accents {
-                Some(accents) if !letter.is_ascii() => accents.push_stripped(letter, &mut plain),
-                _ => plain.push(letter),
+                Some(accents) if !character.is_ascii() => accents.push_stripped(character, &mut plain),
+                _ => plain.push(character),
             }
         }
         let mut word = String::from(SPACE);
-        for letter in plain.chars().chain([' ']) {
-            let stands_alone = is(letter, ALONE);
-            if stands_alone || letter.is_whitespace() {
+        for character in plain.chars().chain([' ']) {
+            let stands_alone = is(character, ISOLATED);
+            if stands_alone || character.is_whitespace() {
                 self.end_word(&mut word, vocabulary, tokens);
             }
-            if self.lowercases && !letter.is_whitespace() {
-                word.extend(letter.to_lowercase());
-            } else if !letter.is_whitespace() {
-                word.push(letter);
+            if self.lowercases && !character.is_whitespace() {
+                word.extend(character.to_lowercase());
+            } else if !character.is_whitespace() {
+                word.push(character);
             }
             if stands_alone {
                 self.end_word(&mut word, vocabulary, tokens);
@@ -54,28 +54,30 @@ impl WordPiece {
         }
     }
 
-    /// Encodes the word and empties it, but for its start mark.
+    /// Encodes the word and clears it, except for its leading `▁`.
     #[inline(never)]
     fn end_word(&self, word: &mut String, vocabulary: &Vocabulary, tokens: &mut Vec<Token>) {
         let before = tokens.len();
-        if word.len() > SPACE.len() && self.spell(word, vocabulary, tokens).is_none() {
+        if word.len() > SPACE.len() && self.encode_word(word, vocabulary, tokens).is_none() {
             tokens.truncate(before);
             tokens.extend(self.unknown);
         }
         word.truncate(SPACE.len());
     }
 
-    fn spell(&self, word: &str, vocabulary: &Vocabulary, tokens: &mut Vec<Token>) -> Option<()> {
-        if word[SPACE.len()..].chars().nth(MAX_WORD_LETTERS).is_some() {
+    fn encode_word(&self, word: &str, vocabulary: &Vocabulary, tokens: &mut Vec<Token>) -> Option<()> {
+        if word[SPACE.len()..].chars().nth(MAX_WORD_CHARS).is_some() {
             return None;
         }
-        let (mut rest, mut shortest) = (word.as_bytes(), SPACE.len() + 1);
+        let mut rest = word.as_bytes();
+        let mut shortest = SPACE.len() + 1;
         while !rest.is_empty() {
             let (token, length) = (shortest..=rest.len().min(self.longest_token_bytes))
                 .rev()
                 .find_map(|length| Some((vocabulary.find_ordinary(&rest[..length])?, length)))?;
             tokens.push(token);
-            (rest, shortest) = (&rest[length..], 1);
+            rest = &rest[length..];
+            shortest = 1;
             // The text's own U+2581 would pass for the start of a word.
             if rest.starts_with(SPACE.as_bytes()) {
                 return None;

@@ -1,31 +1,34 @@
-//! Turns each stage into dispatches: a shader with its constants, its buffers and its grid.
+//! Turns each fused stage into dispatches: a composed shader, its bind group, and a rule for its grid.
+//!
+//! All of them are built at load. A stage may have both a decode and a prefill dispatch, and the batch's size
+//! decides which one runs. Each submodule builds one family of kernels, whose WGSL gives the tensor shapes.
 
-mod adapters;
 mod attention;
-mod experts;
-mod products;
-mod rows;
-mod selection;
-mod states;
+mod lora;
+mod matmul;
+mod moe;
+mod recurrent;
+mod rowwise;
+mod sampling;
 
 use std::collections::BTreeMap;
 
 use minnow_engine::{
     Result,
     activation::Activation,
-    adapter::{AdapterId, NO_ADAPTER},
     backend::Capacity,
     error,
     format::TensorType,
+    lora::{AdapterId, NO_ADAPTER},
     plan::{BufferId, Plan},
 };
-use minnow_shaders::{ACTIVATION, BATCH, NO_SUBGROUPS, NUMBERS, REDUCE, SUBGROUPS, Shader};
+use minnow_shaders::{ACTIVATION, BATCH, MATH, NO_SUBGROUPS, REDUCE, SUBGROUPS, Shader};
 use wgpu::{Buffer, BufferUsages};
 
 use crate::{
-    fuse::{self, Stage},
+    fusion::{self, Stage},
+    inputs::{BatchInputs, BatchSize, MAX_ROWS},
     memory::{Allocator, Memory, stride},
-    tables::{Extent, MAX_ROWS, Tables},
 };
 
 /// A grid with no workgroups, for a batch that does not need the dispatch.
@@ -34,28 +37,29 @@ const SKIP: [usize; 3] = [0; 3];
 pub struct Dispatch {
     #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "only the native profile reads it"))]
     pub name: String,
-    /// The weights that it reads.
+    /// The size of the weights that it reads.
     #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "only the native profile reads it"))]
     pub bytes: u64,
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
-    /// 0 before rows are dropped, and 1 after.
+    /// Which batch size applies: 0 before the rows that need no logits are dropped, and 1 after.
     phase: usize,
-    /// Only batches that have this one need it.
+    /// It runs only if some row uses this LoRA adapter. `NO_ADAPTER` always runs.
     adapter: AdapterId,
-    grid: Box<dyn Fn(Extent) -> [usize; 3]>,
+    grid: Box<dyn Fn(BatchSize) -> [usize; 3]>,
 }
 
 impl Dispatch {
-    /// None if the batch does not need it.
-    pub fn grid(&self, extents: &[Extent; 2]) -> Option<[u32; 3]> {
-        let extent = extents[self.phase];
-        let grid = (self.grid)(extent).map(|side| side as u32);
-        (extent.rows > 0 && extent.adapters >> self.adapter & 1 == 1 && !grid.contains(&0)).then_some(grid)
+    /// The number of workgroups, or `None` if the batch does not need this dispatch.
+    pub fn grid(&self, batch_sizes: &[BatchSize; 2]) -> Option<[u32; 3]> {
+        let batch_size = batch_sizes[self.phase];
+        let grid = (self.grid)(batch_size).map(|side| side as u32);
+        (batch_size.rows > 0 && batch_size.adapters >> self.adapter & 1 == 1 && !grid.contains(&0))
+            .then_some(grid)
     }
 
-    pub fn encode(&self, pass: &mut wgpu::ComputePass, extents: &[Extent; 2]) {
-        if let Some([x, y, z]) = self.grid(extents) {
+    pub fn encode(&self, pass: &mut wgpu::ComputePass, batch_sizes: &[BatchSize; 2]) {
+        if let Some([x, y, z]) = self.grid(batch_sizes) {
             pass.set_pipeline(&self.pipeline);
             pass.set_bind_group(0, &self.bindings, &[]);
             pass.dispatch_workgroups(x, y, z);
@@ -63,12 +67,13 @@ impl Dispatch {
     }
 }
 
+/// The dispatches of a forward pass, in order.
 pub struct Program {
     pub dispatches: Vec<Dispatch>,
-    /// The token of each output, if the program chooses.
-    pub chosen: Buffer,
-    pub chooses: bool,
-    /// Whether the logits have only the rows that want them.
+    /// `[outputs]`, if the program samples.
+    pub sampled_tokens: Buffer,
+    pub samples: bool,
+    /// Whether the rows that need no logits are dropped on the way.
     pub drops_rows: bool,
 }
 
@@ -77,19 +82,20 @@ struct Builder<'a> {
     capacity: Capacity,
     allocator: &'a mut Allocator,
     memory: &'a Memory,
-    tables: &'a Tables,
-    /// Attention's spans, for every layer in turn.
+    inputs: &'a BatchInputs,
+    /// The results of attention's KV splits. All layers reuse it.
     partials: Buffer,
-    /// By their contents, which layers share.
-    shapes: BTreeMap<Vec<u32>, Buffer>,
-    tripled: Vec<TensorType>,
-    consultation: Option<experts::Scratch>,
-    /// The adapter that the next dispatches are for.
+    /// The `params` uniforms, keyed by their contents so that layers share them.
+    params_buffers: BTreeMap<Vec<u32>, Buffer>,
+    /// See [`matmul::find_triple_types`].
+    triple_types: Vec<TensorType>,
+    moe_scratch: Option<moe::MoeScratch>,
+    /// The LoRA adapter of the dispatches being added.
     adapter: AdapterId,
-    /// Adaptations' results: by width, by rows, and by which half.
-    halves: BTreeMap<(usize, usize, bool), Buffer>,
-    /// Outputs for the matrices that a shader has room for and does not use.
-    spares: [Buffer; 2],
+    /// LoRA's intermediate results, keyed by width, rows, and whether they come from the B matrix.
+    lora_scratch: BTreeMap<(usize, usize, bool), Buffer>,
+    /// Bound as the outputs of a shader's unused matrix slots.
+    dummy_outputs: [Buffer; 2],
     program: Program,
 }
 
@@ -99,59 +105,66 @@ impl Program {
         capacity: Capacity,
         allocator: &mut Allocator,
         memory: &Memory,
-        tables: &Tables,
+        inputs: &BatchInputs,
     ) -> Result<Self> {
-        let chosen = allocator.storage("the tokens", capacity.outputs, 4)?;
-        let program = Self { dispatches: Vec::new(), chosen, chooses: false, drops_rows: false };
+        let sampled_tokens = allocator.storage("the sampled tokens", capacity.outputs, 4)?;
+        let program = Self { dispatches: Vec::new(), sampled_tokens, samples: false, drops_rows: false };
         let partials = attention::allocate_partials(allocator, plan)?;
-        let stages = fuse::stages(plan, &|id| memory.weights[id].len() == 1);
-        let (shapes, tripled) = (BTreeMap::new(), products::tripled(plan, &stages));
-        let spares = [(); 2].map(|()| allocator.buffer("a spare", 0, BufferUsages::STORAGE));
+        let stages = fusion::stages(plan, &|id| memory.weights[id].len() == 1);
+        let params_buffers = BTreeMap::new();
+        let triple_types = matmul::find_triple_types(plan, &stages);
+        let dummy_outputs = [(); 2].map(|()| allocator.buffer("dummy output", 0, BufferUsages::STORAGE));
         let mut builder = Builder {
             plan,
             capacity,
             allocator,
             memory,
-            tables,
+            inputs,
             partials,
-            shapes,
-            tripled,
-            consultation: None,
+            params_buffers,
+            triple_types,
+            moe_scratch: None,
             adapter: NO_ADAPTER,
-            halves: BTreeMap::new(),
-            spares,
+            lora_scratch: BTreeMap::new(),
+            dummy_outputs,
             program,
         };
         for stage in stages {
             match stage {
                 Stage::Embed { table, index, out } => builder.embed(table, index, out),
-                Stage::Norm { input, norm, out, added } => builder.norm(input, norm, out, added),
-                Stage::Products(products) => builder.products(&products),
-                Stage::RotateStore(stage) => builder.rotate_store(&stage),
-                Stage::Adapt { input, adaptation, sum } => builder.adapt(input, adaptation, sum),
-                Stage::Keep => builder.keep(),
+                Stage::Norm { input, norm, out, residual_scale } => {
+                    builder.norm(input, norm, out, residual_scale)
+                }
+                Stage::MatMul(stage) => builder.fused_matmul(&stage),
+                Stage::RopeKvWrite(stage) => builder.rope_kv_write(&stage),
+                Stage::Lora { input, delta, sum } => builder.lora(input, delta, sum),
+                Stage::GatherRows => builder.gather_rows(),
                 Stage::Attention { cache, query, scores, out } => {
                     builder.attention(cache, query, scores, out)
                 }
-                Stage::Elementwise { out, change } => builder.elementwise(out, change),
-                Stage::Convolve { state, buffer, taps } => builder.convolve(state, buffer, taps),
-                Stage::Recur { state, inputs, rule, out } => builder.recur(state, inputs, rule, out),
-                Stage::Experts { input, scores, experts, out } => {
-                    builder.experts(input, scores, experts, out)
+                Stage::Elementwise { out, op } => builder.elementwise(out, op),
+                Stage::CausalConv { state, buffer, conv_weight } => {
+                    builder.causal_conv(state, buffer, conv_weight)
+                }
+                Stage::GatedDeltaNet { state, inputs, rule, out } => {
+                    builder.gated_delta_net(state, inputs, rule, out)
+                }
+                Stage::Moe { input, router_logits, experts, out } => {
+                    builder.moe(input, router_logits, experts, out)
                 }
             }?;
         }
-        builder.selection()?;
+        builder.sampling()?;
         Ok(builder.program)
     }
 }
 
-/// A shader in the making, with the buffers for its variables.
+/// A shader that is being composed, with the buffer for each of its bindings.
 struct Kernel {
     name: String,
     shader: Shader,
     buffers: Vec<(String, Buffer)>,
-    /// Of weights that it reads in full.
+    /// The size of the weights that it reads in full.
     bytes: u64,
 }
 
@@ -163,26 +176,26 @@ impl Kernel {
 
     /// Adds the function `activate`.
     fn activation(&mut self, activation: Activation) -> &mut Shader {
-        let curve = activation.curve();
+        let coefficients = activation.coefficients();
         self.shader
-            .float("slope", curve.slope)
-            .float("height", curve.height)
-            .float("linear_term", curve.linear)
-            .float("cubic", curve.cubic)
-            .float("floor_term", curve.floor)
+            .param_f32("slope", coefficients.slope)
+            .param_f32("height", coefficients.height)
+            .param_f32("linear_term", coefficients.linear)
+            .param_f32("cubic", coefficients.cubic)
+            .param_f32("floor_term", coefficients.floor)
             .include(ACTIVATION)
     }
 }
 
-/// One of the plan's buffers, or one of the GPU's own.
+/// A buffer of `[rows, stride(width)]` floats: one of the plan's, or scratch space.
 #[derive(Clone)]
-struct Rows {
+struct Activations {
     buffer: Buffer,
     width: usize,
 }
 
-impl Rows {
-    fn quads(&self) -> usize {
+impl Activations {
+    fn row_vec4s(&self) -> usize {
         stride(self.width) / 4
     }
 }
@@ -192,13 +205,14 @@ impl Builder<'_> {
         stride(self.plan.buffers[buffer])
     }
 
-    fn rows(&self, buffer: BufferId) -> Rows {
-        Rows { buffer: self.memory.buffers[buffer].clone(), width: self.plan.buffers[buffer] }
+    fn activations(&self, buffer: BufferId) -> Activations {
+        Activations { buffer: self.memory.buffers[buffer].clone(), width: self.plan.buffers[buffer] }
     }
 
-    /// Starts a kernel. One that reduces across threads must define `THREADS`.
+    /// Starts a kernel with the common includes. If it `reduces` across threads, it must define `THREADS`.
     fn kernel(&self, name: impl ToString, reduces: bool, uses_f16: bool) -> Kernel {
-        let (mut shader, has_subgroups) = (Shader::default(), self.allocator.device.features.subgroups);
+        let mut shader = Shader::default();
+        let has_subgroups = self.allocator.device.features.subgroups;
         if uses_f16 {
             shader.line("enable f16;");
         }
@@ -206,31 +220,31 @@ impl Builder<'_> {
         if reduces && has_subgroups && cfg!(target_arch = "wasm32") {
             shader.line("enable subgroups;");
         }
-        shader.constant("MAX_ROWS", MAX_ROWS).include(BATCH).include(NUMBERS);
+        shader.constant("MAX_ROWS", MAX_ROWS).include(BATCH).include(MATH);
         if reduces {
             shader.include(if has_subgroups { SUBGROUPS } else { NO_SUBGROUPS }).include(REDUCE);
         }
-        let batch = ("batch".into(), self.tables.rows[usize::from(self.program.drops_rows)].clone());
+        let batch = ("batch".into(), self.inputs.rows[usize::from(self.program.drops_rows)].clone());
         let vectors = ("vectors".into(), self.memory.vectors.clone());
         Kernel { name: name.to_string(), shader, buffers: vec![batch, vectors], bytes: 0 }
     }
 
-    fn add(&mut self, kernel: Kernel, grid: impl Fn(Extent) -> [usize; 3] + 'static) -> Result<()> {
+    fn add(&mut self, kernel: Kernel, grid: impl Fn(BatchSize) -> [usize; 3] + 'static) -> Result<()> {
         self.add_boxed(kernel, Box::new(grid))
     }
 
-    fn add_boxed(&mut self, kernel: Kernel, grid: Box<dyn Fn(Extent) -> [usize; 3]>) -> Result<()> {
+    fn add_boxed(&mut self, kernel: Kernel, grid: Box<dyn Fn(BatchSize) -> [usize; 3]>) -> Result<()> {
         let Kernel { name, mut shader, mut buffers, bytes } = kernel;
-        let shape = self.shapes.entry(shader.finish()).or_insert_with_key(|words| {
+        let params = self.params_buffers.entry(shader.finish()).or_insert_with_key(|words| {
             let buffer = self.allocator.buffer(
-                "a shape",
+                "params",
                 (4 * words.len() as u64).next_multiple_of(16),
                 BufferUsages::UNIFORM,
             );
             self.allocator.device.handles.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
             buffer
         });
-        buffers.push(("shape".into(), shape.clone()));
+        buffers.push(("params".into(), params.clone()));
         let device = &self.allocator.device;
         let pipeline = device.pipeline(&name, &shader);
         let mut entries = Vec::new();

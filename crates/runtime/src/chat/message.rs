@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::fields::Fields;
 
-const ROLES: &[&str] = &["system", "developer", "user", "assistant", "tool"];
+pub const ROLES: &[&str] = &["system", "developer", "user", "assistant", "tool"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ToolCall {
@@ -17,7 +17,8 @@ pub struct ToolCall {
 impl ToolCall {
     fn from_json(value: &Value) -> Result<Self> {
         let mut fields = Fields::new(value, "it", "field")?;
-        let (id, name) = (fields.text("id")?, fields.text("name")?);
+        let id = fields.text("id")?;
+        let name = fields.text("name")?;
         let arguments =
             fields.read("arguments", "an object", |value| value.is_object().then(|| value.clone()))?;
         fields.finish()?;
@@ -28,6 +29,12 @@ impl ToolCall {
     pub fn to_json(&self) -> Value {
         json!({ "id": self.id, "name": self.name, "arguments": self.arguments })
     }
+}
+
+/// A tool call in OpenAI's format, which chat templates take too. The API has `arguments` as JSON text, and
+/// templates have it as an object.
+pub fn openai_tool_call(id: &str, name: &str, arguments: Value) -> Value {
+    json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } })
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,13 +52,10 @@ impl Message {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
 
-    pub fn is_system(&self) -> bool {
-        matches!(&self.role[..], "system" | "developer")
-    }
-
     pub fn from_json(value: &Value) -> Result<Self> {
         let mut fields = Fields::new(value, "it", "field")?;
-        let (role, content) = (fields.choice("role", ROLES)?, fields.text("content")?);
+        let role = fields.choice("role", ROLES)?;
+        let content = fields.text("content")?;
         let reasoning = fields.text("reasoning")?.map(str::to_owned);
         let tool_calls = fields.list("toolCalls", ToolCall::from_json)?;
         let tool_call_id = fields.text("toolCallId")?.map(str::to_owned);

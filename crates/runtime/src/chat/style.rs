@@ -1,56 +1,69 @@
-//! How a model marks its reasoning and its tool calls, as far as its template shows, and how it is told of tools.
+//! Detects from a chat template how the model marks reasoning and tool calls, and prepares messages and tools
+//! to match.
 
 use minnow_engine::{Token, tokenizer::Tokenizer};
 use serde_json::{Value, json};
 
-use super::{Message, ToolCall, input::SPLICED};
-use crate::tools::{Format, Listing, Tool};
+use super::{
+    Message, ToolCall,
+    history::HasRole,
+    openai_tool_call,
+    template_values::SPLICED,
+    tools::{Tool, ToolCallFormat, ToolListing},
+};
 
-const THINK: [&str; 2] = ["<think>", "</think>"];
-const REASONING: [[&str; 2]; 3] = [["<|channel>thought", "<channel|>"], ["[THINK]", "[/THINK]"], THINK];
+const THINK_TAGS: [&str; 2] = ["<think>", "</think>"];
+const REASONING_TAGS: [[&str; 2]; 3] =
+    [["<|channel>thought", "<channel|>"], ["[THINK]", "[/THINK]"], THINK_TAGS];
 
 #[derive(Clone, Copy)]
-pub struct Style {
-    /// What opens reasoning, and what closes it.
+pub struct ChatStyle {
+    /// The tags that open and close reasoning.
     pub reasoning: [&'static str; 2],
-    /// Whether the template knows of reasoning. Some models reason though theirs does not.
-    pub reasons: bool,
-    pub format: &'static Format,
-    /// Whether the template writes out earlier calls itself.
+    /// Whether the template mentions reasoning. Some models reason even though theirs does not.
+    pub has_reasoning: bool,
+    pub format: &'static ToolCallFormat,
+    /// Whether the template itself renders earlier tool calls.
     writes_calls: bool,
 }
 
-impl Style {
+impl ChatStyle {
     pub fn of(template: &str) -> Self {
-        let (reasoning, format) =
-            (REASONING.into_iter().find(|marks| template.contains(marks[1])), Format::of(template));
-        let writes_calls = format.listing == Listing::ByTemplate && template.contains("tool_calls");
-        Self { reasoning: reasoning.unwrap_or(THINK), reasons: reasoning.is_some(), format, writes_calls }
+        let reasoning = REASONING_TAGS.into_iter().find(|tags| template.contains(tags[1]));
+        let format = ToolCallFormat::of(template);
+        let writes_calls = format.listing == ToolListing::ByTemplate && template.contains("tool_calls");
+        Self {
+            reasoning: reasoning.unwrap_or(THINK_TAGS),
+            has_reasoning: reasoning.is_some(),
+            format,
+            writes_calls,
+        }
     }
 
-    /// The control tokens that a reply is read by: those of reasoning, and perhaps those of calls.
-    pub fn markers(&self, tokenizer: &Tokenizer, with_calls: bool) -> Vec<Token> {
+    /// The control tokens that must appear as text for a reply to be parsed: the reasoning tags, and with
+    /// `with_calls` the tool call tags.
+    pub fn visible_control_tokens(&self, tokenizer: &Tokenizer, with_calls: bool) -> Vec<Token> {
         let texts = self.reasoning.into_iter().chain(self.format.markup().into_iter().filter(|_| with_calls));
-        let is_marker =
+        let is_visible =
             |token: &Token| tokenizer.is_control(*token) && !tokenizer.end_tokens().contains(token);
-        texts.flat_map(|text| tokenizer.encode(text, true)).filter(is_marker).collect()
+        texts.flat_map(|text| tokenizer.encode(text, true)).filter(is_visible).collect()
     }
 
-    /// The messages and the tools, in the shapes that the template takes.
-    pub fn arrange(&self, messages: &[Message], tools: &[Tool]) -> (Vec<Value>, Option<Vec<Value>>) {
+    /// The messages and the tools, in the JSON formats that the template takes.
+    pub fn prepare(&self, messages: &[Message], tools: &[Tool]) -> (Vec<Value>, Option<Vec<Value>>) {
         let mut messages = messages.to_vec();
         let listed = |tool: &Tool| tool.to_json().to_string();
         match self.format.listing {
             _ if tools.is_empty() => {}
-            Listing::ByTemplate => {}
-            Listing::InSystemMessage if messages[0].is_system() => {}
-            Listing::InSystemMessage => {
+            ToolListing::ByTemplate => {}
+            ToolListing::InSystemMessage if messages[0].is_system() => {}
+            ToolListing::InSystemMessage => {
                 messages.insert(0, Message::new("system", "You are a helpful assistant with some tools."))
             }
             // In the first message whatever its role, since some templates take no system message.
-            Listing::ByInstructions => {
-                let (list, first) =
-                    (tools.iter().map(listed).collect::<Vec<_>>().join("\n"), &mut messages[0]);
+            ToolListing::ByInstructions => {
+                let list = tools.iter().map(listed).collect::<Vec<_>>().join("\n");
+                let first = &mut messages[0];
                 let example = "<tool_call>\n{\"name\": \"…\", \"arguments\": {…}}\n</tool_call>";
                 let instructions = format!("You can use these tools:\n{list}\nTo use one, write:\n{example}");
                 first.content = match first.is_system() {
@@ -59,21 +72,21 @@ impl Style {
                 };
             }
         }
-        if self.format.listing == Listing::ByInstructions {
+        if self.format.listing == ToolListing::ByInstructions {
             messages = without_tool_role(messages);
         }
-        let mut arranged: Vec<_> = (0..messages.len()).map(|last| self.message(&messages[..=last])).collect();
-        if self.format.listing == Listing::InSystemMessage && !tools.is_empty() {
-            arranged[0]["tools"] = tools.iter().map(Tool::to_json).collect::<Value>().to_string().into();
+        let mut prepared: Vec<_> = (0..messages.len()).map(|last| self.message(&messages[..=last])).collect();
+        if self.format.listing == ToolListing::InSystemMessage && !tools.is_empty() {
+            prepared[0]["tools"] = tools.iter().map(Tool::to_json).collect::<Value>().to_string().into();
         }
         let wrapped = tools.iter().map(|tool| json!({ "type": "function", "function": tool.to_json() }));
         (
-            arranged,
-            (self.format.listing == Listing::ByTemplate && !tools.is_empty()).then(|| wrapped.collect()),
+            prepared,
+            (self.format.listing == ToolListing::ByTemplate && !tools.is_empty()).then(|| wrapped.collect()),
         )
     }
 
-    /// The last of `messages`.
+    /// Converts the last of `messages`. The earlier ones supply the name of the tool that it answers.
     fn message(&self, messages: &[Message]) -> Value {
         let Message { role, content, reasoning, tool_calls, tool_call_id } = &messages[messages.len() - 1];
         let mut message =
@@ -83,7 +96,8 @@ impl Style {
                 messages.iter().rev().flat_map(|earlier| &earlier.tool_calls).find(|call| call.id == *id);
             message["name"] = json!(answered.map(|call| &call.name));
         }
-        let wrapped = |ToolCall { id, name, arguments }: &ToolCall| json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } });
+        let wrapped =
+            |ToolCall { id, name, arguments }: &ToolCall| openai_tool_call(id, name, arguments.clone());
         match (tool_calls.is_empty(), self.writes_calls) {
             (true, _) => {}
             (false, true) => message["tool_calls"] = tool_calls.iter().map(wrapped).collect(),
@@ -93,7 +107,7 @@ impl Style {
     }
 }
 
-/// Results become a user's message, one for each run of them.
+/// For templates with no "tool" role: each run of tool results becomes one user message.
 fn without_tool_role(messages: Vec<Message>) -> Vec<Message> {
     let merge = |run: &[Message]| match &run[0].role[..] {
         "tool" => {

@@ -5,7 +5,7 @@ use minnow_engine::{Result, error, tokenizer::Tokenizer};
 use serde_json::{Value, json};
 
 use super::ignore_bookkeeping;
-use crate::fields::{Fields, one_or_more, wrong};
+use crate::fields::{Fields, UNBOUNDED, invalid_value, one_or_more};
 
 const MAX_TEXTS: usize = 2048;
 
@@ -28,16 +28,17 @@ impl Embeddings {
             texts: texts.ok_or_else(|| error!(InvalidArgument, "input is missing"))?,
             model: fields.text("model")?.unwrap_or(name).into(),
             is_base64: fields.choice("encoding_format", &["float", "base64"])? == Some("base64"),
-            dimensions: fields.count("dimensions", 1..=i64::MAX)?,
+            dimensions: fields.count("dimensions", 1..=UNBOUNDED)?,
         };
         fields.finish().map(|()| request)
     }
 
     pub fn finish(&self, vectors: &[Vec<f32>], tokenizer: &Tokenizer) -> Result<Value> {
-        // Only some models are trained so that a vector may be cut, and a file does not say which.
+        // Only some models are trained for truncated vectors (Matryoshka embeddings), and a GGUF file does
+        // not say which.
         let length = vectors.first().map_or(0, Vec::len);
         if let Some(asked) = self.dimensions.filter(|&asked| asked != length) {
-            return Err(wrong("dimensions", &format!("the model's {length}"), &asked.into()));
+            return Err(invalid_value("dimensions", &format!("the model's {length}"), &asked.into()));
         }
         let entry = |(index, vector): (usize, &Vec<f32>)| {
             let embedding = match self.is_base64 {

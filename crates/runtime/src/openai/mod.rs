@@ -1,4 +1,5 @@
-//! OpenAI's request and reply shapes, for the npm package and `minnow serve` alike.
+//! The OpenAI-compatible API (chat completions, text completions and embeddings), which the npm package and
+//! the command's server share.
 
 mod embeddings;
 mod reply;
@@ -7,7 +8,7 @@ mod request;
 pub use self::{embeddings::Embeddings, reply::Completion};
 use crate::Fields;
 
-/// They describe the caller or the billing, and change no answer.
+/// Accepts the fields that describe the caller or the billing, which change no answer.
 fn ignore_bookkeeping(fields: &mut Fields) {
     for name in ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"] {
         fields.raw(name);

@@ -1,9 +1,9 @@
-//! Writes a completion, whole or as chunks.
+//! Writes a completion in OpenAI's format, either as one object or as a stream of chunks.
 
 use minnow_engine::{Token, generation::TokenLogprobs, tokenizer::Tokenizer};
 use serde_json::{Map, Value, json};
 
-use crate::{Event, Reply, ToolCall};
+use crate::{Event, Reply, ToolCall, chat::openai_tool_call};
 
 pub struct Completion {
     pub is_streamed: bool,
@@ -12,14 +12,10 @@ pub struct Completion {
     pub(super) model: String,
     pub(super) created: u64,
     pub(super) streams_usage: bool,
-    /// Later calls are left out.
+    /// Tool calls beyond this number are left out.
     pub(super) max_calls: usize,
     pub(super) begun_calls: usize,
     pub(super) has_begun: bool,
-}
-
-fn call(id: &str, name: &str, arguments: &str) -> Value {
-    json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } })
 }
 
 fn chat_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
@@ -37,7 +33,7 @@ fn chat_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
 
 fn text_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
     let text = |token| String::from_utf8_lossy(tokenizer.piece(token)).into_owned();
-    // In reverse, so that of two tokens that look alike the likelier stays.
+    // In reverse, so that when two tokens have the same text, the likelier one keeps the key.
     let top = |chosen: &TokenLogprobs| {
         let entries = chosen.top.iter().rev().map(|&(token, logprob)| (text(token), logprob.into()));
         Value::Object(entries.collect::<Map<_, _>>())
@@ -67,31 +63,31 @@ impl Completion {
         json!({ "id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices })
     }
 
-    /// `said` is a message, or some more of one.
-    fn choice(&mut self, mut said: Value) -> Value {
+    /// Wraps a message, or a delta of one, as a choice.
+    fn choice(&mut self, mut message: Value) -> Value {
         let mut choice = json!({ "index": 0, "logprobs": null, "finish_reason": null });
         if !self.is_chat {
-            choice["text"] = said["content"].as_str().unwrap_or_default().into();
+            choice["text"] = message["content"].as_str().unwrap_or_default().into();
             return choice;
         }
         if !std::mem::replace(&mut self.has_begun, true) {
-            said["role"] = "assistant".into();
+            message["role"] = "assistant".into();
         }
-        choice[if self.is_streamed { "delta" } else { "message" }] = said;
+        choice[if self.is_streamed { "delta" } else { "message" }] = message;
         choice
     }
 
-    /// The chunk that tells of an event, if one does.
+    /// The stream's chunk for an event, if it needs one.
     pub fn chunk(&mut self, event: &Event) -> Option<Value> {
         let delta = match event {
             _ if !self.is_streamed => return None,
             Event::Token(_, text) if !text.is_empty() => json!({ "content": text }),
             Event::Reasoning(_, text) if !text.is_empty() => json!({ "reasoning_content": text }),
             Event::ToolCall { index, call_id, name, arguments, .. } if *index < self.max_calls => {
-                // Clients join a name's pieces too, so it is sent once.
+                // Clients concatenate the pieces of a name too, so it is sent only once.
                 let is_new = std::mem::replace(&mut self.begun_calls, index + 1) <= *index;
                 let mut piece = match is_new {
-                    true => call(call_id, name, arguments),
+                    true => openai_tool_call(call_id, name, arguments[..].into()),
                     false => json!({ "function": { "arguments": arguments } }),
                 };
                 piece["index"] = (*index).into();
@@ -107,16 +103,19 @@ impl Completion {
         let mut message = json!({ "content": reply.text, "refusal": null });
         reply.reasoning.iter().for_each(|reasoning| message["reasoning_content"] = reasoning[..].into());
         if !reply.tool_calls.is_empty() {
-            let whole = |it: &ToolCall| call(&it.id, &it.name, &it.arguments.to_string());
-            message["tool_calls"] = reply.tool_calls.iter().take(self.max_calls).map(whole).collect();
+            let to_openai =
+                |call: &ToolCall| openai_tool_call(&call.id, &call.name, call.arguments.to_string().into());
+            message["tool_calls"] = reply.tool_calls.iter().take(self.max_calls).map(to_openai).collect();
             message["content"] = (!reply.text.is_empty()).then_some(&reply.text[..]).into();
         }
         message
     }
 
-    /// The whole completion, or a stream's last chunks. The first of those has every log-probability.
+    /// The whole completion, or a stream's last chunks. The chunk with the finish reason has every
+    /// log-probability.
     pub fn finish(&mut self, reply: &Reply, tokenizer: &Tokenizer) -> Vec<Value> {
-        // A client keeps the log-probabilities of a choice's first chunk, and then adds them again.
+        // A client counts the log-probabilities in a choice's first chunk twice, so an empty chunk goes
+        // first.
         let opening = (self.is_streamed && !self.has_begun && self.is_chat).then(|| {
             let choice = self.choice(json!({ "content": "" }));
             self.envelope(Some(choice))

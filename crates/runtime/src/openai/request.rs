@@ -1,13 +1,19 @@
-//! Reads a request for a completion. What Minnow cannot honour is refused by name.
+//! Translates an OpenAI completion request into a [`Request`]. An unsupported field is an error that names
+//! it.
 
 use minnow_engine::{Error, Result, bail, ensure, error};
 use serde_json::{Value, json};
 
 use super::{Completion, ignore_bookkeeping};
-use crate::{Fields, Request, fields::wrong};
+use crate::{
+    Fields, Request,
+    decode::request::MAX_TOP_LOGPROBS,
+    fields::{UNBOUNDED, invalid_value},
+};
 
-/// Fields that differ from an option only in name. Those after `seed` are not OpenAI's own.
-const RENAMED: [(&str, &str); 17] = [
+/// OpenAI's name and Minnow's, for fields that differ only in name. Those after `seed` are extensions to
+/// OpenAI's API.
+const OPTION_NAMES: [(&str, &str); 17] = [
     ("max_completion_tokens", "maxTokens"),
     ("max_tokens", "maxTokens"),
     ("temperature", "temperature"),
@@ -27,22 +33,23 @@ const RENAMED: [(&str, &str); 17] = [
     ("adapter", "adapter"),
 ];
 
-/// Names the field as the caller spelt it.
-fn as_given(error: Error, body: &Value) -> Error {
-    let given = RENAMED.iter().filter(|(theirs, _)| !body[theirs].is_null());
-    let renamed =
-        |(theirs, ours): &(&str, &str)| Some(format!("{theirs}{}", error.message.strip_prefix(ours)?));
+/// Rewrites an error so that it names the field as the caller spelt it.
+fn with_openai_name(error: Error, body: &Value) -> Error {
+    let given = OPTION_NAMES.iter().filter(|(openai_name, _)| !body[openai_name].is_null());
+    let renamed = |(openai_name, option_name): &(&str, &str)| {
+        Some(format!("{openai_name}{}", error.message.strip_prefix(option_name)?))
+    };
     Error { message: given.filter_map(renamed).next().unwrap_or(error.message), ..error }
 }
 
-/// A string, or parts that are all text.
-fn text_of(content: &Value) -> Result<Value> {
+/// A message's content as one string. It may be a string, or a list of text parts.
+fn content_text(content: &Value) -> Result<Value> {
     let Some(parts) = content.as_array() else { return Ok(content.clone()) };
     let text = |part| match part {
         _ if Value::get(part, "type").is_some_and(|kind| kind == "text") => {
-            part["text"].as_str().ok_or_else(|| wrong("a part's text", "a string", &part["text"]))
+            part["text"].as_str().ok_or_else(|| invalid_value("a part's text", "a string", &part["text"]))
         }
-        _ => Err(wrong("a part's type", "\"text\"", &part["type"])),
+        _ => Err(invalid_value("a part's type", "\"text\"", &part["type"])),
     };
     Ok(parts.iter().map(text).collect::<Result<Vec<_>>>()?.join("\n").into())
 }
@@ -51,7 +58,7 @@ fn call(call: &Value) -> Result<Value> {
     let arguments = match &call["function"]["arguments"] {
         Value::String(text) if text.is_empty() => Value::Null,
         whole @ Value::String(text) => {
-            serde_json::from_str(text).map_err(|_| wrong("arguments", "JSON text", whole))?
+            serde_json::from_str(text).map_err(|_| invalid_value("arguments", "JSON text", whole))?
         }
         other => other.clone(),
     };
@@ -60,16 +67,17 @@ fn call(call: &Value) -> Result<Value> {
 
 fn message(message: &Value) -> Result<Value> {
     let mut fields = Fields::new(message, "it", "field")?;
-    // Clients send back a reply's message whole, with what they added to it.
+    // Clients send a reply's message back whole, with any fields that they added to it.
     for name in ["role", "content", "tool_call_id", "name", "refusal", "annotations", "parsed"] {
         fields.raw(name);
     }
-    let (reasoning, calls) = (fields.text("reasoning_content")?, fields.list("tool_calls", call)?);
+    let reasoning = fields.text("reasoning_content")?;
+    let calls = fields.list("tool_calls", call)?;
     fields.finish()?;
-    let is_silent = message["role"] == "assistant" && message["content"].is_null();
+    let has_no_content = message["role"] == "assistant" && message["content"].is_null();
     Ok(json!({
         "role": message["role"],
-        "content": if is_silent { "".into() } else { text_of(&message["content"])? },
+        "content": if has_no_content { "".into() } else { content_text(&message["content"])? },
         "reasoning": reasoning,
         "toolCalls": calls,
         "toolCallId": message["tool_call_id"],
@@ -113,15 +121,16 @@ impl Completion {
     ) -> Result<(Self, Request)> {
         let mut fields = Fields::new(body, "the request", "field")?;
         let mut options = json!({});
-        for (theirs, ours) in RENAMED.into_iter().rev() {
-            fields.raw(theirs).into_iter().for_each(|value| options[ours] = value.clone());
+        for (openai_name, option_name) in OPTION_NAMES.into_iter().rev() {
+            fields.raw(openai_name).into_iter().for_each(|value| options[option_name] = value.clone());
         }
         ignore_bookkeeping(&mut fields);
-        ensure!(fields.whole("n", 1..=i64::MAX)?.unwrap_or(1) == 1, InvalidArgument, "n must be 1");
+        ensure!(fields.whole("n", 1..=UNBOUNDED)?.unwrap_or(1) == 1, InvalidArgument, "n must be 1");
         let expected = "of the type \"text\", \"json_object\", or \"json_schema\" with a json_schema.schema";
         options["schema"] = fields.read("response_format", expected, schema)?.into();
         let input = if is_chat {
-            let (wants, top) = (fields.flag("logprobs")?, fields.whole("top_logprobs", 0..=100)?);
+            let wants = fields.flag("logprobs")?;
+            let top = fields.whole("top_logprobs", 0..=MAX_TOP_LOGPROBS)?;
             options["logprobs"] = match (wants, top) {
                 (Some(true), top) => top.unwrap_or(0).into(),
                 (_, Some(1..)) => bail!(InvalidArgument, "top_logprobs needs logprobs: true"),
@@ -148,6 +157,9 @@ impl Completion {
             has_begun: false,
         };
         fields.finish()?;
-        Ok((completion, Request::from_json(&input, &options, random).map_err(|error| as_given(error, body))?))
+        Ok((
+            completion,
+            Request::from_json(&input, &options, random).map_err(|error| with_openai_name(error, body))?,
+        ))
     }
 }

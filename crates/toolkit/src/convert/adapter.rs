@@ -5,17 +5,17 @@ use minnow_engine::{
     format::TensorType,
     gguf::{Header, Metadata, TensorInfo, write_header},
 };
+use minnow_native::{Progress, files::AtomicFile};
 use serde_json::Value;
 
 use super::{
     checkpoint::{self, Checkpoint},
     config::Config,
-    tensors::{Half, place},
+    tensors::{LoraMatrix, parse_name},
 };
-use crate::{Progress, files::Output};
 
-/// Each changes what an adapter computes, or brings weights of another kind.
-const REFUSED: [&str; 8] = [
+/// PEFT options that change what an adapter computes, or add weights of another kind.
+const UNSUPPORTED_OPTIONS: [&str; 8] = [
     "use_dora",
     "lora_bias",
     "fan_in_fan_out",
@@ -53,11 +53,11 @@ pub fn convert(
     (source, settings): (&Checkpoint, &Value),
     base: Option<&str>,
     kind: TensorType,
-    mut output: Output,
+    mut output: AtomicFile,
     progress: Progress,
 ) -> Result<Header> {
     ensure!(settings["peft_type"] == "LORA", UnsupportedModel, "only LoRA adapters can be converted");
-    if let Some(key) = REFUSED.iter().find(|key| is_set(&settings[key])) {
+    if let Some(key) = UNSUPPORTED_OPTIONS.iter().find(|key| is_set(&settings[key])) {
         return Err(error!(UnsupportedModel, "an adapter with {key} cannot be converted"));
     }
     let positive = |key: &str| {
@@ -66,8 +66,9 @@ pub fn convert(
             .filter(|&x| x > 0.0)
             .ok_or_else(|| error!(CorruptModel, "adapter_config.json needs a positive {key}"))
     };
-    let (config, rank) = (base_config(settings, base, progress)?, positive("r")?);
-    // GGUF always divides by the rank.
+    let config = base_config(settings, base, progress)?;
+    let rank = positive("r")?;
+    // GGUF's scale is always alpha / rank, and rsLoRA's is alpha / √rank.
     let alpha = positive("lora_alpha")? * if settings["use_rslora"] == true { rank.sqrt() } else { 1.0 };
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", config.architecture.name);
@@ -77,39 +78,41 @@ pub fn convert(
     metadata.set("adapter.lora.alpha", alpha as f32);
 
     let files = [source.file("adapter_model.safetensors", progress)?];
-    let mut halves = Vec::new();
+    let mut lora_tensors = Vec::new();
     for (name, tensor) in checkpoint::tensors(&files, None)? {
         let stem = name.strip_prefix("base_model.model.").unwrap_or(&name);
-        let endings = [(".lora_A.weight", Half::Down, "lora_a"), (".lora_B.weight", Half::Up, "lora_b")];
-        let found = endings.into_iter().find_map(|(ending, half, suffix)| {
-            let (place, _) =
-                place(&config, stem.strip_suffix(ending)?).filter(|_| !stem.contains(".experts."))?;
-            Some((place, half, suffix))
+        let endings =
+            [(".lora_A.weight", LoraMatrix::A, "lora_a"), (".lora_B.weight", LoraMatrix::B, "lora_b")];
+        let found = endings.into_iter().find_map(|(ending, lora_matrix, suffix)| {
+            let (tensor_key, _) =
+                parse_name(&config, stem.strip_suffix(ending)?).filter(|_| !stem.contains(".experts."))?;
+            Some((tensor_key, lora_matrix, suffix))
         });
-        let (place, half, suffix) = found
+        let (tensor_key, lora_matrix, suffix) = found
             .ok_or_else(|| error!(UnsupportedModel, "the adapter's tensor {name} cannot be converted"))?;
         let shape = tensor.shape.clone();
         ensure!(
             shape.len() == 2
-                && shape[usize::from(half == Half::Down)] as f64 == rank
-                && place.fits(&config, half, &shape)?,
+                && shape[usize::from(lora_matrix == LoraMatrix::A)] as f64 == rank
+                && tensor_key.fits(&config, lora_matrix, &shape)?,
             CorruptModel,
             "tensor {name} has the shape {shape:?}, which does not suit its rank and the base model"
         );
         let kind = if shape[0].is_multiple_of(kind.block().0 as u64) { kind } else { TensorType::F16 };
-        halves.push((
-            TensorInfo::new(format!("{}.{suffix}", place.name()), shape, kind)?,
-            place,
-            half,
+        lora_tensors.push((
+            TensorInfo::new(format!("{}.{suffix}", tensor_key.name()), shape, kind)?,
+            tensor_key,
+            lora_matrix,
             tensor,
         ));
     }
-    halves.sort_by(|a, b| a.0.name.cmp(&b.0.name));
-    let mut header = Header { metadata, tensors: halves.iter().map(|(info, ..)| info.clone()).collect() };
+    lora_tensors.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+    let mut header =
+        Header { metadata, tensors: lora_tensors.iter().map(|(info, ..)| info.clone()).collect() };
     output.write(&write_header(&mut header))?;
-    for (info, place, half, tensor) in halves {
-        place
-            .write(&config, (&[tensor], Some(half)), &info, &mut output)
+    for (info, tensor_key, lora_matrix, tensor) in lora_tensors {
+        tensor_key
+            .write(&config, (&[tensor], Some(lora_matrix)), &info, &mut output)
             .map_err(|error| error.within(&info.name))?;
     }
     output.finish().map(|()| header)

@@ -1,4 +1,4 @@
-//! The files of a checkpoint, in a folder or on the hub.
+//! The files of a Hugging Face checkpoint, in a folder or on the hub, and its tensors as readers of rows.
 
 use std::{
     collections::BTreeSet,
@@ -6,22 +6,23 @@ use std::{
 };
 
 use minnow_engine::{Result, bail, ensure, error};
+use minnow_native::{
+    Progress, download::hub::Repository, files::read_text, open::display_name, system::MappedFile,
+};
 use minnow_runtime::hub::{Choice, HubName, Listing};
 use serde_json::Value;
 
-use super::packed::{self, Scheme};
-use crate::{
-    Progress, download::hub::Repository, files::read_text, open::shown_name, safetensors, system::MappedFile,
-};
+use super::quantized::{self, QuantScheme};
+use crate::convert::safetensors;
 
-enum Place {
+enum Location {
     Folder(PathBuf),
     Hub(Box<Repository>, Listing),
 }
 
 pub struct Checkpoint {
     pub name: String,
-    place: Place,
+    location: Location,
 }
 
 impl Checkpoint {
@@ -37,24 +38,24 @@ impl Checkpoint {
             let short_name = last_part(Path::new(&name.repository));
             let repository = Repository::new(name)?;
             let listing = repository.listing()?;
-            return Ok(Self { name: short_name, place: Place::Hub(repository.into(), listing) });
+            return Ok(Self { name: short_name, location: Location::Hub(repository.into(), listing) });
         }
         match Path::new(source).canonicalize() {
             Ok(folder) if folder.is_dir() => {
-                Ok(Self { name: last_part(&folder), place: Place::Folder(folder) })
+                Ok(Self { name: last_part(&folder), location: Location::Folder(folder) })
             }
             _ => bail!(
                 InvalidArgument,
                 "{} is not a folder; give a checkpoint's folder, or hf:owner/repo",
-                shown_name(source)
+                display_name(source)
             ),
         }
     }
 
     fn path(&self, file: &str, progress: Progress) -> Result<Option<PathBuf>> {
-        match &self.place {
-            Place::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
-            Place::Hub(repository, listing) => {
+        match &self.location {
+            Location::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Location::Hub(repository, listing) => {
                 listing.file(file).map(|file| repository.remote(file).fetch(progress)).transpose()
             }
         }
@@ -106,7 +107,7 @@ impl Checkpoint {
 #[derive(Clone)]
 pub struct Row {
     pub values: Vec<f32>,
-    /// Where a value is a whole number of steps, that step. Otherwise zero.
+    /// Each value's quantization scale, if the value is an integer multiple of one. Otherwise zero.
     pub steps: Vec<f32>,
 }
 
@@ -121,14 +122,14 @@ type ReadRow<'a> = Box<dyn Fn(usize, &mut Row) + 'a>;
 pub struct Tensor<'a> {
     /// In GGUF's order: the length of a row comes first.
     pub shape: Vec<u64>,
-    /// Whether the checkpoint has it quantised.
-    pub is_packed: bool,
+    /// Whether the checkpoint stores it quantized.
+    pub is_quantized: bool,
     pub read_row: ReadRow<'a>,
 }
 
 impl<'a> Tensor<'a> {
-    pub fn packed([rows, columns]: [usize; 2], read_row: impl Fn(usize, &mut Row) + 'a) -> Self {
-        Self { shape: vec![columns as u64, rows as u64], is_packed: true, read_row: Box::new(read_row) }
+    pub fn quantized([rows, columns]: [usize; 2], read_row: impl Fn(usize, &mut Row) + 'a) -> Self {
+        Self { shape: vec![columns as u64, rows as u64], is_quantized: true, read_row: Box::new(read_row) }
     }
 }
 
@@ -137,14 +138,14 @@ impl<'a> From<safetensors::Tensor<'a>> for Tensor<'a> {
         let read_row = move |row: usize, out: &mut Row| {
             kind.decode(&bytes[row * kind.bytes(out.values.len())..], &mut out.values);
         };
-        Self { shape, is_packed: false, read_row: Box::new(read_row) }
+        Self { shape, is_quantized: false, read_row: Box::new(read_row) }
     }
 }
 
-pub fn tensors(files: &[MappedFile], scheme: Option<Scheme>) -> Result<Vec<(String, Tensor<'_>)>> {
+pub fn tensors(files: &[MappedFile], scheme: Option<QuantScheme>) -> Result<Vec<(String, Tensor<'_>)>> {
     let mut tensors = Vec::new();
     for file in files {
         tensors.extend(safetensors::read_raw(file.bytes())?);
     }
-    packed::tensors(scheme, tensors)
+    quantized::tensors(scheme, tensors)
 }

@@ -1,12 +1,12 @@
-//! Reads a checkpoint's `config.json`.
+//! Reads a checkpoint's `config.json`, and turns its hyperparameters into GGUF metadata.
 
 use minnow_engine::{
     Result,
-    arch::{self, Architecture, Dimensions, Role},
+    arch::{self, Architecture, Dimensions, TensorRole},
     ensure, error,
     gguf::{self, Metadata},
-    spec::{Body, ModelSpec, Scores},
-    weights::MAX_SIDE,
+    spec::{ModelSpec, ScoreParams, Sublayer},
+    weights::MAX_DIMENSION,
 };
 use serde_json::Value;
 
@@ -17,11 +17,11 @@ pub struct Config {
     pub architecture: &'static Architecture,
     pub dimensions: Dimensions,
     pub ties_embeddings: bool,
-    /// Of the text model, with the family's defaults.
+    /// The text model's settings, with the family's defaults.
     pub json: Value,
     pub metadata: Metadata,
-    /// Tensors that follow from the configuration.
-    pub derived: Vec<(Role, Vec<f32>)>,
+    /// Tensors that are computed from the configuration: RoPE's frequency factors.
+    pub derived_tensors: Vec<(TensorRole, Vec<f32>)>,
 }
 
 pub fn number(json: &Value, key: &str, default: Option<f64>) -> Result<f64> {
@@ -33,7 +33,11 @@ pub fn number(json: &Value, key: &str, default: Option<f64>) -> Result<f64> {
 
 pub fn size(json: &Value, key: &str, default: Option<u32>) -> Result<u32> {
     let size = number(json, key, default.map(f64::from))?;
-    ensure!(size.fract() == 0.0 && size <= MAX_SIDE as f64, CorruptModel, "config.json has {size} for {key}");
+    ensure!(
+        size.fract() == 0.0 && size <= MAX_DIMENSION as f64,
+        CorruptModel,
+        "config.json has {size} for {key}"
+    );
     Ok(size as u32)
 }
 
@@ -61,16 +65,17 @@ impl Config {
         if let Some(name) = activation.filter(|name| !name.starts_with(family.activation)) {
             return Err(error!(UnsupportedModel, "the activation \"{name}\" is not supported"));
         }
-        let (width, heads) = (size(&json, "hidden_size", None)?, size(&json, "num_attention_heads", None)?);
+        let hidden_size = size(&json, "hidden_size", None)?;
+        let heads = size(&json, "num_attention_heads", None)?;
         let epsilon = ["norm_eps", "layer_norm_eps"].into_iter().find(|key| !json[key].is_null());
         let dimensions = Dimensions {
             layers: size(&json, "num_hidden_layers", None)?,
-            width,
-            hidden: size(&json, "intermediate_size", None)?,
+            hidden_size,
+            intermediate_size: size(&json, "intermediate_size", None)?,
             heads,
             key_value_heads: size(&json, "num_key_value_heads", Some(heads))?,
-            head_size: size(&json, "head_dim", Some(width / heads))?,
-            vocabulary: size(&json, "vocab_size", None)?,
+            head_size: size(&json, "head_dim", Some(hidden_size / heads))?,
+            vocab_size: size(&json, "vocab_size", None)?,
             context: size(&json, "max_position_embeddings", Some(2048))?,
             rope_base: number(&json, "rope_theta", Some(10_000.0))? as f32,
             epsilon: number(&json, epsilon.unwrap_or("rms_norm_eps"), Some(1e-6))? as f32,
@@ -89,10 +94,10 @@ impl Config {
             ties_embeddings: json.get("tie_embedding").unwrap_or(&json["tie_word_embeddings"]) == true,
             json,
             metadata: dimensions.metadata(architecture),
-            derived: Vec::new(),
+            derived_tensors: Vec::new(),
         };
         (family.configure)(&mut config)?;
-        // Embedding models that were made from decoders say so in either way.
+        // Embedding models that were made from decoders turn off the causal mask by either key.
         if config.json["is_causal"] == false || config.json["use_bidirectional_attention"] == true {
             config.set("attention.causal", false);
         }
@@ -120,7 +125,7 @@ impl Config {
     }
 
     /// Whether each layer has full attention. If `layer_types` does not say, `otherwise` does.
-    pub fn full_layers(&self, otherwise: impl Fn(usize) -> bool) -> Vec<bool> {
+    pub fn full_attention_layers(&self, otherwise: impl Fn(usize) -> bool) -> Vec<bool> {
         let is_full = |layer: usize| {
             self.json["layer_types"][layer].as_str().map_or(otherwise(layer), |kind| kind == "full_attention")
         };
@@ -132,14 +137,15 @@ impl Config {
         let has_window =
             size(&self.json, "sliding_window", None).is_ok_and(|size| size < self.dimensions.context);
         for (index, layer) in spec.layers.iter().enumerate() {
-            let (attention, kind) = (layer.attention(), self.json["layer_types"][index].as_str());
-            let is_windowed = attention.is_some_and(|attention| attention.cache.reach.window().is_some());
+            let attention = layer.attention();
+            let kind = self.json["layer_types"][index].as_str();
+            let is_windowed = attention.is_some_and(|attention| attention.kv_cache.mask.window().is_some());
             let agreements = [
                 (
                     "layer_types",
-                    kind.is_none_or(|kind| match layer.blocks[0].body {
-                        Body::Convolution { .. } => kind == "conv",
-                        Body::Recurrence(_) => kind == "linear_attention",
+                    kind.is_none_or(|kind| match layer.blocks[0].sublayer {
+                        Sublayer::ShortConv { .. } => kind == "conv",
+                        Sublayer::GatedDeltaNet(_) => kind == "linear_attention",
                         _ => {
                             is_windowed == (has_window && kind == "sliding_attention")
                                 && kind.ends_with("_attention")
@@ -156,7 +162,7 @@ impl Config {
                     "query_pre_attn_scalar",
                     self.json["query_pre_attn_scalar"].as_f64().is_none_or(|size| {
                         attention.is_some_and(|attention| {
-                            attention.scores.scale == Scores::usual(size as usize).scale
+                            attention.scores.scale == ScoreParams::for_head_size(size as usize).scale
                         })
                     }),
                 ),

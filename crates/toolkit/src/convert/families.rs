@@ -1,6 +1,7 @@
-//! What each family of checkpoints needs beyond the common settings. It is kept out of the engine, and so out of pages.
+//! The table of Hugging Face model families: each one's GGUF architecture, defaults and extra metadata. It is kept
+//! out of the engine, so that web pages do not download it.
 
-use minnow_engine::{Result, arch::Role, ensure, error, gguf::Array};
+use minnow_engine::{Result, arch::TensorRole, ensure, error, gguf::Array};
 use serde_json::{Value, json};
 
 use super::config::{Config, number, size};
@@ -9,15 +10,15 @@ pub struct Family {
     /// As in the `model_type` of `config.json`.
     model_types: &'static [&'static str],
     pub architecture: &'static str,
-    /// What the names of its activation start with.
+    /// The prefix that `hidden_act` must have.
     pub activation: &'static str,
     /// For keys that published checkpoints leave out.
     pub defaults: fn() -> Value,
     pub configure: fn(&mut Config) -> Result<()>,
     /// The role of `post_attention_layernorm`, which in most is the norm before the feed-forward.
-    pub second_norm: Role,
-    /// Whether its norms multiply by 1 more than their stored gains.
-    pub shifts_norms: bool,
+    pub post_attention_norm: TensorRole,
+    /// Whether its RMSNorm multiplies by `1 + weight`, as Gemma's does. GGUF stores the sum.
+    pub norm_adds_one: bool,
 }
 
 const LLAMA: Family = Family {
@@ -25,9 +26,9 @@ const LLAMA: Family = Family {
     architecture: "llama",
     activation: "silu",
     defaults: || json!({}),
-    configure: |config| plain(config).and_then(|()| window(config)),
-    second_norm: Role::FeedForwardNorm,
-    shifts_norms: false,
+    configure: |config| standard_rope(config).and_then(|()| sliding_window(config)),
+    post_attention_norm: TensorRole::FeedForwardNorm,
+    norm_adds_one: false,
 };
 
 const GEMMA2: Family = Family {
@@ -36,12 +37,12 @@ const GEMMA2: Family = Family {
     activation: "gelu",
     defaults: || json!({ "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 4096 }),
     configure: |config| {
-        plain(config)?;
+        standard_rope(config)?;
         gemma(config)?;
         config.copy_numbers(&[("attn_logit_softcapping", "attn_logit_softcapping")])
     },
-    second_norm: Role::AfterAttentionNorm,
-    shifts_norms: true,
+    post_attention_norm: TensorRole::PostAttentionNorm,
+    norm_adds_one: true,
 };
 
 const FAMILIES: &[Family] = &[
@@ -50,20 +51,20 @@ const FAMILIES: &[Family] = &[
         model_types: &["smollm3"],
         architecture: "smollm3",
         defaults: || json!({ "tie_word_embeddings": true }),
-        configure: plain,
+        configure: standard_rope,
         ..LLAMA
     },
     Family { model_types: &["granite"], architecture: "granite", configure: granite, ..LLAMA },
-    Family { model_types: &["qwen2"], architecture: "qwen2", configure: plain, ..LLAMA },
-    Family { model_types: &["qwen3"], architecture: "qwen3", configure: plain, ..LLAMA },
+    Family { model_types: &["qwen2"], architecture: "qwen2", configure: standard_rope, ..LLAMA },
+    Family { model_types: &["qwen3"], architecture: "qwen3", configure: standard_rope, ..LLAMA },
     Family { model_types: &["qwen3_moe"], architecture: "qwen3moe", configure: qwen3_moe, ..LLAMA },
     Family {
         model_types: &["qwen3_5", "qwen3_5_text"],
         architecture: "qwen35",
         defaults: || json!({ "partial_rotary_factor": 0.25, "head_dim": 256 }),
         configure: qwen35,
-        second_norm: Role::AfterAttentionNorm,
-        shifts_norms: true,
+        post_attention_norm: TensorRole::PostAttentionNorm,
+        norm_adds_one: true,
         ..LLAMA
     },
     GEMMA2,
@@ -84,14 +85,14 @@ const FAMILIES: &[Family] = &[
         architecture: "gemma4",
         defaults: || json!({ "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 512, "hidden_size_per_layer_input": 256 }),
         configure: gemma4,
-        shifts_norms: false,
+        norm_adds_one: false,
         ..GEMMA2
     },
     Family {
         model_types: &["phi3"],
         architecture: "phi3",
         configure: |config| {
-            config.convert_rope(config.dimensions.head_size, true).and_then(|()| window(config))
+            config.convert_rope(config.dimensions.head_size, true).and_then(|()| sliding_window(config))
         },
         ..LLAMA
     },
@@ -132,12 +133,12 @@ fn refuse(config: &Config, keys: &[&str]) -> Result<()> {
     }
 }
 
-fn plain(config: &mut Config) -> Result<()> {
+fn standard_rope(config: &mut Config) -> Result<()> {
     refuse(config, &["use_sliding_window"])?;
     config.convert_rope(config.dimensions.head_size, false)
 }
 
-fn window(config: &mut Config) -> Result<()> {
+fn sliding_window(config: &mut Config) -> Result<()> {
     match config.json["sliding_window"] {
         Value::Null => Ok(()),
         _ => config.copy_sizes(&[("sliding_window", "attention.sliding_window")]),
@@ -145,7 +146,7 @@ fn window(config: &mut Config) -> Result<()> {
 }
 
 fn granite(config: &mut Config) -> Result<()> {
-    plain(config)?;
+    standard_rope(config)?;
     for (from, to) in [
         ("attention_multiplier", "attention.scale"),
         ("embedding_multiplier", "embedding_scale"),
@@ -158,7 +159,7 @@ fn granite(config: &mut Config) -> Result<()> {
 }
 
 fn qwen3_moe(config: &mut Config) -> Result<()> {
-    plain(config)?;
+    standard_rope(config)?;
     ensure!(
         config.json["norm_topk_prob"] == true,
         UnsupportedModel,
@@ -172,10 +173,10 @@ fn qwen3_moe(config: &mut Config) -> Result<()> {
     ])
 }
 
-/// After how many layers the first with full attention has come.
-fn period(config: &Config, key: &str, usual: u32) -> Result<u32> {
-    let stated = size(&config.json, key, Some(usual))? as usize;
-    let full = config.full_layers(|layer| layer % stated == stated - 1);
+/// The period of the layer pattern: the position, from 1, of the first layer with full attention.
+fn period(config: &Config, key: &str, default: u32) -> Result<u32> {
+    let stated = size(&config.json, key, Some(default))? as usize;
+    let full = config.full_attention_layers(|layer| layer % stated == stated - 1);
     Ok(full.iter().position(|&is_full| is_full).unwrap_or(full.len()) as u32 + 1)
 }
 
@@ -189,10 +190,8 @@ fn qwen35(config: &mut Config) -> Result<()> {
     let sections = Array::of_i32((0..4).map(section));
     config.set("rope.dimension_sections", sections);
     config.set("full_attention_interval", period(config, "full_attention_interval", 4)?);
-    let (heads, head_size) = (
-        size(&config.json, "linear_num_value_heads", None)?,
-        size(&config.json, "linear_value_head_dim", None)?,
-    );
+    let heads = size(&config.json, "linear_num_value_heads", None)?;
+    let head_size = size(&config.json, "linear_value_head_dim", None)?;
     config.set("ssm.inner_size", heads.saturating_mul(head_size));
     config.copy_sizes(&[
         ("linear_conv_kernel_dim", "ssm.conv_kernel"),
@@ -204,12 +203,12 @@ fn qwen35(config: &mut Config) -> Result<()> {
 
 fn gemma(config: &mut Config) -> Result<()> {
     refuse(config, &["use_bidirectional_attention", "enable_moe_block"])?;
-    window(config)?;
+    sliding_window(config)?;
     config.copy_numbers(&[("final_logit_softcapping", "final_logit_softcapping")])
 }
 
 fn gemma3(config: &mut Config) -> Result<()> {
-    plain(config)?;
+    standard_rope(config)?;
     gemma(config)?;
     config.set("attention.sliding_window_pattern", period(config, "sliding_window_pattern", 6)?);
     config.convert_local_rope()
@@ -217,8 +216,9 @@ fn gemma3(config: &mut Config) -> Result<()> {
 
 fn gemma4(config: &mut Config) -> Result<()> {
     gemma(config)?;
-    let (json, dimensions) = (config.json.clone(), config.dimensions);
-    let full = config.full_layers(|layer| layer % 6 == 5 || layer as u32 + 1 == dimensions.layers);
+    let json = config.json.clone();
+    let dimensions = config.dimensions;
+    let full = config.full_attention_layers(|layer| layer % 6 == 5 || layer as u32 + 1 == dimensions.layers);
     // Newer checkpoints list what differs in each layer, under its number with or without leading zeros.
     let first_full = full.iter().position(|&is_full| is_full);
     let mut overrides = json["per_layer_config"].as_object().into_iter().flatten();
@@ -243,25 +243,28 @@ fn gemma4(config: &mut Config) -> Result<()> {
 
     let count =
         |key: &str| if json[key].is_null() || json[key] == 0 { Ok(0) } else { size(&json, key, None) };
-    let borrowers = count("num_kv_shared_layers")?;
-    config.set("attention.shared_kv_layers", borrowers);
+    let kv_shared_layers = count("num_kv_shared_layers")?;
+    config.set("attention.shared_kv_layers", kv_shared_layers);
     config.set("embedding_length_per_layer_input", count("hidden_size_per_layer_input")?);
-    let is_wide = |layer: u32| json["use_double_wide_mlp"] == true && layer + borrowers >= dimensions.layers;
-    let hidden = (0..dimensions.layers).map(|layer| (dimensions.hidden << u32::from(is_wide(layer))) as i32);
+    let is_wide =
+        |layer: u32| json["use_double_wide_mlp"] == true && layer + kv_shared_layers >= dimensions.layers;
+    let hidden = (0..dimensions.layers)
+        .map(|layer| (dimensions.intermediate_size << u32::from(is_wide(layer))) as i32);
     config.set("feed_forward_length", Array::of_i32(hidden));
     Ok(())
 }
 
 fn lfm2(config: &mut Config) -> Result<()> {
-    plain(config)?;
+    standard_rope(config)?;
     config.copy_sizes(&[("conv_L_cache", "shortconv.l_cache")])?;
-    let (json, dimensions) = (&config.json, config.dimensions);
-    let mut hidden = size(json, "block_ff_dim", Some(dimensions.hidden))?;
+    let json = &config.json;
+    let dimensions = config.dimensions;
+    let mut hidden = size(json, "block_ff_dim", Some(dimensions.intermediate_size))?;
     if json["block_auto_adjust_ff_dim"] != false {
         let scaled = f64::from(2 * hidden / 3) * number(json, "block_ffn_dim_multiplier", Some(1.0))?;
         hidden = (scaled.min(1e9) as u32).next_multiple_of(size(json, "block_multiple_of", Some(256))?);
     }
-    let full = config.full_layers(|layer| {
+    let full = config.full_attention_layers(|layer| {
         json["full_attn_idxs"].as_array().is_none_or(|list| list.contains(&layer.into()))
     });
     let heads = full.iter().map(|&is_full| if is_full { dimensions.key_value_heads as i32 } else { 0 });

@@ -1,4 +1,5 @@
-//! Writes a Hugging Face checkpoint or adapter as one GGUF file.
+//! Converts a Hugging Face checkpoint (safetensors) or a PEFT LoRA adapter to one GGUF file, as llama.cpp's
+//! `convert_hf_to_gguf.py` and `convert_lora_to_gguf.py` do. Tensors stream through a row at a time.
 
 mod adapter;
 mod checkpoint;
@@ -6,26 +7,28 @@ mod config;
 mod families;
 mod generation;
 mod import;
-mod packed;
+mod quantized;
 mod rope;
+pub mod safetensors;
 mod tensors;
-mod vocabulary;
+mod tokenizer;
 
 use std::path::Path;
 
 use minnow_engine::{
     Result,
-    arch::{self, Role},
+    arch::{self, TensorRole},
     bail, ensure,
     format::TensorType,
     gguf::{Header, write_header},
     tokenizer::Tokenizer,
 };
+use minnow_native::{Progress, files::AtomicFile};
 use serde_json::Value;
 
 pub use self::import::import_summary;
-use self::{checkpoint::Checkpoint, config::Config, packed::Scheme, tensors::Place};
-use crate::{Progress, files::Output, overwrite::FileKind, safetensors::Tensor};
+use self::{checkpoint::Checkpoint, config::Config, quantized::QuantScheme, tensors::TensorKey};
+use crate::{common::overwrite::FileKind, convert::safetensors::Tensor};
 
 /// The types that can be written, each with its `general.file_type`.
 const FILE_TYPES: [(TensorType, u32); 5] = [
@@ -36,11 +39,7 @@ const FILE_TYPES: [(TensorType, u32); 5] = [
     (TensorType::F32, 0),
 ];
 
-/// They are small and sensitive, and llama.cpp takes them only as F32.
-pub const EXACT_ROLES: [Role; 5] =
-    [Role::ConvolutionTaps, Role::RecurrenceTaps, Role::Router, Role::Positions, Role::Segments];
-
-/// What `source` becomes.
+/// Whether `source` converts to a model or to an adapter.
 pub fn output_kind(source: &str, progress: Progress) -> Result<FileKind> {
     let is_model = Checkpoint::open(source)?.json("adapter_config.json", progress)?.is_null();
     Ok(if is_model { FileKind::Model } else { FileKind::Adapter })
@@ -51,8 +50,8 @@ pub fn convert(source: &str, target: &Path, kind: TensorType, progress: Progress
     convert_with_base(source, None, target, kind, progress)
 }
 
-/// `base` is the checkpoint that an adapter changes, in place of the one that it names.
-/// With no `kind`, floats become F16, and a quantised matrix takes the smallest type that holds it.
+/// `base` is an adapter's base model, in place of the one that it names. With no `kind`, floats become F16, and a
+/// quantized matrix takes the smallest type that holds it.
 pub fn convert_with_base(
     source: &str,
     base: Option<&str>,
@@ -67,7 +66,7 @@ pub fn convert_with_base(
         bail!(InvalidArgument, "cannot convert to {}; the choices are {names}", kind.name());
     };
     // Whatever can fail without the weights does so before they are downloaded.
-    let mut output = Output::create(target)?;
+    let mut output = AtomicFile::create(target)?;
     let checkpoint = Checkpoint::open(source)?;
     let settings = checkpoint.json("adapter_config.json", progress)?;
     if !settings.is_null() {
@@ -80,8 +79,8 @@ pub fn convert_with_base(
     );
     let mut config = Config::read(&checkpoint.required_json("config.json", progress)?)?;
     let scheme = match &config.json["quantization_config"] {
-        Value::Null => Scheme::read(&checkpoint.json("quantize_config.json", progress)?)?,
-        settings => Scheme::read(settings)?,
+        Value::Null => QuantScheme::read(&checkpoint.json("quantize_config.json", progress)?)?,
+        settings => QuantScheme::read(settings)?,
     };
     if let Some(pooling) = pooling(&checkpoint, progress)? {
         config.set("pooling_type", pooling);
@@ -90,45 +89,51 @@ pub fn convert_with_base(
     metadata.set("general.name", checkpoint.name.as_str());
     metadata.set("general.file_type", file_type);
     metadata.set("general.quantization_version", 2);
-    vocabulary::describe(&checkpoint, &config, &mut metadata, progress)?;
+    tokenizer::describe(&checkpoint, &config, &mut metadata, progress)?;
     generation::describe(&checkpoint.json("generation_config.json", progress)?, &mut metadata);
     Tokenizer::new(&metadata)?;
 
     let files = checkpoint.weight_files(progress)?;
     let to_bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-    let derived: Vec<_> = config.derived.iter().map(|(role, values)| (*role, to_bytes(values))).collect();
+    let derived_tensors: Vec<_> =
+        config.derived_tensors.iter().map(|(role, values)| (*role, to_bytes(values))).collect();
     let mut sources = tensors::arrange(&config, checkpoint::tensors(&files, scheme)?)?;
-    for (role, bytes) in &derived {
+    for (role, bytes) in &derived_tensors {
         let tensor = Tensor { kind: TensorType::F32, shape: vec![bytes.len() as u64 / 4], bytes };
-        sources.insert(Place::outside_layers(*role), vec![tensor.into()]);
+        sources.insert(TensorKey::outside_layers(*role), vec![tensor.into()]);
     }
-    let tensors =
-        sources.iter().map(|(place, stack)| place.describe(&config, stack, kind)).collect::<Result<_>>()?;
+    let tensors = sources
+        .iter()
+        .map(|(tensor_key, stack)| tensor_key.describe(&config, stack, kind))
+        .collect::<Result<_>>()?;
     let mut header = Header { metadata, tensors };
     let spec = arch::describe(&header)?;
     config.check_against(&spec)?;
     ensure!(
         config.ties_embeddings
             || spec.pooling().is_some()
-            || sources.keys().any(|place| place.role == Role::Output),
+            || sources.keys().any(|tensor_key| tensor_key.role == TensorRole::Output),
         CorruptModel,
         "the checkpoint has no output head, and config.json does not tie it to the embeddings"
     );
     if let Some(scheme) = scheme {
-        import::plan((scheme, wanted), &config, &sources, &mut header, progress)?;
+        import::choose_types((scheme, wanted), &config, &sources, &mut header, progress)?;
     }
     output.write(&write_header(&mut header))?;
 
-    let (mut written, total) = (0, header.tensors.iter().map(|tensor| tensor.bytes).sum());
-    for ((place, stack), info) in sources.iter().zip(&header.tensors) {
-        place.write(&config, (stack, None), info, &mut output).map_err(|error| error.within(&info.name))?;
+    let mut written = 0;
+    let total = header.tensors.iter().map(|tensor| tensor.bytes).sum();
+    for ((tensor_key, stack), info) in sources.iter().zip(&header.tensors) {
+        tensor_key
+            .write(&config, (stack, None), info, &mut output)
+            .map_err(|error| error.within(&info.name))?;
         written += info.bytes;
         progress("Converting", written, total);
     }
     output.finish().map(|()| header)
 }
 
-/// GGUF's number for how a sentence-transformers checkpoint pools.
+/// GGUF's `pooling_type` for a sentence-transformers checkpoint.
 fn pooling(checkpoint: &Checkpoint, progress: Progress) -> Result<Option<u32>> {
     let mut pooling = None;
     for module in checkpoint.json("modules.json", progress)?.as_array().into_iter().flatten() {

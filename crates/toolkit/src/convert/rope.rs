@@ -1,17 +1,18 @@
-//! Turns a checkpoint's rotary settings into metadata and divisors.
+//! Turns a checkpoint's RoPE settings into GGUF metadata and frequency factors (a divisor for each pair's
+//! frequency). It covers linear, YaRN, Llama 3, proportional and LongRoPE scaling.
 
 use std::f64::consts::TAU;
 
-use minnow_engine::{Result, arch::Role, bail, ensure, error};
+use minnow_engine::{Result, arch::TensorRole, bail, ensure, error};
 use serde_json::Value;
 
 use super::config::{Config, number, size};
 
-/// Makes a pair turn too slowly to matter.
-const STILL: f32 = 1e30;
+/// A divisor so large that its pair of dimensions does not rotate.
+const NO_ROTATION: f32 = 1e30;
 
 impl Config {
-    /// Those of the layers with full attention. Newer checkpoints gather them under one key.
+    /// The RoPE settings of the layers with full attention. Newer checkpoints gather them under one key.
     fn rope_settings(&self) -> Value {
         let gathered = &self.json["rope_parameters"];
         let mut settings = self.json.clone();
@@ -21,18 +22,18 @@ impl Config {
         settings
     }
 
-    /// Only some families' code rotates a part of each head.
+    /// `allows_partial`: whether the family's code obeys `partial_rotary_factor`.
     pub fn convert_rope(&mut self, head_size: u32, allows_partial: bool) -> Result<()> {
         let rope = &self.rope_settings();
-        let (base, share) =
-            (number(rope, "rope_theta", Some(10_000.0))?, number(rope, "partial_rotary_factor", Some(1.0))?);
+        let base = number(rope, "rope_theta", Some(10_000.0))?;
+        let fraction = number(rope, "partial_rotary_factor", Some(1.0))?;
         ensure!(
-            rope["rope_interleaved"] != true && (share == 1.0 || (allows_partial && share < 1.0)),
+            rope["rope_interleaved"] != true && (fraction == 1.0 || (allows_partial && fraction < 1.0)),
             UnsupportedModel,
             "interleaved or partial rotary embeddings cannot be converted"
         );
-        let (kind, rotated) =
-            (rope["rope_type"].as_str().or(rope["type"].as_str()), (f64::from(head_size) * share) as u32);
+        let kind = rope["rope_type"].as_str().or(rope["type"].as_str());
+        let rotated = (f64::from(head_size) * fraction) as u32;
         self.set("rope.freq_base", base as f32);
         self.set("rope.dimension_count", if kind == Some("proportional") { head_size } else { rotated });
         let original = || size(rope, "original_max_position_embeddings", None);
@@ -49,11 +50,14 @@ impl Config {
                     self.set("rope.scaling.original_context_length", original()?);
                 }
             }
-            Some("llama3") => self.derived.push((Role::RopeDivisors, banded(rope, base, rotated)?)),
+            Some("llama3") => {
+                self.derived_tensors.push((TensorRole::RopeFactors, llama3_divisors(rope, base, rotated)?))
+            }
             Some("proportional") => {
                 let factor = number(rope, "factor", Some(1.0))? as f32;
-                let divisors = (0..head_size / 2).map(|pair| if pair < rotated / 2 { factor } else { STILL });
-                self.derived.push((Role::RopeDivisors, divisors.collect()));
+                let divisors =
+                    (0..head_size / 2).map(|pair| if pair < rotated / 2 { factor } else { NO_ROTATION });
+                self.derived_tensors.push((TensorRole::RopeFactors, divisors.collect()));
             }
             Some("longrope" | "su") => {
                 let original = f64::from(original()?);
@@ -64,13 +68,14 @@ impl Config {
                     "rope.scaling.attn_factor",
                     number(rope, "attention_factor", Some(magnitude))? as f32,
                 );
-                for (role, key) in
-                    [(Role::LongRopeDivisors, "long_factor"), (Role::ShortRopeDivisors, "short_factor")]
-                {
+                for (role, key) in [
+                    (TensorRole::LongRopeFactors, "long_factor"),
+                    (TensorRole::ShortRopeFactors, "short_factor"),
+                ] {
                     let divisors = rope[key]
                         .as_array()
                         .and_then(|list| list.iter().map(|x| Some(x.as_f64()? as f32)).collect());
-                    self.derived.push((
+                    self.derived_tensors.push((
                         role,
                         divisors.ok_or_else(|| {
                             error!(CorruptModel, "config.json needs a list of numbers for {key}")
@@ -83,12 +88,12 @@ impl Config {
         Ok(())
     }
 
-    /// For the layers with a window, where they differ.
+    /// The RoPE base of the sliding window layers.
     pub fn convert_local_rope(&mut self) -> Result<()> {
         let local = &self.json["rope_parameters"]["sliding_attention"];
         ensure!(
             local["rope_type"].as_str().is_none_or(|kind| kind == "default")
-                && local["partial_rotary_factor"].as_f64().is_none_or(|share| share == 1.0),
+                && local["partial_rotary_factor"].as_f64().is_none_or(|fraction| fraction == 1.0),
             UnsupportedModel,
             "scaled or partial rotary embeddings in layers with a window cannot be converted"
         );
@@ -99,12 +104,13 @@ impl Config {
     }
 }
 
-/// Slow rotations are stretched, fast ones are kept, and those between are blended.
-fn banded(rope: &Value, base: f64, dimensions: u32) -> Result<Vec<f32>> {
-    let (factor, original) =
-        (number(rope, "factor", None)?, number(rope, "original_max_position_embeddings", None)?);
-    let (slow_turns, fast_turns) =
-        (number(rope, "low_freq_factor", None)?, number(rope, "high_freq_factor", None)?);
+/// Llama 3's RoPE scaling: low frequencies are divided by the factor, high ones are kept, and those between are
+/// interpolated.
+fn llama3_divisors(rope: &Value, base: f64, dimensions: u32) -> Result<Vec<f32>> {
+    let factor = number(rope, "factor", None)?;
+    let original = number(rope, "original_max_position_embeddings", None)?;
+    let slow_turns = number(rope, "low_freq_factor", None)?;
+    let fast_turns = number(rope, "high_freq_factor", None)?;
     ensure!(
         slow_turns < fast_turns,
         CorruptModel,

@@ -1,28 +1,29 @@
-//! Gives a checkpoint's tensors their names, orders and values in GGUF.
+//! Maps a checkpoint's tensors to GGUF: their names, the stacking of MoE experts, and the permutations of rows and
+//! columns that llama.cpp expects (Q and K for RoPE, and the value heads of Gated DeltaNet).
 
 use std::collections::BTreeMap;
 
 use minnow_engine::{
     Result,
-    arch::Role,
+    arch::TensorRole,
     bail, ensure,
     format::TensorType,
     gguf::{ALIGNMENT, TensorInfo},
 };
+use minnow_native::files::AtomicFile;
 
 use super::{
-    EXACT_ROLES,
     checkpoint::{Row, Tensor},
     config::{Config, size},
-    packed::{Encoder, Fit},
+    quantized::{RoundTripError, RowEncoder},
 };
-use crate::files::Output;
+use crate::common::quant_types::F32_ROLES;
 
-/// What wraps the text model's own names.
-const WRAPPERS: [&str; 4] = ["model.", "language_model.", "bert.", "encoder."];
+/// Prefixes that wrap the text model's own tensor names.
+const WRAPPER_PREFIXES: [&str; 4] = ["model.", "language_model.", "bert.", "encoder."];
 
-/// Other senses, and heads for other tasks.
-const UNUSED: [&str; 9] = [
+/// Vision and audio encoders, and heads for other tasks.
+const IGNORED_PREFIXES: [&str; 9] = [
     "vision_tower.",
     "multi_modal_projector.",
     "visual.",
@@ -35,33 +36,34 @@ const UNUSED: [&str; 9] = [
 ];
 
 fn unwrapped(mut name: &str) -> &str {
-    while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+    while let Some(inner) = WRAPPER_PREFIXES.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
         name = inner;
     }
     name
 }
 
 fn is_used(name: &str) -> bool {
-    !UNUSED.iter().any(|start| unwrapped(name).starts_with(start)) && !name.ends_with("rotary_emb.inv_freq")
+    !IGNORED_PREFIXES.iter().any(|start| unwrapped(name).starts_with(start))
+        && !name.ends_with("rotary_emb.inv_freq")
 }
 
-/// Which tensor of GGUF. They are written in this order.
+/// Identifies a GGUF tensor. Tensors are written in the order of their keys.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct TensorKey {
     layer: Option<usize>,
-    pub role: Role,
+    pub role: TensorRole,
     is_bias: bool,
 }
 
-/// Of an adapter's change to a matrix: the first has its inputs, and the second its outputs.
+/// A LoRA pair. A is `[rank, inputs]`, and B is `[outputs, rank]`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Half {
-    Down,
-    Up,
+pub enum LoraMatrix {
+    A,
+    B,
 }
 
-/// With the number of its expert, or 0.
-pub fn place(config: &Config, name: &str) -> Option<(Place, usize)> {
+/// The GGUF tensor for a name in the checkpoint, and the index of its MoE expert, or 0.
+pub fn parse_name(config: &Config, name: &str) -> Option<(TensorKey, usize)> {
     let numbered = |name: &'_ str, starts: &[&str]| {
         let (number, rest) = starts.iter().find_map(|start| name.strip_prefix(start))?.split_once('.')?;
         Some((number.parse::<usize>().ok()?, rest.to_owned()))
@@ -76,74 +78,76 @@ pub fn place(config: &Config, name: &str) -> Option<(Place, usize)> {
         _ => (&name[..], false),
     };
     let role = if name == "post_attention_layernorm" {
-        config.family.second_norm
+        config.family.post_attention_norm
     } else {
-        Role::of_checkpoint_tensor(name)?
+        TensorRole::of_checkpoint_tensor(name)?
     };
-    (layer.is_some() == role.is_in_layer()).then_some((Place { layer, role, is_bias }, expert))
+    (layer.is_some() == role.is_in_layer()).then_some((TensorKey { layer, role, is_bias }, expert))
 }
 
-/// Each tensor of GGUF, with the checkpoint's that are stacked in it.
+/// Each GGUF tensor, with the checkpoint's tensors that are stacked in it: one, or one for each expert.
 pub fn arrange<'a>(
     config: &Config,
     tensors: Vec<(String, Tensor<'a>)>,
-) -> Result<BTreeMap<Place, Vec<Tensor<'a>>>> {
+) -> Result<BTreeMap<TensorKey, Vec<Tensor<'a>>>> {
     let mut found = BTreeMap::new();
     for (name, tensor) in tensors.into_iter().filter(|(name, _)| is_used(name)) {
-        let Some(place) = place(config, &name) else {
+        let Some(key) = parse_name(config, &name) else {
             bail!(UnsupportedModel, "the checkpoint has a tensor that Minnow would not use, {name}");
         };
         ensure!(
-            found.insert(place, (name.clone(), tensor)).is_none(),
+            found.insert(key, (name.clone(), tensor)).is_none(),
             CorruptModel,
             "tensor {name} appears twice"
         );
     }
     let mut arranged = BTreeMap::<_, Vec<Tensor>>::new();
-    for ((place, expert), (name, tensor)) in found {
-        let stack = arranged.entry(place).or_default();
-        let is_alike = stack
+    for ((key, expert), (name, tensor)) in found {
+        let stack = arranged.entry(key).or_default();
+        let matches_first = stack
             .first()
-            .is_none_or(|first| (&first.shape, first.is_packed) == (&tensor.shape, tensor.is_packed));
+            .is_none_or(|first| (&first.shape, first.is_quantized) == (&tensor.shape, tensor.is_quantized));
         ensure!(
-            expert == stack.len() && is_alike,
+            expert == stack.len() && matches_first,
             CorruptModel,
             "tensor {name} does not follow the experts before it"
         );
         stack.push(tensor);
     }
-    arranged.retain(|place, _| !(config.ties_embeddings && place.role == Role::Output));
+    arranged.retain(|key, _| !(config.ties_embeddings && key.role == TensorRole::Output));
     Ok(arranged)
 }
 
-/// Reads runs of `across × down` items, each `grain` long, by columns and not by rows. It starts at `first`.
+/// A permutation of indices. From `first` on, each run of `across × down` items, each `item_size` long, is read by
+/// columns and not by rows.
 #[derive(Clone, Copy)]
-struct Transposition {
+struct Permutation {
     first: usize,
     across: usize,
     down: usize,
-    grain: usize,
+    item_size: usize,
 }
 
-impl Transposition {
-    const NONE: Self = Self { first: 0, across: 1, down: 1, grain: 1 };
+impl Permutation {
+    const IDENTITY: Self = Self { first: 0, across: 1, down: 1, item_size: 1 };
 
     fn source(self, index: usize) -> usize {
         let Some(offset) = index.checked_sub(self.first) else { return index };
-        let within = offset / self.grain % (self.across * self.down);
-        index - within * self.grain + (within % self.across * self.down + within / self.across) * self.grain
+        let within = offset / self.item_size % (self.across * self.down);
+        index - within * self.item_size
+            + (within % self.across * self.down + within / self.across) * self.item_size
     }
 }
 
-impl Place {
-    pub fn outside_layers(role: Role) -> Self {
+impl TensorKey {
+    pub fn outside_layers(role: TensorRole) -> Self {
         Self { layer: None, role, is_bias: false }
     }
 
     pub fn describe(self, config: &Config, stack: &[Tensor], wanted: TensorType) -> Result<TensorInfo> {
-        use Role::*;
+        use TensorRole::*;
         let mut shape = stack[0].shape.clone();
-        if matches!(self.role, ConvolutionTaps | RecurrenceTaps) && shape.get(1) == Some(&1) {
+        if matches!(self.role, ShortConvWeight | DeltaNetConv) && shape.get(1) == Some(&1) {
             shape.remove(1);
         }
         shape
@@ -151,9 +155,9 @@ impl Place {
         let head = if config.ties_embeddings { Embedding } else { Output };
         let kind = match wanted {
             _ if shape.len() < 2 => TensorType::F32,
-            _ if EXACT_ROLES.contains(&self.role) => TensorType::F32,
+            _ if F32_ROLES.contains(&self.role) => TensorType::F32,
             _ if !shape[0].is_multiple_of(wanted.block().0 as u64) => TensorType::F16,
-            // Its errors reach the logits directly.
+            // The LM head's errors reach the logits directly.
             TensorType::Q4_0 if self.role == head => TensorType::Q8_0,
             _ => wanted,
         };
@@ -165,77 +169,81 @@ impl Place {
         if self.is_bias { self.role.bias_name(layer) } else { self.role.name(layer) }
     }
 
-    /// Whether a half of an adapter has whole runs of what GGUF reorders.
-    pub fn fits(self, config: &Config, half: Half, shape: &[u64]) -> Result<bool> {
-        let [outputs, inputs] = self.orders(config)?;
-        let (order, side) = if half == Half::Up { (outputs, shape[1]) } else { (inputs, shape[0]) };
-        let run = (order.across * order.down * order.grain) as u64;
+    /// Whether a LoRA matrix's shape suits the permutation that GGUF applies to it.
+    pub fn fits(self, config: &Config, lora_matrix: LoraMatrix, shape: &[u64]) -> Result<bool> {
+        let [outputs, inputs] = self.permutations(config)?;
+        let (order, side) =
+            if lora_matrix == LoraMatrix::B { (outputs, shape[1]) } else { (inputs, shape[0]) };
+        let run = (order.across * order.down * order.item_size) as u64;
         Ok(run > 0 && side.checked_sub(order.first as u64).is_some_and(|rest| rest.is_multiple_of(run)))
     }
 
-    /// The order of a product's outputs, and that of its inputs.
-    fn orders(self, config: &Config) -> Result<[Transposition; 2]> {
-        use Role::*;
-        let none = Transposition::NONE;
-        if config.architecture.interleaves_rotary_rows && matches!(self.role, Query | Key) {
+    /// The permutation of a matrix's outputs, and that of its inputs.
+    fn permutations(self, config: &Config) -> Result<[Permutation; 2]> {
+        use TensorRole::*;
+        let identity = Permutation::IDENTITY;
+        if config.architecture.permutes_qk_rows && matches!(self.role, Query | Key) {
             return Ok([
-                Transposition { across: 2, down: config.dimensions.head_size as usize / 2, ..none },
-                none,
+                Permutation { across: 2, down: config.dimensions.head_size as usize / 2, ..identity },
+                identity,
             ]);
         }
         if config.json["linear_num_key_heads"].is_null() {
-            return Ok([none; 2]);
+            return Ok([identity; 2]);
         }
-        // A checkpoint groups the value heads by their key head. In GGUF they take the key heads in turn.
+        // Gated DeltaNet: a checkpoint groups the value heads by their key head, and GGUF cycles through the key
+        // heads.
         let count = |key| size(&config.json, key, None).map(|size| size as usize);
-        let (keys, grain) = (count("linear_num_key_heads")?, count("linear_key_head_dim")?);
-        let heads = Transposition { across: keys, down: count("linear_num_value_heads")? / keys, ..none };
+        let keys = count("linear_num_key_heads")?;
+        let item_size = count("linear_key_head_dim")?;
+        let heads = Permutation { across: keys, down: count("linear_num_value_heads")? / keys, ..identity };
         Ok(match self.role {
-            QueryKeyValue | RecurrenceTaps => {
-                [Transposition { first: 2 * keys * grain, grain, ..heads }, none]
+            QueryKeyValue | DeltaNetConv => {
+                [Permutation { first: 2 * keys * item_size, item_size, ..heads }, identity]
             }
-            RecurrenceGate => [Transposition { grain, ..heads }, none],
-            RecurrenceDecay | RecurrenceStrength | RecurrenceRates | RecurrenceBias => [heads, none],
-            RecurrenceOutput => [none, Transposition { grain, ..heads }],
-            _ => [none; 2],
+            DeltaNetGate => [Permutation { item_size, ..heads }, identity],
+            DeltaNetDecay | DeltaNetBeta | DeltaNetDecayRates | DeltaNetDecayBias => [heads, identity],
+            DeltaNetOutput => [identity, Permutation { item_size, ..heads }],
+            _ => [identity; 2],
         })
     }
 
-    /// Gives `take` each row as GGUF has it, until it says false. Says whether it took them all.
-    /// `info` has passed the architecture's checks, or for a half, [`fits`](Self::fits).
-    fn each_row(
+    /// Calls `visit` with each row as GGUF has it, until that returns false. Returns whether all rows were visited.
+    /// `info` has passed the architecture's checks, or for a LoRA matrix, [`fits`](Self::fits).
+    fn for_each_row(
         self,
         config: &Config,
-        (stack, half): (&[Tensor], Option<Half>),
+        (stack, lora_matrix): (&[Tensor], Option<LoraMatrix>),
         info: &TensorInfo,
-        mut take: impl FnMut(&Row) -> Result<bool>,
+        mut visit: impl FnMut(&Row) -> Result<bool>,
     ) -> Result<bool> {
-        let [mut outputs, mut inputs] = self.orders(config)?;
-        match half {
-            Some(Half::Down) => outputs = Transposition::NONE,
-            Some(Half::Up) => inputs = Transposition::NONE,
+        let [mut outputs, mut inputs] = self.permutations(config)?;
+        match lora_matrix {
+            Some(LoraMatrix::A) => outputs = Permutation::IDENTITY,
+            Some(LoraMatrix::B) => inputs = Permutation::IDENTITY,
             None => {}
         }
         let [rows, columns] = if info.shape.len() == 1 { [inputs, outputs] } else { [outputs, inputs] };
-        let is_shifted = config.family.shifts_norms
+        let adds_one = config.family.norm_adds_one
             && info.name.ends_with("norm.weight")
-            && self.role != Role::RecurrenceNorm;
-        let change = |x: f32| match self.role {
-            Role::RecurrenceRates => -x.exp(),
-            _ if is_shifted => x + 1.0,
+            && self.role != TensorRole::DeltaNetNorm;
+        let transform = |x: f32| match self.role {
+            TensorRole::DeltaNetDecayRates => -x.exp(),
+            _ if adds_one => x + 1.0,
             _ => x,
         };
         let length = info.shape[0] as usize;
         let order: Vec<_> = (0..length).map(|at| columns.source(at)).collect();
-        let (mut stored, mut ordered) = (Row::new(length), Row::new(length));
+        let mut stored = Row::new(length);
+        let mut ordered = Row::new(length);
         for source in stack {
             for row in 0..source.shape.iter().product::<u64>() as usize / length {
                 (source.read_row)(rows.source(row), &mut stored);
                 for (at, &from) in order.iter().enumerate() {
-                    (ordered.values[at], ordered.steps[at]) =
-                        (change(stored.values[from]), stored.steps[from]);
+                    ordered.values[at] = transform(stored.values[from]);
+                    ordered.steps[at] = stored.steps[from];
                 }
-                if !take(&ordered)? {
+                if !visit(&ordered)? {
                     return Ok(false);
                 }
             }
@@ -243,38 +251,46 @@ impl Place {
         Ok(true)
     }
 
-    /// The smallest type that holds a quantised matrix exactly, if any does.
-    pub fn exact_type(
+    /// The smallest type that holds a quantized matrix losslessly, if any does.
+    pub fn lossless_type(
         self,
         config: &Config,
         stack: &[Tensor],
         info: &TensorInfo,
     ) -> Result<Option<TensorType>> {
-        for kind in Encoder::EXACT_TYPES {
-            let mut encoder = Encoder::new(kind, true);
-            if self.each_row(config, (stack, None), info, |row| Ok(encoder.holds(row)))? {
+        for kind in RowEncoder::LOSSLESS_TYPES {
+            let mut encoder = RowEncoder::new(kind, true);
+            if self.for_each_row(config, (stack, None), info, |row| Ok(encoder.is_lossless(row)))? {
                 return Ok(Some(kind));
             }
         }
         Ok(None)
     }
 
-    /// What [writing](Self::write) a quantised matrix would change.
-    pub fn fit(self, config: &Config, stack: &[Tensor], info: &TensorInfo) -> Result<Fit> {
-        let (mut encoder, mut fit) = (Encoder::new(info.kind, true), Fit::default());
-        self.each_row(config, (stack, None), info, |row| encoder.measure(row, &mut fit).map(|()| true))?;
-        Ok(fit)
+    /// The error that [writing](Self::write) a quantized matrix would add.
+    pub fn round_trip_error(
+        self,
+        config: &Config,
+        stack: &[Tensor],
+        info: &TensorInfo,
+    ) -> Result<RoundTripError> {
+        let mut encoder = RowEncoder::new(info.kind, true);
+        let mut round_trip = RoundTripError::default();
+        self.for_each_row(config, (stack, None), info, |row| {
+            encoder.measure(row, &mut round_trip).map(|()| true)
+        })?;
+        Ok(round_trip)
     }
 
     pub fn write(
         self,
         config: &Config,
-        source: (&[Tensor], Option<Half>),
+        source: (&[Tensor], Option<LoraMatrix>),
         info: &TensorInfo,
-        output: &mut Output,
+        output: &mut AtomicFile,
     ) -> Result<()> {
-        let mut encoder = Encoder::new(info.kind, source.0[0].is_packed);
-        self.each_row(config, source, info, |row| {
+        let mut encoder = RowEncoder::new(info.kind, source.0[0].is_quantized);
+        self.for_each_row(config, source, info, |row| {
             encoder.encode(row)?;
             output.write(&encoder.bytes).map(|()| true)
         })?;

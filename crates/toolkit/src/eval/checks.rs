@@ -1,4 +1,4 @@
-//! What an answer must be.
+//! The checks that a suite makes on an answer: exact match, substring, regex, number and JSON Schema.
 
 use std::sync::LazyLock;
 
@@ -63,7 +63,8 @@ impl Check {
 
     fn schema(schema: &Value) -> Result<Self> {
         const NAME: &str = "urn:schema";
-        let (mut compiler, mut schemas) = (Compiler::new(), Box::new(Schemas::new()));
+        let mut compiler = Compiler::new();
+        let mut schemas = Box::new(Schemas::new());
         // With no schemes, a `$ref` cannot read a file.
         compiler.use_loader(Box::new(SchemeUrlLoader::new()));
         compiler.enable_format_assertions();

@@ -1,22 +1,23 @@
-//! Measures some models in the same ways, and holds the first to its thresholds.
+//! The release gate: measures a model, its baseline and any others in the same ways, and checks the first against
+//! thresholds on pass rate, perplexity and KL divergence.
 
 use std::path::PathBuf;
 
 use minnow_engine::{Result, ensure};
-use minnow_runtime::LoadOptions;
-use serde_json::{Value, json};
-
-use super::{ROWS, evaluate, page::page, suite::Suite};
-use crate::{
+use minnow_native::{
     Progress,
     bench::decode_speed,
-    files::{Output, read_text},
+    files::{AtomicFile, read_text},
     open::ModelFiles,
     system::lock_memory,
 };
+use minnow_runtime::LoadOptions;
+use serde_json::{Value, json};
 
-/// llama-perplexity's.
-const USUAL_CHUNK: usize = 512;
+use super::{LOGIT_ROWS, evaluate, report::html_report, suite::Suite};
+
+/// The tokens in a chunk, as in llama-perplexity.
+pub const DEFAULT_CHUNK_TOKENS: usize = 512;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Thresholds {
@@ -42,14 +43,14 @@ pub struct Evaluation {
     pub locks_memory: bool,
 }
 
-struct Subject<'a> {
+struct Candidate<'a> {
     files: &'a ModelFiles,
     adapters: &'a [ModelFiles],
     options: LoadOptions,
 }
 
 impl Thresholds {
-    /// What a result misses, in words.
+    /// A message for each threshold that a result misses.
     fn missed(self, result: &Value) -> Vec<String> {
         let number = |value: &Value| value.as_f64().unwrap_or(f64::NAN);
         let rate = number(&result["suite"]["passRate"]);
@@ -72,34 +73,40 @@ impl Thresholds {
 impl Evaluation {
     /// `sha256` is empty, or has a digest for each of the model's shards.
     pub fn run(&self, model: &str, sha256: &[String], progress: Progress) -> Result<Value> {
-        let (text, suite) = (self.text.as_deref().map(read_text), self.suite.as_deref().map(Suite::read));
-        let (text, suite) = (text.transpose()?, suite.transpose()?);
+        let text = self.text.as_deref().map(read_text);
+        let suite = self.suite.as_deref().map(Suite::read);
+        let text = text.transpose()?;
+        let suite = suite.transpose()?;
         ensure!(text.is_some() || suite.is_some(), InvalidArgument, "give --text, --suite, or both");
         let models = vec![ModelFiles::find_verified(model, sha256, progress)?];
         let mut find = |names: &[String]| {
             names.iter().map(|name| ModelFiles::find(name, progress)).collect::<Result<Vec<_>>>()
         };
         let others = find(&self.others)?;
-        let (adapters, baselines) = (find(self.adapter.as_slice())?, find(self.baseline.as_slice())?);
+        let adapters = find(self.adapter.as_slice())?;
+        let baselines = find(self.baseline.as_slice())?;
         let inputs =
             [&models, &others, &adapters, &baselines].into_iter().flatten().flat_map(|files| &files.paths);
         let report = self
             .report
             .as_ref()
-            .map(|path| Output::create_from(path, inputs.chain(&self.text).chain(&self.suite)));
+            .map(|path| AtomicFile::create_from(path, inputs.chain(&self.text).chain(&self.suite)));
         let report = report.transpose()?;
 
         let options = LoadOptions { max_concurrent: Some(1), ..self.options.clone() };
-        // So that a quantised cache counts as part of the difference.
-        let exact = LoadOptions { cache_type: Default::default(), ..options.clone() };
-        let baseline = baselines.first().map(|files| Subject { files, adapters: &[], options: exact });
+        // The baseline keeps the default KV cache type, so that a quantized KV cache counts as part of the
+        // difference.
+        let baseline_options = LoadOptions { cache_type: Default::default(), ..options.clone() };
+        let baseline =
+            baselines.first().map(|files| Candidate { files, adapters: &[], options: baseline_options });
         let mut measure = |files, adapters: &[ModelFiles]| {
             let names = adapters.iter().map(|files| files.name().into()).collect();
-            let subject =
-                Subject { files, adapters, options: LoadOptions { adapters: names, ..options.clone() } };
-            let mut result = self.answers(&subject, suite.as_ref(), progress)?;
-            text.iter()
-                .try_for_each(|text| self.score(&subject, baseline.as_ref(), text, &mut result, progress))?;
+            let candidate =
+                Candidate { files, adapters, options: LoadOptions { adapters: names, ..options.clone() } };
+            let mut result = self.measure_size_and_suite(&candidate, suite.as_ref(), progress)?;
+            text.iter().try_for_each(|text| {
+                self.measure_perplexity(&candidate, baseline.as_ref(), text, &mut result, progress)
+            })?;
             Ok(result)
         };
         let mut result = measure(&models[0], &adapters)?;
@@ -107,35 +114,41 @@ impl Evaluation {
             result["others"] = others.iter().map(|files| measure(files, &[])).collect::<Result<_>>()?;
         }
         if let Some(baseline) = &baseline {
-            let mut own = self.answers(baseline, suite.as_ref(), progress)?;
+            let mut own = self.measure_size_and_suite(baseline, suite.as_ref(), progress)?;
             if text.is_some() {
-                (own["perplexity"], own["kld"]) = (result["baselinePerplexity"].clone(), 0.into());
+                own["perplexity"] = result["baselinePerplexity"].clone();
+                own["kld"] = 0.into();
                 own["sameTop"] = 1.into();
             }
             result["baseline"] = own;
         }
         result["missed"] = self.thresholds.missed(&result).into();
         if let Some(mut report) = report {
-            report.write(page(&result).as_bytes())?;
+            report.write(html_report(&result).as_bytes())?;
             report.finish()?;
         }
         Ok(result)
     }
 
-    fn open(&self, subject: &Subject, options: &LoadOptions) -> Result<minnow_runtime::Model> {
-        let model = subject.files.open(options, None, subject.adapters)?;
+    fn open(&self, candidate: &Candidate, options: &LoadOptions) -> Result<minnow_runtime::Model> {
+        let model = candidate.files.open(options, None, candidate.adapters)?;
         if self.locks_memory { lock_memory().map(|()| model) } else { Ok(model) }
     }
 
-    /// Its size, its speed if there is to be a report, and how it does on the suite.
-    fn answers(&self, subject: &Subject, suite: Option<&Suite>, progress: Progress) -> Result<Value> {
-        let files = || [subject.files].into_iter().chain(subject.adapters);
+    /// A model's size, its decode speed if there is to be a report, and its results on the suite.
+    fn measure_size_and_suite(
+        &self,
+        candidate: &Candidate,
+        suite: Option<&Suite>,
+        progress: Progress,
+    ) -> Result<Value> {
+        let files = || [candidate.files].into_iter().chain(candidate.adapters);
         let name = files().map(ModelFiles::name).collect::<Vec<_>>().join(" + ");
         let mut result = json!({ "model": name, "bytes": files().map(ModelFiles::bytes).sum::<u64>() });
         if suite.is_none() && self.report.is_none() {
             return Ok(result);
         }
-        let mut model = self.open(subject, &subject.options)?;
+        let mut model = self.open(candidate, &candidate.options)?;
         if self.report.is_some() {
             result["decodeTokensPerSecond"] = decode_speed(&mut model)?.into();
         }
@@ -145,29 +158,32 @@ impl Evaluation {
         Ok(result)
     }
 
-    fn score(
+    fn measure_perplexity(
         &self,
-        subject: &Subject,
-        baseline: Option<&Subject>,
+        candidate: &Candidate,
+        baseline: Option<&Candidate>,
         text: &str,
         result: &mut Value,
         progress: Progress,
     ) -> Result<()> {
-        let open = |subject: &Subject| {
-            let context_length = subject.options.context_length.or(Some(USUAL_CHUNK));
+        let open = |candidate: &Candidate| {
+            let context_length = candidate.options.context_length.or(Some(DEFAULT_CHUNK_TOKENS));
             self.open(
-                subject,
-                &LoadOptions { context_length, outputs: Some(ROWS), ..subject.options.clone() },
+                candidate,
+                &LoadOptions { context_length, outputs: Some(LOGIT_ROWS), ..candidate.options.clone() },
             )
         };
-        let (mut model, mut baseline) = (open(subject)?, baseline.map(open).transpose()?);
-        let baseline = baseline.as_mut().map(|model| &mut model.parts);
-        let scores = evaluate(&mut model.parts, baseline, text, self.max_chunks, progress)?;
+        let mut model = open(candidate)?;
+        let mut baseline = baseline.map(open).transpose()?;
+        let baseline = baseline.as_mut().map(|model| &mut model.loaded);
+        let scores = evaluate(&mut model.loaded, baseline, text, self.max_chunks, progress)?;
         result["perplexity"] = scores.perplexity.into();
-        (result["chunks"], result["scoredTokens"]) = (scores.chunks.into(), scores.scored_tokens.into());
+        result["chunks"] = scores.chunks.into();
+        result["scoredTokens"] = scores.scored_tokens.into();
         if let Some(comparison) = scores.comparison {
             result["baselinePerplexity"] = comparison.baseline_perplexity.into();
-            (result["kld"], result["sameTop"]) = (comparison.kld.into(), comparison.same_top.into());
+            result["kld"] = comparison.kld.into();
+            result["sameTop"] = comparison.same_top.into();
         }
         Ok(())
     }

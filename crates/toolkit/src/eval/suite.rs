@@ -1,19 +1,19 @@
-//! The user's own prompts, each with checks on its answer.
+//! A prompt suite: the user's own test cases in JSONL, each a prompt with checks on its answer.
 
 use std::path::{Path, PathBuf};
 
 use minnow_engine::{Result, bail, ensure};
+use minnow_native::{
+    Progress,
+    files::{json_lines, read_text},
+};
 use minnow_runtime::{Fields, Input, Model, Request};
 use serde_json::{Value, json};
 
 use super::checks::Check;
-use crate::{
-    Progress,
-    files::{json_lines, read_text},
-};
 
 /// So that a model which never stops does not fill its context for every case.
-const USUAL_MAX_TOKENS: usize = 256;
+const DEFAULT_MAX_TOKENS: usize = 256;
 
 struct Case {
     line: usize,
@@ -33,9 +33,9 @@ impl Case {
         let mut fields = Fields::new(value, "it", "field")?;
         let name = fields.raw("id").map(|id| id.as_str().map_or_else(|| id.to_string(), String::from));
         let group = fields.text("group")?.unwrap_or("all").into();
-        let (prompt, messages) =
-            (fields.text("prompt")?, fields.read("messages", "a list", Value::as_array)?);
-        let mut options = json!({ "temperature": 0, "maxTokens": USUAL_MAX_TOKENS });
+        let prompt = fields.text("prompt")?;
+        let messages = fields.read("messages", "a list", Value::as_array)?;
+        let mut options = json!({ "temperature": 0, "maxTokens": DEFAULT_MAX_TOKENS });
         for (key, value) in fields.read("options", "an object", Value::as_object)?.into_iter().flatten() {
             options[key] = value.clone();
         }
@@ -48,7 +48,7 @@ impl Case {
             _ => bail!(InvalidArgument, "it needs either a prompt, or a list of messages"),
         };
         let mut request = Request::from_json(&input, &options, 0)?;
-        // A chat that is held out from training ends in its own answer.
+        // A held-out training chat ends in its expected answer.
         if let Input::Messages(messages) = &mut request.input
             && messages.len() > 1
             && let Some(last) = messages.pop_if(|last| last.role == "assistant")
@@ -80,7 +80,8 @@ impl Suite {
 
     /// A model that has an adapter uses it for every case.
     pub fn run(&self, model: &mut Model, progress: Progress) -> Result<Value> {
-        let (mut results, adapter) = (Vec::new(), model.parts.adapters.first().cloned());
+        let mut results = Vec::new();
+        let adapter = model.loaded.adapters.first().cloned();
         for (done, case) in (0..).zip(&self.cases) {
             progress("Answering", done, self.cases.len() as u64);
             let request =
@@ -99,13 +100,15 @@ impl Suite {
                 "failures": failures,
             }));
         }
-        let (mut summary, mut groups) = (tally(results.iter()), json!({}));
+        let mut summary = tally(results.iter());
+        let mut groups = json!({});
         for Case { group, .. } in &self.cases {
             if groups[group].is_null() {
                 groups[group] = tally(results.iter().filter(|case| case["group"] == **group));
             }
         }
-        (summary["groups"], summary["cases"]) = (groups, results.into());
+        summary["groups"] = groups;
+        summary["cases"] = results.into();
         Ok(summary)
     }
 }

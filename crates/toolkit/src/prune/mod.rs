@@ -1,37 +1,46 @@
-//! Removes feed-forward channels, head groups and layers, and refits what is left.
+//! Structured pruning: removes FFN channels, GQA head groups and whole layers, and refits what is left by least
+//! squares.
+//!
+//! `allocate` decides how many of each to remove. Then the model is calibrated block by block, and `obs` picks the
+//! units in each.
 
-mod choose;
-mod eliminate;
-mod parts;
-mod skip;
+mod allocate;
+mod layer_ablation;
+mod obs;
+mod units;
 
 use std::path::Path;
 
-use minnow_engine::{Result, backend::Batch, ensure, format::TensorType, weights::WeightId};
+use minnow_engine::{Result, batch::Batch, ensure, format::TensorType, weights::WeightId};
+use minnow_native::{Progress, files::AtomicFile, system::keep_freed_memory};
 use serde_json::{Value, json};
 
 use self::{
-    choose::Chooser,
-    eliminate::{Elimination, spread},
-    parts::{Cut, Units, ensure_prunable, layer_parameters},
+    allocate::Allocator,
+    obs::{BrainSurgeon, unit_columns},
+    units::{PruningPlan, Units, ensure_prunable, layer_parameters},
 };
 use crate::{
-    Progress,
-    corpus::Calibration,
-    files::Output,
-    math::{Matrix, Workers},
-    original::{Original, Rewrite, Stored},
-    pass::{
-        Pass, SURVEY_TOKENS, Segment, batches_of, thinned,
-        walk::{Edits, Walk},
+    calibrate::{
+        Calibration,
+        calibrator::{Calibrator, WeightOverrides},
+    },
+    common::{
+        linalg::{Matrix, Workers},
+        model_file::{EncodedWeight, ModelWriter, SourceModel},
+        segments::{
+            Segment, SegmentedPlan,
+            batches::{RANKING_TOKENS, batches_of, subsample},
+        },
     },
     quantize::Grids,
-    system::keep_freed_memory,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
+    /// Intermediate channels of the FFN.
     Channels,
+    /// KV heads, each with the query heads that share it.
     Heads,
     Layers,
 }
@@ -46,10 +55,10 @@ impl Kind {
 
 #[derive(Clone, Debug)]
 pub struct Pruning {
-    /// The least share of the layers' parameters to remove.
+    /// The least fraction of the layers' parameters to remove.
     pub ratio: f64,
     pub kinds: Vec<Kind>,
-    /// Widths stay multiples of this, as well as of their types' blocks.
+    /// Widths stay multiples of this, as well as of their types' block sizes.
     pub multiple: usize,
     pub calibration: Calibration,
 }
@@ -57,7 +66,7 @@ pub struct Pruning {
 impl Pruning {
     pub fn run(
         &self,
-        original: &Original,
+        original: &SourceModel,
         target: &Path,
         workers: &Workers,
         progress: Progress,
@@ -69,122 +78,138 @@ impl Pruning {
         );
         self.kinds.iter().try_for_each(|&kind| ensure_prunable(&original.spec, kind))?;
         let output =
-            Output::create_from(target, original.files.paths.iter().chain([&self.calibration.path]))?;
-        let (mut header, mut notes) = (original.derived_header("prune"), Vec::new());
+            AtomicFile::create_from(target, original.files.paths.iter().chain([&self.calibration.path]))?;
+        let mut header = original.derived_header("prune");
+        let mut notes = Vec::new();
         let batches = batches_of(&self.calibration.sample("prune", &mut header.metadata, &mut notes)?);
         original.check(workers)?;
         keep_freed_memory();
-        let cut =
-            Chooser { pruning: self, original, workers }.cut(&thinned(&batches, SURVEY_TOKENS), progress)?;
-        cut.apply(&mut header, &original.spec)?;
+        let plan = Allocator { pruning: self, original, workers }
+            .allocate(&subsample(&batches, RANKING_TOKENS), progress)?;
+        plan.apply(&mut header, &original.spec)?;
         let [before, after] = [&original.header, &header].map(layer_parameters);
         let ratio = (before - after) as f64 / before as f64;
         header.metadata.set("minnow.prune.ratio", ratio as f32);
 
-        let mut rewrite = Rewrite::start(output, header)?;
-        rewrite.copy_alike(original)?;
-        Surgery { original, workers, cut: &cut, grids: Grids::new() }.run(
+        let mut writer = ModelWriter::start(output, header)?;
+        writer.copy_unchanged(original)?;
+        Pruner { original, workers, plan: &plan, grids: Grids::new() }.run(
             &batches,
-            &mut rewrite,
+            &mut writer,
             progress,
         )?;
         Ok(json!({
             "ratio": ratio,
-            "removed": { "channels": cut.channels, "headGroups": cut.head_groups, "layers": cut.layers },
-            "parameters": rewrite.finish()?.parameters(),
+            "removed": { "channels": plan.channels, "headGroups": plan.head_groups, "layers": plan.layers },
+            "parameters": writer.finish()?.parameters(),
             "notes": notes,
         }))
     }
 }
 
-/// With this many tokens for each column, half of a matrix's answer to the errors before it is applied. The
-/// whole answer fits the calibration text better, and other text worse.
-const TOKENS_TO_TRUST: usize = 48;
+/// With this many tokens for each input channel, half of the refit is applied. The whole refit would overfit the
+/// calibration text.
+const HALF_REFIT_TOKENS: usize = 48;
 
-struct Surgery<'a> {
-    original: &'a Original,
+struct Pruner<'a> {
+    original: &'a SourceModel,
     workers: &'a Workers,
-    cut: &'a Cut,
+    plan: &'a PruningPlan,
     grids: Grids,
 }
 
-impl Surgery<'_> {
-    fn run(&self, batches: &[Batch], rewrite: &mut Rewrite, progress: Progress) -> Result<()> {
-        let (original, pass) = (self.original, Pass::new(&self.original.spec));
-        // The new model claims its weights in the same order.
+impl Pruner<'_> {
+    fn run(&self, batches: &[Batch], writer: &mut ModelWriter, progress: Progress) -> Result<()> {
+        let original = self.original;
+        let segmented = SegmentedPlan::new(&self.original.spec);
+        // The pruned model's spec lists its weights in the same order.
         let kept: Vec<_> =
-            (0..original.spec.weights.len()).filter(|&id| self.cut.keeps(original.name(id))).collect();
-        ensure!(kept.len() == rewrite.spec.weights.len(), Internal, "the pruned model has other weights");
-        let mut walk = Walk::new(original, &pass, self.workers, batches).with_exact();
-        for (done, segment) in (0..).zip(&pass.segments[..pass.segments.len() - 1]) {
-            progress("Pruning", done, pass.segments.len() as u64);
-            if segment.layer.is_some_and(|layer| self.cut.layers.contains(&layer)) {
-                walk.advance_exact(segment)?;
+            (0..original.spec.weights.len()).filter(|&id| self.plan.keeps(original.name(id))).collect();
+        ensure!(kept.len() == writer.spec.weights.len(), Internal, "the pruned model has other weights");
+        let mut calibrator = Calibrator::new(original, &segmented, self.workers, batches).with_reference();
+        for (done, segment) in (0..).zip(&segmented.segments[..segmented.segments.len() - 1]) {
+            progress("Pruning", done, segmented.segments.len() as u64);
+            if segment.layer.is_some_and(|layer| self.plan.layers.contains(&layer)) {
+                calibrator.advance_reference(segment)?;
                 continue;
             }
-            let (mut edits, mut results) = (Edits::new(), Edits::new());
+            let mut overrides = WeightOverrides::new();
+            let mut results = WeightOverrides::new();
             if let Some(units) = segment.block.and_then(|block| Units::of(&block, &original.spec))
-                && (self.cut.units(units.kind) > 0 || self.makes_up_for_errors(units.kind))
+                && (self.plan.units(units.kind) > 0 || self.compensates(units.kind))
             {
-                results = self.block(&units, segment, &mut walk, &mut edits)?;
+                results = self.prune_block(&units, segment, &mut calibrator, &mut overrides)?;
             }
-            walk.advance(segment, &edits)?;
-            for id in pass.plan.ops[segment.ops.clone()].iter().flat_map(|op| op.weights()) {
-                let stored = results.get(&id).map_or_else(|| original.stored(id), Stored::borrow);
-                rewrite.put(kept.partition_point(|&earlier| earlier < id), &stored)?;
+            calibrator.advance(segment, &overrides)?;
+            for id in segmented.plan.ops[segment.ops.clone()].iter().flat_map(|op| op.weights()) {
+                let stored = results.get(&id).map_or_else(|| original.stored(id), EncodedWeight::borrow);
+                writer.write_weight(kept.partition_point(|&earlier| earlier < id), &stored)?;
             }
         }
         Ok(())
     }
 
-    /// Whether such a block answers the errors before it. Attention can stand in for a lost layer, but fitting
-    /// it to the errors of lost channels or heads raises the divergence.
-    fn makes_up_for_errors(&self, kind: Kind) -> bool {
-        kind == Kind::Channels || (self.cut.head_groups == 0 && !self.cut.layers.is_empty())
+    /// Whether such a block is refitted to compensate for the errors before it. Attention can stand in for a
+    /// removed layer, but fitting it to the errors of removed channels or heads raises the KL divergence.
+    fn compensates(&self, kind: Kind) -> bool {
+        kind == Kind::Channels || (self.plan.head_groups == 0 && !self.plan.layers.is_empty())
     }
 
-    fn encode(&self, id: WeightId, matrix: &Matrix) -> Result<Stored<'static>> {
+    fn encode(&self, id: WeightId, matrix: &Matrix) -> Result<EncodedWeight<'static>> {
         let kind = self.original.spec.weights[id].kind;
         let bytes = self
             .grids
             .encode(kind, matrix, self.workers)
             .map_err(|error| error.within(self.original.name(id)))?;
-        Ok(Stored { kind, bytes: bytes.into() })
+        Ok(EncodedWeight { kind, bytes: bytes.into() })
     }
 
-    /// Gives the block's smaller weights. `edits` get ones that compute the same in the old shapes.
-    fn block(&self, units: &Units, segment: &Segment, walk: &mut Walk, edits: &mut Edits) -> Result<Edits> {
-        let (spec, workers, stages) = (&self.original.spec, self.workers, walk.pass.stages(segment));
-        let Some(last) = stages.last() else { return Ok(Edits::new()) };
-        let (mut moments, mut matrix) =
-            (walk.measure(segment, last, edits)?, self.original.matrix(units.taker));
-        let trust = moments.tokens as f32 / (moments.tokens + TOKENS_TO_TRUST * matrix.columns) as f32;
-        if self.makes_up_for_errors(units.kind)
-            && let Some(correction) = moments.correction(workers)?
+    /// Returns the block's pruned weights. `overrides` gets zero-padded ones, which compute the same in the old
+    /// shapes.
+    fn prune_block(
+        &self,
+        units: &Units,
+        segment: &Segment,
+        calibrator: &mut Calibrator,
+        overrides: &mut WeightOverrides,
+    ) -> Result<WeightOverrides> {
+        let spec = &self.original.spec;
+        let workers = self.workers;
+        let groups = calibrator.segmented.linear_groups(segment);
+        let Some(last) = groups.last() else { return Ok(WeightOverrides::new()) };
+        let mut statistics = calibrator.measure(segment, last, overrides)?;
+        let mut matrix = self.original.matrix(units.consumer);
+        let refit_fraction =
+            statistics.tokens as f32 / (statistics.tokens + HALF_REFIT_TOKENS * matrix.columns) as f32;
+        if self.compensates(units.kind)
+            && let Some(refit) = statistics.refit(workers)?
         {
-            correction.scaled(trust).apply(&mut matrix, 0, workers);
+            refit.scaled(refit_fraction).apply(&mut matrix, 0, workers);
         }
-        let (unit, damping) = (units.size_in(units.taker, spec), moments.damping());
-        let elimination = Elimination { matrix: &matrix, gram: &moments.gram, damping, unit, workers };
-        let gone = elimination.order(self.cut.units(units.kind))?;
-        let kept: Vec<_> = (0..units.count).filter(|unit| gone.iter().all(|gone| gone.0 != *unit)).collect();
+        let unit = units.size_in(units.consumer, spec);
+        let damping = statistics.damping();
+        let surgeon = BrainSurgeon { matrix: &matrix, hessian: &statistics.hessian, damping, unit, workers };
+        let removed = surgeon.removal_order(self.plan.units(units.kind))?;
+        let kept: Vec<_> =
+            (0..units.count).filter(|unit| removed.iter().all(|removed| removed.0 != *unit)).collect();
 
-        let mut results = Edits::new();
-        for &id in &units.makers {
+        let mut results = WeightOverrides::new();
+        for &id in &units.producers {
             let stored = self.original.stored(id);
             let pieces: Vec<_> = stored.bytes.chunks(stored.bytes.len() / units.count).collect();
             let bytes = kept.iter().map(|&unit| pieces[unit]).collect::<Vec<_>>().concat();
-            results.insert(id, Stored { kind: stored.kind, bytes: bytes.into() });
+            results.insert(id, EncodedWeight { kind: stored.kind, bytes: bytes.into() });
         }
-        let columns = spread(&kept, unit);
-        let taker = self.encode(units.taker, &elimination.refit(&columns)?)?;
-        let (rounded, mut padded) = (taker.decode(columns.len(), 0..matrix.height()), matrix);
-        for (row, values) in padded.rows_mut().zip(rounded.rows()) {
+        let columns = unit_columns(&kept, unit);
+        let consumer = self.encode(units.consumer, &surgeon.reconstruct(&columns)?)?;
+        let dequantized = consumer.decode(columns.len(), 0..matrix.row_count());
+        let mut padded = matrix;
+        for (row, values) in padded.rows_mut().zip(dequantized.rows()) {
             row.fill(0.0);
             columns.iter().zip(values).for_each(|(&column, &value)| row[column] = value);
         }
-        edits.insert(units.taker, Stored::encode(TensorType::F32, &padded.values)?);
-        results.insert(units.taker, taker);
+        overrides.insert(units.consumer, EncodedWeight::encode(TensorType::F32, &padded.values)?);
+        results.insert(units.consumer, consumer);
         Ok(results)
     }
 }

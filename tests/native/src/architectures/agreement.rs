@@ -1,10 +1,11 @@
-//! Every back end against the recorded results, and the proof that each feature shows in them.
+//! Compares every back end with the outputs recorded from transformers and llama.cpp. Ablations then show
+//! that those outputs are sensitive to each feature of each architecture.
 
 use std::{collections::BTreeSet, f32::consts::FRAC_1_SQRT_2};
 
 use minnow_conformance::{
-    attention::ragged,
-    harness::{Case, Rounding, Schedule, Subject, processors},
+    attention::ragged_schedules,
+    harness::{Case, Rounding, Schedule, TestBackend, cpu_backends},
 };
 use minnow_engine::{
     ErrorCode::*,
@@ -12,19 +13,19 @@ use minnow_engine::{
     arch,
     backend::Backend,
     format::TensorType,
-    generation::log_normaliser,
+    generation::log_sum_exp,
     gguf::read_header,
-    plan::{Index, Op, Plan},
+    plan::{EmbedIndex, Op, Plan},
     reference::Reference,
     rope::Rope,
-    spec::{Norm, Reach},
+    spec::{AttentionMask, Norm},
 };
 use serde_json::{Value, json};
 
 use super::{Tiny, all, converted, records};
 use crate::support::assert_refused;
 
-/// Of a log-probability. The cache's f16 makes nearly all of it.
+/// The allowed error in a log-probability. Nearly all of it comes from the f16 KV cache.
 const TOLERANCE: f32 = 0.02;
 
 impl Tiny {
@@ -32,22 +33,23 @@ impl Tiny {
         Case::of_file(&self.file, records()["context"].as_u64().unwrap() as usize).unwrap()
     }
 
-    /// In one batch first. A model that sees a whole text at once can only vary which texts come together.
+    /// The first schedule is a single batch. A bidirectional model needs each text whole, so its schedules
+    /// can only vary which texts share a batch.
     fn schedules(plan: &Plan) -> Vec<Schedule> {
         let lengths @ [first, second, third] =
             [0, 1, 2].map(|at| records()["lengths"][at].as_u64().unwrap() as usize);
-        match plan.cache_needs().is_whole {
+        match plan.cache_needs().needs_whole_sequence {
             true => vec![vec![lengths.to_vec()], vec![vec![0, second, 0], vec![first, 0, third]]],
-            false => ragged(lengths),
+            false => ragged_schedules(lengths),
         }
     }
 
-    /// The worst difference from what transformers or llama.cpp gave.
+    /// The largest difference from the outputs of transformers or llama.cpp.
     fn error(&self, case: &Case, backend: &mut dyn Backend, schedule: &Schedule) -> f32 {
-        let (outputs, columns) =
-            (case.outputs(backend, schedule).unwrap(), records()["columns"].as_u64().unwrap() as usize);
-        let sampled = outputs.chunks(case.plan.vocabulary()).enumerate().flat_map(|(index, row)| {
-            let normaliser = if case.plan.pools_rows { 0.0 } else { log_normaliser(row) };
+        let outputs = case.outputs(backend, schedule).unwrap();
+        let columns = records()["columns"].as_u64().unwrap() as usize;
+        let sampled = outputs.chunks(case.plan.vocab_size()).enumerate().flat_map(|(index, row)| {
+            let normaliser = if case.plan.pools_rows { 0.0 } else { log_sum_exp(row) };
             (0..columns).map(move |column| row[(7 * index + 23 * column) % row.len()] - normaliser)
         });
         let errors = ["transformers", "llama.cpp"].into_iter().flat_map(|source| {
@@ -67,14 +69,14 @@ impl Tiny {
         })
     }
 
-    /// On each schedule that `chosen` numbers.
-    pub fn check(&self, subject: &Subject, chosen: &[usize]) {
+    /// Checks a back end on the schedules whose indices are in `chosen`.
+    pub fn check(&self, backend: &TestBackend, chosen: &[usize]) {
         let case = self.case();
         for (index, schedule) in
             Self::schedules(&case.plan).iter().enumerate().filter(|(at, _)| chosen.contains(at))
         {
-            let error = self.error(&case, &mut *(subject.make)(case.plan.clone(), index).unwrap(), schedule);
-            assert!(error <= TOLERANCE, "{} on {}, schedule {index}: {error}", self.name, subject.name);
+            let error = self.error(&case, &mut *(backend.make)(case.plan.clone(), index).unwrap(), schedule);
+            assert!(error <= TOLERANCE, "{} on {}, schedule {index}: {error}", self.name, backend.name);
         }
     }
 }
@@ -82,21 +84,26 @@ impl Tiny {
 #[test]
 fn the_reference_and_the_cpu_agree_with_transformers_and_llama_cpp() {
     let make = Box::new(|plan, _| Ok(Box::new(Reference::new(plan)?) as Box<dyn Backend>));
-    let reference =
-        Subject { name: "the reference".into(), make, is_invariant: true, rounding: Rounding::Never };
-    let (subjects, mut architectures) = (processors(), BTreeSet::new());
+    let reference = TestBackend {
+        name: "the reference".into(),
+        make,
+        is_batch_invariant: true,
+        rounding: Rounding::Never,
+    };
+    let backends = cpu_backends();
+    let mut architectures = BTreeSet::new();
     for tiny in all() {
-        [&reference, &subjects[0]].iter().for_each(|subject| tiny.check(subject, &[0, 1, 2, 3]));
+        [&reference, &backends[0]].iter().for_each(|backend| tiny.check(backend, &[0, 1, 2, 3]));
         // All of the logits, on every instruction set, and the same bits on every schedule.
         let case = tiny.case();
-        case.check(&subjects, tiny.name, 1e-2, &Tiny::schedules(&case.plan)).unwrap();
+        case.check(&backends, tiny.name, 1e-2, &Tiny::schedules(&case.plan)).unwrap();
         architectures.insert(arch::describe(&read_header(&tiny.file).unwrap()).unwrap().architecture);
     }
     assert_eq!(architectures, arch::names().collect());
 }
 
-/// Each changes an operation to what a description that forgot one feature would give.
-type Switch = (&'static str, fn(Op) -> Op);
+/// A feature's name, and a function that removes that feature from an operation.
+type Ablation = (&'static str, fn(Op) -> Op);
 
 fn with_rope(op: Op, change: fn(Rope) -> Rope) -> Op {
     if let Op::Rope { buffer, head_size, rope } = op {
@@ -115,19 +122,19 @@ fn edited(mut op: Op, edit: fn(&mut Op)) -> Op {
     op
 }
 
-const SWITCHES: &[Switch] = &[
-    ("rope's pairing", |op| with_rope(op, |rope| Rope { is_split: !rope.is_split, ..rope })),
-    ("rope's stretch", |op| with_rope(op, |rope| Rope { stretch: 1.0, ..rope })),
-    ("rope's ramp", |op| with_rope(op, |rope| Rope { ramp: None, ..rope })),
-    ("rope's divisors", |op| with_rope(op, |rope| Rope { divisors: None, ..rope })),
-    ("rope's magnitude", |op| with_rope(op, |rope| Rope { magnitude: 1.0, ..rope })),
-    ("rope's base", |op| with_rope(op, |rope| Rope { base: 1e4, ..rope })),
-    ("gains", |op| with_norm(op, |norm| Norm { gains: None, ..norm })),
+const ABLATIONS: &[Ablation] = &[
+    ("RoPE pairing", |op| with_rope(op, |rope| Rope { is_neox: !rope.is_neox, ..rope })),
+    ("RoPE scaling factor", |op| with_rope(op, |rope| Rope { scaling_factor: 1.0, ..rope })),
+    ("the YaRN ramp", |op| with_rope(op, |rope| Rope { yarn_ramp: None, ..rope })),
+    ("RoPE frequency factors", |op| with_rope(op, |rope| Rope { freq_factors: None, ..rope })),
+    ("RoPE attention factor", |op| with_rope(op, |rope| Rope { attn_factor: 1.0, ..rope })),
+    ("RoPE base", |op| with_rope(op, |rope| Rope { freq_base: 1e4, ..rope })),
+    ("a norm's weight", |op| with_norm(op, |norm| Norm { weight: None, ..norm })),
     ("a norm's bias", |op| with_norm(op, |norm| Norm { bias: None, ..norm })),
-    ("centring", |op| with_norm(op, |norm| Norm { is_centred: false, ..norm })),
+    ("LayerNorm's mean subtraction", |op| with_norm(op, |norm| Norm { is_layer_norm: false, ..norm })),
     ("a norm in place", |op| match op {
         Op::Norm { input, out, .. } if input == out => {
-            Op::Activate { buffer: out, activation: Activation::IDENTITY, times: None }
+            Op::Activate { buffer: out, activation: Activation::IDENTITY, multiplier: None }
         }
         _ => op,
     }),
@@ -138,69 +145,74 @@ const SWITCHES: &[Switch] = &[
             }
         })
     }),
-    ("the scores' cap", |op| {
+    ("attention soft-capping", |op| {
         edited(op, |op| {
             if let Op::Attention { scores, .. } = op {
-                scores.cap = None
+                scores.softcap = None
             }
         })
     }),
-    ("the scores' scale", |op| {
+    ("the attention scale", |op| {
         edited(op, |op| {
             if let Op::Attention { scores, .. } = op {
                 scores.scale = 0.25
             }
         })
     }),
-    ("a sum's factor", |op| {
+    ("a residual scale", |op| {
         edited(op, |op| {
             if let Op::Add { factor, .. } = op {
                 *factor = 1.0
             }
         })
     }),
-    ("positions", |op| {
+    ("position embeddings", |op| {
         edited(op, |op| {
-            if let Op::Embed { index: index @ Index::Position, .. } = op {
-                *index = Index::Zero
+            if let Op::Embed { index: index @ EmbedIndex::Position, .. } = op {
+                *index = EmbedIndex::Zero
             }
         })
     }),
     ("a second expert", |op| {
         edited(op, |op| {
-            if let Op::Experts { experts, .. } = op {
-                experts.used = 1
+            if let Op::Moe { experts, .. } = op {
+                experts.top_k = 1
             }
         })
     }),
-    ("an activation, a scale or a cap", |op| match op {
-        // A norm follows each use of the side input, so only an epsilon sees its scale.
-        Op::Activate { activation: Activation::Times(FRAC_1_SQRT_2), .. } => op,
-        Op::Activate { buffer, times, .. } => {
-            Op::Activate { buffer, activation: Activation::IDENTITY, times }
+    ("an activation, a scale or a soft cap", |op| match op {
+        // A norm follows each use of the per-layer embeddings, so their scale matters only through its
+        // epsilon.
+        Op::Activate { activation: Activation::Scale(FRAC_1_SQRT_2), .. } => op,
+        Op::Activate { buffer, multiplier, .. } => {
+            Op::Activate { buffer, activation: Activation::IDENTITY, multiplier }
         }
-        Op::Scale { buffer, .. } => Op::Activate { buffer, activation: Activation::IDENTITY, times: None },
+        Op::Scale { buffer, .. } => {
+            Op::Activate { buffer, activation: Activation::IDENTITY, multiplier: None }
+        }
         _ => op,
     }),
 ];
 
 #[test]
-fn switching_off_any_feature_fails() {
-    let (cpu, mut switched) = (processors().remove(0), BTreeSet::new());
+fn ablating_any_feature_breaks_the_agreement() {
+    let cpu = cpu_backends().remove(0);
+    let mut ablated = BTreeSet::new();
     for tiny in all() {
         let case = tiny.case();
         let mut assert_fails = |feature: &'static str, plan: Plan| {
             let error =
                 tiny.error(&case, &mut *(cpu.make)(plan, 0).unwrap(), &Tiny::schedules(&case.plan)[0]);
             assert!(error > 2.0 * TOLERANCE, "{} hardly needs {feature}: {error}", tiny.name);
-            switched.insert(feature);
+            ablated.insert(feature);
         };
-        for (feature, switch) in SWITCHES {
-            // Together, the operations that write one buffer: those that play the same part in each layer.
-            let changed = case.plan.ops.iter().filter(|&&op| switch(op) != op);
+        for (feature, ablate) in ABLATIONS {
+            // Operations that write the same buffer have the same role in each layer, so ablate them
+            // together.
+            let changed = case.plan.ops.iter().filter(|&&op| ablate(op) != op);
             for buffer in changed.filter_map(|op| op.writes()).collect::<BTreeSet<_>>() {
                 let ops =
-                    case.plan.ops.iter().map(|&op| if op.writes() == Some(buffer) { switch(op) } else { op });
+                    case.plan.ops.iter().map(|&op| if op.writes() == Some(buffer) { ablate(op) } else { op });
                 let ops: Vec<_> = ops.collect();
                 if !only_shifts_scores(&case.plan, &ops) {
                     assert_fails(feature, Plan { ops, ..case.plan.clone() });
@@ -208,29 +220,29 @@ fn switching_off_any_feature_fails() {
             }
         }
         for (index, cache) in
-            case.plan.caches.iter().enumerate().filter(|(_, cache)| cache.reach != Reach::Past)
+            case.plan.kv_caches.iter().enumerate().filter(|(_, cache)| cache.mask != AttentionMask::Causal)
         {
-            let nearly = cache.reach.window().map(|size| Reach::Window(size + 1));
-            for reach in [Reach::Past].into_iter().chain(nearly) {
+            let off_by_one = cache.mask.window().map(|size| AttentionMask::SlidingWindow(size + 1));
+            for mask in [AttentionMask::Causal].into_iter().chain(off_by_one) {
                 let mut plan = case.plan.clone();
-                plan.caches[index].reach = reach;
-                assert_fails("a reach", plan);
+                plan.kv_caches[index].mask = mask;
+                assert_fails("the attention mask", plan);
             }
         }
     }
-    assert_eq!(switched.len(), SWITCHES.len() + 1);
+    assert_eq!(ablated.len(), ABLATIONS.len() + 1);
 }
 
-/// With no rope, a key's bias adds the same to each of a row's scores, so nothing can show it.
-fn only_shifts_scores(plan: &Plan, switched: &[Op]) -> bool {
+/// Without RoPE, the key bias adds one constant to all of a query's scores, which softmax cancels.
+fn only_shifts_scores(plan: &Plan, ablated: &[Op]) -> bool {
     let is_key =
-        |buffer| plan.ops.iter().any(|op| matches!(op, Op::CacheWrite { key, .. } if Some(*key) == buffer));
+        |buffer| plan.ops.iter().any(|op| matches!(op, Op::KvCacheWrite { key, .. } if Some(*key) == buffer));
     !plan.ops.iter().any(|op| matches!(op, Op::Rope { .. }))
-        && plan.ops.iter().zip(switched).all(|(op, other)| op == other || is_key(op.writes()))
+        && plan.ops.iter().zip(ablated).all(|(op, other)| op == other || is_key(op.writes()))
 }
 
 #[test]
-fn a_checkpoint_with_other_senses_converts_to_the_same_weights() {
+fn a_multimodal_checkpoint_converts_to_the_same_text_weights() {
     for (name, outer, prefix) in
         [("gemma3", "gemma3", "language_model.model."), ("qwen35", "qwen3_5", "model.language_model.")]
     {

@@ -1,4 +1,5 @@
-//! A tiny model of each architecture, converted from a checkpoint whose results transformers and llama.cpp gave.
+//! A tiny model of each architecture, converted from a Hugging Face checkpoint for which the outputs of
+//! transformers and llama.cpp are recorded in `tests/recorded/architectures.json`.
 
 pub mod agreement;
 pub mod requests;
@@ -12,6 +13,7 @@ use serde_json::Value;
 
 use crate::support::recorded;
 
+/// A GGUF file, and the outputs recorded for it.
 pub struct Tiny {
     pub name: &'static str,
     pub file: Vec<u8>,
@@ -23,7 +25,7 @@ pub fn records() -> &'static Value {
     RECORDS.get_or_init(|| recorded("architectures.json"))
 }
 
-/// As the recording script makes them.
+/// Pseudo-random F32 weights, seeded by the tensor's name. The recording script generates the same ones.
 fn weights(name: &str, count: usize, centre: f64, spread: f64) -> Vec<u8> {
     let mut crc = flate2::Crc::new();
     crc.update(name.as_bytes());
@@ -37,12 +39,13 @@ fn weights(name: &str, count: usize, centre: f64, spread: f64) -> Vec<u8> {
     (0..count as u32).flat_map(|index| weight(index).to_le_bytes()).collect()
 }
 
-/// A shape, and the bytes of F32.
+/// A tensor's shape, and its F32 data.
 type Values = (Vec<usize>, Vec<u8>);
 
 /// The names and the values of tensors that a recording script has listed.
 pub fn tensors(listed: &Value) -> (Vec<String>, Vec<Values>) {
-    let (mut names, mut tensors) = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut tensors = Vec::new();
     for (description, layers) in listed.as_object().unwrap() {
         let [pattern, shape, centre, spread] = description.split(' ').collect::<Vec<_>>()[..] else {
             panic!()
@@ -74,13 +77,16 @@ pub fn config(name: &str) -> Value {
     config
 }
 
+/// Converts a tiny checkpoint to GGUF.
+///
 /// `change` may alter the configuration, and the tensors' names.
 pub fn converted(
     name: &str,
     kind: TensorType,
     change: impl FnOnce(&mut Value, &mut Vec<String>),
 ) -> minnow_engine::Result<Vec<u8>> {
-    let (mut config, (mut names, values)) = (config(name), tensors(&records()["models"][name]["tensors"]));
+    let mut config = config(name);
+    let (mut names, values) = tensors(&records()["models"][name]["tensors"]);
     change(&mut config, &mut names);
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);

@@ -1,11 +1,11 @@
-//! Whole requests on models with windows and states, and embeddings.
+//! End-to-end requests on models with sliding windows or recurrent state, and on embedding models.
 
 use minnow_engine::{
     ErrorCode::*,
     Result,
     format::TensorType,
-    generation::Random,
     gguf::{self, Header, TensorInfo, read_header},
+    random::Random,
 };
 use minnow_runtime::{EmbedOptions, Event, Model, Request};
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use crate::{
     support::{assemble, assert_refused, generate, load, tensor_bytes},
 };
 
-const WITH_MEMORY: [&str; 5] = ["mistral", "gemma3", "gemma4", "lfm2", "qwen35"];
+const WINDOWED_OR_RECURRENT: [&str; 5] = ["mistral", "gemma3", "gemma4", "lfm2", "qwen35"];
 
 fn tokens(count: usize, seed: u64) -> Vec<usize> {
     let mut random = Random::new(seed);
@@ -28,8 +28,8 @@ fn options(cache_prompt: bool) -> Value {
 }
 
 #[test]
-fn a_chats_next_turn_reuses_the_last_and_changes_no_bit() {
-    for name in WITH_MEMORY {
+fn the_next_turn_hits_the_prefix_cache_and_is_bit_identical() {
+    for name in WINDOWED_OR_RECURRENT {
         let [mut warm, mut cold] = [(); 2].map(|()| load(&[file(name)], Value::Null).unwrap());
         let mut prompt = tokens(300, 1);
         for turn in 0..4 {
@@ -43,7 +43,7 @@ fn a_chats_next_turn_reuses_the_last_and_changes_no_bit() {
                 "{name} reused {}",
                 reply.cached_tokens
             );
-            // As a template that drops the start of the last reply's reasoning.
+            // Imitates a chat template that drops the start of the last reply's reasoning.
             prompt.truncate(prompt.len() - 4);
             prompt.extend(tokens(40, turn));
         }
@@ -51,8 +51,8 @@ fn a_chats_next_turn_reuses_the_last_and_changes_no_bit() {
 }
 
 #[test]
-fn requests_that_share_and_preempt_equal_those_alone() {
-    for name in WITH_MEMORY {
+fn requests_with_shared_prefixes_and_preemption_equal_their_solo_runs() {
+    for name in WINDOWED_OR_RECURRENT {
         let request = |index: usize, caches| {
             let prompt = [tokens(50, 1), tokens(1 + 17 * (index % 4), index as u64)].concat();
             Request::from_json(&json!({ "tokens": prompt }), &options(caches), 0).unwrap()
@@ -72,13 +72,13 @@ fn requests_that_share_and_preempt_equal_those_alone() {
 }
 
 #[test]
-fn a_windows_cache_stops_growing() {
+fn a_sliding_windows_kv_cache_stops_growing() {
     let mut model = load(&[file("mistral")], json!({ "maxConcurrent": 1 })).unwrap();
     let mut bytes_after = |length| {
         generate(&mut model, json!({ "tokens": tokens(length, length as u64) }), options(true)).unwrap();
-        model.parts.backend.cache_bytes()
+        model.loaded.backend.cache_bytes()
     };
-    // Two layers of two heads of 16.
+    // 384 positions × 2 layers × 2 KV heads × 16 dimensions × 4 bytes (an f16 key and value).
     assert_eq!([500, 2000].map(&mut bytes_after), [384 * 2 * 2 * 16 * 4; 2]);
 }
 
@@ -93,14 +93,14 @@ fn every_architecture_runs_when_quantised() {
             top.sort_by_key(|entry| entry.0);
             top
         };
-        let (exact, rounded) =
-            (top(&tiny.file), top(&converted(tiny.name, TensorType::Q8_0, |_, _| ()).unwrap()));
-        let divergence: f32 = exact.iter().zip(&rounded).map(|(a, b)| a.1.exp() * (a.1 - b.1)).sum();
-        assert!(exact != rounded && divergence < 0.01, "{}: {divergence}", tiny.name);
+        let exact = top(&tiny.file);
+        let quantised = top(&converted(tiny.name, TensorType::Q8_0, |_, _| ()).unwrap());
+        let divergence: f32 = exact.iter().zip(&quantised).map(|(a, b)| a.1.exp() * (a.1 - b.1)).sum();
+        assert!(exact != quantised && divergence < 0.01, "{}: {divergence}", tiny.name);
     }
 }
 
-fn changed(name: &str, change: impl FnOnce(&mut Header)) -> Vec<u8> {
+fn with_edited_header(name: &str, change: impl FnOnce(&mut Header)) -> Vec<u8> {
     let original = read_header(file(name)).unwrap();
     let mut header = original.clone();
     change(&mut header);
@@ -113,13 +113,14 @@ fn changed(name: &str, change: impl FnOnce(&mut Header)) -> Vec<u8> {
 #[test]
 fn tensors_that_published_files_have_and_do_not_use_are_skipped() {
     let extra = |name: &str| TensorInfo::new(name.into(), vec![8], TensorType::F32).unwrap();
-    let guessing = changed("qwen35", |header| {
+    let with_mtp_layer = with_edited_header("qwen35", |header| {
         header.metadata.set("qwen35.block_count", 5);
         header.metadata.set("qwen35.nextn_predict_layers", 1);
         header.tensors.push(extra("blk.4.nextn.enorm.weight"));
     });
-    let borrowing = changed("gemma4", |header| header.tensors.push(extra("blk.4.attn_k_norm.weight")));
-    for (name, with_extra) in [("qwen35", guessing), ("gemma4", borrowing)] {
+    let with_shared_kv_norm =
+        with_edited_header("gemma4", |header| header.tensors.push(extra("blk.4.attn_k_norm.weight")));
+    for (name, with_extra) in [("qwen35", with_mtp_layer), ("gemma4", with_shared_kv_norm)] {
         let ask = |file: &[u8]| {
             generate(&mut load(&[file], Value::Null).unwrap(), json!({ "tokens": [1, 2] }), options(false))
         };
@@ -134,7 +135,7 @@ fn a_key_that_would_change_the_result_is_refused_by_name() {
             "{}.{key}",
             read_header(file(name)).unwrap().metadata.string("general.architecture").unwrap().unwrap()
         );
-        load(&[&changed(name, |header| header.metadata.set(&key, value.clone()))], Value::Null)
+        load(&[&with_edited_header(name, |header| header.metadata.set(&key, value.clone()))], Value::Null)
     };
     let refused: [(_, _, gguf::Value); 10] = [
         ("lfm2", "attention.causal", false.into()),
@@ -168,18 +169,19 @@ fn a_key_that_would_change_the_result_is_refused_by_name() {
 }
 
 #[test]
-fn damage_to_any_architectures_settings_never_panics() {
+fn corrupt_hyperparameters_never_panic() {
     let mut refused = 0;
     for tiny in all() {
         let header = read_header(&tiny.file).unwrap();
-        let own = header
+        let model_keys = header
             .metadata
             .0
             .keys()
             .filter(|key| !key.starts_with("tokenizer") && !key.starts_with("general"));
-        for (key, value) in own.flat_map(|key| [0, 1, 3, 1 << 22, u32::MAX].map(|value| (key, value))) {
-            let damaged = changed(tiny.name, |header| header.metadata.set(key, value));
-            let outcome = load(&[&damaged], Value::Null).and_then(|mut model| match model.parts.pooling {
+        for (key, value) in model_keys.flat_map(|key| [0, 1, 3, 1 << 22, u32::MAX].map(|value| (key, value)))
+        {
+            let damaged = with_edited_header(tiny.name, |header| header.metadata.set(key, value));
+            let outcome = load(&[&damaged], Value::Null).and_then(|mut model| match model.loaded.pooling {
                 Some(_) => embed(&mut model, &["ab"], false).map(drop),
                 None => {
                     generate(&mut model, json!({ "tokens": [1, 2] }), json!({ "maxTokens": 2 })).map(drop)
@@ -211,11 +213,11 @@ pub fn embed(model: &mut Model, texts: &[&str], truncate: bool) -> Result<Vec<Ve
 }
 
 #[test]
-fn embeddings_are_unit_vectors_whatever_comes_with_them() {
+fn embeddings_are_unit_vectors_and_batch_invariant() {
     let long = "aab".repeat(100);
     let texts = ["a", &long, "ba", &long[..200], "bb", "aabb"];
     let pooled = |name: &'static str, pooling: u32| {
-        changed(name, |header| header.metadata.set(&format!("{name}.pooling_type"), pooling))
+        with_edited_header(name, |header| header.metadata.set(&format!("{name}.pooling_type"), pooling))
     };
     for file in [pooled("bert", 1), pooled("bert", 2), pooled("qwen3", 1), pooled("qwen3", 3)] {
         let mut model = load(&[&file], Value::Null).unwrap();

@@ -1,31 +1,29 @@
-//! What a load and a request do when the GPU fails.
+//! How loading and requests behave when the GPU runs out of memory, rejects a shader or is lost.
 
 use std::{cell::RefCell, rc::Rc};
 
 use minnow_engine::{ErrorCode::*, error, gguf::read_header};
 use minnow_gpu::{Device, Features};
-use minnow_runtime::{Event, MakeGpu, Model};
-use minnow_toolkit::devices::on_gpu;
+use minnow_native::devices::gpu_factory;
+use minnow_runtime::{Event, GpuFactory, Model};
 use serde_json::{Value, json};
 
 use super::{
     load_on, open,
-    requests::{alone, float_file, request},
+    requests::{float_file, generate_alone, request},
 };
 use crate::support::{assemble, assert_refused, generate, load, tensor_bytes};
 
 fn placement(model: &Model) -> (usize, String) {
-    (model.parts.placement.gpu_layers, model.parts.placement.fallback_reason.clone().unwrap_or_default())
+    (model.loaded.placement.gpu_layers, model.loaded.placement.fallback_reason.clone().unwrap_or_default())
 }
 
-/// A GPU with the memory for this many layers.
-fn small(device: &Device, layers: usize) -> MakeGpu {
-    let make = on_gpu(device.clone());
-    Box::new(
-        move |job| {
-            if job.plan.caches.len() > layers { Err(error!(OutOfMemory, "it is full")) } else { make(job) }
-        },
-    )
+/// A GPU that has memory for only this many layers.
+fn gpu_with_room_for(device: &Device, layers: usize) -> GpuFactory {
+    let make = gpu_factory(device.clone());
+    Box::new(move |job| {
+        if job.plan.kv_caches.len() > layers { Err(error!(OutOfMemory, "it is full")) } else { make(job) }
+    })
 }
 
 #[test]
@@ -33,14 +31,21 @@ fn small(device: &Device, layers: usize) -> MakeGpu {
 fn layers_that_the_gpu_has_no_memory_for_go_to_the_cpu() {
     let device = open(Features::ALL);
     let file = float_file();
-    let mut model = load_on(small(&device, 2), &file, json!({ "backend": "webgpu" })).unwrap();
+    let mut model = load_on(gpu_with_room_for(&device, 2), &file, json!({ "backend": "webgpu" })).unwrap();
     assert_eq!(placement(&model), (2, "The model runs on the GPU for 2 of its 4 layers: it is full.".into()));
-    assert_eq!(alone(&mut model, 1).tokens, alone(&mut load(&[&file], Value::Null).unwrap(), 1).tokens);
-    assert_eq!(placement(&load_on(small(&device, 0), &file, Value::Null).unwrap()).0, 0);
+    assert_eq!(
+        generate_alone(&mut model, 1).tokens,
+        generate_alone(&mut load(&[&file], Value::Null).unwrap(), 1).tokens
+    );
+    assert_eq!(placement(&load_on(gpu_with_room_for(&device, 0), &file, Value::Null).unwrap()).0, 0);
     for (layers, options) in
         [(0, json!({ "backend": "webgpu" })), (2, json!({ "backend": "webgpu", "gpuLayers": 3 }))]
     {
-        assert_refused(load_on(small(&device, layers), &file, options), OutOfMemory, "it is full");
+        assert_refused(
+            load_on(gpu_with_room_for(&device, layers), &file, options),
+            OutOfMemory,
+            "it is full",
+        );
     }
 }
 
@@ -51,7 +56,7 @@ fn a_memory_limit_splits_the_layers() {
     let file = float_file();
     let with_room_for = |tokens: u64| {
         let limit = (32 << 20) + file.len() as u64 + tokens * 4 * 128;
-        load_on(on_gpu(device.clone()), &file, json!({ "memoryLimit": limit, "contextLength": 16_000 }))
+        load_on(gpu_factory(device.clone()), &file, json!({ "memoryLimit": limit, "contextLength": 16_000 }))
     };
     assert_eq!(placement(&with_room_for(16_000).unwrap()), (4, String::new()));
     let (layers, reason) = placement(&with_room_for(12_000).unwrap());
@@ -62,7 +67,7 @@ fn a_memory_limit_splits_the_layers() {
 #[test]
 fn the_baseline_is_tried_before_the_cpu() {
     let tries = Rc::new(RefCell::new(Vec::new()));
-    let broken = || -> MakeGpu {
+    let broken = || -> GpuFactory {
         let tries = Rc::clone(&tries);
         Box::new(move |job| {
             tries.borrow_mut().push((job.is_baseline, job.check.is_some()));
@@ -81,25 +86,30 @@ fn the_baseline_is_tried_before_the_cpu() {
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn a_reply_carries_on_after_the_device_is_lost() {
+fn a_reply_continues_after_the_device_is_lost() {
     let file = float_file();
-    let expected = alone(&mut load(&[&file], Value::Null).unwrap(), 0);
+    let expected = generate_alone(&mut load(&[&file], Value::Null).unwrap(), 0);
     let device = open(Features::ALL);
-    let mut model = load_on(on_gpu(device.clone()), &file, Value::Null).unwrap();
+    let mut model = load_on(gpu_factory(device.clone()), &file, Value::Null).unwrap();
     model.start(0, request(0)).unwrap();
-    let (mut pieces, mut losses, mut reply) = (Vec::new(), 0, None);
+    let mut pieces = Vec::new();
+    let mut losses = 0;
+    let mut reply = None;
     while !model.is_idle() {
         for event in model.step() {
             match event {
                 Event::Token(_, text) => pieces.push(text),
                 Event::Done(_, result) => reply = Some(result.unwrap()),
-                Event::Embedded(..) | Event::Reasoning(..) | Event::ToolCall { .. } | Event::Copied(..) => {
+                Event::Embedded(..)
+                | Event::Reasoning(..)
+                | Event::ToolCall { .. }
+                | Event::KvTransferDone(..) => {
                     unreachable!()
                 }
                 Event::DeviceLost(_) => {
                     losses += 1;
-                    let again = load_on(on_gpu(open(Features::ALL)), &file, Value::Null).unwrap();
-                    model.resume(again.parts).unwrap();
+                    let again = load_on(gpu_factory(open(Features::ALL)), &file, Value::Null).unwrap();
+                    model.resume(again.loaded).unwrap();
                 }
             }
         }
@@ -114,7 +124,7 @@ fn a_reply_carries_on_after_the_device_is_lost() {
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn a_caller_that_cannot_rebuild_gets_device_lost() {
     let device = open(Features::ALL);
-    let mut model = load_on(on_gpu(device.clone()), &float_file(), Value::Null).unwrap();
+    let mut model = load_on(gpu_factory(device.clone()), &float_file(), Value::Null).unwrap();
     device.destroy();
     for _ in 0..2 {
         assert_refused(model.generate(0, request(0), |_| Ok(())), DeviceLost, "lost");
@@ -132,7 +142,7 @@ fn values_that_are_not_finite_are_never_sampled() {
             bytes if name == tensor => value.to_le_bytes().repeat(bytes.len() / 4),
             bytes => bytes.to_vec(),
         });
-        load_on(on_gpu(device.clone()), &changed, Value::Null)
+        load_on(gpu_factory(device.clone()), &changed, Value::Null)
     };
     assert_refused(load_with("blk.1.ffn_up.weight", f32::NAN), CorruptModel, "blk.1.ffn_up");
     let mut overflowing = load_with("output_norm.weight", f32::MAX).unwrap();

@@ -8,13 +8,13 @@ mod translation;
 
 use minnow_engine::Result;
 use minnow_gpu::{Device, Features};
-use minnow_runtime::{Devices, LoadOptions, Loader, MakeGpu, Model};
-use minnow_toolkit::{devices::wait, system::now_ms};
+use minnow_native::{devices::wait, system::now_ms};
+use minnow_runtime::{Devices, GpuFactory, LoadOptions, Loader, Model};
 use serde_json::Value;
 
 use crate::support::cpu;
 
-/// A test that opens one is marked to be ignored where `cfg(lacks_gpu)` holds.
+/// Opens an adapter. A test that calls this must be ignored where `cfg(lacks_gpu)` holds.
 fn open(features: Features) -> Device {
     wait(Device::open(features, true)).unwrap()
 }
@@ -33,8 +33,9 @@ fn the_adapter_has_subgroups() {
     assert!(open(Features::ALL).features.subgroups);
 }
 
-fn load_on(gpu: MakeGpu, file: &[u8], options: Value) -> Result<Model> {
+fn load_on(gpu: GpuFactory, file: &[u8], options: Value) -> Result<Model> {
     let options = LoadOptions::from_json(&options)?;
-    let parts = Loader::load_slices(&[file], options.clone(), Devices { cpu: cpu(1), gpu: Ok(gpu) }, |_| ())?;
-    Ok(Model::new(parts, &options, now_ms))
+    let loaded =
+        Loader::load_slices(&[file], options.clone(), Devices { cpu: cpu(1), gpu: Ok(gpu) }, |_| ())?;
+    Ok(Model::new(loaded, &options, now_ms))
 }

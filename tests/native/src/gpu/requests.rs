@@ -1,9 +1,9 @@
-//! Whole requests on the GPU and on a split, against the CPU.
+//! Whole requests on the GPU, and split between the CPU and the GPU, compared with the CPU alone.
 
 use minnow_engine::{ErrorCode, arch::synthetic, format::TensorType};
 use minnow_gpu::Features;
+use minnow_native::devices::gpu_factory;
 use minnow_runtime::{Model, Reply, Request};
-use minnow_toolkit::devices::on_gpu;
 use serde_json::{Value, json};
 
 use super::{load_on, open};
@@ -13,7 +13,7 @@ use crate::{
     support::{assert_close, assert_refused, generate, load},
 };
 
-/// Floats, so that the CPU rounds nothing and both choose the same tokens.
+/// An F32 model, so that the CPU quantises no activations and both back ends sample the same tokens.
 pub fn float_file() -> Vec<u8> {
     synthetic::file(
         synthetic::header(&synthetic::shape(4, 64, 96, [4, 2], 16, 300), TensorType::F32).unwrap(),
@@ -22,9 +22,9 @@ pub fn float_file() -> Vec<u8> {
     .unwrap()
 }
 
-/// Some can be chained, and some need their logits.
+/// Some of these can be sampled on the GPU and chained, and others need their logits on the host.
 pub fn request(index: usize) -> Request {
-    // Among many candidates some are so close that rounding swaps them.
+    // A small top-k, since among many candidates some are so close that rounding swaps them.
     let mut options = json!({ "maxTokens": 20 + 3 * index, "seed": index, "temperature": 1.5, "topK": 3 });
     match index {
         1 => options["temperature"] = 0.into(),
@@ -38,18 +38,18 @@ pub fn request(index: usize) -> Request {
     Request::from_json(&json!({ "prompt": prompt }), &options, 0).unwrap()
 }
 
-pub fn alone(model: &mut Model, index: usize) -> Reply {
+pub fn generate_alone(model: &mut Model, index: usize) -> Reply {
     model.generate(0, request(index), |_| Ok(())).unwrap()
 }
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn replies_are_those_of_the_cpu_alone_and_together() {
+fn replies_match_the_cpu_alone_and_batched() {
     let device = open(Features::ALL);
     let file = float_file();
     let mut cpu = load(&[&file], Value::Null).unwrap();
-    let expected: Vec<_> = (0..7).map(|index| alone(&mut cpu, index)).collect();
-    assert!(expected[3].tokens.len() < 29, "one reply must end early, with tokens still under way");
+    let expected: Vec<_> = (0..7).map(|index| generate_alone(&mut cpu, index)).collect();
+    assert!(expected[3].tokens.len() < 29, "one reply must end early, with batches still in flight");
     // The short context forces preemption.
     let placements = [
         ("webgpu", json!({})),
@@ -59,21 +59,22 @@ fn replies_are_those_of_the_cpu_alone_and_together() {
         ("hybrid", json!({ "gpuLayers": 3 })),
     ];
     for (name, options) in placements {
-        let mut model = load_on(on_gpu(device.clone()), &file, options.clone()).unwrap();
-        assert_eq!((model.parts.placement.name(), &model.parts.placement.fallback_reason), (name, &None));
+        let mut model = load_on(gpu_factory(device.clone()), &file, options.clone()).unwrap();
+        assert_eq!((model.loaded.placement.name(), &model.loaded.placement.fallback_reason), (name, &None));
         (0..7).for_each(|index| model.start(index as u32, request(index)).unwrap());
         for (index, together) in drain(&mut model, 7).into_iter().enumerate() {
             assert_eq!(together.unwrap().tokens, expected[index].tokens, "{options}, {index}");
         }
         for (index, expected) in expected.iter().enumerate() {
-            assert_eq!(alone(&mut model, index).tokens, expected.tokens, "{options}, {index} alone");
+            assert_eq!(generate_alone(&mut model, index).tokens, expected.tokens, "{options}, {index} alone");
         }
 
         let ask = |model: &mut Model| {
             let options = json!({ "maxTokens": 5, "temperature": 0, "logprobs": 3 });
             generate(model, json!({ "prompt": "abc".repeat(30) }), options).unwrap().logprobs.unwrap()
         };
-        let (found, wanted) = (ask(&mut model), ask(&mut cpu));
+        let found = ask(&mut model);
+        let wanted = ask(&mut cpu);
         assert_eq!(found.len(), 5);
         for (found, wanted) in found.iter().zip(&wanted).flat_map(|(a, b)| a.top.iter().zip(&b.top)) {
             assert_close(found.1.into(), wanted.1.into(), 2e-3, &options);
@@ -83,14 +84,14 @@ fn replies_are_those_of_the_cpu_alone_and_together() {
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn requests_may_come_and_go_while_tokens_are_under_way() {
+fn requests_can_start_and_be_cancelled_while_batches_are_in_flight() {
     let device = open(Features::ALL);
-    let mut model = load_on(on_gpu(device), &float_file(), Value::Null).unwrap();
-    let expected = [0, 1, 2].map(|index| alone(&mut model, index).tokens);
+    let mut model = load_on(gpu_factory(device), &float_file(), Value::Null).unwrap();
+    let expected = [0, 1, 2].map(|index| generate_alone(&mut model, index).tokens);
     for steps in 1..6 {
         (0..2).for_each(|index| model.start(index as u32, request(index)).unwrap());
         (0..steps).for_each(|_| drop(model.step()));
-        // The id is used again at once, while a chain still has rows of its last request.
+        // The id is reused at once, while chained batches still have rows of the cancelled request.
         model.cancel(0);
         model.start(0, request(2)).unwrap();
         let mut replies = [None, None];
@@ -107,7 +108,7 @@ fn requests_may_come_and_go_while_tokens_are_under_way() {
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
+fn sliding_windows_recurrent_states_and_shared_kv_caches_work_chained_and_split() {
     let device = open(Features::ALL);
     let ask = |index: usize| {
         let prompt: Vec<_> = (0..40 + 9 * index).map(|at| at * at % 61).collect();
@@ -116,15 +117,19 @@ fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
     };
     for (name, gpu_layers) in [("gemma4", 5), ("gemma4", 4), ("qwen35", 4), ("lfm2", 1), ("qwen3moe", 2)] {
         let file = architectures::file(name);
-        let mut model =
-            load_on(on_gpu(device.clone()), file, json!({ "gpuLayers": gpu_layers, "maxConcurrent": 2 }))
-                .unwrap();
+        let mut model = load_on(
+            gpu_factory(device.clone()),
+            file,
+            json!({ "gpuLayers": gpu_layers, "maxConcurrent": 2 }),
+        )
+        .unwrap();
         assert_eq!(
-            (model.parts.placement.gpu_layers, &model.parts.placement.fallback_reason),
+            (model.loaded.placement.gpu_layers, &model.loaded.placement.fallback_reason),
             (gpu_layers, &None)
         );
         (0..3).for_each(|index| model.start(index as u32, ask(index)).unwrap());
-        let (replies, mut cpu) = (drain(&mut model, 3), load(&[file], Value::Null).unwrap());
+        let replies = drain(&mut model, 3);
+        let mut cpu = load(&[file], Value::Null).unwrap();
         assert!(replies[2].as_ref().unwrap().cached_tokens > 0, "{name}");
         for (index, reply) in replies.into_iter().enumerate() {
             assert_eq!(
@@ -137,7 +142,7 @@ fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
 
     let split = |backend| {
         load_on(
-            on_gpu(device.clone()),
+            gpu_factory(device.clone()),
             architectures::file("gemma4"),
             json!({ "backend": backend, "gpuLayers": 3 }),
         )
@@ -145,7 +150,7 @@ fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
     assert!(
         split("auto")
             .unwrap()
-            .parts
+            .loaded
             .placement
             .fallback_reason
             .is_some_and(|why| why.contains("last 4 layers"))
@@ -155,15 +160,19 @@ fn windows_states_and_shared_caches_work_in_chains_and_across_a_split() {
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn embeddings_are_those_of_the_cpu() {
+fn embeddings_match_the_cpu() {
     let device = open(Features::ALL);
-    let (file, long) = (architectures::file("bert"), "aab".repeat(128));
+    let file = architectures::file("bert");
+    let long = "aab".repeat(128);
     let texts = ["ab", &long, "baa"];
     let expected = embed(&mut load(&[file], Value::Null).unwrap(), &texts, false).unwrap();
     for gpu_layers in [2, 1] {
-        let mut model =
-            load_on(on_gpu(device.clone()), file, json!({ "backend": "webgpu", "gpuLayers": gpu_layers }))
-                .unwrap();
+        let mut model = load_on(
+            gpu_factory(device.clone()),
+            file,
+            json!({ "backend": "webgpu", "gpuLayers": gpu_layers }),
+        )
+        .unwrap();
         for (found, expected) in embed(&mut model, &texts, false).unwrap().iter().zip(&expected) {
             assert_close(
                 found.iter().zip(expected).map(|(x, y)| f64::from(x * y)).sum(),

@@ -1,17 +1,17 @@
-//! Guesses, adapters and saved caches on the GPU and on a split.
+//! Speculative decoding, LoRA and saved KV caches, on the GPU and split between the CPU and the GPU.
 
 use minnow_gpu::Features;
-use minnow_toolkit::devices::on_gpu;
+use minnow_native::devices::gpu_factory;
 use serde_json::json;
 
 use super::{open, translation::translate_all};
-use crate::serving::{adapters::check_against_peft, churn::churn, saved::check_turns};
+use crate::serving::{churn::churn, kv_store::check_turns, lora::check_against_peft};
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn guesses_adapters_and_saved_caches_change_no_reply() {
+fn speculative_decoding_lora_and_saved_kv_caches_change_no_reply() {
     let device = open(Features::ALL);
-    let make = || on_gpu(device.clone());
+    let make = || gpu_factory(device.clone());
     let cases = [
         ("llama-3.2", json!({ "draft": "lookup", "contextLength": 176 })),
         ("mistral", json!({ "draft": "model", "contextLength": 176 })),

@@ -1,4 +1,4 @@
-//! Shaders must pass naga, and translate for every native interface.
+//! Checks that shaders pass naga's validation, and translate to SPIR-V, MSL and HLSL.
 
 use naga::{
     back::{hlsl, msl, spv},
@@ -22,9 +22,9 @@ pub fn translate_all(shaders: &[String]) {
         let (_, metal) = msl::write_string(&module, &info, &options, &Default::default()).unwrap();
         assert!(matches!(metal.entry_point_names[..], [Ok(_)]), "{:?}", metal.entry_point_names);
         let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_4, ..Default::default() };
-        let direct = hlsl::Writer::new(String::new(), &options, &Default::default())
+        let dx12 = hlsl::Writer::new(String::new(), &options, &Default::default())
             .write(&module, &info, None)
             .unwrap();
-        assert!(matches!(direct.entry_point_names[..], [Ok(_)]), "{:?}", direct.entry_point_names);
+        assert!(matches!(dx12.entry_point_names[..], [Ok(_)]), "{:?}", dx12.entry_point_names);
     }
 }

@@ -1,32 +1,36 @@
-//! Requests come and go at random. Each that ends must equal the same request alone, on a plain model with a cold cache.
+//! A stress test of continuous batching: requests arrive and are cancelled at random. Each one that finishes
+//! must equal the same request run alone, with no speculative decoding and no prefix cache.
 
 use std::collections::BTreeMap;
 
-use minnow_engine::{format::TensorType, generation::Random};
+use minnow_engine::{format::TensorType, random::Random};
 use minnow_runtime::Event;
 use serde_json::{Value, json};
 
-use super::{Gpus, adapters::adapter, ask, assert_same, open, request, tokens};
+use super::{Gpus, ask, assert_same, lora::adapter, open, request, tokens};
 use crate::architectures::{converted, file};
 
-/// Returns how many guesses were right, how many were wrong, and how many tokens came from the cache.
+/// Returns the counts of accepted draft tokens, rejected draft tokens, and tokens that hit the prefix cache.
 pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) -> [usize; 3] {
     let lora = adapter(name);
     let files: Vec<_> = [file(name)].into_iter().chain(lora.as_deref()).collect();
     let mut plain = json!({ "kvCache": options["kvCache"], "adapters": lora.is_some().then_some(["a"]) });
     let mut cold = open(None, &files, &plain, None).unwrap();
     plain.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
-    // It is right often, but not always.
+    // As a draft model, a Q4_0 copy is accepted often, but not always.
     let draft = (options["draft"] == "model").then(|| converted(name, TensorType::Q4_0, |_, _| ()).unwrap());
     let mut model = open(gpus, &files, &plain, draft.as_deref()).unwrap();
 
-    let (mut random, mut live, mut next, mut counts) = (Random::new(seed), BTreeMap::new(), 0, [0; 3]);
-    let common = tokens(70, &mut random);
+    let mut random = Random::new(seed);
+    let mut live = BTreeMap::new();
+    let mut next = 0;
+    let mut counts = [0; 3];
+    let shared_prefix = tokens(70, &mut random);
     while next < requests || !model.is_idle() {
         // Bursts of requests, and calm spells in which one runs alone.
         if next < requests && (model.is_idle() || random.below(if next % 8 < 4 { 2 } else { 40 }) == 0) {
-            let own = tokens(1 + random.below(9), &mut random).repeat(1 + random.below(4));
-            let prompt = [&common[..random.below(70)], &own].concat();
+            let suffix = tokens(1 + random.below(9), &mut random).repeat(1 + random.below(4));
+            let prompt = [&shared_prefix[..random.below(70)], &suffix].concat();
             let settings = json!({
                 "maxTokens": 1 + random.below(45),
                 "temperature": ([0.0, 0.0, 0.4][random.below(3)]),
@@ -49,7 +53,8 @@ pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) 
         }
         for event in model.step() {
             let Event::Done(id, reply) = event else { continue };
-            let (reply, (prompt, mut settings)) = (reply.unwrap(), live.remove(&id).unwrap());
+            let reply = reply.unwrap();
+            let (prompt, mut settings) = live.remove(&id).unwrap();
             settings["cachePrompt"] = false.into();
             assert_same(
                 &reply,
@@ -57,10 +62,10 @@ pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) 
                 gpus,
                 &format!("{name}, {options}, {settings}"),
             );
-            let guesses = reply.guesses.unwrap_or_default();
+            let drafts = reply.speculation.unwrap_or_default();
             counts = [
-                counts[0] + guesses.right,
-                counts[1] + guesses.checked - guesses.right,
+                counts[0] + drafts.accepted,
+                counts[1] + drafts.drafted - drafts.accepted,
                 counts[2] + reply.cached_tokens,
             ];
         }
@@ -71,7 +76,7 @@ pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) 
 }
 
 #[test]
-fn whatever_else_runs_a_reply_is_the_same_to_the_bit() {
+fn a_reply_is_bit_identical_whatever_else_runs() {
     // In the short context, pages run out.
     let settings = [
         json!({ "contextLength": 176 }),
@@ -82,11 +87,11 @@ fn whatever_else_runs_a_reply_is_the_same_to_the_bit() {
     ];
     for name in ["llama-3.2", "mistral", "gemma4", "lfm2", "qwen35", "qwen3moe"] {
         for (seed, options) in (0..).zip(&settings) {
-            let [right, wrong, cached] = churn(None, name, options, 48, seed);
-            let has_guessed = right > 0 && wrong > 0;
+            let [accepted, rejected, cached] = churn(None, name, options, 48, seed);
+            let has_speculated = accepted > 0 && rejected > 0;
             assert!(
-                cached > 0 && has_guessed != options["draft"].is_null(),
-                "{name}, {options}: {right}, {wrong}, {cached}"
+                cached > 0 && has_speculated != options["draft"].is_null(),
+                "{name}, {options}: {accepted}, {rejected}, {cached}"
             );
         }
     }
@@ -94,8 +99,8 @@ fn whatever_else_runs_a_reply_is_the_same_to_the_bit() {
 
 #[test]
 fn a_long_prompt_does_not_stall_a_running_stream() {
-    let (mut model, mut random) =
-        (open(None, &[file("llama-3.2")], &Value::Null, None).unwrap(), Random::new(1));
+    let mut model = open(None, &[file("llama-3.2")], &Value::Null, None).unwrap();
+    let mut random = Random::new(1);
     model.start(0, request(&[5], &json!({ "maxTokens": 99, "ignoreEos": true }))).unwrap();
     model.step();
     model.start(1, request(&tokens(1500, &mut random), &json!({ "maxTokens": 1 }))).unwrap();

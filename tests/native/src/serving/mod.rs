@@ -1,29 +1,33 @@
-//! Batching, guesses, adapters and saved caches: none of them may change a reply.
+//! Continuous batching, speculative decoding, LoRA adapters and saved KV caches. Batching, speculation and
+//! caching must never change a reply.
 
-pub mod adapters;
 pub mod churn;
+pub mod kv_store;
+pub mod lora;
 mod overflow;
-pub mod saved;
-mod speculation;
+mod speculative;
 
-use minnow_engine::{Result, generation::Random};
-use minnow_runtime::{Devices, LoadOptions, Loader, MakeGpu, Model, Reply, Request};
+use minnow_engine::{Result, random::Random};
+use minnow_runtime::{Devices, GpuFactory, LoadOptions, Loader, Model, Reply, Request};
 use serde_json::{Value, json};
 
-use crate::support::{cpu, load_parts};
+use crate::support::{cpu, load_weights};
 
-/// With the CPU alone, or with a GPU too.
-pub type Gpus<'a> = Option<&'a dyn Fn() -> MakeGpu>;
+/// A factory for the GPU back end, or `None` for the CPU alone.
+pub type Gpus<'a> = Option<&'a dyn Fn() -> GpuFactory>;
 
-/// `files` are the model's and its adapters'. Its clock stands still, so it never finds that guessing is slow.
+/// Loads a model and its LoRA adapters from `files`. Its clock is frozen, so speculative decoding is never
+/// turned off for being slow.
 pub fn open(gpus: Gpus, files: &[&[u8]], options: &Value, draft: Option<&[u8]>) -> Result<Model> {
-    let (options, mut devices) = (LoadOptions::from_json(options)?, Devices::cpu_only(cpu(2)));
+    let options = LoadOptions::from_json(options)?;
+    let mut devices = Devices::cpu_only(cpu(2));
     devices.gpu = gpus.map_or(devices.gpu, |make| Ok(make()));
     let mut model =
         Model::new(Loader::load_slices(files, options.clone(), devices, |_| ())?, &options, || 0.0);
-    assert_eq!(model.parts.placement.gpu_layers > 0, gpus.is_some());
+    assert_eq!(model.loaded.placement.gpu_layers > 0, gpus.is_some());
     if let Some(draft) = draft {
-        model.use_draft(load_parts(&[draft], &options.for_draft(model.parts.placement.context_length))?)?;
+        model
+            .use_draft(load_weights(&[draft], &options.for_draft(model.loaded.placement.context_length))?)?;
     }
     Ok(model)
 }
@@ -40,7 +44,7 @@ pub fn ask(model: &mut Model, prompt: &[u32], options: &Value) -> Reply {
     model.generate(0, request(prompt, options), |_| Ok(())).unwrap()
 }
 
-/// To the bit on the CPU. A GPU's rounding depends on the batch.
+/// Replies are bit-identical on the CPU. A GPU's rounding depends on the batch, so it gets a tolerance.
 #[track_caller]
 pub fn assert_same(found: &Reply, expected: &Reply, gpus: Gpus, what: &str) {
     assert_eq!(found.tokens, expected.tokens, "{what}");

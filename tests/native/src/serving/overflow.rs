@@ -1,3 +1,5 @@
+//! Context overflow: trimming the history of a conversation that no longer fits.
+
 use minnow_engine::ErrorCode::ContextOverflow;
 use serde_json::{Value, json};
 
@@ -8,7 +10,8 @@ fn a_long_conversation_loses_whole_turns_and_keeps_its_system_message() {
     let mut model = load(&[&tiny_file()], json!({ "contextLength": 400 })).unwrap();
     let message = |role: &str, content: &str| json!({ "role": role, "content": content });
     let options = json!({ "maxTokens": 20, "temperature": 0, "ignoreEos": true, "overflow": "drop-oldest" });
-    let (mut messages, mut drops) = (vec![message("system", "Be brief.")], 0);
+    let mut messages = vec![message("system", "Be brief.")];
+    let mut drops = 0;
     for turn in 0..30 {
         messages.push(message("user", &format!("Question {turn}")));
         let reply = generate(&mut model, messages.clone().into(), options.clone()).unwrap();

@@ -1,14 +1,20 @@
+//! Reading training and calibration data: formats, text encodings, and which tokens the loss covers.
+
 use minnow_engine::{ErrorCode::InvalidArgument, Result, tokenizer::Tokenizer};
-use minnow_toolkit::corpus::{Corpus, Example};
+use minnow_toolkit::common::corpus::{Corpus, CorpusFormat, Example};
 use serde_json::json;
 
 use super::{Folder, TEMPLATE};
 use crate::support::{assert_refused, tiny_header};
 
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Vec<Example>> {
+    read_as(name, None, bytes)
+}
+
+fn read_as(name: &str, format: Option<CorpusFormat>, bytes: impl AsRef<[u8]>) -> Result<Vec<Example>> {
     let mut metadata = tiny_header().metadata;
     metadata.set("tokenizer.chat_template", TEMPLATE);
-    Ok(Corpus::read(&Folder::new().put(name, bytes), &metadata, 64)?.examples)
+    Ok(Corpus::read(&Folder::new().put(name, bytes), format, &metadata, 64)?.examples)
 }
 
 fn chat(turns: &[&str]) -> String {
@@ -30,7 +36,7 @@ fn only_the_assistants_turns_are_scored_and_a_users_text_stays_text() {
 }
 
 #[test]
-fn files_as_people_save_them_give_the_same_tokens() {
+fn line_endings_and_text_encodings_do_not_change_the_tokens() {
     let lines =
         [chat(&["Привет", "مرحبا"]), json!({ "text": "東京\u{2028}é" }).to_string(), chat(&["x", "y"])];
     let tokens =
@@ -48,10 +54,25 @@ fn files_as_people_save_them_give_the_same_tokens() {
             assert_eq!(tokens(name, &saved), tokens(name, clean.as_bytes()));
         }
     }
+    let spaced = read_as("no-ending", Some(CorpusFormat::Jsonl), lines.join("\n \n")).unwrap();
     assert_eq!(
-        tokens("no-ending", lines.join("\n \n").as_bytes()),
+        Vec::from_iter(spaced.into_iter().map(|example| example.tokens)),
         tokens("data.jsonl", lines.join("\n").as_bytes())
     );
     assert_refused(read("data.txt", b"fine\ncaf\xe9"), InvalidArgument, "line 2 is not UTF-8");
     assert_refused(read("data.jsonl", format!("{}\n\n[1]", lines[0])), InvalidArgument, "data.jsonl, line 3");
+}
+
+#[test]
+fn the_format_comes_from_the_extension_unless_it_is_given() {
+    let jsonl = chat(&["x", "y"]);
+    let has_chat = |examples: Result<Vec<Example>>| examples.unwrap().iter().any(|example| example.is_chat);
+    for name in ["data.jsonl", "data.ndjson", "data.json", "DATA.JSONL"] {
+        assert!(has_chat(read(name, &jsonl)), "{name}");
+    }
+    for name in ["no-ending", "data.txt"] {
+        assert_refused(read(name, &jsonl), InvalidArgument, "--data-format jsonl");
+    }
+    assert!(!has_chat(read_as("data.jsonl", Some(CorpusFormat::Text), &jsonl)));
+    assert!(!has_chat(read("wiki.valid.raw", "Some plain text.")));
 }

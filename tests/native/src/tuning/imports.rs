@@ -1,4 +1,5 @@
-//! Matrices that each quantisation library wrote, in a tiny model.
+//! Importing checkpoints that GPTQ, AWQ, compressed-tensors and bitsandbytes quantised, as matrices in a tiny
+//! model.
 
 use std::collections::BTreeMap;
 
@@ -38,7 +39,8 @@ fn import(
         |name: &str| !packed.keys().any(|key| key.starts_with(name.strip_suffix("weight").unwrap()));
     let (names, values): (Vec<_>, Vec<_>) =
         names.into_iter().zip(values).filter(|(name, _)| is_plain(name)).unzip();
-    let (folder, mut config) = (Folder::new(), config("llama-3.2"));
+    let folder = Folder::new();
+    let mut config = config("llama-3.2");
     config["quantization_config"] = record["settings"].clone();
     change(&mut config["quantization_config"], &mut packed);
     let views = packed
@@ -76,9 +78,11 @@ fn each_format_gives_its_librarys_weights_and_takes_the_smallest_exact_type() {
     assert_eq!(records.as_object().unwrap().len(), expected.len());
     for (name, exact_type) in expected {
         let [wide, small] = [Some(F32), None].map(|kind| import(&records[name], kind, |_, _| ()).unwrap());
-        let (header, mut sums) = (read_header(&small).unwrap(), [0.0; 2]);
+        let header = read_header(&small).unwrap();
+        let mut sums = [0.0; 2];
         for (tensor, digest) in records[name]["sha256"].as_object().unwrap() {
-            let (exact, stored) = (values(&wide, tensor), values(&small, tensor));
+            let exact = values(&wide, tensor);
+            let stored = values(&small, tensor);
             let halves = exact.iter().flat_map(|&x| (f16::from_f32(x) + f16::ZERO).to_le_bytes());
             assert_eq!(sha256(Vec::from_iter(halves)), *digest, "{name}, {tensor}");
             let kind = header.tensors.iter().find(|it| it.name == *tensor).unwrap().kind;
@@ -87,7 +91,8 @@ fn each_format_gives_its_librarys_weights_and_takes_the_smallest_exact_type() {
                 sums = [sums[0] + f64::from(exact - stored).powi(2), sums[1] + f64::from(exact).powi(2)];
             }
         }
-        let (summary, error) = (import_summary(&header).unwrap(), (sums[0] / sums[1]).sqrt());
+        let summary = import_summary(&header).unwrap();
+        let error = (sums[0] / sums[1]).sqrt();
         assert_close(summary["addedError"].as_f64().unwrap(), error, 1e-6, name);
         assert!(
             error < 0.01 && summary["exactMatrices"] == 2 * u32::from(exact_type.is_some()),

@@ -1,26 +1,26 @@
 //! Quantising, pruning, training and importing, on tiny models.
 
 mod corpus;
-mod finetune;
 mod gradients;
 mod imports;
 mod prune;
 mod quantize;
+mod train;
 
 use std::{fs, path::PathBuf};
 
-use minnow_engine::{arch::synthetic, format::TensorType, generation::Random};
+use minnow_engine::{arch::synthetic, format::TensorType, random::Random};
+use minnow_native::open::ModelFiles;
 use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
-    corpus::Calibration,
-    eval::{ROWS, evaluate},
-    open::ModelFiles,
-    original::Original,
+    calibrate::Calibration,
+    common::model_file::SourceModel,
+    eval::{LOGIT_ROWS, evaluate},
 };
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::load_parts;
+use crate::support::load_weights;
 
 const TEMPLATE: &str = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}\
     {% if add_generation_prompt %}<s>assistant:{% endif %}";
@@ -49,13 +49,17 @@ impl Folder {
         ModelFiles::find(self.path(name).to_str().unwrap(), &mut |_, _, _| ()).unwrap()
     }
 
-    fn model(&self, name: &str, bytes: &[u8]) -> Original {
+    fn model(&self, name: &str, bytes: &[u8]) -> SourceModel {
         self.put(name, bytes);
-        Original::open(self.files(name)).unwrap()
+        SourceModel::open(self.files(name)).unwrap()
     }
 
     fn calibration(&self, text: &str) -> Calibration {
-        Calibration { path: self.put("calibration.txt", text), tokens: (text.len() / 2).max(1024) }
+        Calibration {
+            path: self.put("calibration.txt", text),
+            format: None,
+            tokens: (text.len() / 2).max(1024),
+        }
     }
 
     fn names(&self) -> Vec<String> {
@@ -83,22 +87,25 @@ fn random_text(letters: &str, length: usize, seed: u64) -> String {
     (0..length).map(|_| letters.as_bytes()[random.below(letters.len())] as char).collect()
 }
 
-/// For [`byte_model`].
-fn prose(seed: u64) -> String {
+/// Random text for [`byte_model`].
+fn byte_text(seed: u64) -> String {
     random_text("eeettaaoinshrdlu  ,.", 2000, seed)
 }
 
-/// For the tiny model of each architecture, which has three tokens.
-fn babble(seed: u64) -> String {
+/// Random text for the tiny model of each architecture, whose tokenizer has only three ordinary tokens.
+fn ab_text(seed: u64) -> String {
     random_text("ab", 2000, seed)
 }
 
-/// `files` are a model, and any adapter.
-fn divergence(files: &[&[u8]], baseline: &[&[u8]], text: &str) -> f64 {
+/// The mean KL divergence from `baseline` on `text`. Each list of files is a model and then any LoRA adapter.
+fn kl_divergence(files: &[&[u8]], baseline: &[&[u8]], text: &str) -> f64 {
     let [mut model, mut baseline] = [files, baseline].map(|files| {
         let options = json!({ "contextLength": 64, "adapters": vec!["adapter"; files.len() - 1] });
-        load_parts(files, &LoadOptions { outputs: Some(ROWS), ..LoadOptions::from_json(&options).unwrap() })
-            .unwrap()
+        load_weights(
+            files,
+            &LoadOptions { outputs: Some(LOGIT_ROWS), ..LoadOptions::from_json(&options).unwrap() },
+        )
+        .unwrap()
     });
     evaluate(&mut model, Some(&mut baseline), text, 4, &mut |_, _, _| ()).unwrap().comparison.unwrap().kld
 }

@@ -1,6 +1,8 @@
+//! Structured pruning of FFN channels, attention heads and layers.
+
 use minnow_engine::{ErrorCode::*, Result, arch, format::TensorType, gguf::read_header};
 use minnow_toolkit::{
-    math::Workers,
+    common::linalg::Workers,
     prune::{
         Kind::{self, *},
         Pruning,
@@ -8,7 +10,10 @@ use minnow_toolkit::{
 };
 use serde_json::{Value, json};
 
-use super::{Folder, babble, byte_model, deep_byte_model, divergence, prose, quantize::changed, random_text};
+use super::{
+    Folder, ab_text, byte_model, byte_text, deep_byte_model, kl_divergence, quantize::with_edited_weights,
+    random_text,
+};
 use crate::{architectures::all, support::assert_refused};
 
 fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8>, Value)> {
@@ -20,9 +25,9 @@ fn prune(model: &[u8], ratio: f64, kinds: &[Kind], text: &str) -> Result<(Vec<u8
     Ok((folder.get("out.gguf"), result))
 }
 
-/// Sets to zero the values of a tensor whose numbers `is_dead` accepts.
-fn deadened(model: &[u8], tensors: &[&str], is_dead: fn(usize) -> bool) -> Vec<u8> {
-    changed(model, |name, values| {
+/// Zeroes the values whose indices `is_dead` accepts, in each tensor whose name contains one of `tensors`.
+fn zeroed(model: &[u8], tensors: &[&str], is_dead: fn(usize) -> bool) -> Vec<u8> {
+    with_edited_weights(model, |name, values| {
         if tensors.iter().any(|ending| name.contains(ending)) {
             values.iter_mut().enumerate().filter(|(at, _)| is_dead(*at)).for_each(|(_, value)| *value = 0.0);
         }
@@ -30,52 +35,55 @@ fn deadened(model: &[u8], tensors: &[&str], is_dead: fn(usize) -> bool) -> Vec<u
 }
 
 #[test]
-fn the_parts_that_do_nothing_are_found_and_go_at_no_cost() {
+fn dead_channels_heads_and_layers_are_pruned_at_no_cost() {
     let whole = byte_model(64, 96, TensorType::F32);
     for (model, ratio, removed) in [
         (
-            deadened(&whole, &["ffn_down"], |at| at % 3 == 1),
+            zeroed(&whole, &["ffn_down"], |at| at % 3 == 1),
             0.19,
             json!({ "channels": 32, "headGroups": 0, "layers": [] }),
         ),
         (
-            deadened(&whole, &["attn_output"], |at| at % 64 < 32),
+            zeroed(&whole, &["attn_output"], |at| at % 64 < 32),
             0.19,
             json!({ "channels": 0, "headGroups": 1, "layers": [] }),
         ),
         (
-            deadened(&whole, &["0.attn_output", "0.ffn_down"], |_| true),
+            zeroed(&whole, &["0.attn_output", "0.ffn_down"], |_| true),
             0.45,
             json!({ "channels": 0, "headGroups": 0, "layers": [0] }),
         ),
     ] {
-        let (file, result) = prune(&model, ratio, &Kind::ALL, &prose(1)).unwrap();
+        let (file, result) = prune(&model, ratio, &Kind::ALL, &byte_text(1)).unwrap();
         assert_eq!(result["removed"], removed);
-        assert!(file.len() < model.len() && divergence(&[&file], &[&model], &prose(2)) < 1e-5, "{removed}");
+        assert!(
+            file.len() < model.len() && kl_divergence(&[&file], &[&model], &byte_text(2)) < 1e-5,
+            "{removed}"
+        );
     }
 }
 
 #[test]
 fn a_layer_stays_if_a_later_one_builds_on_its_small_change() {
-    // Layer 0 alone writes to the stream's first half, faintly, and layer 2 enlarges that half.
-    let model = changed(&deep_byte_model(3, 64, 64, TensorType::F32), |name, values| {
-        let is_taker = name.contains("attn_output") || name.contains("ffn_down");
+    // Only layer 0 writes to the first half of the residual stream, faintly, and layer 2 amplifies that half.
+    let model = with_edited_weights(&deep_byte_model(3, 64, 64, TensorType::F32), |name, values| {
+        let is_output_projection = name.contains("attn_output") || name.contains("ffn_down");
         let (factors, size) = match name.split('.').nth(1) {
-            Some("0") if is_taker => ([0.001, 0.0], 64),
-            Some("1") if is_taker => ([0.0, 0.03], 64),
+            Some("0") if is_output_projection => ([0.001, 0.0], 64),
+            Some("1") if is_output_projection => ([0.0, 0.03], 64),
             Some("2") if name.contains("norm") => ([1000.0, 1.0], 1),
             _ if name == "token_embd.weight" => ([0.0, 1.0], 1),
             _ => return,
         };
         (0..).zip(values).for_each(|(at, value)| *value *= factors[at / size % 64 / 32]);
     });
-    let (_, result) = prune(&model, 0.3, &[Layers], &prose(1)).unwrap();
+    let (_, result) = prune(&model, 0.3, &[Layers], &byte_text(1)).unwrap();
     assert_eq!(result["removed"]["layers"], json!([1]));
 }
 
 #[test]
-fn a_channel_stands_in_for_its_twin() {
-    let model = changed(&byte_model(64, 96, TensorType::F32), |name, values| {
+fn refitting_compensates_for_a_duplicated_channel() {
+    let model = with_edited_weights(&byte_model(64, 96, TensorType::F32), |name, values| {
         if name.contains("ffn_up") || name.contains("ffn_gate") {
             values.copy_within(..32 * 64, 64 * 64);
         }
@@ -83,26 +91,27 @@ fn a_channel_stands_in_for_its_twin() {
     let plain = byte_model(64, 96, TensorType::F32);
     // With only a few letters, any channel could stand in for any other.
     let [seen, unseen] = [1, 2].map(|seed| random_text(&String::from_iter('!'..='~'), 20_000, seed));
-    let [twins, strangers] = [model, plain]
-        .map(|model| divergence(&[&prune(&model, 0.19, &[Channels], &seen).unwrap().0], &[&model], &unseen));
-    assert!(twins < 0.25 * strangers, "{twins} {strangers}");
+    let [with_duplicates, without_duplicates] = [model, plain].map(|model| {
+        kl_divergence(&[&prune(&model, 0.19, &[Channels], &seen).unwrap().0], &[&model], &unseen)
+    });
+    assert!(with_duplicates < 0.25 * without_duplicates, "{with_duplicates} {without_duplicates}");
 }
 
 #[test]
 fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
     let mut refused = Vec::new();
     for (tiny, kind) in all().iter().flat_map(|tiny| Kind::ALL.map(|kind| (tiny, kind))) {
-        match prune(&tiny.file, 0.05, &[kind], &babble(1)) {
+        match prune(&tiny.file, 0.05, &[kind], &ab_text(1)) {
             Ok((file, _)) if tiny.name == "bert" => {
                 drop(arch::describe(&read_header(&file).unwrap()).unwrap())
             }
             Ok((file, _)) => {
                 // Losing a part of each block must cost far less than losing the whole.
-                let takers =
+                let output_projections =
                     [&["ffn_down"][..], &["attn_output"], &["ffn_down", "attn_output"]][kind as usize];
-                let gutted = deadened(&tiny.file, takers, |_| true);
+                let ablated = zeroed(&tiny.file, output_projections, |_| true);
                 let [part, whole] =
-                    [&file, &gutted].map(|file| divergence(&[file], &[&tiny.file], &babble(2)));
+                    [&file, &ablated].map(|file| kl_divergence(&[file], &[&tiny.file], &ab_text(2)));
                 assert!(
                     file.len() < tiny.file.len() && part < 0.5 * whole,
                     "{} {kind:?}: {part} {whole}",
@@ -119,7 +128,7 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
         refused.iter().all(|name| !name.starts_with("llama"))
             && refused.contains(&"qwen3moe channels".into())
     );
-    let (file, _) = prune(&byte_model(64, 96, TensorType::Q4_0), 0.1, &[Channels], &prose(1)).unwrap();
+    let (file, _) = prune(&byte_model(64, 96, TensorType::Q4_0), 0.1, &[Channels], &byte_text(1)).unwrap();
     let down = read_header(&file)
         .unwrap()
         .tensors
@@ -132,8 +141,8 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
 #[test]
 fn a_ratio_that_cannot_be_met_is_refused() {
     let model = byte_model(64, 96, TensorType::F32);
-    assert_refused(prune(&model, 0.6, &[Channels], &prose(1)), InvalidArgument, "at most 0.39");
+    assert_refused(prune(&model, 0.6, &[Channels], &byte_text(1)), InvalidArgument, "at most 0.39");
     for ratio in [0.0, 1.0, -0.2, 20.0] {
-        assert_refused(prune(&model, ratio, &[Channels], &prose(1)), InvalidArgument, "between 0 and 1");
+        assert_refused(prune(&model, ratio, &[Channels], &byte_text(1)), InvalidArgument, "between 0 and 1");
     }
 }

@@ -1,4 +1,4 @@
-//! What the tokenizers need to know of a character.
+//! The Unicode character classes and accent stripping that the tokenizers need.
 
 mod tables;
 
@@ -19,8 +19,8 @@ pub const PUNCTUATION: Classes = 1 << 5;
 pub const INVISIBLE: Classes = 1 << 6;
 /// BERT drops it when it strips accents.
 const ACCENT: Classes = 1 << 7;
-/// BERT makes a word of it: punctuation and ideographs.
-pub const ALONE: Classes = 1 << 8;
+/// BERT makes it a word of its own: punctuation and CJK ideographs.
+pub const ISOLATED: Classes = 1 << 8;
 pub const LETTER: Classes = UPPER | LOWER | UNCASED;
 
 const CLASS_BITS: u32 = 9;
@@ -28,7 +28,8 @@ const CLASS_MASK: u32 = (1 << CLASS_BITS) - 1;
 
 const ASCII: [Classes; 128] = {
     let mut classes = [0; 128];
-    let (mut code, mut run) = (0, 0);
+    let mut code = 0;
+    let mut run = 0;
     while code < classes.len() {
         if RUNS[run + 1] >> CLASS_BITS == code as u32 {
             run += 1;
@@ -41,15 +42,15 @@ const ASCII: [Classes; 128] = {
 
 /// Whether the character is in any of the classes.
 #[inline(never)]
-pub fn is(letter: char, classes: Classes) -> bool {
-    let found = ASCII.get(letter as usize).copied().unwrap_or_else(|| {
-        let run = RUNS.partition_point(|run| run >> CLASS_BITS <= letter as u32) - 1;
+pub fn is(character: char, classes: Classes) -> bool {
+    let found = ASCII.get(character as usize).copied().unwrap_or_else(|| {
+        let run = RUNS.partition_point(|run| run >> CLASS_BITS <= character as u32) - 1;
         (RUNS[run] & CLASS_MASK) as Classes
     });
     found & classes != 0
 }
 
-/// Canonical decomposition, less the marks that take no space.
+/// Canonical decomposition (NFD), without the non-spacing marks.
 pub struct AccentStripper(Vec<(char, char)>);
 
 impl AccentStripper {
@@ -58,18 +59,18 @@ impl AccentStripper {
         Self(core::iter::from_fn(|| letters.next().zip(letters.next())).collect())
     }
 
-    pub fn push_stripped(&self, letter: char, out: &mut String) {
-        let start = self.0.partition_point(|pair| pair.0 < letter);
-        let count = self.0[start..].iter().take_while(|pair| pair.0 == letter).count();
-        if let '\u{ac00}'..='\u{d7a3}' = letter {
+    pub fn push_stripped(&self, character: char, out: &mut String) {
+        let start = self.0.partition_point(|pair| pair.0 < character);
+        let count = self.0[start..].iter().take_while(|pair| pair.0 == character).count();
+        if let '\u{ac00}'..='\u{d7a3}' = character {
             // Hangul syllables count through 19 leading consonants, 21 vowels, and 27 trailing ones or none.
-            let index = letter as u32 - 0xac00;
+            let index = character as u32 - 0xac00;
             let parts = [0x1100 + index / (21 * 28), 0x1161 + index / 28 % 21, 0x11a7 + index % 28];
             out.extend(parts.into_iter().filter(|&part| part != 0x11a7).filter_map(char::from_u32));
         } else if count > 0 {
             out.extend(self.0[start..][..count].iter().map(|pair| pair.1));
-        } else if !is(letter, ACCENT) {
-            out.push(letter);
+        } else if !is(character, ACCENT) {
+            out.push(character);
         }
     }
 }

@@ -1,0 +1,258 @@
+//! Kernel fusion: groups a plan's operations into stages, each of which one shader computes.
+//!
+//! A run of operations is fused only if nothing later reads the intermediate results:
+//!
+//! - RMSNorm, up to three matmuls of its output, and a residual add or a gated activation.
+//! - A norm and a residual add.
+//! - Per-head RMSNorm, RoPE and the KV cache write.
+
+use minnow_engine::{
+    activation::Activation,
+    lora::LoraDelta,
+    plan::{BufferId, EmbedIndex, Op, Plan},
+    rope::Rope,
+    spec::{DeltaRule, Moe, Norm, ScoreParams},
+    weights::WeightId,
+};
+
+/// The most matrices in one fused matmul. Three matrices, their three outputs, the input and the vectors use
+/// all eight of WebGPU's storage bindings.
+pub const MAX_MATRICES: usize = 3;
+
+/// What a fused matmul does with its results.
+#[derive(Clone, Copy)]
+pub enum Epilogue {
+    Store,
+    /// `out += factor × result`: a residual add.
+    Add(f32),
+    /// `out = activation(first result) × second result`, as in SwiGLU.
+    Gate(Activation),
+}
+
+/// One matrix of a fused matmul, and where its result goes.
+pub struct Output {
+    pub weight: WeightId,
+    pub bias: Option<WeightId>,
+    pub out: BufferId,
+}
+
+/// Matmuls that share an input, with an optional RMSNorm before them.
+pub struct FusedMatMul {
+    pub input: BufferId,
+    pub norm: Option<Norm>,
+    pub outputs: Vec<Output>,
+    pub epilogue: Epilogue,
+}
+
+/// Per-head RMSNorm, RoPE and the KV cache write. Each is optional.
+#[derive(Default)]
+pub struct RopeKvWrite {
+    pub rope: Option<Rope>,
+    /// The per-head norms of the query, the key and the value.
+    pub norms: [Option<Norm>; 3],
+    /// The query buffer, which is updated in place, and its head size.
+    pub query: Option<(BufferId, usize)>,
+    /// The KV cache's index, and the key and value buffers.
+    pub kv_write: Option<(usize, BufferId, BufferId)>,
+}
+
+/// An elementwise [`Op`] of the same name, without the buffer that it updates.
+pub enum ElementwiseOp {
+    Activate(Activation, Option<(BufferId, usize)>),
+    Add(BufferId, f32),
+    Scale(WeightId),
+}
+
+/// One operation, or several that are fused.
+pub enum Stage {
+    Embed { table: WeightId, index: EmbedIndex, out: BufferId },
+    Norm { input: BufferId, norm: Norm, out: BufferId, residual_scale: Option<f32> },
+    MatMul(FusedMatMul),
+    Lora { input: BufferId, delta: LoraDelta, sum: BufferId },
+    RopeKvWrite(RopeKvWrite),
+    GatherRows,
+    Attention { cache: usize, query: BufferId, scores: ScoreParams, out: BufferId },
+    Elementwise { out: BufferId, op: ElementwiseOp },
+    CausalConv { state: usize, buffer: BufferId, conv_weight: WeightId },
+    GatedDeltaNet { state: usize, inputs: [BufferId; 3], rule: DeltaRule, out: BufferId },
+    Moe { input: BufferId, router_logits: BufferId, experts: Moe, out: BufferId },
+}
+
+struct Fuser<'a> {
+    plan: &'a Plan,
+    /// Whether a matrix fits one binding. One that is split into slices cannot share a dispatch.
+    is_unsplit: &'a dyn Fn(WeightId) -> bool,
+}
+
+pub fn stages(plan: &Plan, is_unsplit: &dyn Fn(WeightId) -> bool) -> Vec<Stage> {
+    let fuser = Fuser { plan, is_unsplit };
+    let mut rest = &plan.ops[..];
+    let mut stages = Vec::new();
+    while let [op, after @ ..] = rest {
+        let unfused = |stage| (stage, after);
+        let elementwise = |out, op| unfused(Stage::Elementwise { out, op });
+        let (stage, after) = match *op {
+            // The host uploads this buffer before the pass, so it needs no stage.
+            Op::Receive { .. } => {
+                rest = after;
+                continue;
+            }
+            Op::Embed { table, index, out } => unfused(Stage::Embed { table, index, out }),
+            Op::Norm { input, norm, out } => (fuser.rope_kv_write(rest))
+                .or_else(|| fuser.norm_and_matmuls(input, norm, out, after))
+                .unwrap_or_else(|| fuser.norm(input, norm, out, after)),
+            Op::MatMul { input, .. } => {
+                let (matmuls, after) = fuser.matmuls(input, rest);
+                (Stage::MatMul(matmuls), after)
+            }
+            Op::Rope { buffer, head_size, rope } => fuser.rope_kv_write(rest).unwrap_or_else(|| {
+                let query = Some((buffer, head_size));
+                unfused(Stage::RopeKvWrite(RopeKvWrite { rope: Some(rope), query, ..RopeKvWrite::default() }))
+            }),
+            Op::KvCacheWrite { cache, key, value } => unfused(Stage::RopeKvWrite(RopeKvWrite {
+                kv_write: Some((cache, key, value)),
+                ..RopeKvWrite::default()
+            })),
+            Op::Lora { input, delta, sum } => unfused(Stage::Lora { input, delta, sum }),
+            Op::KeepOutputRows => unfused(Stage::GatherRows),
+            Op::Attention { cache, query, scores, out } => {
+                unfused(Stage::Attention { cache, query, scores, out })
+            }
+            Op::Activate { buffer, activation, multiplier } => {
+                elementwise(buffer, ElementwiseOp::Activate(activation, multiplier))
+            }
+            Op::Add { input, factor, sum } => elementwise(sum, ElementwiseOp::Add(input, factor)),
+            Op::Scale { buffer, by } => elementwise(buffer, ElementwiseOp::Scale(by)),
+            Op::CausalConv { state, buffer, conv_weight } => {
+                unfused(Stage::CausalConv { state, buffer, conv_weight })
+            }
+            Op::GatedDeltaNet { state, qkv, decay, beta, rule, out } => {
+                unfused(Stage::GatedDeltaNet { state, inputs: [qkv, decay, beta], rule, out })
+            }
+            Op::Moe { input, router_logits, experts, out } => {
+                unfused(Stage::Moe { input, router_logits, experts, out })
+            }
+        };
+        stages.push(stage);
+        rest = after;
+    }
+    stages
+}
+
+/// Whether it is an RMSNorm over `size` values, with no bias.
+fn is_rms_norm(norm: Norm, size: usize) -> bool {
+    norm.size == size && !norm.is_layer_norm && norm.bias.is_none()
+}
+
+impl Fuser<'_> {
+    /// Whether no later operation reads the buffer's current contents.
+    fn is_dead(&self, buffer: BufferId, later: &[Op]) -> bool {
+        !self.plan.is_live(buffer, later)
+    }
+
+    /// Matches a residual add at the start of `ops`: `added` goes into a buffer other than `input`, and is
+    /// dead afterwards. Returns the factor, that buffer and the remaining operations.
+    fn residual_add_after<'a>(
+        &self,
+        input: BufferId,
+        added: BufferId,
+        ops: &'a [Op],
+    ) -> Option<(f32, BufferId, &'a [Op])> {
+        let [Op::Add { input: next, factor, sum }, after @ ..] = ops else { return None };
+        (*next == added && *sum != input && self.is_dead(added, after)).then_some((*factor, *sum, after))
+    }
+
+    fn norm<'a>(&self, input: BufferId, norm: Norm, out: BufferId, ops: &'a [Op]) -> (Stage, &'a [Op]) {
+        match self.residual_add_after(input, out, ops) {
+            Some((factor, sum, after)) => {
+                (Stage::Norm { input, norm, out: sum, residual_scale: Some(factor) }, after)
+            }
+            None => (Stage::Norm { input, norm, out, residual_scale: None }, ops),
+        }
+    }
+
+    /// Fuses the matmuls of `input` at the start of `ops` with their epilogue. Also returns the remaining
+    /// operations.
+    fn matmuls<'a>(&self, input: BufferId, mut ops: &'a [Op]) -> (FusedMatMul, &'a [Op]) {
+        let mut outputs: Vec<Output> = Vec::new();
+        while let &[Op::MatMul { input: next, weight, bias, out }, ref after @ ..] = ops
+            && next == input
+            && outputs.len() < MAX_MATRICES
+            && outputs
+                .iter()
+                .all(|other| other.out != out && (self.is_unsplit)(other.weight) && (self.is_unsplit)(weight))
+        {
+            outputs.push(Output { weight, bias, out });
+            ops = after;
+        }
+        let mut epilogue = Epilogue::Store;
+        if let [only] = &mut outputs[..]
+            && let Some((factor, sum, after)) = self.residual_add_after(input, only.out, ops)
+        {
+            only.out = sum;
+            epilogue = Epilogue::Add(factor);
+            ops = after;
+        } else if let [first @ Output { bias: None, .. }, second @ Output { bias: None, .. }] =
+            &mut outputs[..]
+            && let &[Op::Activate { buffer, activation, multiplier: Some((up, 0)) }, ref after @ ..] = ops
+            && (first.out, second.out) == (buffer, up)
+            && self.is_dead(up, after)
+        {
+            // The shader writes the result through the second matrix's output.
+            first.out = up;
+            second.out = buffer;
+            epilogue = Epilogue::Gate(activation);
+            ops = after;
+        }
+        (FusedMatMul { input, norm: None, outputs, epilogue }, ops)
+    }
+
+    fn norm_and_matmuls<'a>(
+        &self,
+        input: BufferId,
+        norm: Norm,
+        normed: BufferId,
+        ops: &'a [Op],
+    ) -> Option<(Stage, &'a [Op])> {
+        let (matmuls, after) = self.matmuls(normed, ops);
+        let writes_input = matmuls.outputs.iter().any(|output| output.out == input);
+        let can_fuse = is_rms_norm(norm, self.plan.buffers[input]) && norm.weight.is_some();
+        (can_fuse && !matmuls.outputs.is_empty() && !writes_input && self.is_dead(normed, after))
+            .then_some((Stage::MatMul(FusedMatMul { input, norm: Some(norm), ..matmuls }), after))
+    }
+
+    /// Matches a KV cache write, with the per-head norms and RoPE of the query, key and value just before it.
+    fn rope_kv_write<'a>(&self, ops: &'a [Op]) -> Option<(Stage, &'a [Op])> {
+        let count = ops.iter().position(|op| !matches!(op, Op::Norm { .. } | Op::Rope { .. }))?;
+        let (mut before, &[Op::KvCacheWrite { cache, key, value }, ref after @ ..]) = ops.split_at(count)
+        else {
+            return None;
+        };
+        let heads = self.plan.kv_caches[cache].heads;
+        let query = before.first()?.writes()?;
+        let mut stage = RopeKvWrite {
+            query: Some((query, heads.size)),
+            kv_write: Some((cache, key, value)),
+            ..RopeKvWrite::default()
+        };
+        for (slot, buffer) in stage.norms.iter_mut().zip([query, key, value]) {
+            if let &[Op::Norm { input, norm, out }, ref rest @ ..] = before
+                && [input, out] == [buffer; 2]
+                && is_rms_norm(norm, heads.size)
+            {
+                *slot = Some(norm);
+                before = rest;
+            }
+        }
+        if let &[Op::Rope { rope, .. }, ..] = before
+            && before == [query, key].map(|buffer| Op::Rope { buffer, head_size: heads.size, rope })
+        {
+            stage.rope = Some(rope);
+            before = &[];
+        }
+        let are_distinct = query != key && query != value && key != value;
+        let can_fuse = before.is_empty() && are_distinct && self.plan.buffers[query] == heads.query_width();
+        (can_fuse && self.is_dead(key, after) && self.is_dead(value, after))
+            .then_some((Stage::RopeKvWrite(stage), after))
+    }
+}

@@ -1,0 +1,158 @@
+//! Kernels that treat each row on its own: the embedding lookup, RMSNorm and LayerNorm, elementwise
+//! operations, and gathering the rows that need logits. Most norms and elementwise operations are fused into
+//! a matmul instead.
+
+use minnow_engine::{
+    Result,
+    activation::Activation,
+    format::SUB_BLOCK,
+    plan::{BufferId, EmbedIndex},
+    spec::Norm,
+    weights::WeightId,
+};
+use minnow_shaders::{DEQUANTIZE, ELEMENTWISE, EMBED, GATHER_ROWS, NORM, VECTORS};
+
+use super::{Activations, Builder, SKIP};
+use crate::fusion::ElementwiseOp;
+
+/// The workgroup size of the simple kernels, which their WGSL repeats.
+pub(super) const THREADS: usize = 64;
+
+/// In the order of the constants in `elementwise.wgsl`.
+pub(super) enum Opcode {
+    Activate,
+    ActivateMul,
+    AddScaled,
+    MulScalar,
+}
+
+/// The arguments of `elementwise.wgsl`.
+pub(super) struct Elementwise {
+    pub opcode: Opcode,
+    pub input: Activations,
+    pub first_column: usize,
+    pub activation: Activation,
+    pub factor: f32,
+}
+
+impl Builder<'_> {
+    pub(super) fn embed(&mut self, table: WeightId, index: EmbedIndex, out: BufferId) -> Result<()> {
+        let sub_blocks = self.stride(out) / SUB_BLOCK;
+        for slice in &self.memory.weights[table] {
+            let mut kernel = self.kernel("embed", false, false);
+            self.matrix(&mut kernel, 0, table, slice);
+            kernel
+                .bind("sampled_tokens", &self.program.sampled_tokens)
+                .bind("output", &self.memory.buffers[out]);
+            kernel
+                .shader
+                .param_u32("by_token", (index == EmbedIndex::Token).into())
+                .param_u32("by_position", (index == EmbedIndex::Position).into())
+                .param_u32("sub_blocks", sub_blocks)
+                .include(DEQUANTIZE)
+                .include(EMBED);
+            self.add(kernel, move |batch_size| [sub_blocks.div_ceil(THREADS), batch_size.rows, 1])?;
+        }
+        Ok(())
+    }
+
+    /// With a `residual_scale`, the result is scaled and added to `out` instead of replacing it.
+    pub(super) fn norm(
+        &mut self,
+        input: BufferId,
+        norm: Norm,
+        out: BufferId,
+        residual_scale: Option<f32>,
+    ) -> Result<()> {
+        let mut kernel =
+            self.kernel(if residual_scale.is_some() { "norm, add" } else { "norm" }, true, false);
+        let norms_per_row = self.plan.buffers[out] / norm.size;
+        kernel
+            .bind("input", &self.memory.buffers[input])
+            .bind("output", &self.memory.buffers[out])
+            .shader
+            .enable_if("has_input", input != out)
+            .param_u32("norm_size", norm.size)
+            .param_u32("stride", self.stride(out))
+            .param_u32("is_layer_norm", norm.is_layer_norm.into())
+            .param_u32("norm_weight", self.memory.vector_offset(norm.weight))
+            .param_u32("bias", self.memory.vector_offset(norm.bias))
+            .param_u32("adds_residual", residual_scale.is_some().into())
+            .param_f32("factor", residual_scale.unwrap_or(0.0))
+            .param_f32("epsilon", norm.epsilon)
+            .include(VECTORS)
+            .include(NORM);
+        self.add(kernel, move |batch_size| [norms_per_row, batch_size.rows, 1])
+    }
+
+    pub(super) fn elementwise(&mut self, out: BufferId, op: ElementwiseOp) -> Result<()> {
+        let input = Activations { buffer: self.memory.vectors.clone(), width: 0 };
+        let identity = Elementwise {
+            opcode: Opcode::Activate,
+            input,
+            first_column: 0,
+            activation: Activation::IDENTITY,
+            factor: 0.0,
+        };
+        let work = match op {
+            ElementwiseOp::Activate(activation, None) => Elementwise { activation, ..identity },
+            ElementwiseOp::Activate(activation, Some((input, first_column))) => Elementwise {
+                opcode: Opcode::ActivateMul,
+                input: self.activations(input),
+                first_column,
+                activation,
+                ..identity
+            },
+            ElementwiseOp::Add(input, factor) => {
+                Elementwise { opcode: Opcode::AddScaled, input: self.activations(input), factor, ..identity }
+            }
+            ElementwiseOp::Scale(by) => Elementwise {
+                opcode: Opcode::MulScalar,
+                first_column: self.memory.vector_offset(by),
+                ..identity
+            },
+        };
+        self.add_elementwise(&self.activations(out), work, 1)
+    }
+
+    /// `out` has `rows_per_token` rows for each row of the batch: one, or for MoE one per selected expert.
+    pub(super) fn add_elementwise(
+        &mut self,
+        out: &Activations,
+        work: Elementwise,
+        rows_per_token: usize,
+    ) -> Result<()> {
+        let name = if matches!(work.opcode, Opcode::AddScaled) { "add" } else { "activation" };
+        let mut kernel = self.kernel(name, false, false);
+        let row_vec4s = out.row_vec4s();
+        kernel
+            .bind("input", &work.input.buffer)
+            .bind("output", &out.buffer)
+            .activation(work.activation)
+            .param_u32("op", work.opcode as usize)
+            .param_u32("columns", out.width)
+            .param_u32("row_vec4s", row_vec4s)
+            .param_u32("input_vec4s", work.input.row_vec4s())
+            .param_u32("first_vec4", work.first_column / 4)
+            .param_f32("factor", work.factor)
+            .include(ELEMENTWISE);
+        self.add(kernel, move |batch_size| [row_vec4s.div_ceil(THREADS), rows_per_token * batch_size.rows, 1])
+    }
+
+    pub(super) fn gather_rows(&mut self) -> Result<()> {
+        self.program.drops_rows = true;
+        for &buffer in &self.plan.kept_buffers {
+            let row_vec4s = self.stride(buffer) / 4;
+            let mut kernel = self.kernel("gather rows", false, false);
+            kernel
+                .bind("rows", &self.memory.buffers[buffer])
+                .shader
+                .param_u32("row_vec4s", row_vec4s)
+                .include(GATHER_ROWS);
+            self.add(kernel, move |batch_size| {
+                if batch_size.needs_gather { [row_vec4s.div_ceil(THREADS), 1, 1] } else { SKIP }
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,31 @@
+//! Offers this machine's CPU and GPU to the runtime's loader, which decides where each layer runs.
+
+use std::{num::NonZero, thread};
+
+use minnow_cpu::{Cpu, Isa, Pool};
+use minnow_runtime::{BackendChoice, Devices, LoadOptions};
+
+use crate::gpu;
+#[cfg(feature = "gpu")]
+pub use crate::gpu::{gpu_factory, wait};
+
+/// Decode is limited by memory bandwidth, which this many cores saturate on most machines.
+pub const MAX_DEFAULT_THREADS: usize = 8;
+
+/// The `threads` option, or else one thread for each core, up to [`MAX_DEFAULT_THREADS`].
+pub fn thread_count(options: &LoadOptions) -> usize {
+    options
+        .threads
+        .unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS))
+}
+
+/// The back ends that a load may use. The GPU is opened only if the options ask for it, and a software adapter is
+/// accepted only if they insist on the GPU.
+pub fn devices(options: &LoadOptions, pool: Pool) -> Devices {
+    let mut devices =
+        Devices::cpu_only(Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), pool.clone())?))));
+    if options.wants_gpu() {
+        devices.gpu = gpu::open(options.backend == BackendChoice::Gpu);
+    }
+    devices
+}

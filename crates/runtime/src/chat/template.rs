@@ -1,0 +1,131 @@
+//! Renders a conversation with a Jinja chat template, as Hugging Face's `apply_chat_template` does.
+
+use minnow_engine::{Error, Result, Token, error, tokenizer::Tokenizer};
+use minnow_jinja::{self as jinja, Budget, ErrorKind, Template, Text, Value};
+use serde_json::Value as Json;
+
+use super::{ChatStyle, Message, prompt::with_bos, template_values::ValueConverter};
+use crate::Request;
+
+/// A template's budget is this base, plus an amount for each message and each byte of input. Real templates
+/// scan all the messages once for each message, and copy a text many times.
+const BASE_BUDGET: usize = 64 << 20;
+const BUDGET_PER_MESSAGE: usize = 256 << 10;
+const BUDGET_PER_INPUT_BYTE: usize = 128;
+const MAX_BUDGET: usize = 1 << 30;
+
+/// A template's input, in the JSON formats that transformers takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conversation<'a> {
+    pub messages: &'a [Json],
+    pub tools: Option<&'a [Json]>,
+    pub thinking: Option<bool>,
+    pub unix_ms: f64,
+    /// Whether to end at the last message, as training data does. It is the opposite of
+    /// `add_generation_prompt`.
+    pub is_finished: bool,
+}
+
+pub struct ChatTemplate {
+    template: Template,
+    /// Kept to find the special tokens that the template uses, which a message must not be able to inject.
+    source: String,
+    pub(crate) style: ChatStyle,
+}
+
+impl ChatTemplate {
+    pub fn new(source: &str) -> Result<Self> {
+        let template = jinja::parse(source).map_err(template_error)?;
+        Ok(Self { template, source: source.into(), style: ChatStyle::of(source) })
+    }
+
+    /// The prompt for the assistant's next turn. `bos_eos` holds the text of the BOS and EOS tokens.
+    pub fn render(&self, conversation: &Conversation, bos_eos: [&str; 2]) -> Result<String> {
+        self.render_text(conversation, bos_eos).map(|text| String::from(&text[..]))
+    }
+
+    fn render_text(&self, conversation: &Conversation, bos_eos: [&str; 2]) -> Result<Text> {
+        let mut converter = ValueConverter::default();
+        let mut context = vec![
+            ("messages", converter.messages(conversation.messages)?),
+            (
+                "tools",
+                conversation
+                    .tools
+                    .map_or(Ok(Value::None), |tools| converter.list(tools))
+                    .map_err(template_error)?,
+            ),
+            ("documents", Value::None),
+            ("add_generation_prompt", Value::Bool(!conversation.is_finished)),
+            ("bos_token", Value::text(bos_eos[0], false)),
+            ("eos_token", Value::text(bos_eos[1], false)),
+        ];
+        context.extend(conversation.thinking.map(|thinking| ("enable_thinking", Value::Bool(thinking))));
+        let units = BASE_BUDGET
+            .saturating_add(conversation.messages.len().saturating_mul(BUDGET_PER_MESSAGE))
+            .saturating_add(converter.bytes.saturating_mul(BUDGET_PER_INPUT_BYTE));
+        jinja::render(&self.template, &context, conversation.unix_ms, &Budget::new(units.min(MAX_BUDGET)))
+            .map_err(template_error)
+    }
+
+    /// The tokens of `messages`, with the tools and the thinking that `request` asks for.
+    pub fn encode_messages(
+        &self,
+        tokenizer: &Tokenizer,
+        (messages, request): (&[Message], &Request),
+        unix_ms: f64,
+        is_finished: bool,
+    ) -> Result<Vec<Token>> {
+        let Request { tools, thinking, .. } = request;
+        let (messages, tools) = self.style.prepare(messages, tools.as_ref().map_or(&[], |tools| &tools.all));
+        let conversation = Conversation {
+            messages: &messages,
+            tools: tools.as_deref(),
+            thinking: *thinking,
+            unix_ms,
+            is_finished,
+        };
+        Ok(with_bos(tokenizer, self.encode_conversation(tokenizer, &conversation)?))
+    }
+
+    /// Renders and tokenizes. To prevent special token injection, only the template's own text and the
+    /// standard role names can produce a control token, or a tag of the template, its tool format or its
+    /// reasoning.
+    pub fn encode_conversation(
+        &self,
+        tokenizer: &Tokenizer,
+        conversation: &Conversation,
+    ) -> Result<Vec<Token>> {
+        let [bos, eos] = [tokenizer.bos, tokenizer.eos].map(|token| {
+            token.map(|token| String::from_utf8_lossy(tokenizer.piece(token))).unwrap_or_default()
+        });
+        let text = self.render_text(conversation, [&bos, &eos])?;
+        let markup = [&self.source[..], &bos, &eos]
+            .into_iter()
+            .chain(self.style.reasoning)
+            .chain(self.style.format.markup());
+        let guard = tokenizer.guard(&text, markup)?;
+        let mut prompt = String::new();
+        for (run, is_input) in text.runs_by_origin() {
+            if is_input { prompt += &guard.protect(run) } else { prompt += run }
+        }
+        Ok(tokenizer.encode_guarded(&prompt, Some(&guard)))
+    }
+}
+
+pub fn template_error(error: jinja::Error) -> Error {
+    let cause = match error.kind() {
+        ErrorKind::SourceTooLarge => {
+            let limit = jinja::MAX_SOURCE_BYTES >> 10;
+            return error!(Template, "the chat template is larger than the limit of {limit} KiB");
+        }
+        ErrorKind::BudgetExceeded => {
+            "it ran for too long or used too much memory; pass another as chatTemplate"
+        }
+        ErrorKind::Other(message) => message,
+    };
+    match error.line() {
+        Some(line) => error!(Template, "the chat template failed at line {line}: {cause}"),
+        None => error!(Template, "{cause}"),
+    }
+}

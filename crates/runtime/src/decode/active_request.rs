@@ -1,0 +1,149 @@
+//! A request in progress: turns its generated text into streaming events, and at the end into a [`Reply`]
+//! with timings.
+
+use minnow_engine::{
+    Result, error,
+    generation::{FinishReason, Generation},
+    random::Random,
+};
+
+use crate::{
+    Event, OutputConstraint, Reply, RequestId, SpeculationStats, ToolCall,
+    chat::reply_format::{ReplyFormat, Sections},
+};
+
+/// How many bytes of each section have been sent in events.
+#[derive(Default)]
+struct Sent {
+    reasoning: usize,
+    text: usize,
+    /// Each tool call's id, and the bytes sent of its arguments.
+    calls: Vec<(String, usize)>,
+}
+
+pub struct ActiveRequest {
+    pub id: RequestId,
+    pub generation: Generation,
+    pub scheduled_at: Option<f64>,
+    pub speculation: Option<SpeculationStats>,
+    pub dropped_messages: usize,
+    pub sampled_tokens: usize,
+    /// When it last got a token or, before the first, when it was requested.
+    pub last_token_at: f64,
+    reply_format: ReplyFormat,
+    prompt_tokens: usize,
+    sent: Sent,
+    requested_at: f64,
+    first_token_at: f64,
+    /// Generates the ids of tool calls.
+    random: Random,
+}
+
+/// Nine letters and digits, the only form of id that Mistral's templates accept.
+fn call_id(random: &mut Random) -> String {
+    (0..9).filter_map(|_| char::from_digit(random.below(36) as u32, 36)).collect()
+}
+
+fn take_unsent(text: &str, sent: &mut usize) -> String {
+    let piece = text.get(*sent..).unwrap_or_default();
+    *sent += piece.len();
+    piece.into()
+}
+
+impl ActiveRequest {
+    pub fn new(
+        id: RequestId,
+        mut generation: Generation,
+        reply_format: ReplyFormat,
+        prompt_tokens: usize,
+        now: f64,
+    ) -> Self {
+        generation.is_permissive = reply_format.parse("", false).is_permissive;
+        Self {
+            id,
+            generation,
+            scheduled_at: None,
+            speculation: None,
+            dropped_messages: 0,
+            sampled_tokens: 0,
+            last_token_at: now,
+            reply_format,
+            prompt_tokens,
+            sent: Default::default(),
+            requested_at: now,
+            first_token_at: now,
+            random: Random::new(now.to_bits() ^ u64::from(id) << 32 ^ prompt_tokens as u64),
+        }
+    }
+
+    /// Records that a token was sampled, and emits events for what it added.
+    pub fn emit_token_events(&mut self, now: f64, is_last: bool, events: &mut Vec<Event>) {
+        if self.sampled_tokens == 0 {
+            self.first_token_at = now;
+        }
+        self.sampled_tokens += 1;
+        self.last_token_at = now;
+        let Sections { reasoning, text, calls, is_permissive } =
+            self.reply_format.parse(&self.generation.text, is_last);
+        let id = self.id;
+        let thought = take_unsent(reasoning, &mut self.sent.reasoning);
+        events.extend((!thought.is_empty()).then_some(Event::Reasoning(id, thought)));
+        events.push(Event::Token(id, take_unsent(text, &mut self.sent.text)));
+        for (index, call) in calls.into_iter().enumerate() {
+            let is_new = index == self.sent.calls.len();
+            self.sent.calls.extend(is_new.then(|| (call_id(&mut self.random), 0)));
+            let (call_id, sent) = &mut self.sent.calls[index];
+            let arguments = take_unsent(&call.arguments, sent);
+            if is_new || !arguments.is_empty() {
+                events.push(Event::ToolCall {
+                    id,
+                    index,
+                    call_id: call_id.clone(),
+                    name: call.name,
+                    arguments,
+                });
+            }
+        }
+        self.generation.is_permissive = is_permissive;
+    }
+
+    pub fn into_reply(self, finish_reason: FinishReason, cached_tokens: usize, now: f64) -> Result<Reply> {
+        let Sections { reasoning, text, calls, .. } = self.reply_format.parse(&self.generation.text, true);
+        let has_ended = finish_reason == FinishReason::End;
+        let parse = |text: &str| {
+            serde_json::from_str(text)
+                .map_err(|cause| error!(Schema, "the reply's JSON cannot be read ({cause}): {text}"))
+        };
+        let is_json = has_ended
+            && calls.is_empty()
+            && matches!(self.reply_format.constraint, Some(OutputConstraint::Schema(_)));
+        let mut tool_calls = Vec::new();
+        for (call, (id, _)) in calls.into_iter().zip(self.sent.calls) {
+            match parse(&call.arguments) {
+                Ok(arguments) => tool_calls.push(ToolCall { id, name: call.name, arguments }),
+                Err(error) if has_ended => return Err(error),
+                // It was cut short.
+                Err(_) => {}
+            }
+        }
+        // Browsers coarsen their clocks, so a tiny model can take no time at all.
+        let rate = |tokens: usize, ms: f64| tokens as f64 * 1000.0 / ms.max(0.005);
+        let prefill_ms = self.first_token_at - self.scheduled_at.unwrap_or(self.requested_at);
+        Ok(Reply {
+            text: text.into(),
+            json: is_json.then(|| parse(text)).transpose()?,
+            reasoning: Some(reasoning.to_owned()).filter(|reasoning| !reasoning.is_empty()),
+            tool_calls,
+            tokens: self.generation.tokens,
+            finish_reason,
+            logprobs: self.generation.logprobs,
+            prompt_tokens: self.prompt_tokens,
+            cached_tokens,
+            dropped_messages: self.dropped_messages,
+            speculation: self.speculation,
+            first_token_ms: self.first_token_at - self.requested_at,
+            prefill_tokens_per_second: rate(self.prompt_tokens - cached_tokens, prefill_ms),
+            decode_tokens_per_second: rate(self.sampled_tokens - 1, now - self.first_token_at),
+        })
+    }
+}

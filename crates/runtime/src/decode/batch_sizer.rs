@@ -1,0 +1,66 @@
+//! Uses measured batch times to choose the chunk size for chunked prefill, and how many decode steps to keep
+//! queued on a GPU.
+
+use std::collections::VecDeque;
+
+use minnow_engine::limits::{MAX_CHAINED_BATCHES, MAX_PREFILL_ROWS};
+
+/// Larger chunks would amortise the unpacking of weights further, but would no longer fit the L2 cache.
+pub const CPU_PREFILL_ROWS: usize = 128;
+const MIN_PREFILL_ROWS: usize = 8;
+
+/// While any sequence is decoding, prefill gets about this much time in each step.
+const SHARED_STEP_MS: f64 = 100.0;
+/// Bounds a GPU step, which cannot be interrupted: the page needs the GPU to draw, and a watchdog resets it
+/// after two seconds.
+const GPU_STEP_MS: f64 = 250.0;
+/// A GPU multiplies rows in tiles of this many, so fewer take as long.
+const GPU_TILE_ROWS: usize = 32;
+
+pub struct BatchSizer {
+    is_gpu: bool,
+    ms_per_prefill_row: f64,
+    /// The times between the most recent chained decode steps, newest first.
+    decode_intervals: VecDeque<f64>,
+}
+
+impl BatchSizer {
+    pub fn new(is_gpu: bool) -> Self {
+        Self { is_gpu, ms_per_prefill_row: SHARED_STEP_MS, decode_intervals: VecDeque::new() }
+    }
+
+    pub fn record(&mut self, rows: usize, is_chained: bool, ms: f64) {
+        if is_chained {
+            self.decode_intervals.truncate(2 * MAX_CHAINED_BATCHES);
+            self.decode_intervals.push_front(ms);
+        } else if rows >= MIN_PREFILL_ROWS {
+            self.ms_per_prefill_row =
+                ms / if self.is_gpu { rows.next_multiple_of(GPU_TILE_ROWS) } else { rows } as f64;
+        }
+    }
+
+    /// The most prompt tokens to put in the next batch.
+    pub fn prefill_rows(&self, is_decoding: bool) -> usize {
+        let rows_in = |ms: f64| (ms / self.ms_per_prefill_row) as usize;
+        match (self.is_gpu, is_decoding) {
+            (false, false) => CPU_PREFILL_ROWS,
+            (false, true) => rows_in(SHARED_STEP_MS).clamp(MIN_PREFILL_ROWS, CPU_PREFILL_ROWS),
+            (true, _) => {
+                let rows = rows_in(if is_decoding { SHARED_STEP_MS } else { GPU_STEP_MS });
+                (rows - rows % GPU_TILE_ROWS).clamp(GPU_TILE_ROWS, MAX_PREFILL_ROWS)
+            }
+        }
+    }
+
+    /// How many batches to keep in flight: enough to outlast the longest recent wait. That is three where
+    /// results come back promptly. Where they come in bursts, as in Firefox, it grows until the GPU is never
+    /// idle.
+    pub fn chain_length(&self) -> usize {
+        let (longest, total) = self
+            .decode_intervals
+            .iter()
+            .fold((0f64, 0.0), |(longest, total), &interval| (longest.max(interval), total + interval));
+        let tokens_in_longest = longest * self.decode_intervals.len() as f64 / f64::max(total, 1e-3);
+        (2 + (1.5 * tokens_in_longest) as usize).min(MAX_CHAINED_BATCHES)
+    }
+}

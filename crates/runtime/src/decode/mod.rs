@@ -1,0 +1,12 @@
+//! Running requests: their options, the prefill and decode loop, speculative decoding and constrained decoding.
+
+mod active_request;
+mod batch_sizer;
+pub mod constraint;
+mod embedding;
+mod latency;
+pub mod model;
+pub mod reply;
+pub mod request;
+pub mod sampling;
+mod speculative;

@@ -1,0 +1,199 @@
+//! Admission: validates new work (generation, embedding, or a KV cache transfer) and queues it.
+
+use minnow_engine::{
+    Result, Token, ensure, error,
+    generation::{Constraint, Generation},
+    lora::{AdapterId, NO_ADAPTER},
+    scheduler::PrefixCaching,
+};
+
+use super::{Model, RequestId};
+use crate::{
+    EmbedOptions, Input, LoadedModel, Request, SpeculationStats, Storage,
+    chat::{
+        prompt::{PromptBuilder, text_limit, too_much_text},
+        reply_format::ReplyFormat,
+    },
+    decode::{active_request::ActiveRequest, constraint::serialize_vocabulary},
+    kv_store::KvTransfer,
+};
+
+const MAX_WAITING: usize = 1024;
+
+/// Enough tokens to hold a reasoning tag and the white space after it.
+const PROMPT_END_TOKENS: usize = 12;
+
+/// A request that has passed its checks, and that waits only for its grammar to be compiled.
+pub struct Admitted {
+    /// For a [`GrammarCompiler`](crate::GrammarCompiler), if the request is constrained.
+    pub grammar: Option<String>,
+    active: ActiveRequest,
+    prompt: Vec<Token>,
+    prefix_caching: PrefixCaching,
+}
+
+impl Model {
+    /// The most bytes of text in a prompt, or in a text to embed.
+    pub fn text_limit(&self) -> usize {
+        text_limit(&self.loaded)
+    }
+
+    fn prompt_builder<'a>(&'a self, request: &'a Request) -> PromptBuilder<'a> {
+        PromptBuilder { loaded: &self.loaded, request, unix_ms: (self.clock)() }
+    }
+
+    /// The tokens that the model would be given, if no turn were dropped.
+    pub fn prompt(&self, request: &Request) -> Result<Vec<Token>> {
+        self.prompt_builder(request).full_prompt()
+    }
+
+    fn adapter(&self, request: &Request) -> Result<AdapterId> {
+        let Some(name) = &request.adapter else { return Ok(NO_ADAPTER) };
+        let names = &self.loaded.adapters;
+        let index = names.iter().position(|known| known == name);
+        let unknown =
+            || error!(InvalidArgument, "no adapter is named \"{name}\"; the model was loaded with {names:?}");
+        index.map(|index| index as AdapterId + 1).ok_or_else(unknown)
+    }
+
+    fn ensure_queue_has_room(&self) -> Result<()> {
+        ensure!(
+            self.scheduler.waiting() < MAX_WAITING,
+            Busy,
+            "{MAX_WAITING} requests are already waiting; let some finish first"
+        );
+        Ok(())
+    }
+
+    /// Queues a request. Its `id` must not be that of one that is running.
+    pub fn start(&mut self, id: RequestId, request: Request) -> Result<()> {
+        let admitted = self.admit(id, request)?;
+        let compile = |grammar: &String| {
+            let compiler = self
+                .compiler
+                .as_mut()
+                .ok_or_else(|| error!(Internal, "the host gave no grammar compiler"))?;
+            compiler.compile(grammar, &|| grammar_vocabulary(&self.loaded))
+        };
+        let constraint = admitted.grammar.as_ref().map(compile).transpose()?;
+        self.enqueue(admitted, constraint)
+    }
+
+    /// The vocabulary, serialised for a [`GrammarCompiler`](crate::GrammarCompiler).
+    pub fn grammar_vocabulary(&self) -> Vec<u8> {
+        grammar_vocabulary(&self.loaded)
+    }
+
+    /// The first half of [`start`](Self::start), for a host that compiles grammars on another thread.
+    pub fn admit(&self, id: RequestId, request: Request) -> Result<Admitted> {
+        let requested_at = (self.clock)();
+        ensure!(
+            self.loaded.pooling.is_none(),
+            UnsupportedModel,
+            "this model makes embeddings, and cannot generate text; use embed"
+        );
+        self.ensure_queue_has_room()?;
+        let adapter = self.adapter(&request)?;
+        let (prompt, dropped_messages) = self.prompt_builder(&request).fit_to_context()?;
+        let tokenizer = &self.loaded.tokenizer;
+        let context_length = self.loaded.placement.context_length;
+        let biased = request.settings.sampling.logit_bias.iter().map(|&(token, _)| token);
+        tokenizer.check(biased).map_err(|error| error.within("logitBias"))?;
+
+        let is_raw_prompt = !matches!(request.input, Input::Messages(_));
+        let is_constrained = request.is_constrained();
+        let style = self.loaded.template.as_ref().ok().map(|template| template.style);
+        let prompt_end = tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..])?;
+        let reply_format = ReplyFormat::new(&request, style.filter(|_| !is_raw_prompt), &prompt_end)?;
+        // A grammar sees every byte of a token, so the first token's leading space must not be stripped.
+        let keeps_leading_space = is_raw_prompt || request.constraint.is_some();
+        let mut settings = request.settings;
+        settings.sampling = request.sampling.apply_to(self.loaded.sampling.apply_to(settings.sampling));
+        let mut generation =
+            Generation::new(settings, tokenizer, &prompt, context_length - prompt.len(), keeps_leading_space);
+        if let Some(style) = style.filter(|_| !is_raw_prompt || is_constrained) {
+            generation.visible_control_tokens = style.visible_control_tokens(tokenizer, is_constrained);
+        }
+        let grammar = is_constrained.then(|| reply_format.grammar()).transpose()?;
+        let mut active = ActiveRequest::new(id, generation, reply_format, prompt.len(), requested_at);
+        active.dropped_messages = dropped_messages;
+        active.speculation = self.speculator.as_ref().map(|_| SpeculationStats::default());
+        let prefix_caching = PrefixCaching { is_enabled: request.cache_prompt, adapter };
+        Ok(Admitted { grammar, active, prompt, prefix_caching })
+    }
+
+    /// The second half of [`start`](Self::start). `constraint` is what the request's grammar compiled to.
+    pub fn enqueue(&mut self, admitted: Admitted, constraint: Option<Box<dyn Constraint>>) -> Result<()> {
+        self.ensure_queue_has_room()?;
+        let Admitted { mut active, prompt, prefix_caching, .. } = admitted;
+        active.generation.constraint = constraint;
+        self.scheduler.add(active.id, prompt, prefix_caching);
+        self.requests.push(active);
+        Ok(())
+    }
+
+    /// Queues a save of the KV cache of a conversation that ends with a reply. Only what the prefix cache
+    /// still holds is saved. It cannot be cancelled.
+    pub fn start_saving(
+        &mut self,
+        id: RequestId,
+        request: &Request,
+        storage: Box<dyn Storage>,
+    ) -> Result<()> {
+        let transfer = KvTransfer::save(
+            id,
+            storage,
+            self.prompt_builder(request).next_turn_prefix()?,
+            self.adapter(request)?,
+        );
+        self.kv_transfers.push_back(transfer);
+        Ok(())
+    }
+
+    /// Queues a restore of a saved KV cache. A file that is damaged, or from another model, restores no
+    /// tokens.
+    pub fn start_restoring(&mut self, id: RequestId, storage: Box<dyn Storage>) {
+        self.kv_transfers.push_back(KvTransfer::restore(id, storage));
+    }
+
+    /// Queues a text to embed, as a request.
+    pub fn start_embedding(&mut self, id: RequestId, text: &str, options: EmbedOptions) -> Result<()> {
+        ensure!(
+            self.loaded.pooling.is_some(),
+            UnsupportedModel,
+            "this model generates text; embed needs an embedding model, such as all-MiniLM-L6-v2"
+        );
+        self.ensure_queue_has_room()?;
+        let tokenizer = &self.loaded.tokenizer;
+        let limit = self.loaded.placement.context_length;
+        if text.len() > self.text_limit() && !options.truncate {
+            return Err(too_much_text(&self.loaded));
+        }
+        let mut tokens = tokenizer.encode_document(&text[..text.floor_char_boundary(self.text_limit())]);
+        ensure!(!tokens.is_empty(), InvalidArgument, "the text is empty");
+        if let (true, Some(&last)) = (tokens.len() > limit, tokens.last()) {
+            ensure!(
+                options.truncate,
+                ContextOverflow,
+                "the text has {} tokens, and the context only {limit}; shorten it, or pass truncate: true",
+                tokens.len()
+            );
+            tokens.truncate(limit);
+            // The text itself never gives a control token, so this is the closing one (SEP or EOS), which
+            // must stay.
+            if tokenizer.is_control(last) {
+                tokens[limit - 1] = last;
+            }
+        }
+        self.embeddings.push(id);
+        self.scheduler.add(id, tokens, PrefixCaching::enabled(NO_ADAPTER));
+        Ok(())
+    }
+}
+
+fn grammar_vocabulary(LoadedModel { tokenizer, template, .. }: &LoadedModel) -> Vec<u8> {
+    let visible_control_tokens = template
+        .as_ref()
+        .map_or(Vec::new(), |template| template.style.visible_control_tokens(tokenizer, true));
+    serialize_vocabulary(tokenizer, &visible_control_tokens)
+}

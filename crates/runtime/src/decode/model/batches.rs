@@ -1,0 +1,198 @@
+//! Submits batches to the back end, and samples tokens from their results. With speculative decoding, this is
+//! also where draft tokens are verified.
+
+use std::task::{Poll, ready};
+
+use minnow_engine::{
+    Result, Token,
+    backend::SamplingSupport,
+    batch::{Batch, SamplingParams},
+    scheduler::ScheduledChunk,
+};
+
+use super::{Event, Model, RequestId};
+use crate::{LoadedModel, decode::embedding::pool};
+
+/// A batch that the back end is working on.
+pub struct InFlightBatch {
+    /// The chunks whose requests are still running, each with the index of its first output if it has any.
+    pub chunks: Vec<(ScheduledChunk, Option<usize>)>,
+    rows: usize,
+    /// Whether the back end samples the tokens itself, so that no logits are read back.
+    samples_on_device: bool,
+    is_chained: bool,
+    /// The draft tokens that the batch verifies. A batch with any has only one sequence.
+    draft_tokens: Vec<Token>,
+}
+
+impl Model {
+    /// The parameters for sampling a request's token on the back end, or `None` if the request needs its
+    /// logits. The token comes after those of the batches in flight and `later` more.
+    fn sampling_params(&self, id: RequestId, later: usize) -> Option<SamplingParams> {
+        let request = self.requests.iter().find(|request| request.id == id)?;
+        request.generation.sampling_params(&self.loaded.tokenizer, self.in_flight.len() + later)
+    }
+
+    /// Proposes draft tokens and adds them to the scheduler, but only when a single sequence is decoding.
+    /// Several sequences already share each pass over the weights.
+    fn propose_draft(&mut self) -> Poll<Vec<Token>> {
+        let sequence = self.scheduler.sole_decoding_sequence();
+        let request = self
+            .requests
+            .iter()
+            .find(|request| sequence.is_some_and(|(id, _)| id == request.id) && request.sampled_tokens > 0);
+        let (Some(speculator), Some(sequence @ (id, _)), Some(request)) =
+            (&mut self.speculator, sequence, request)
+        else {
+            return Poll::Ready(Vec::new());
+        };
+        let draft_tokens = ready!(speculator.poll(sequence, &request.generation, self.clock, &self.waker))
+            .unwrap_or_else(|_| {
+                // The draft model has run out of memory, and the reply can do without it.
+                speculator.draft_model = None;
+                Vec::new()
+            });
+        Poll::Ready(if !draft_tokens.is_empty() && self.scheduler.add_draft_tokens(id, &draft_tokens) {
+            draft_tokens
+        } else {
+            Vec::new()
+        })
+    }
+
+    fn wants_to_draft(&mut self) -> bool {
+        let both = self.speculator.as_mut().zip(self.scheduler.sole_decoding_sequence());
+        both.is_some_and(|(speculator, (id, tokens))| speculator.wants_to_draft(id, tokens))
+    }
+
+    /// Submits a batch if none is in flight, and then chains more decode steps to it while the back end can
+    /// sample them.
+    pub(super) fn launch(&mut self) -> Poll<Result<()>> {
+        if self.in_flight.is_empty() {
+            let draft_tokens = ready!(self.propose_draft());
+            let (batch, chunks) =
+                self.scheduler.schedule(self.batch_sizer.prefill_rows(self.scheduler.is_decoding()));
+            self.started_at = (self.clock)();
+            for request in &mut self.requests {
+                if chunks.iter().any(|chunk| chunk.id == request.id) {
+                    request.scheduled_at.get_or_insert(self.started_at);
+                }
+            }
+            self.submit(batch, chunks, draft_tokens)?;
+        }
+        while self.loaded.backend.sampling_support() == SamplingSupport::Chained
+            && self.in_flight.len() < self.batch_sizer.chain_length()
+            && self.kv_transfers.is_empty()
+            && self.in_flight[0].draft_tokens.is_empty()
+            && !self.wants_to_draft()
+            && let Some(last) = self.in_flight.back().filter(|last| last.samples_on_device)
+            && last.chunks.iter().all(|(chunk, _)| self.sampling_params(chunk.id, 0).is_some())
+            && let Some((batch, chunks)) =
+                self.scheduler.schedule_chained(|id| last.chunks.iter().find(|(chunk, _)| chunk.id == id)?.1)
+        {
+            self.submit(batch, chunks, Vec::new())?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn submit(
+        &mut self,
+        mut batch: Batch,
+        chunks: Vec<ScheduledChunk>,
+        draft_tokens: Vec<Token>,
+    ) -> Result<()> {
+        if self.loaded.backend.sampling_support() >= SamplingSupport::Tokens {
+            // If any output needs its logits, the logits of all of them are read back.
+            let outputs = chunks.iter().flat_map(|chunk| (0..chunk.outputs).map(|later| (chunk.id, later)));
+            batch.sampling_params = outputs
+                .map(|(id, later)| self.sampling_params(id, later))
+                .collect::<Option<_>>()
+                .unwrap_or_default();
+        }
+        let mut outputs = 0;
+        let numbered = |chunk: ScheduledChunk| {
+            outputs += chunk.outputs;
+            (chunk, (chunk.outputs > 0).then_some(outputs - chunk.outputs))
+        };
+        self.in_flight.push_back(InFlightBatch {
+            chunks: chunks.into_iter().map(numbered).collect(),
+            rows: batch.rows.len(),
+            samples_on_device: !batch.sampling_params.is_empty(),
+            is_chained: batch.is_chained,
+            draft_tokens,
+        });
+        self.loaded.backend.submit(batch)
+    }
+
+    pub(super) fn complete(&mut self, finished: &InFlightBatch) -> Vec<Event> {
+        let now = (self.clock)();
+        let ms = now - std::mem::replace(&mut self.started_at, now);
+        if finished.draft_tokens.is_empty() {
+            self.batch_sizer.record(finished.rows, finished.is_chained, ms);
+        }
+        let mut events = Vec::new();
+        for &(chunk, output) in &finished.chunks {
+            self.scheduler.complete(chunk);
+            let Some(first) = output else { continue };
+            if let Some(pooling) = self.loaded.pooling {
+                self.cancel(chunk.id);
+                events.push(match pool(&mut *self.loaded.backend, pooling, first..first + chunk.outputs) {
+                    Ok(vector) => Event::Embedded(chunk.id, vector),
+                    Err(error) => Event::Done(chunk.id, Err(error)),
+                });
+            } else if let Some(tokens) = self.sample(finished, chunk.id, first, &mut events) {
+                self.scheduler.append(chunk.id, &tokens);
+                if let Some(speculator) = self.speculator.as_mut().filter(|_| finished.rows == chunk.outputs)
+                {
+                    speculator.record_step(chunk.id, &tokens, finished.draft_tokens.len(), ms);
+                }
+            }
+        }
+        events
+    }
+
+    /// Samples from a request's outputs in turn, for as long as each token equals the next draft token.
+    /// Returns the new tokens, or `None` if the request has finished.
+    fn sample(
+        &mut self,
+        finished: &InFlightBatch,
+        id: RequestId,
+        first: usize,
+        events: &mut Vec<Event>,
+    ) -> Option<Vec<Token>> {
+        let index = self.requests.iter().position(|request| request.id == id)?;
+        let request = &mut self.requests[index];
+        let LoadedModel { backend, tokenizer, .. } = &mut self.loaded;
+        let before = request.generation.tokens.len();
+        request.speculation.iter_mut().for_each(|stats| stats.drafted += finished.draft_tokens.len());
+        let mut accepted = 0;
+        let finish = loop {
+            let finish = match finished.samples_on_device {
+                true => request.generation.accept(backend.sampled_tokens()[first + accepted], tokenizer),
+                false => request.generation.advance(backend.logits(first + accepted), tokenizer),
+            };
+            if let Ok(finish) = finish {
+                let now = (self.clock)();
+                self.latencies[request.sampled_tokens.min(1)].record(now - request.last_token_at);
+                request.emit_token_events(now, finish.is_some(), events);
+            }
+            match finish.transpose() {
+                Some(finish) => break finish,
+                None if finished.draft_tokens.get(accepted) == request.generation.tokens.last() => {
+                    accepted += 1
+                }
+                None => return Some(request.generation.tokens[before..].to_vec()),
+            }
+            request.speculation.iter_mut().for_each(|stats| stats.accepted += 1);
+        };
+        let request = self.requests.remove(index);
+        let cached_tokens = self.scheduler.cached_tokens(id);
+        // Appending lets the prefix cache keep the pages that accepted draft tokens filled.
+        self.scheduler.append(id, &request.generation.tokens[before..]);
+        self.cancel(id);
+        events.push(Event::Done(
+            id,
+            finish.and_then(|reason| request.into_reply(reason, cached_tokens, (self.clock)())),
+        ));
+        None
+    }
+}

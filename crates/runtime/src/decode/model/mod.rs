@@ -1,0 +1,267 @@
+//! The continuous batching loop. It drives requests through the scheduler and a back end in short steps, so
+//! that the host can cancel a request or add another between any two.
+
+mod admission;
+mod batches;
+
+use std::{
+    collections::VecDeque,
+    task::{Poll, Waker},
+};
+
+use minnow_engine::{
+    Error, ErrorCode, Result, Token, ensure, error,
+    scheduler::{Scheduler, SequenceId},
+};
+use serde_json::{Value, json};
+
+pub use self::admission::Admitted;
+use self::batches::InFlightBatch;
+use super::{
+    active_request::ActiveRequest,
+    batch_sizer::BatchSizer,
+    latency::Latencies,
+    speculative::{DraftModel, Speculator},
+};
+use crate::{
+    GrammarCompiler, LoadOptions, LoadedModel, Reply, Request, TokenizeOptions, kv_store::KvTransfer,
+    load::loaded_model::NullBackend,
+};
+
+pub type RequestId = SequenceId;
+
+/// Milliseconds since 1970, never going back.
+pub type Clock = fn() -> f64;
+
+#[derive(Debug)]
+pub enum Event {
+    /// A token was sampled, and added this text to the answer. The text is empty while a character or a tag
+    /// is incomplete.
+    Token(RequestId, String),
+    Reasoning(RequestId, String),
+    /// A tool call has begun, or more of its arguments' JSON has arrived.
+    ToolCall {
+        id: RequestId,
+        index: usize,
+        call_id: String,
+        name: String,
+        arguments: String,
+    },
+    /// A KV cache of this many tokens was saved or restored.
+    KvTransferDone(RequestId, Result<usize>),
+    Done(RequestId, Result<Reply>),
+    /// An embedding that fails ends with [`Event::Done`].
+    Embedded(RequestId, Vec<f32>),
+    /// The GPU is gone. Requests wait until the host calls [`Model::resume`] or [`Model::abandon`].
+    DeviceLost(Error),
+}
+
+impl Event {
+    pub fn request(&self) -> Option<RequestId> {
+        match self {
+            Self::Token(id, _)
+            | Self::Reasoning(id, _)
+            | Self::ToolCall { id, .. }
+            | Self::KvTransferDone(id, _)
+            | Self::Done(id, _)
+            | Self::Embedded(id, _) => Some(*id),
+            Self::DeviceLost(_) => None,
+        }
+    }
+}
+
+pub struct Model {
+    pub loaded: LoadedModel,
+    /// Woken when another [`step`](Self::step) is worthwhile. Only a browser's GPU makes a caller wait for it.
+    pub waker: Waker,
+    /// Requests with a schema, regex, grammar or tools need this.
+    pub compiler: Option<Box<dyn GrammarCompiler>>,
+    clock: Clock,
+    scheduler: Scheduler,
+    requests: Vec<ActiveRequest>,
+    embeddings: Vec<RequestId>,
+    /// The batches that the back end is running, oldest first. All but the first are chained: their input
+    /// tokens are the previous batch's samples, which stay on the GPU.
+    in_flight: VecDeque<InFlightBatch>,
+    /// When the back end could start on the oldest batch in flight.
+    started_at: f64,
+    batch_sizer: BatchSizer,
+    speculator: Option<Speculator>,
+    /// Saves and restores of the KV cache, which take priority over batches.
+    kv_transfers: VecDeque<KvTransfer>,
+    /// The times to first token, and the inter-token latencies.
+    latencies: [Latencies; 2],
+    is_device_lost: bool,
+}
+
+impl Model {
+    pub fn new(loaded: LoadedModel, options: &LoadOptions, clock: Clock) -> Self {
+        Self {
+            waker: Waker::noop().clone(),
+            clock,
+            scheduler: Scheduler::new(
+                loaded.cache_needs,
+                loaded.placement.context_length,
+                options.concurrency(),
+            ),
+            requests: Vec::new(),
+            embeddings: Vec::new(),
+            in_flight: VecDeque::new(),
+            started_at: 0.0,
+            batch_sizer: BatchSizer::new(loaded.placement.gpu_layers > 0),
+            compiler: None,
+            speculator: options.draft.map(|_| Speculator::default()),
+            kv_transfers: VecDeque::new(),
+            latencies: Default::default(),
+            is_device_lost: false,
+            loaded,
+        }
+    }
+
+    /// Takes a model that was loaded with [`LoadOptions::for_draft`].
+    pub fn use_draft(&mut self, draft: LoadedModel) -> Result<()> {
+        let speculator =
+            self.speculator.as_mut().ok_or_else(|| error!(Internal, "the options named no draft"))?;
+        speculator.draft_model = Some(DraftModel::new(draft, &self.loaded.tokenizer)?);
+        Ok(())
+    }
+
+    /// The `Stats` of the npm package, but for the host's memory.
+    pub fn stats(&self) -> Value {
+        let used = self.scheduler.in_use();
+        let size = self.loaded.placement.cache;
+        json!({
+            "cacheBytes": self.loaded.backend.cache_bytes(),
+            "cachePages": { "used": used.pages, "total": size.pages },
+            "evictedPages": self.scheduler.evicted_pages(),
+            "running": self.scheduler.running(),
+            "waiting": self.scheduler.waiting(),
+            "firstTokenMs": self.latencies[0].to_json(),
+            "betweenTokensMs": self.latencies[1].to_json(),
+        })
+    }
+
+    pub fn tokenize(&self, text: &str, options: TokenizeOptions) -> Vec<Token> {
+        let tokenizer = &self.loaded.tokenizer;
+        tokenizer
+            .bos
+            .filter(|_| options.bos)
+            .into_iter()
+            .chain(tokenizer.encode(text, options.special))
+            .collect()
+    }
+
+    /// Drops a request. It gets no more events.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.scheduler.remove(id);
+        self.speculator.iter_mut().for_each(|speculator| speculator.forget(id));
+        self.requests.retain(|request| request.id != id);
+        self.embeddings.retain(|&other| other != id);
+        self.in_flight.iter_mut().for_each(|batch| batch.chunks.retain(|(chunk, _)| chunk.id != id));
+        if self.in_flight.iter().all(|batch| batch.chunks.is_empty()) {
+            self.in_flight.clear();
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.embeddings.is_empty() && self.kv_transfers.is_empty()
+    }
+
+    /// Does a short piece of work. Call it until the model is idle.
+    pub fn step(&mut self) -> Vec<Event> {
+        if self.is_idle() || self.is_device_lost {
+            return Vec::new();
+        }
+        if self.in_flight.is_empty()
+            && let Some(mut transfer) = self.kv_transfers.pop_front()
+        {
+            let Poll::Ready(outcome) = transfer.poll(&mut self.scheduler, &mut self.loaded, &self.waker)
+            else {
+                self.kv_transfers.push_front(transfer);
+                return Vec::new();
+            };
+            // If the device was lost meanwhile, the next batch detects it.
+            self.waker.wake_by_ref();
+            return vec![Event::KvTransferDone(transfer.id, transfer.end(&mut self.scheduler, outcome))];
+        }
+        let outcome = match self.launch() {
+            Poll::Ready(Ok(())) => self.loaded.backend.poll(&self.waker),
+            other => other,
+        };
+        let Poll::Ready(result) = outcome else { return Vec::new() };
+        self.waker.wake_by_ref();
+        match result {
+            Ok(()) => self.in_flight.pop_front().map_or(Vec::new(), |batch| self.complete(&batch)),
+            Err(error) if error.code == ErrorCode::DeviceLost => {
+                self.in_flight.clear();
+                self.scheduler.reset_cache();
+                // Frees the old back end's memory for its replacement.
+                self.loaded.backend = Box::new(NullBackend);
+                self.is_device_lost = true;
+                vec![Event::DeviceLost(error)]
+            }
+            Err(error) => {
+                let first = self.in_flight.front().into_iter().flat_map(|batch| &batch.chunks);
+                self.fail(first.map(|(chunk, _)| chunk.id).collect(), &error)
+            }
+        }
+    }
+
+    /// Carries on after a lost device, with the same model loaded again at the same context length.
+    pub fn resume(&mut self, loaded: LoadedModel) -> Result<()> {
+        let identity = |loaded: &LoadedModel| (loaded.fingerprints.clone(), loaded.placement.context_length);
+        ensure!(identity(&loaded) == identity(&self.loaded), DeviceLost, "the model's file has changed");
+        self.batch_sizer = BatchSizer::new(loaded.placement.gpu_layers > 0);
+        self.loaded = loaded;
+        self.is_device_lost = false;
+        Ok(())
+    }
+
+    /// Fails every request. After a lost device, the next one gives [`Event::DeviceLost`] again.
+    pub fn abandon(&mut self, error: &Error) -> Vec<Event> {
+        self.is_device_lost = false;
+        let ids = self.requests.iter().map(|request| request.id).chain(self.embeddings.iter().copied());
+        self.fail(ids.collect(), error)
+    }
+
+    /// Runs one request to its end, for callers that may block and have no other request.
+    pub fn generate(
+        &mut self,
+        id: RequestId,
+        request: Request,
+        mut on_token: impl FnMut(&str) -> Result<()>,
+    ) -> Result<Reply> {
+        self.generate_with(id, request, |event| {
+            if let Event::Token(_, text) = event { on_token(text) } else { Ok(()) }
+        })
+    }
+
+    /// Like [`generate`](Self::generate), but reports reasoning and tool calls too.
+    pub fn generate_with(
+        &mut self,
+        id: RequestId,
+        request: Request,
+        mut on_event: impl FnMut(&Event) -> Result<()>,
+    ) -> Result<Reply> {
+        self.start(id, request)?;
+        while !self.is_idle() {
+            for event in self.step() {
+                match event {
+                    Event::Done(_, result) => return result,
+                    Event::DeviceLost(error) => {
+                        self.abandon(&error);
+                        return Err(error);
+                    }
+                    other => on_event(&other).inspect_err(|_| self.cancel(id))?,
+                }
+            }
+        }
+        Err(error!(Internal, "the request was lost"))
+    }
+
+    fn fail(&mut self, ids: Vec<RequestId>, error: &Error) -> Vec<Event> {
+        ids.iter().for_each(|&id| self.cancel(id));
+        self.in_flight.clear();
+        ids.into_iter().map(|id| Event::Done(id, Err(error.clone()))).collect()
+    }
+}

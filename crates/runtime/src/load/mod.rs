@@ -1,0 +1,10 @@
+//! Finding a model's files, deciding where its layers run, and streaming its weights into a back end.
+
+pub mod header_validator;
+pub mod hub;
+mod hybrid;
+pub mod loaded_model;
+pub mod loader;
+pub mod memory;
+pub mod placement;
+pub mod urls;

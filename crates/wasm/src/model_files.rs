@@ -1,0 +1,159 @@
+//! What the worker needs to find, download and verify a model's files.
+
+use minnow_engine::{
+    arch, error,
+    gguf::{Header, HeaderReader, merge_shards},
+    plan::Plan,
+    tokenizer::Tokenizer,
+};
+use minnow_runtime::{
+    ChatTemplate, Conversation, LoadOptions, MemoryPlan,
+    hub::{DEFAULT_ENDPOINT, HubFile, HubName},
+    urls,
+};
+use serde_json::{Value, json};
+use sha2::{Digest as _, Sha256};
+use wasm_bindgen::prelude::*;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Thrown, engine::Options};
+
+fn hub_name(name: &str) -> Result<HubName, Thrown> {
+    Ok(HubName::parse(name)?.ok_or_else(|| error!(InvalidArgument, "\"{name}\" does not start with hf:"))?)
+}
+
+#[wasm_bindgen(js_name = hubListingUrl)]
+pub fn hub_listing_url(name: &str, endpoint: Option<String>) -> Result<String, Thrown> {
+    Ok(hub_name(name)?.listing_url(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT)))
+}
+
+/// JSON with the `url`, the `size` and any `sha256` of each shard.
+#[wasm_bindgen(js_name = hubShards)]
+pub fn hub_shards(name: &str, endpoint: Option<String>, listing: &str) -> Result<String, Thrown> {
+    let name = hub_name(name)?;
+    let listing = name.listing(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT), listing)?;
+    let describe = |file: &HubFile| json!({ "url": file.url, "size": file.size, "sha256": file.sha256 });
+    Ok(listing.choose(&name.choice)?.into_iter().map(describe).collect::<Value>().to_string())
+}
+
+#[wasm_bindgen(js_name = shardUrls)]
+pub fn shard_urls(url: &str) -> Vec<String> {
+    urls::shard_urls(url)
+}
+
+#[wasm_bindgen(js_name = withoutSignature)]
+pub fn without_signature(url: &str) -> String {
+    urls::without_signature(url)
+}
+
+#[wasm_bindgen]
+pub fn checksum(block: &[u8]) -> u32 {
+    xxh3_64(block) as u32
+}
+
+/// Reads the header of each shard in turn.
+#[wasm_bindgen]
+pub struct Headers {
+    done: Vec<Header>,
+    reader: HeaderReader,
+}
+
+#[wasm_bindgen]
+impl Headers {
+    #[wasm_bindgen(constructor)]
+    pub fn new() -> Self {
+        Self { done: Vec::new(), reader: HeaderReader::new(0) }
+    }
+
+    pub fn begin(&mut self, size: f64) {
+        self.reader = HeaderReader::new(size as u64);
+    }
+
+    /// The offset and the length of the bytes to feed.
+    pub fn wanted(&self) -> Vec<f64> {
+        let range = self.reader.wanted();
+        vec![range.start as f64, (range.end - range.start) as f64]
+    }
+
+    /// Returns whether the shard's header is whole.
+    pub fn feed(&mut self, bytes: &[u8]) -> Result<bool, Thrown> {
+        Ok(self.reader.feed(bytes)?.map(|header| self.done.push(header)).is_some())
+    }
+
+    /// Why the file's own template cannot render a user's message, if it cannot.
+    #[wasm_bindgen(js_name = templateProblem)]
+    pub fn template_problem(self) -> Result<Option<String>, Thrown> {
+        let metadata = merge_shards(self.done)?.metadata;
+        let Some(source) = metadata.string("tokenizer.chat_template")? else {
+            return Ok(Some("it has no chat template".into()));
+        };
+        let messages = [json!({ "role": "user", "content": "Hi" })];
+        let conversation = Conversation { messages: &messages, ..Conversation::default() };
+        let rendered =
+            ChatTemplate::new(source).and_then(|template| template.render(&conversation, ["", ""]));
+        Ok(rendered.err().map(|error| error.message))
+    }
+
+    /// JSON with what the model needs, and the `problem` if `memoryLimit` has no room for it.
+    pub fn describe(self, options: &Options) -> Result<String, Thrown> {
+        let end = |header: &Header| header.tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max();
+        let file_bytes: u64 = self.done.iter().filter_map(end).sum();
+        let header = merge_shards(self.done)?;
+        let mut spec = arch::describe(&header)?;
+        Tokenizer::new(&header.metadata)?;
+        spec.cache_type = options.0.cache_type;
+        let plan = Plan::new(&spec);
+        let unlimited = LoadOptions { memory_limit: None, ..options.0.clone() };
+        let (memory, problem) = match MemoryPlan::new(&plan, spec.context_length, &options.0) {
+            Ok(memory) => (memory, None),
+            Err(error) => (MemoryPlan::new(&plan, spec.context_length, &unlimited)?, Some(error.message)),
+        };
+        let facts = json!({
+            "architecture": spec.architecture,
+            "fileBytes": file_bytes,
+            "memoryBytes": memory.bytes,
+            "contextLength": memory.context_length,
+            "problem": problem,
+        });
+        Ok(facts.to_string())
+    }
+}
+
+/// Validates a file's GGUF header while it downloads.
+#[wasm_bindgen]
+#[derive(Default)]
+pub struct Screen(minnow_runtime::HeaderValidator);
+
+#[wasm_bindgen]
+impl Screen {
+    #[wasm_bindgen(constructor)]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Returns whether it needs more of the file.
+    pub fn feed(&mut self, bytes: &[u8]) -> Result<bool, Thrown> {
+        Ok(self.0.feed(bytes)?)
+    }
+}
+
+/// Incremental SHA-256, which WebCrypto does not offer.
+#[wasm_bindgen]
+#[derive(Default)]
+pub struct Digest(Sha256);
+
+#[wasm_bindgen]
+impl Digest {
+    #[wasm_bindgen(constructor)]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    pub fn finish(self) -> String {
+        self.0.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}

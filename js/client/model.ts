@@ -1,0 +1,58 @@
+// Builds the public `Model` object on an RPC client.
+
+import { invalidArgument, toJson } from "../rpc/arguments.js";
+import type { RpcClient } from "../rpc/client.js";
+import { ASYNC_DISPOSE } from "./dispose.js";
+import { embed } from "./embed.js";
+import { openAiMethods } from "./openai.js";
+import { generate } from "./requests.js";
+import { resolveSchemas } from "./schemas.js";
+import { openSession } from "./session.js";
+import { createStream } from "./stream.js";
+import type { Model, ModelInfo } from "./types.js";
+
+const rpcClients = new WeakMap<Model, RpcClient>();
+
+/** Returns `undefined` for a `Model` that the package did not create. */
+export function rpcClientOf(model: Model): RpcClient | undefined {
+  return rpcClients.get(model);
+}
+
+/** The methods do not use `this`, so they work through a framework's reactive proxy, or when destructured. */
+export function createModel(rpc: RpcClient, firstInfo: ModelInfo): Model {
+  let info = Object.freeze(firstInfo);
+  rpc.onInfo = (next) => {
+    info = Object.freeze(next);
+  };
+  let disposed: Promise<void> | undefined;
+  const dispose = () => {
+    disposed ??= rpc.dispose();
+    return disposed;
+  };
+
+  const model: Model = {
+    ...openAiMethods(rpc),
+    get info() {
+      return info;
+    },
+    generate: (input, options) => generate(rpc, input, options),
+    stream: (input, options) => createStream((stream) => generate(rpc, input, options, stream)),
+    session: (options) => openSession({ rpc, contextLength: info.contextLength }, options),
+    embed: (texts, options) => embed(rpc, texts, options),
+    async tokenize(text, options) {
+      if (typeof text !== "string") throw invalidArgument("the text must be a string");
+      return rpc.call("tokenize", { text, options: toJson(options) });
+    },
+    detokenize: async (tokens) => rpc.call("detokenize", toJson(tokens)),
+    countTokens: async (input, options) =>
+      rpc.call("countTokens", {
+        input: toJson(input),
+        options: toJson(options && resolveSchemas(options)[0]),
+      }),
+    stats: () => rpc.call("stats", null),
+    dispose,
+    [ASYNC_DISPOSE]: dispose,
+  };
+  rpcClients.set(model, rpc);
+  return model;
+}

@@ -1,0 +1,24 @@
+// Splits a chat history the way the runtime does when it trims one to fit the context.
+//
+// The runtime decides what to drop, and reports it as `droppedMessages`. These helpers only apply that count.
+
+import type { Message } from "../client/types.js";
+
+export interface SplitMessages {
+  /** The leading system and developer messages, which are never dropped. */
+  system: readonly Message[];
+  /** All the other messages, oldest first. */
+  turns: readonly Message[];
+}
+
+/** Tolerates malformed messages, which the runtime rejects later. */
+export function splitMessages(messages: readonly Message[]): SplitMessages {
+  const first = messages.findIndex((message) => message?.role !== "system" && message?.role !== "developer");
+  const count = first < 0 ? messages.length : first;
+  return { system: messages.slice(0, count), turns: messages.slice(count) };
+}
+
+/** The messages that remain in the prompt once the oldest `dropped` turns are left out. */
+export function dropOldest({ system, turns }: SplitMessages, dropped = 0): Message[] {
+  return [...system, ...turns.slice(dropped)];
+}

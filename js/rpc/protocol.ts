@@ -1,0 +1,119 @@
+// The RPC protocol between the page and its workers. Options travel as JSON, which the runtime validates.
+
+import type { Inspection, ModelInfo, Progress, Reply, Stats, ToolCallPiece } from "../client/types.js";
+import type { ErrorCode } from "./errors.js";
+
+/** The size of wasm32's address space. */
+export const WASM_BYTES = 2 ** 32;
+
+/** A file that a signed manifest names. */
+export interface PinnedFile {
+  url: string;
+  sha256: string;
+  bytes: number;
+}
+
+export interface ReleaseLabel {
+  name: string;
+  version: string;
+  /** Set if this version is a fallback for a newer one, to the reason. */
+  olderVersionReason: string | undefined;
+}
+
+export type SourceFiles =
+  | { kind: "pinned"; pinned: PinnedFile[]; release: ReleaseLabel | undefined }
+  | { kind: "hub"; name: string }
+  | { kind: "url"; url: string }
+  | { kind: "urls"; urls: string[] }
+  | { kind: "blobs"; blobs: Blob[] };
+
+/** Where a model, a draft model or a LoRA adapter comes from, and how to fetch and store it. */
+export interface SourceConfig {
+  files: SourceFiles;
+  headers: [string, string][];
+  cache: boolean;
+  cacheKey: string | undefined;
+  refresh: boolean;
+}
+
+export interface LoadRequest {
+  model: SourceConfig;
+  draft: SourceConfig | undefined;
+  /** In the order of their names in `options`. */
+  adapters: SourceConfig[];
+  options: string;
+  simd: ModelInfo["simd"];
+  /** Whether to use a build with shared memory. */
+  shared: boolean;
+  /** Why `shared` is false, if the page does support shared memory. */
+  unsharedReason?: string;
+  defaultThreads: number;
+}
+
+/** The names of a small JSON file and of its backup, which is read if the first does not parse. */
+export type RecordFiles = readonly [main: string, copy: string];
+
+/** Each method's argument and result. */
+export interface RpcMethods {
+  load: [LoadRequest, ModelInfo];
+  inspect: [LoadRequest, Inspection];
+  /** Returns the model's id in the store. */
+  prefetch: [LoadRequest, string];
+  fetchText: [{ url: string; headers: SourceConfig["headers"] }, string];
+  writeRecord: [{ folder: string[]; names: RecordFiles; text: string }, null];
+  /** Returns the `info` of a model that is already loaded, for an extension's clients. */
+  attach: [null, ModelInfo];
+  /** With an `endpoint`, `input` is a body in OpenAI's shape. */
+  generate: [{ input: string; options: string; streams: boolean; endpoint?: "chat" | "text" }, Reply];
+  embed: [{ text: string; options: string }, number[]];
+  /** Extracts the texts from the body of an OpenAI embeddings request. */
+  textsToEmbed: [string, string[]];
+  /** Builds the response to that body. `joined` is the vectors, concatenated. */
+  embeddingsReply: [{ body: string; joined: number[] }, object];
+  tokenize: [{ text: string; options: string }, number[]];
+  detokenize: [string, string];
+  countTokens: [{ input: string; options: string }, number];
+  /**
+   * In this method and the next two, the id is a saved session's folder name. This one replaces the history
+   * log from byte `at` on.
+   */
+  appendHistory: [{ id: string; at: number; text: string }, null];
+  restoreCache: [string, null];
+  saveCache: [{ id: string; input: string; options: string }, null];
+  stats: [null, Stats];
+  dispose: [null, null];
+}
+
+export type RpcRequest = {
+  [M in keyof RpcMethods]: { type: M; id: number; argument: RpcMethods[M][0] };
+}[keyof RpcMethods];
+
+export interface SharedModule {
+  module: WebAssembly.Module;
+  memory: WebAssembly.Memory;
+}
+
+export type RpcCancel = { type: "cancel"; id: number };
+
+export type ToWorker =
+  | RpcRequest
+  | RpcCancel
+  | { type: "helpers-started"; count: number }
+  | { type: "help"; shared: SharedModule };
+
+export type RpcResponse =
+  | { type: "result"; id: number; value: unknown }
+  | { type: "openai"; id: number; value: unknown }
+  | { type: "error"; id: number; code: ErrorCode; message: string }
+  | { type: "text" | "reasoning"; id: number; text: string }
+  | { type: "tool-call"; id: number; piece: ToolCallPiece }
+  | { type: "progress"; id: number; progress: Progress }
+  | { type: "info"; info: ModelInfo };
+
+export type FromWorker =
+  | RpcResponse
+  | { type: "start-helpers"; count: number; shared: SharedModule }
+  | { type: "device-lost" }
+  | { type: "helping" }
+  | { type: "small-memory" }
+  | { type: "crashed"; message: string; isOutOfMemory: boolean };

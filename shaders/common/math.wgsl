@@ -1,0 +1,40 @@
+// f16 conversions and horizontal sums, which every shader includes.
+
+// Marks an optional offset, state or window as missing.
+const NONE = 0xffffffffu;
+
+// Converts the low 16 bits. Unlike `unpack2x16float`, this never flushes a subnormal, which a block's scale often
+// is.
+fn unpack_f16(bits: u32) -> f32 {
+    let magnitude = bits & 0x7fff;
+    let normal = bitcast<f32>((magnitude << 13) + (112u << 23));
+    let absolute = select(normal, f32(magnitude) * 0x1p-24f, magnitude < 0x400);
+    return select(absolute, -absolute, (bits & 0x8000) != 0);
+}
+
+// Saturates, and rounds to nearest even. `pack2x16float` alone may truncate.
+fn pack_2xf16(values: vec2f) -> u32 {
+    let clamped = clamp(values, vec2f(-65504.0), vec2f(65504.0));
+    let bits = bitcast<vec2u>(clamped);
+    let normal = bitcast<vec2f>((bits + 0xfff + ((bits >> vec2u(13)) & vec2u(1))) & vec2u(0xffffe000));
+    let subnormal = round(clamped * 0x1p24f) * 0x1p-24f;
+    return pack2x16float(select(normal, subnormal, abs(clamped) < vec2f(0x1p-14f)));
+}
+
+fn unpack_4xf16(words: vec2u) -> vec4f {
+    return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
+fn sum4(x: vec4f) -> f32 {
+    return (x.x + x.y) + (x.z + x.w);
+}
+
+fn sum32(low: mat4x4f, high: mat4x4f) -> f32 {
+    let both = low + high;
+    return sum4((both[0] + both[1]) + (both[2] + both[3]));
+}
+
+// Moves the next column to the front. Dynamic indexing would spill the matrix out of registers.
+fn rotate_columns(columns: mat4x4f) -> mat4x4f {
+    return mat4x4f(columns[1], columns[2], columns[3], columns[0]);
+}

@@ -1,0 +1,77 @@
+//! The WGSL files, as string constants.
+//!
+//! They end up in the wasm module that a page fetches, so their comment lines, blank lines and indentation are
+//! stripped at compile time.
+
+macro_rules! files {
+    ($($name:ident = $file:literal,)+) => {$(
+        pub const $name: &str = {
+            const SOURCE: &[u8] = include_bytes!(concat!("../", $file, ".wgsl"));
+            const STRIPPED: ([u8; SOURCE.len()], usize) = strip(SOURCE);
+            // A copy of the exact length, so that the unused end of the array is not embedded.
+            const BYTES: [u8; STRIPPED.1] = *STRIPPED.0.first_chunk().unwrap();
+            match str::from_utf8(&BYTES) {
+                Ok(text) => text,
+                Err(_) => panic!("a WGSL file is not UTF-8"),
+            }
+        };
+    )+};
+}
+
+files! {
+    FLASH_ATTENTION = "attention/flash_attention",
+    KV_CACHE = "attention/kv_cache",
+    KV_CACHE_F16 = "attention/kv_cache_f16",
+    KV_CACHE_QUANT = "attention/kv_cache_quant",
+    MERGE_SPLITS = "attention/merge_splits",
+    ROPE_KV_WRITE = "attention/rope_kv_write",
+    ACTIVATION = "common/activation",
+    BATCH = "common/batch",
+    ELEMENTWISE = "common/elementwise",
+    EMBED = "common/embed",
+    GATHER_ROWS = "common/gather_rows",
+    MATH = "common/math",
+    NO_SUBGROUPS = "common/no_subgroups",
+    NORM = "common/norm",
+    REDUCE = "common/reduce",
+    SUBGROUPS = "common/subgroups",
+    VECTORS = "common/vectors",
+    DEQUANTIZE = "formats/dequantize",
+    FLOAT = "formats/float",
+    QUANT = "formats/quant",
+    FUSED_IO = "matmul/fused_io",
+    LORA_ADD = "matmul/lora_add",
+    MATMUL = "matmul/matmul",
+    MATVEC = "matmul/matvec",
+    MOE_COMBINE = "matmul/moe_combine",
+    MOE_ROUTER = "matmul/moe_router",
+    TILE_FLOAT = "matmul/tile_float",
+    TILE_INT8 = "matmul/tile_int8",
+    CAUSAL_CONV1D = "recurrent/causal_conv1d",
+    GATED_DELTA_NET = "recurrent/gated_delta_net",
+    SEQUENCES = "recurrent/sequences",
+    ARGMAX = "sampling/argmax",
+    SAMPLE = "sampling/sample",
+    TOP_K = "sampling/top_k",
+}
+
+/// Copies `source` without its comment lines, blank lines and indentation. Returns the copy and its length.
+const fn strip<const N: usize>(mut source: &[u8]) -> ([u8; N], usize) {
+    let mut out = [0; N];
+    let mut length = 0;
+    while !source.is_empty() {
+        source = source.trim_ascii_start();
+        let is_comment = matches!(source, [b'/', b'/', ..]);
+        while let [byte, rest @ ..] = source {
+            source = rest;
+            if !is_comment {
+                out[length] = *byte;
+                length += 1;
+            }
+            if *byte == b'\n' {
+                break;
+            }
+        }
+    }
+    (out, length)
+}
