@@ -25,11 +25,9 @@ pub fn read<'a>(remaining: &mut RemainingTensors<'a>, module: &str) -> Result<Te
     let rows = size(&settings["shape"][0])?;
     let columns = size(&settings["shape"][1])?;
     let block = size(&settings["blocksize"])?;
-    let [codes, levels, absmax] =
-        ["weight", "weight.quant_map", "weight.absmax"].map(|suffix| remaining.take(module, suffix));
-    let codes = codes?;
-    let levels = levels?;
-    let absmax = absmax?;
+    let codes = remaining.take(module, "weight")?;
+    let levels = remaining.take(module, "weight.quant_map")?;
+    let absmax = remaining.take(module, "weight.absmax")?;
     codes.require(codes.raw.bytes.len() == (rows * columns).div_ceil(2))?;
 
     // With double quantization, the absmax values are themselves quantized in blocks.

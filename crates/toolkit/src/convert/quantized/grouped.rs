@@ -64,11 +64,9 @@ pub fn gptq<'a>(
     module: &str,
     zeros_minus_one: bool,
 ) -> Result<Tensor<'a>> {
-    let [weights, zeros, scales] =
-        ["qweight", "qzeros", "scales"].map(|suffix| remaining.take(module, suffix));
-    let weights = weights?;
-    let zeros = zeros?;
-    let scales = scales?;
+    let weights = remaining.take(module, "qweight")?;
+    let zeros = remaining.take(module, "qzeros")?;
+    let scales = remaining.take(module, "scales")?;
     let [groups, rows] = scales.dims()?;
     let [zero_rows, row_words] = zeros.dims()?;
     let [column_words, weight_rows] = weights.dims()?;
@@ -100,11 +98,9 @@ pub fn gptq<'a>(
 
 /// qweight: `[columns, rows / 8]`; qzeros: `[groups, rows / 8]`; scales: `[groups, rows]`.
 pub fn awq<'a>(remaining: &mut RemainingTensors<'a>, module: &str) -> Result<Tensor<'a>> {
-    let [weights, zeros, scales] =
-        ["qweight", "qzeros", "scales"].map(|suffix| remaining.take(module, suffix));
-    let weights = weights?;
-    let zeros = zeros?;
-    let scales = scales?;
+    let weights = remaining.take(module, "qweight")?;
+    let zeros = remaining.take(module, "qzeros")?;
+    let scales = remaining.take(module, "scales")?;
     let [groups, rows] = scales.dims()?;
     let [columns, row_words] = weights.dims()?;
     weights.require(row_words * 8 == rows)?;
@@ -127,11 +123,9 @@ pub fn awq<'a>(remaining: &mut RemainingTensors<'a>, module: &str) -> Result<Ten
 /// weight_packed: `[rows, columns × bits / 32]`; weight_scale: `[rows, groups]`; weight_zero_point, if it is
 /// asymmetric: `[rows × bits / 32, groups]`.
 pub fn compressed<'a>(remaining: &mut RemainingTensors<'a>, module: &str) -> Result<Tensor<'a>> {
-    let [weights, scales, shape] =
-        ["weight_packed", "weight_scale", "weight_shape"].map(|suffix| remaining.take(module, suffix));
-    let weights = weights?;
-    let scales = scales?;
-    let shape = shape?;
+    let weights = remaining.take(module, "weight_packed")?;
+    let scales = remaining.take(module, "weight_scale")?;
+    let shape = remaining.take(module, "weight_shape")?;
     let size = if shape.raw.dtype == Dtype::I64 { 8 } else { 4 };
     shape.require(matches!(shape.raw.dtype, Dtype::I64 | Dtype::I32) && shape.raw.bytes.len() == 2 * size)?;
     let columns = u32::from_le_bytes(shape.raw.bytes[size..].as_chunks().0[0]) as usize;
