@@ -1,0 +1,77 @@
+//! The flags of `minnow run`.
+
+use std::{fmt::Display, path::PathBuf};
+
+use clap::Args;
+use minnow_engine::generation::SamplerConfig;
+
+use super::{LoadArgs, ModelName, finite};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Run {
+    #[command(flatten)]
+    pub model: ModelName,
+    /// Without it: a chat at a terminal, or else standard input
+    pub prompt: Option<String>,
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long, conflicts_with = "chat_template")]
+    pub raw: bool,
+    /// The system message
+    #[arg(long, conflicts_with = "raw")]
+    pub system: Option<String>,
+    #[arg(long, value_name = "T", value_parser = finite, help = sampling_help("0 is greedy", SamplerConfig::default().temperature))]
+    pub temperature: Option<f64>,
+    #[arg(long, value_name = "K", help = sampling_help("Top-k sampling", SamplerConfig::default().top_k))]
+    pub top_k: Option<u32>,
+    #[arg(long, value_name = "P", value_parser = finite, help = sampling_help("Nucleus sampling", SamplerConfig::default().top_p))]
+    pub top_p: Option<f64>,
+    #[arg(long, value_name = "P", value_parser = finite)]
+    pub min_p: Option<f64>,
+    #[arg(long, value_name = "R", value_parser = finite)]
+    pub repeat_penalty: Option<f64>,
+    #[arg(long)]
+    pub seed: Option<i64>,
+    /// End the reply before this text. May be repeated
+    #[arg(long, value_name = "TEXT")]
+    pub stop: Vec<String>,
+    /// [default: the rest of the context]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<u32>,
+    /// With --json, report each token's log-probability and N alternatives
+    #[arg(long, value_name = "N")]
+    pub logprobs: Option<u32>,
+    /// A JSON Schema that the answer must fit
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["regex", "grammar"])]
+    pub schema: Option<PathBuf>,
+    /// A regular expression that the whole answer must match
+    #[arg(long, conflicts_with = "grammar", allow_hyphen_values = true)]
+    pub regex: Option<String>,
+    /// A grammar, in Lark's syntax, that the answer must fit
+    #[arg(long, value_name = "FILE")]
+    pub grammar: Option<PathBuf>,
+    /// A JSON list of tools that the model may call
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub tools: Option<PathBuf>,
+    /// auto, none, required, or a tool's name [default: auto]
+    #[arg(long, value_name = "CHOICE", requires = "tools")]
+    pub tool_choice: Option<String>,
+    /// Whether a model that can reason does [default: its template's]
+    #[arg(long, value_name = "BOOL", conflicts_with = "raw")]
+    pub thinking: Option<bool>,
+    /// A LoRA adapter in GGUF
+    #[arg(long, value_name = "FILE")]
+    pub adapter: Option<String>,
+    /// Continue the conversation in this file, and keep its KV cache in FILE.cache
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub session: Option<PathBuf>,
+    /// What a conversation does when the context is full
+    #[arg(long, value_parser = ["drop-oldest", "error"], default_value = "drop-oldest")]
+    pub overflow: String,
+    #[command(flatten)]
+    pub load: LoadArgs,
+}
+
+fn sampling_help(meaning: &str, default: impl Display) -> String {
+    format!("{meaning} [default: the model's, or {default}]")
+}
