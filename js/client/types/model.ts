@@ -1,0 +1,66 @@
+// A loaded model, and the types of its methods other than generation.
+
+/// <reference lib="esnext.disposable" preserve="true" />
+
+import type { OpenAiMethods } from "../openai-types.js";
+import type { GenerateOptions, Input, Reply, ReplyStream } from "./generate.js";
+import type { ModelInfo } from "./load.js";
+import type { OpeningSession, SessionOptions } from "./session.js";
+
+export interface TokenizeOptions {
+  /** Whether text such as `<|im_end|>` is read as a control token. */
+  special?: boolean;
+  /** Whether to add the beginning-of-sequence token. */
+  bos?: boolean;
+}
+
+export interface EmbedOptions {
+  /**
+   * Whether to truncate a text that is longer than the context. By default it fails with `context-overflow`.
+   */
+  truncate?: boolean;
+  signal?: AbortSignal;
+}
+
+export interface Stats {
+  /** The size of the engine's wasm memory, which never shrinks. It does not include GPU memory. */
+  memoryBytes: number;
+  /** The size of the KV cache. */
+  cacheBytes: number;
+  /** KV cache pages, of 16 tokens each. Pages that only the prefix cache holds do not count as `used`. */
+  cachePages: { used: number; total: number };
+  /** How many pages have been evicted from the prefix cache since the load. */
+  evictedPages: number;
+  /** How many requests are running. */
+  running: number;
+  /** How many requests are queued. */
+  waiting: number;
+  /** Time to first token, over the last 1,024 requests. */
+  firstTokenMs: Percentiles;
+  /** Inter-token latency, over the last 1,024 tokens. */
+  betweenTokensMs: Percentiles;
+}
+
+export interface Percentiles {
+  p50: number;
+  p95: number;
+  p99: number;
+}
+
+/** A loaded model. Concurrent requests are batched together. */
+export interface Model extends AsyncDisposable, OpenAiMethods {
+  /** How the model is running. It can change if the GPU device is lost. */
+  readonly info: Readonly<ModelInfo>;
+  generate(input: Input, options?: GenerateOptions): Promise<Reply>;
+  stream(input: Input, options?: GenerateOptions): ReplyStream;
+  session(options?: SessionOptions): OpeningSession;
+  /** For embedding models: returns an L2-normalised vector for each text, in order. */
+  embed(texts: string | readonly string[], options?: EmbedOptions): Promise<Float32Array[]>;
+  tokenize(text: string, options?: TokenizeOptions): Promise<number[]>;
+  detokenize(tokens: ArrayLike<number>): Promise<string>;
+  /** The prompt tokens that `generate` would use for this input. */
+  countTokens(input: Input, options?: Pick<GenerateOptions, "tools" | "thinking">): Promise<number>;
+  stats(): Promise<Stats>;
+  /** Frees the workers and their memory. Requests in progress reject with `disposed`. */
+  dispose(): Promise<void>;
+}
