@@ -1,14 +1,16 @@
 //! The wasm-bindgen bindings that the npm package's worker calls. Structured values cross as JSON.
 //!
-//! `engine` loads and runs a model, and `model_files` helps to download and check one. `gpu`, `grammars` and
-//! `storage` implement the runtime's traits over JavaScript objects.
+//! `loader` loads a model, `engine` and `openai` run it, and `model_files` helps to download and check one. `gpu`,
+//! `grammars` and `storage` implement the runtime's traits over JavaScript objects.
 
 #[cfg(target_arch = "wasm32")]
 mod allocator;
 mod engine;
 mod gpu;
 mod grammars;
+mod loader;
 mod model_files;
+mod openai;
 mod storage;
 mod threads;
 

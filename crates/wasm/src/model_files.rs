@@ -16,7 +16,7 @@ use sha2::{Digest as _, Sha256};
 use wasm_bindgen::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Thrown, engine::Options};
+use crate::{Thrown, loader::Options};
 
 fn hub_name(name: &str) -> Result<HubName, Thrown> {
     Ok(HubName::parse(name)?.ok_or_else(|| error!(InvalidArgument, "\"{name}\" does not start with hf:"))?)

@@ -1,0 +1,134 @@
+//! The bindings for loading a model: its options, and the loader that the worker feeds.
+
+use std::{sync::Arc, task::Poll};
+
+use minnow_cpu::{Cpu, Isa};
+use minnow_engine::{error, try_filled};
+use minnow_runtime::{BackendChoice, Devices, LoadOptions, parse_json};
+use wasm_bindgen::prelude::*;
+
+use crate::{
+    Thrown,
+    engine::{Engine, WakeFlag},
+    gpu, threads,
+};
+
+#[wasm_bindgen]
+pub struct Options(pub(crate) LoadOptions);
+
+#[wasm_bindgen]
+impl Options {
+    #[wasm_bindgen(constructor)]
+    pub fn new(json: &str) -> Result<Self, Thrown> {
+        Ok(Self(LoadOptions::from_json(&parse_json(json)?)?))
+    }
+
+    #[wasm_bindgen(getter)]
+    pub fn threads(&self) -> Option<usize> {
+        self.0.threads
+    }
+
+    #[wasm_bindgen(getter)]
+    pub fn sha256(&self) -> Vec<String> {
+        self.0.sha256.clone()
+    }
+
+    #[wasm_bindgen(getter, js_name = hasTemplate)]
+    pub fn has_template(&self) -> bool {
+        self.0.chat_template.is_some()
+    }
+
+    #[wasm_bindgen(getter, js_name = wantsGpu)]
+    pub fn wants_gpu(&self) -> bool {
+        self.0.wants_gpu()
+    }
+
+    #[wasm_bindgen(getter, js_name = needsGpu)]
+    pub fn needs_gpu(&self) -> bool {
+        self.0.backend == BackendChoice::Gpu
+    }
+
+    #[wasm_bindgen(js_name = forDraft)]
+    pub fn for_draft(&self, engine: &Engine) -> Self {
+        Self(self.0.for_draft(engine.model.loaded.placement.context_length))
+    }
+
+    /// Pins the context length, for loading the engine's model again after a lost device.
+    #[wasm_bindgen(js_name = keepContext)]
+    pub fn keep_context(&mut self, engine: &Engine) {
+        self.0.context_length = Some(engine.model.loaded.placement.context_length);
+    }
+}
+
+/// The worker reads the range that `wanted` describes straight from the file into `window`, and calls `feed`.
+#[wasm_bindgen]
+pub struct Loader {
+    loader: minnow_runtime::Loader,
+    options: LoadOptions,
+    window: Vec<u8>,
+}
+
+#[wasm_bindgen]
+impl Loader {
+    /// Without a `device`, `no_device` says why.
+    #[wasm_bindgen(constructor)]
+    pub fn new(
+        sizes: &[f64],
+        options: &Options,
+        threads: usize,
+        device: Option<gpu::Device>,
+        no_device: &str,
+    ) -> Result<Self, Thrown> {
+        let devices = Devices {
+            cpu: Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?))),
+            gpu: device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}")),
+        };
+        let sizes = sizes.iter().map(|&size| size as u64).collect();
+        let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices)?;
+        Ok(Self { loader, options: options.0.clone(), window: Vec::new() })
+    }
+
+    /// Whether it is ready for `wanted`. If not, it is waiting for the GPU.
+    pub fn poll(&mut self) -> Result<bool, Thrown> {
+        let woken = Arc::<WakeFlag>::default();
+        loop {
+            match self.loader.poll(&Arc::clone(&woken).into())? {
+                Poll::Pending if woken.take() => {}
+                outcome => return Ok(outcome.is_ready()),
+            }
+        }
+    }
+
+    /// `[shard, offset, length, address of the window]`. Empty once everything has been read.
+    pub fn wanted(&mut self) -> Result<Vec<f64>, Thrown> {
+        let Some(read) = self.loader.wanted() else { return Ok(Vec::new()) };
+        if self.window.len() < read.bytes {
+            self.window = try_filled(0, read.bytes)?;
+        }
+        Ok(vec![
+            read.shard as f64,
+            read.offset as f64,
+            read.bytes as f64,
+            self.window.as_mut_ptr() as usize as f64,
+        ])
+    }
+
+    pub fn feed(&mut self, bytes: usize) -> Result<(), Thrown> {
+        Ok(self.loader.feed(&self.window[..bytes.min(self.window.len())])?)
+    }
+
+    pub fn finish(self) -> Result<Engine, Thrown> {
+        drop(self.window);
+        Ok(Engine::new(self.loader.finish()?, &self.options))
+    }
+
+    #[wasm_bindgen(js_name = draftFor)]
+    pub fn draft_for(self, engine: &mut Engine) -> Result<(), Thrown> {
+        Ok(engine.model.use_draft(self.loader.finish()?)?)
+    }
+
+    /// Hands the reloaded model to an engine whose device was lost.
+    pub fn restore(self, engine: &mut Engine) -> Result<(), Thrown> {
+        Ok(engine.model.resume(self.loader.finish()?)?)
+    }
+}
