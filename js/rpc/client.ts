@@ -1,5 +1,6 @@
 // The client side of the RPC protocol: matches responses to requests by id, routes streamed events to their
-// listeners, and cancels on abort. Subclasses supply the transport, which is a worker or an extension's port.
+// listeners, and cancels on abort. Subclasses supply the transport, which is a worker, another tab, or an
+// extension's port.
 
 import type { ModelObserver } from "../client/observer.js";
 import type { ModelInfo, Progress, ToolCallPiece } from "../client/types.js";
@@ -14,11 +15,25 @@ export interface Listeners {
   /** Gets a completion in OpenAI's shape, or each of its chunks. */
   onOpenAi?: ((value: unknown) => void) | undefined;
   onProgress?: ((progress: Progress) => void) | undefined;
+  /** Gets each of the call's events as it came, for a server that passes them on to a client of its own. */
+  onEvent?: ((event: RpcEvent) => void) | undefined;
 }
+
+/** Any message about a call, other than its result or its error. */
+export type RpcEvent = Exclude<RpcResponse, { type: "result" | "error" | "info" }>;
 
 interface Pending extends Listeners {
   resolve(value: unknown): void;
   reject(reason: unknown): void;
+}
+
+function dispatch(event: RpcEvent, listeners: Listeners): void {
+  listeners.onEvent?.(event);
+  if (event.type === "text") listeners.onText?.(event.text);
+  else if (event.type === "reasoning") listeners.onReasoning?.(event.text);
+  else if (event.type === "tool-call") listeners.onToolCall?.(event.piece);
+  else if (event.type === "openai") listeners.onOpenAi?.(event.value);
+  else if (event.type === "progress") listeners.onProgress?.(event.progress);
 }
 
 export abstract class RpcClient {
@@ -79,10 +94,7 @@ export abstract class RpcClient {
       if (message.type === "result") this.#take(message.id)?.resolve(message.value);
       else if (message.type === "error")
         this.#take(message.id)?.reject(new MinnowError(message.code, message.message));
-      else if (message.type === "progress") pending?.onProgress?.(message.progress);
-      else if (message.type === "tool-call") pending?.onToolCall?.(message.piece);
-      else if (message.type === "openai") pending?.onOpenAi?.(message.value);
-      else (message.type === "text" ? pending?.onText : pending?.onReasoning)?.(message.text);
+      else if (pending) dispatch(message, pending);
     } catch (thrown) {
       // Reported as uncaught, as an event listener's error is. The call goes on.
       queueMicrotask(() => {
