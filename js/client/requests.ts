@@ -42,7 +42,7 @@ export function sendRequest(
   argument: RpcMethods["generate"][0],
   listeners: Listeners,
 ): Promise<Reply> {
-  const isChat = argument.endpoint ? argument.endpoint === "chat" : !argument.input.startsWith("{");
+  const isChat = argument.endpoint ? argument.endpoint !== "text" : !argument.input.startsWith("{");
   const outcome = rpc.observer?.request(isChat ? "chat" : "text_completion");
   return observed(
     outcome,

@@ -64,7 +64,10 @@ export interface RpcMethods {
   /** Returns the `info` of a model that is already loaded, for an extension's clients. */
   attach: [null, ModelInfo];
   /** With an `endpoint`, `input` is a body in OpenAI's shape. */
-  generate: [{ input: string; options: string; streams: boolean; endpoint?: "chat" | "text" }, Reply];
+  generate: [
+    { input: string; options: string; streams: boolean; endpoint?: "chat" | "text" | "responses" },
+    Reply,
+  ];
   embed: [{ text: string; options: string }, number[]];
   /** Extracts the texts from the body of an OpenAI embeddings request. */
   textsToEmbed: [string, string[]];

@@ -4,6 +4,7 @@
 mod args;
 mod eval;
 mod help;
+mod load;
 mod report;
 mod run;
 mod serve;

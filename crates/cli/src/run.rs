@@ -9,17 +9,13 @@ use minnow_engine::{Result, error};
 use minnow_native::{
     Progress,
     files::{read_json, read_text},
-    open::{ModelFiles, display_name},
+    open::display_name,
     session::{History, SavedSession},
-    system,
 };
 use minnow_runtime::{Event, Model, Reply, Request};
 use serde_json::{Value, json};
 
-use crate::{
-    args::{LoadArgs, ModelName, Run},
-    terminal::print,
-};
+use crate::{args::Run, load::open_model, terminal::print};
 
 pub struct Chat {
     args: Run,
@@ -39,33 +35,6 @@ fn pending_tool_call(messages: &[Value]) -> Option<Value> {
 
 fn input_error(cause: io::Error) -> minnow_engine::Error {
     error!(InvalidArgument, "cannot read standard input: {cause}")
-}
-
-/// Downloads and loads a model, for `run` and `serve`. Each of `adapters` is the name and the file of a LoRA adapter.
-pub fn open_model(
-    name: &ModelName,
-    load: &LoadArgs,
-    max_concurrent: Option<u32>,
-    adapters: &[(String, String)],
-    progress: Progress,
-) -> Result<Model> {
-    let draft = load.draft.as_ref().filter(|name| *name != "lookup");
-    let options = load.device.options(json!({
-        "contextLength": load.context,
-        "chatTemplate": load.chat_template.as_deref().map(read_text).transpose()?,
-        "maxConcurrent": max_concurrent,
-        "draft": load.draft.as_ref().map(|_| if draft.is_some() { "model" } else { "lookup" }),
-        "adapters": Vec::from_iter(adapters.iter().map(|(name, _)| name)),
-    }))?;
-    let draft = draft.map(|name| ModelFiles::find(name, progress)).transpose()?;
-    let adapters: Vec<_> =
-        adapters.iter().map(|(_, file)| ModelFiles::find(file, progress)).collect::<Result<_>>()?;
-    let model = name.find(progress)?.open(&options, draft.as_ref(), &adapters)?;
-    model.loaded.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
-    if load.device.mlock {
-        system::lock_memory()?;
-    }
-    Ok(model)
 }
 
 impl Chat {

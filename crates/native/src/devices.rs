@@ -2,7 +2,8 @@
 
 use std::{num::NonZero, thread};
 
-use minnow_cpu::{Cpu, Isa, Pool};
+pub use minnow_cpu::Pool;
+use minnow_cpu::{Cpu, Isa};
 use minnow_runtime::{BackendChoice, Devices, LoadOptions};
 
 use crate::gpu;

@@ -110,15 +110,25 @@ impl ModelFiles {
     /// Loads the model ready to serve requests. `draft` is the draft model for speculative decoding, and `adapters`
     /// are the files of the LoRA adapters that `options` name.
     pub fn open(&self, options: &LoadOptions, draft: Option<&Self>, adapters: &[Self]) -> Result<Model> {
-        // The draft model shares the thread pool. With two pools, the idle one's threads would spin on the busy one's cores.
-        let pool = Pool::spawn(thread_count(options));
+        self.open_on(options, draft, adapters, &Pool::spawn(thread_count(options)))
+    }
+
+    /// Like [`open`](Self::open), on an existing thread pool. Models that take turns share one, since with two the
+    /// idle one's threads would spin on the busy one's cores.
+    pub fn open_on(
+        &self,
+        options: &LoadOptions,
+        draft: Option<&Self>,
+        adapters: &[Self],
+        pool: &Pool,
+    ) -> Result<Model> {
         let mut model = Model::new(self.load_with(adapters, options, pool.clone())?, options, now_ms);
         model.compiler = Some(Box::<LocalCompiler>::default());
         if let Some(draft) = draft {
             model.use_draft(draft.load_with(
                 &[],
                 &options.for_draft(model.loaded.placement.context_length),
-                pool,
+                pool.clone(),
             )?)?;
         }
         Ok(model)

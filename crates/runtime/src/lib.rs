@@ -43,6 +43,7 @@ mod fields;
 mod kv_store;
 mod load;
 pub mod openai;
+pub mod option_names;
 mod options;
 
 pub use chat::{ChatTemplate, Conversation, Message, ToolCall, history};

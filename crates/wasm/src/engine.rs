@@ -139,7 +139,7 @@ impl Engine {
         endpoint: Option<String>,
     ) -> Result<bool, Thrown> {
         match endpoint {
-            Some(endpoint) => self.start_openai(id, input, &endpoint),
+            Some(endpoint) => self.start_openai(id, input, options, &endpoint),
             None => self.start_request(id, request(input, options)?),
         }
     }

@@ -45,7 +45,13 @@ impl Completions {
 
 impl Engine {
     /// Like [`start`](Self::start), for the whole `body` of a request to `endpoint`.
-    pub(crate) fn start_openai(&mut self, id: RequestId, body: &str, endpoint: &str) -> Result<bool, Thrown> {
+    pub(crate) fn start_openai(
+        &mut self,
+        id: RequestId,
+        body: &str,
+        _options: &str,
+        endpoint: &str,
+    ) -> Result<bool, Thrown> {
         let name = &self.model.loaded.architecture;
         let now = clock() / 1000.0;
         let (completion, request) =

@@ -21,7 +21,7 @@ use minnow_runtime::urls::without_secrets;
 use serde_json::json;
 
 use self::{access::AccessPolicy, engine_loop::EngineLoop, http::HttpServer};
-use crate::{args::Serve, run::open_model, terminal::print};
+use crate::{args::Serve, load::open_model, terminal::print};
 
 pub struct Server {
     listener: TcpListener,

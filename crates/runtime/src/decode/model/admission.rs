@@ -158,12 +158,20 @@ impl Model {
 
     /// Queues a text to embed, as a request.
     pub fn start_embedding(&mut self, id: RequestId, text: &str, options: EmbedOptions) -> Result<()> {
+        self.ensure_queue_has_room()?;
+        let tokens = self.tokens_to_embed(text, options)?;
+        self.embeddings.push(id);
+        self.scheduler.add(id, tokens, PrefixCaching::enabled(NO_ADAPTER));
+        Ok(())
+    }
+
+    /// The tokens that [`start_embedding`](Self::start_embedding) would give the model.
+    pub fn tokens_to_embed(&self, text: &str, options: EmbedOptions) -> Result<Vec<Token>> {
         ensure!(
             self.loaded.pooling.is_some(),
             UnsupportedModel,
             "this model generates text; embed needs an embedding model, such as all-MiniLM-L6-v2"
         );
-        self.ensure_queue_has_room()?;
         let tokenizer = &self.loaded.tokenizer;
         let limit = self.loaded.placement.context_length;
         if text.len() > self.text_limit() && !options.truncate {
@@ -185,9 +193,7 @@ impl Model {
                 tokens[limit - 1] = last;
             }
         }
-        self.embeddings.push(id);
-        self.scheduler.add(id, tokens, PrefixCaching::enabled(NO_ADAPTER));
-        Ok(())
+        Ok(tokens)
     }
 }
 
