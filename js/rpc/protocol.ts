@@ -48,6 +48,17 @@ export interface LoadRequest {
   /** Why `shared` is false, if the page does support shared memory. */
   unsharedReason?: string;
   defaultThreads: number;
+  /** The page's build of the package, if the app has copied the worker's files, which may then be stale. */
+  expectedBuild?: string;
+}
+
+/** All that a worker needs, beside the request, to continue a reply that another began. */
+export interface Checkpoint {
+  /** Decides the ids in the reply: those of its tool calls, and OpenAI's. */
+  seed: number;
+  /** Milliseconds since 1970. */
+  createdAt: number;
+  tokens: number[];
 }
 
 /** The names of a small JSON file and of its backup, which is read if the first does not parse. */
@@ -65,7 +76,13 @@ export interface RpcMethods {
   attach: [null, ModelInfo];
   /** With an `endpoint`, `input` is a body in OpenAI's shape. */
   generate: [
-    { input: string; options: string; streams: boolean; endpoint?: "chat" | "text" | "responses" },
+    {
+      input: string;
+      options: string;
+      streams: boolean;
+      checkpoint?: Checkpoint;
+      endpoint?: "chat" | "text" | "responses";
+    },
     Reply,
   ];
   embed: [{ text: string; options: string }, number[]];
@@ -110,6 +127,8 @@ export type RpcResponse =
   | { type: "error"; id: number; code: ErrorCode; message: string }
   | { type: "text" | "reasoning"; id: number; text: string }
   | { type: "tool-call"; id: number; piece: ToolCallPiece }
+  /** A reply's new tokens, if its request had a `checkpoint`. It follows the events that they gave. */
+  | { type: "checkpoint"; id: number; tokens: number[] }
   | { type: "progress"; id: number; progress: Progress }
   | { type: "info"; info: ModelInfo };
 

@@ -5,6 +5,7 @@ import type { ModelInfo, Reply } from "../client/types.js";
 import type { FromWorker, RpcMethods } from "../rpc/protocol.js";
 import { system } from "../storage/system.js";
 import type { Engine } from "../wasm/plain.js";
+import { Checkpoints } from "./checkpoints.js";
 import { toMinnowError } from "./errors.js";
 import { Grammars } from "./grammars.js";
 import { trimOversizedInput, truncateText } from "./input-limit.js";
@@ -31,6 +32,7 @@ export class Driver {
   readonly #loaded: Loaded;
   readonly #post: (message: FromWorker) => void;
   readonly #scheduleSlice: () => void;
+  readonly #checkpoints: Checkpoints;
   readonly #streaming = new Set<number>();
   /** By request id: how many messages `trimOversizedInput` dropped before the engine saw the request. */
   readonly #dropped = new Map<number, number>();
@@ -52,6 +54,7 @@ export class Driver {
     this.memory = loaded.memory;
     this.#loaded = loaded;
     this.#post = post;
+    this.#checkpoints = new Checkpoints(this.engine, post);
     const { threads } = loaded.info();
     if (threads > 1 && threads >= system().hardwareConcurrency)
       this.#sleepCell = new Int32Array(new SharedArrayBuffer(4));
@@ -68,8 +71,10 @@ export class Driver {
   async start(id: number, request: RpcMethods["generate"][0]): Promise<void> {
     const [input, dropped] = trimOversizedInput(this.engine, request.input, request.options);
     if (this.engine.start(id, input, request.options, request.endpoint)) {
+      const replayed = request.checkpoint && this.#checkpoints.resume(id, request.checkpoint);
       if (dropped > 0) this.#dropped.set(id, dropped);
       if (request.streams) this.#streaming.add(id);
+      if (replayed) this.#deliver(JSON.parse(replayed) as Message[]);
       return this.#wake();
     }
     this.#awaitingGrammars.add(id);
@@ -133,9 +138,11 @@ export class Driver {
     while (!this.#isDisposed && !this.engine.isIdle() && performance.now() < end) {
       const began = performance.now();
       const messages = JSON.parse(this.engine.step()) as Message[];
+      const hasPosted = this.#deliver(messages);
+      this.#checkpoints.postNew();
       // Without this pause, the page waits for the operating system to schedule it, and text arrives
       // unevenly.
-      if (this.#deliver(messages) && this.#sleepCell && performance.now() - began > LONG_STEP_MS)
+      if (hasPosted && this.#sleepCell && performance.now() - began > LONG_STEP_MS)
         Atomics.wait(this.#sleepCell, 0, 0, PAUSE_MS);
       if (messages.some((message) => message.type === "lost")) await this.#recover();
       else if (this.engine.isWaiting()) await this.#loaded.waker.wait();

@@ -144,6 +144,18 @@ impl Engine {
         }
     }
 
+    /// Makes the reply of a request that has just started begin with `tokens`. Returns messages as `step` does.
+    pub fn replay(&mut self, id: RequestId, seed: f64, tokens: &[Token]) -> Result<String, Thrown> {
+        let events = self.model.replay(id, seed as u64, tokens).inspect_err(|_| self.cancel(id))?;
+        Ok(self.messages(events))
+    }
+
+    /// A reply's tokens after the first `skipped`, or nothing once it has ended.
+    #[wasm_bindgen(js_name = generatedTokens)]
+    pub fn generated_tokens(&self, id: RequestId, skipped: usize) -> Option<Vec<Token>> {
+        self.model.generated_tokens(id).map(|tokens| tokens.get(skipped..).unwrap_or_default().into())
+    }
+
     #[wasm_bindgen(js_name = startSaving)]
     pub fn start_saving(
         &mut self,

@@ -58,6 +58,8 @@ pub struct Generation {
     pub is_permissive: bool,
     /// The control tokens whose text appears in the reply. Other control tokens are hidden.
     pub visible_control_tokens: Vec<Token>,
+    /// [`advance`](Self::advance) takes these as the reply's first tokens, whatever the logits say.
+    pub forced_tokens: Vec<Token>,
     pub text: String,
     pub tokens: Vec<Token>,
     pub logprobs: Option<Vec<TokenLogprobs>>,
@@ -85,6 +87,7 @@ impl Generation {
             constraint: None,
             is_permissive: false,
             visible_control_tokens: Vec::new(),
+            forced_tokens: Vec::new(),
             text: String::new(),
             tokens: Vec::new(),
             logprobs: settings.logprobs.map(|_| Vec::new()),
@@ -145,6 +148,12 @@ impl Generation {
         constraint.accept(token).map(|()| token)
     }
 
+    /// Takes a token that was chosen elsewhere in place of a sampled one. It must then be
+    /// [accepted](Self::accept).
+    pub fn force(&mut self, token: Token) -> Result<Token> {
+        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.accept(token)).map(|()| token)
+    }
+
     /// Samples a token, and [accepts](Self::accept) it.
     pub fn advance(&mut self, logits: &mut [f32], tokenizer: &Tokenizer) -> Result<Option<FinishReason>> {
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
@@ -153,7 +162,10 @@ impl Generation {
         // Some models pad their output past the vocabulary.
         let logits = &mut logits[..tokenizer.len()];
         let raw_logits = self.top_logprobs.map(|count| (logits.to_vec(), count));
-        let token = self.sample(logits)?;
+        let token = match self.forced_tokens.get(self.tokens.len()) {
+            Some(&token) => self.force(token)?,
+            None => self.sample(logits)?,
+        };
         let finish = self.accept(token, tokenizer)?;
         if let (Some(all), Some((logits, count))) = (&mut self.logprobs, raw_logits)
             && all.len() < self.tokens.len()

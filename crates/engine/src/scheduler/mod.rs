@@ -74,6 +74,13 @@ impl Scheduler {
         self.waiting.push_back(Sequence::new(id, tokens, prefix_caching));
     }
 
+    /// Adds tokens to a sequence that is still waiting. They are prefilled with its prompt.
+    pub fn extend_prompt(&mut self, id: SequenceId, tokens: &[Token]) {
+        if let Some(sequence) = self.waiting.iter_mut().find(|sequence| sequence.id == id) {
+            sequence.tokens.extend(tokens);
+        }
+    }
+
     pub fn remove(&mut self, id: SequenceId) {
         self.waiting.retain(|sequence| sequence.id != id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {

@@ -76,6 +76,10 @@ impl ActiveRequest {
         }
     }
 
+    pub fn seed_call_ids(&mut self, seed: u64) {
+        self.random = Random::new(seed);
+    }
+
     /// Records that a token was sampled, and emits events for what it added.
     pub fn emit_token_events(&mut self, now: f64, is_last: bool, events: &mut Vec<Event>) {
         if self.sampled_tokens == 0 {
@@ -109,6 +113,8 @@ impl ActiveRequest {
 
     pub fn into_reply(self, finish_reason: FinishReason, cached_tokens: usize, now: f64) -> Result<Reply> {
         let Sections { reasoning, text, calls, .. } = self.reply_format.parse(&self.generation.text, true);
+        // Replayed tokens may have been cached too.
+        let cached_tokens = cached_tokens.min(self.prompt_tokens);
         let has_ended = finish_reason == FinishReason::End;
         let parse = |text: &str| {
             serde_json::from_str(text)

@@ -3,6 +3,7 @@
 
 mod admission;
 mod batches;
+mod replay;
 
 use std::{
     collections::VecDeque,
