@@ -28,7 +28,7 @@ export interface StoredModel {
   id: string;
   /**
    * The `hf:` name, the `cacheKey`, `sha256:…` for a file from a manifest, or the first URL with any secrets
-   * hidden, which `load` also accepts. An unfinished download has no `source` or `storedAt`.
+   * hidden, which `load` also accepts. An unfinished download may lack it, and has no `storedAt`.
    */
   source?: string;
   bytes: number;

@@ -4,6 +4,7 @@
 import type { SourceConfig } from "../../rpc/protocol.js";
 import { type Entry, hiddenId, hideSecrets, readEntry } from "../../storage/layout.js";
 import { sha256Hex } from "../../storage/sha256.js";
+import { readDownloadKey } from "../../storage/unfinished-download.js";
 import { hasCode } from "../errors.js";
 import type { Bindings } from "../module.js";
 import { keyOf, type RemoteFile, type RemoteSource, urlsOf } from "./sources.js";
@@ -64,10 +65,13 @@ export async function locate(
 
   const urls = urlsOf(files, bindings);
   const listedId = hiddenId(key);
-  const listed = listedId && (await entryIn(listedId));
+  const listedKey =
+    listedId &&
+    ((await entryIn(listedId))?.key ??
+      (await store.getDirectoryHandle(listedId).then(readDownloadKey, () => undefined)));
   // The whole URL must match, or any address could name any stored model.
-  if (listed && hideSecrets(listed.key, listedId).split("\n")[0] === urls[0])
-    return { id: listedId, key: hideSecrets(listed.key, listedId), isHidden: true };
+  if (listedKey && hideSecrets(listedKey, listedId).split("\n")[0] === urls[0])
+    return { id: listedId, key: hideSecrets(listedKey, listedId), isHidden: true };
 
   const oldId = await sha256Hex(urls.map(keyInVersion1).join("\n"));
   const old = await entryIn(oldId);

@@ -17,6 +17,7 @@ import {
 import { withLock } from "../../storage/locks.js";
 import { openFolder, whenUnlocked } from "../../storage/opfs.js";
 import { system } from "../../storage/system.js";
+import { DOWNLOAD_FILE, type DownloadRecord } from "../../storage/unfinished-download.js";
 import { hasSyncHandles } from "../platform.js";
 import { parses, writeFrom, writeRecord } from "../records.js";
 import type { StoreLocation } from "./locate.js";
@@ -135,8 +136,17 @@ export class ModelFolder {
   async openPart(index: number, checksum: (block: Uint8Array) => number): Promise<StoredPartialShard> {
     // The files of `next` are about to be overwritten.
     if (this.next) await this.setNext(undefined);
+    if (!this.entry && index === 0) await this.#nameDownload();
     const name = shardFile(this.#nextGeneration, index);
     return new StoredPartialShard(await this.#open(name), await this.#open(`${name}.journal`), checksum);
+  }
+
+  /** The record serves only `store.list()`, so the download goes on without it. */
+  async #nameDownload(): Promise<void> {
+    const record: DownloadRecord = { version: 1, key: this.location.key };
+    await writeFrom([MODELS_FOLDER, this.id], DOWNLOAD_FILE, 0, JSON.stringify(record)).catch(
+      () => undefined,
+    );
   }
 
   async #writeEntry(entry: Entry): Promise<void> {
