@@ -1,22 +1,36 @@
 // `Model.session`: a multi-turn conversation.
 //
 // The session holds the whole history, and sends it with every turn. The runtime drops the oldest turns if
-// they do not fit, and the engine's prefix cache avoids recomputing the rest. With `persist`, each turn also
-// saves the history and the KV cache.
+// they do not fit, and the engine's prefix cache avoids recomputing the rest. So an edit needs no help from
+// the engine: the next prompt shares its unchanged start with the last.
 
 import { ensureKnownOptions, invalidArgument, splitOptions, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
 import { MinnowError } from "../rpc/errors.js";
-import { dropOldest, splitMessages } from "../rpc/history.js";
-import { TurnQueue } from "../rpc/signals.js";
-import { EMPTY_HISTORY, type History, HistoryLog } from "../storage/history-log.js";
+import { dropOldest, joinMessages } from "../rpc/history.js";
+import { TurnQueue, withAnySignal } from "../rpc/signals.js";
+import { EMPTY_HISTORY, type History } from "../storage/history-file.js";
 import { requestPersistence } from "../storage/opfs.js";
-import { removalCount, withSavedSession } from "../storage/saved-sessions.js";
+import { createChangeTarget } from "./change-target.js";
 import { ASYNC_DISPOSE } from "./dispose.js";
-import { generate, type Stream } from "./requests.js";
+import { ensureListeners, generate, type Stream } from "./requests.js";
 import { resolveSchemas } from "./schemas.js";
+import { SessionHistory, withMessages } from "./session-history.js";
 import { createStream } from "./stream.js";
+import {
+  beginTurn,
+  copyMessages,
+  endTurn,
+  ensureBoolean,
+  frozenCopy,
+  isEmpty,
+  type PartialReply,
+  type Turn,
+  toPrompt,
+  toTurn,
+} from "./turn.js";
 import type {
+  ChangeTarget,
   GenerateOptions,
   Message,
   OpeningSession,
@@ -24,16 +38,10 @@ import type {
   Session,
   SessionInput,
   SessionOptions,
+  TurnOptions,
 } from "./types.js";
 
-/** A deep copy, so that neither the caller nor a reader of `messages` can change the history. */
-function frozenCopy<T>(value: T): T {
-  return JSON.parse(toJson(value), (_key, item) => Object.freeze(item)) as T;
-}
-
-export function toMessage({ text: content, reasoning, toolCalls }: Reply): Message {
-  return frozenCopy({ role: "assistant", content, reasoning, toolCalls } as Message);
-}
+export { toMessage } from "./turn.js";
 
 /** The model that a session runs on. */
 export interface SessionHost {
@@ -41,177 +49,250 @@ export interface SessionHost {
   contextLength: number;
 }
 
+const OPTIONS = ["system", "messages", "tools", "overflow", "keepPartial", "persist"];
+
 /**
  * `session()` throws at once, before the runtime sees any request, so `overflow` is checked here too.
  * tests/node/consistency.test.js checks that both accept the same values.
  */
 function checkOptions(options: SessionOptions | undefined): SessionOptions {
-  const [signal, { system, tools, overflow, persist, ...rest }] = splitOptions<
-    SessionOptions & { signal?: never }
-  >(options);
-  ensureKnownOptions({ ...rest, ...(signal && { signal }) }, ["system", "tools", "overflow", "persist"]);
+  const [signal, given] = splitOptions<SessionOptions & { signal?: never }>(options);
+  ensureKnownOptions({ ...given, ...(signal && { signal }) }, OPTIONS);
+  const { system, messages, overflow, keepPartial, persist } = given;
   if (system != null && typeof system !== "string") throw invalidArgument("system must be a string");
   if (overflow != null && overflow !== "drop-oldest" && overflow !== "error")
     throw invalidArgument('overflow must be "drop-oldest" or "error"');
+  ensureBoolean(keepPartial, "keepPartial");
   if (persist != null && (typeof persist !== "string" || persist === ""))
     throw invalidArgument("persist must be a name");
-  return { system, tools, overflow, persist } as SessionOptions;
+  return { ...given, ...(messages != null && { messages: copyMessages(messages) }) };
+}
+
+/** Counts the tokens of a history. That is also how the runtime checks its messages and tools. */
+async function countTokens(
+  rpc: RpcClient,
+  messages: readonly Message[],
+  tools: History["tools"],
+): Promise<number> {
+  const argument = {
+    input: toJson(messages.length > 0 ? toPrompt(messages) : ""),
+    options: toJson({ tools }),
+  };
+  try {
+    const count = await rpc.call("countTokens", argument);
+    return messages.length > 0 ? count : 0;
+  } catch (error) {
+    const code = error instanceof MinnowError && error.code;
+    // Some templates refuse a conversation that has no user yet.
+    if (code === "template") return 0;
+    // A history may be longer than any one request.
+    if (code !== "context-overflow" || messages.length < 2) throw error;
+    const half = messages.length >> 1;
+    const first = await countTokens(rpc, messages.slice(0, half), tools);
+    return first + (await countTokens(rpc, messages.slice(half), undefined));
+  }
+}
+
+/**
+ * How many of the oldest turns to leave out from the start, because the last prompt did. That does not hold
+ * if they made room for a much longer `context` than this turn's.
+ */
+function turnsToSkip({ window }: History, contextLength: number, context: string): number {
+  const isReusable =
+    window?.contextLength === contextLength && 2 * context.length >= (window.contextChars ?? 0);
+  return isReusable ? window.dropped : 0;
 }
 
 export function openSession(
   host: SessionHost,
   options?: SessionOptions,
-  start = EMPTY_HISTORY,
+  parent = EMPTY_HISTORY,
 ): OpeningSession {
   const { rpc, contextLength } = host;
   const [resolved, checkToolCalls] = resolveSchemas(checkOptions(options));
-  const { system, tools, overflow, persist } = frozenCopy(resolved);
+  const own = frozenCopy(resolved);
+  const { tools, overflow, keepPartial, persist } = own;
   if (persist != null && rpc.noPersistenceReason)
     throw invalidArgument(`persist cannot be used here: ${rpc.noPersistenceReason}`);
   if (persist != null) requestPersistence();
   const disposal = new AbortController();
-  /** The saved turns, followed by any that could not be saved. */
-  let history: History;
-  let messages: readonly Message[];
-  let log: HistoryLog | undefined;
-  let removals = removalCount(persist ?? "");
-  /** Until the first turn, a saved history replaces the one that a clone starts with. */
-  let hasTakenTurn = false;
+  const start = own.messages ? { ...withMessages(parent, own.messages), tokenCount: 0 } : parent;
+  const history = new SessionHistory(rpc, own, start, announce);
+  let announced = history.messages;
+  /** The last turn's options that the saved KV cache depends on. */
+  let templateOptions: object | undefined;
 
-  function setHistory(next: History): void {
-    history = next;
-    messages = Object.freeze([...next.system, ...next.turns]);
+  function announce(): void {
+    if (history.messages === announced) return;
+    announced = history.messages;
+    session.dispatchEvent(new Event("change"));
   }
 
-  /** Takes `next` as the history. This session's own system message and tools override those in it. */
-  function adopt(next: History): void {
-    const own = system == null ? next.system : frozenCopy([{ role: "system", content: system } as const]);
-    setHistory({ ...next, system: own, tools: tools ?? next.tools });
-  }
-  adopt(start);
-
-  /** Merges in the turns that other tabs have saved. This session's unsaved turns go after theirs. */
-  async function catchUp(name: string, log: HistoryLog): Promise<void> {
-    const before = log.history;
-    const { wasRemoved, hasFailedSave } = await log.catchUp();
-    if (wasRemoved || removals !== removalCount(name)) {
-      removals = removalCount(name);
-      adopt(log.history ?? EMPTY_HISTORY);
-    } else if (log.history && log.history !== before) {
-      const unsaved = hasTakenTurn && !hasFailedSave ? history.turns.slice(before?.turns.length ?? 0) : [];
-      adopt({ ...log.history, turns: [...log.history.turns, ...unsaved] });
-    }
+  async function counted(next: History): Promise<History> {
+    return { ...next, tokenCount: await countTokens(rpc, joinMessages(next), next.tools) };
   }
 
-  /**
-   * Runs `work` on the latest history. For a saved session, it holds the lock and restores the KV cache
-   * first.
-   */
-  function withLatestHistory<T>(signal: AbortSignal, work: (id?: string) => Promise<T>): Promise<T> {
-    if (persist == null) return work();
-    return withSavedSession(persist, signal, async (id) => {
-      log ??= new HistoryLog(id);
-      await catchUp(persist, log);
-      if (log.history) await rpc.call("restoreCache", id);
-      return work(id);
-    });
+  async function open(): Promise<void> {
+    await history.catchUp(disposal.signal);
+    if (history.current.tokenCount === 0) history.current = await counted(history.current);
+    else await countTokens(rpc, [], history.current.tools);
+    if (!history.isUnsaved || start.turns.length === 0) return history.preloadKvCache();
+    await history.locked(disposal.signal, async () => history.isUnsaved && history.save(history.current));
   }
 
-  async function countFirstTokens(): Promise<void> {
-    const isUncounted = history.tokenCount === 0 && messages.length > 0;
-    const argument = {
-      input: toJson(isUncounted ? messages : ""),
-      options: toJson({ tools: history.tools }),
-    };
-    // This also checks the tools. Some templates refuse a conversation that has no user yet.
-    const tokenCount = await rpc.call("countTokens", argument).catch((error) => {
-      if (error instanceof MinnowError && error.code === "template") return 0;
-      throw error;
-    });
-    if (isUncounted) history = { ...history, tokenCount };
-  }
-
-  const opened = withLatestHistory(disposal.signal, countFirstTokens);
+  const opened = open();
   const queue = new TurnQueue(opened.catch(() => undefined));
 
-  async function runTurn(added: Message[], options: GenerateOptions, id?: string, stream?: Stream) {
+  /** Runs `work` in its turn, on the latest history. The signals can abort only the wait for that. */
+  function change<T>(signals: (AbortSignal | undefined)[], work: () => Promise<T>): Promise<T> {
+    return queue.run(signals, (signal) => history.locked(signal, work).finally(announce));
+  }
+
+  function saveKvCache(): Promise<void> {
+    return history.saveKvCache(templateOptions ?? { tools: history.current.tools });
+  }
+
+  /** A reply is too costly to lose, so it stays in the history even if it cannot be saved. */
+  async function record(next: History): Promise<void> {
+    history.set(next);
+    await history.save(next).catch((error: unknown) => {
+      if (!(error instanceof MinnowError)) throw error;
+      const message = `${error.message}; the reply is in its messages, and the next turn tries again`;
+      throw new MinnowError(error.code, message);
+    });
+    await saveKvCache();
+  }
+
+  async function runTurn(
+    turn: Turn,
+    options: GenerateOptions & { signal: AbortSignal },
+    onText?: Stream["onText"],
+  ) {
+    const { signal, onReasoning } = options;
+    const asked = history.edited(beginTurn(history.messages, turn));
+    const withReply = (reply: PartialReply) => history.edited(endTurn(joinMessages(asked), turn, reply));
     const request = {
       ...options,
-      tools: options.tools ?? history.tools,
+      tools: options.tools ?? asked.tools,
       overflow: options.overflow ?? overflow ?? "drop-oldest",
-    };
-    const { system, turns } = splitMessages([...messages, ...added]);
-    const keepsWindow = request.overflow === "drop-oldest" && history.window?.contextLength === contextLength;
-    const skipped = (keepsWindow && history.window?.dropped) || 0;
-    const generated = await generate(
-      rpc,
-      dropOldest({ system, turns }, skipped),
-      request as GenerateOptions,
-      stream,
-    );
-    if (!options.tools) await checkToolCalls(generated);
-    const dropped = skipped + (generated.droppedMessages ?? 0);
-    const reply = { ...generated, ...(dropped > 0 && { droppedMessages: dropped }) };
-    setHistory({
-      system,
-      turns: [...turns, toMessage(reply)],
-      tools: history.tools,
-      tokenCount: reply.usage.promptTokens + reply.usage.completionTokens,
-      window: dropped > 0 ? { dropped, contextLength } : undefined,
-    });
-    hasTakenTurn = true;
-    if (id === undefined || persist == null) return reply;
-    await log?.save(rpc, persist, history);
-    const [templateOptions] = resolveSchemas({
+    } as GenerateOptions;
+    const skipped = request.overflow === "drop-oldest" ? turnsToSkip(asked, contextLength, turn.context) : 0;
+    const [nextTemplateOptions] = resolveSchemas({
       tools: request.tools,
       thinking: options.thinking,
       adapter: options.adapter,
     });
-    await rpc.call("saveCache", {
-      id,
-      input: toJson(dropOldest({ system, turns: history.turns }, dropped)),
-      options: toJson(templateOptions),
+
+    const partial: PartialReply = { text: "" };
+    if (turn.keepPartial)
+      request.onReasoning = (piece) => {
+        partial.reasoning = (partial.reasoning ?? "") + piece;
+        onReasoning?.(piece);
+      };
+    const collect = (piece: string) => {
+      partial.text += piece;
+      onText?.(piece);
+    };
+    let generated: Reply;
+    try {
+      const prompt = toPrompt(dropOldest(asked, skipped), turn.context);
+      generated = await generate(
+        rpc,
+        prompt,
+        request,
+        onText || turn.keepPartial ? { onText: collect, signal } : undefined,
+      );
+    } catch (error) {
+      if (!turn.keepPartial || !signal.aborted || error !== signal.reason) throw error;
+      // A reply that had not begun to regenerate leaves the old one in place.
+      if (isEmpty(partial) && turn.added.length === 0) throw error;
+      const kept = isEmpty(partial) ? asked : withReply(partial);
+      // The runtime may not have seen the question yet, so counting checks it too.
+      const tokenCount = await countTokens(rpc, dropOldest(kept, skipped), kept.tools);
+      if (!isEmpty(partial)) templateOptions = nextTemplateOptions;
+      await record({ ...kept, tokenCount });
+      throw error;
+    }
+
+    if (!options.tools) await checkToolCalls(generated);
+    const dropped = skipped + (generated.droppedMessages ?? 0);
+    const isSameWindow = dropped === skipped && asked.window;
+    const window = isSameWindow || { dropped, contextLength, contextChars: turn.context.length };
+    templateOptions = nextTemplateOptions;
+    await record({
+      ...withReply(generated),
+      tokenCount: generated.usage.promptTokens + generated.usage.completionTokens,
+      window: dropped > 0 ? window : undefined,
     });
-    return reply;
+    return { ...generated, ...(dropped > 0 && { droppedMessages: dropped }) };
   }
 
-  async function queueTurn(input: SessionInput, options?: GenerateOptions, stream?: Stream): Promise<Reply> {
-    const [ownSignal, rest] = splitOptions(options);
-    const added = frozenCopy(
-      [typeof input === "string" ? { role: "user", content: input } : input].flat(),
-    ) as Message[];
-    if (added.length === 0) throw invalidArgument("the list of messages is empty");
-    return queue.run([ownSignal, stream?.signal, disposal.signal], (signal) =>
-      withLatestHistory(signal, (id) => runTurn(added, { ...rest, signal }, id, stream)),
+  async function queueTurn(input: SessionInput, options?: TurnOptions, stream?: Stream): Promise<Reply> {
+    const [ownSignal, given] = splitOptions(options);
+    const [turn, rest] = toTurn(input, given);
+    ensureListeners(rest.onReasoning, rest.onToolCall);
+    turn.keepPartial ??= keepPartial;
+    if (disposal.signal.aborted) throw disposal.signal.reason;
+    return withAnySignal([ownSignal, stream?.signal, disposal.signal], (signal) =>
+      // A question that is to be kept waits for its place in the history, even once it is aborted.
+      change(turn.keepPartial && turn.added.length > 0 ? [] : [signal], () =>
+        runTurn(turn, { ...rest, signal }, stream?.onText),
+      ),
     );
   }
+
+  const setMessages: Session["setMessages"] = async (messages) => {
+    // A list is copied now, since the caller may change it while this waits.
+    const given = typeof messages === "function" ? messages : copyMessages(messages);
+    await change([disposal.signal], async () => {
+      const list = typeof given === "function" ? copyMessages(given(history.messages)) : given;
+      const next = await counted(history.edited(list));
+      await history.save(next);
+      history.set(next);
+      await saveKvCache();
+    });
+  };
 
   const dispose = async () => {
     disposal.abort(new MinnowError("disposed", "the session was disposed"));
     await queue.idle;
   };
-  const session: Session = {
+
+  const members: Omit<Session, keyof ChangeTarget> = {
     get messages() {
-      return messages;
+      return history.messages;
     },
     get tokenCount() {
-      return history.tokenCount;
+      return history.current.tokenCount;
     },
     generate: (input, options) => queueTurn(input, options),
     stream: (input, options) => createStream((stream) => queueTurn(input, options, stream)),
+    setMessages,
     clone(changes) {
       if (disposal.signal.aborted) throw disposal.signal.reason;
-      return openSession(
-        host,
-        { ...(overflow && { overflow }), ...(tools && { tools: options?.tools ?? tools }), ...changes },
-        history,
-      );
+      const inherited = {
+        overflow,
+        keepPartial,
+        tools: tools && (options?.tools ?? tools),
+      } as SessionOptions;
+      const { messages } = checkOptions(changes);
+      const branch = messages && { messages: joinMessages(history.edited(messages)) };
+      return openSession(host, { ...inherited, ...changes, ...branch }, history.current);
     },
     dispose,
     [ASYNC_DISPOSE]: dispose,
   };
+  // If the saved history cannot be read, the next turn reports it.
+  const follow = () =>
+    void queue.run([disposal.signal], (signal) => history.catchUp(signal)).catch(() => undefined);
+  const session = createChangeTarget(
+    members,
+    () => void history.watch(follow, disposal.signal).catch(() => undefined),
+  );
   // A promise cannot resolve to a thenable, so `await` yields `session`, and the caller gets a copy of it
   // with `then`.
   const then: OpeningSession["then"] = (resolve, reject) => opened.then(() => session).then(resolve, reject);
-  return Object.defineProperties({ then }, Object.getOwnPropertyDescriptors(session)) as OpeningSession;
+  return Object.assign(Object.create(EventTarget.prototype, Object.getOwnPropertyDescriptors(session)), {
+    then,
+  });
 }

@@ -14,9 +14,11 @@ export function createStream<R extends Reply, Piece = string>(
     start(controller) {
       queue = controller;
     },
-    cancel(reason) {
+    async cancel(reason) {
       isCancelled = true;
       abort.abort(reason);
+      // A session with `keepPartial` records the turn first.
+      await reply.catch(() => undefined);
     },
   });
   const reply = run({ onText: (text) => queue.enqueue(text), signal: abort.signal });

@@ -17,7 +17,7 @@ const PUBLIC_METHODS: (keyof RpcMethods)[] = [
 ];
 const EXTENSION_PAGE_METHODS: (keyof RpcMethods)[] = [
   ...PUBLIC_METHODS,
-  "appendHistory",
+  "writeHistory",
   "restoreCache",
   "saveCache",
 ];

@@ -52,6 +52,8 @@ export function openBlob(path: string): File {
 function fileHandle(path: string) {
   return {
     getFile: async () => openBlob(path),
+    move: async (folder: { path: string }, name: string) =>
+      withDomErrors(() => fs().renameSync(path, `${folder.path}/${name}`)),
     /** Node closes what a worker leaves open. */
     async createSyncAccessHandle() {
       const file = withDomErrors(() => fs().openSync(path, "r+"));
@@ -74,6 +76,7 @@ export function openDirectory(path: string, create: boolean): FileSystemDirector
   );
   const names = () => withDomErrors(() => fs().readdirSync(path));
   const handle = {
+    path,
     getDirectoryHandle: async (name: string, { create = false } = {}) =>
       openDirectory(`${path}/${name}`, create),
     async getFileHandle(name: string, { create = false } = {}) {

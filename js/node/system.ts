@@ -2,6 +2,7 @@
 
 import type { System } from "../storage/system.js";
 import { node } from "./builtins.js";
+import { changesIn } from "./changes.js";
 import { openDirectory } from "./folder.js";
 import { heartbeatFor } from "./lock-file.js";
 import { locksFor } from "./locks.js";
@@ -29,6 +30,7 @@ export function nodeSystem(): System {
   };
   const hardwareConcurrency = node().getBuiltinModule("node:os").availableParallelism();
   return {
+    ...changesIn(folder),
     hardwareConcurrency,
     locks: locksFor(folder),
     storage,

@@ -18,6 +18,18 @@ export function splitMessages(messages: readonly Message[]): SplitMessages {
   return { system: messages.slice(0, count), turns: messages.slice(count) };
 }
 
+export function joinMessages({ system, turns }: SplitMessages): Message[] {
+  return [...system, ...turns];
+}
+
+/** How many messages at the start of both lists are equal. */
+export function commonPrefixLength(first: readonly Message[], second: readonly Message[]): number {
+  const index = first.findIndex(
+    (message, at) => message !== second[at] && JSON.stringify(message) !== JSON.stringify(second[at]),
+  );
+  return index < 0 ? first.length : index;
+}
+
 /** The messages that remain in the prompt once the oldest `dropped` turns are left out. */
 export function dropOldest({ system, turns }: SplitMessages, dropped = 0): Message[] {
   return [...system, ...turns.slice(dropped)];

@@ -1,6 +1,7 @@
 // The RPC protocol between the page and its workers. Options travel as JSON, which the runtime validates.
 
 import type { Inspection, ModelInfo, Progress, Reply, Stats, ToolCallPiece } from "../client/types.js";
+import type { HistoryWrite } from "../storage/history-file.js";
 import type { ErrorCode } from "./errors.js";
 
 /** The size of wasm32's address space. */
@@ -93,11 +94,8 @@ export interface RpcMethods {
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
   countTokens: [{ input: string; options: string }, number];
-  /**
-   * In this method and the next two, the id is a saved session's folder name. This one replaces the history
-   * log from byte `at` on.
-   */
-  appendHistory: [{ id: string; at: number; text: string }, null];
+  writeHistory: [HistoryWrite, null];
+  /** In this method and the next, the id is a saved session's folder name. */
   restoreCache: [string, null];
   saveCache: [{ id: string; input: string; options: string }, null];
   stats: [null, Stats];

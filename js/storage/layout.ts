@@ -14,6 +14,7 @@ export const NEXT_FILE = "next.json";
 
 export const SESSIONS_FOLDER = "sessions-v1";
 export const HISTORY_FILE = "history.jsonl";
+export const JOURNAL_FILE = "history-journal.jsonl";
 export const KV_CACHE_FILE = "cache";
 
 /** Shards are checked, resumed and repaired in blocks of this size. */

@@ -1,86 +1,164 @@
-// Lists, locks and removes the sessions in the origin's storage. Each is a folder with its history and its KV cache.
+// `sessions`: lists, reads, renames and removes the sessions in the origin's storage, with no model. Each is a
+// folder with its history and its KV cache.
 
-import type { SavedSession, SavedSessions } from "../client/types.js";
+import { createChangeTarget } from "../client/change-target.js";
+import type { ChangeTarget, SavedSession, SavedSessions } from "../client/types.js";
 import { invalidArgument } from "../rpc/arguments.js";
+import { callOnce } from "../rpc/connection.js";
 import { MinnowError } from "../rpc/errors.js";
-import { HistoryLog, ifPresent, storageFailed } from "./history-log.js";
-import { measure, SESSIONS_FOLDER } from "./layout.js";
-import { withLock } from "./locks.js";
+import { joinMessages } from "../rpc/history.js";
+import {
+  type Header,
+  ifPresent,
+  LOG_START,
+  type LogRecord,
+  saveFailed,
+  storageFailed,
+  toLines,
+  withHistoryLock,
+} from "./history-file.js";
+import { HistoryLog } from "./history-log.js";
+import { HISTORY_FILE, KV_CACHE_FILE, measure, SESSIONS_FOLDER } from "./layout.js";
+import { type LockRequest, withLock } from "./locks.js";
 import { openFolder, whenUnlocked } from "./opfs.js";
 import { sha256Hex } from "./sha256.js";
 import { system } from "./system.js";
 
 /**
- * Counts removals by name. A session that has never saved successfully has no file, so this is its only way
+ * Counts removals by folder. A session that has never saved successfully has no file, so this is its only way
  * to notice one.
  */
 const removals = new Map<string, number>();
 
 /** How often this page has removed the session. */
-export function removalCount(name: string): number {
-  return removals.get(name) ?? 0;
+export function removalCount(folder: string): number {
+  return removals.get(folder) ?? 0;
 }
 
-/** No other tab or session uses the folder while `work` runs. */
-function locked<T>(id: string, signal: AbortSignal | undefined, work: () => Promise<T>): Promise<T> {
-  return withLock({ name: `minnow/${SESSIONS_FOLDER}/${id}`, what: "this saved session", signal }, work);
-}
-
-/** Runs `work` under the saved session's lock, with its folder's name. */
-export async function withSavedSession<T>(
-  name: string,
-  signal: AbortSignal | undefined,
-  work: (id: string) => Promise<T>,
-): Promise<T> {
+/** The name of the saved session's folder. */
+export async function folderOf(name: string): Promise<string> {
   if (typeof name !== "string" || name === "")
     throw invalidArgument("a saved session's name must be a string");
   if (!system().locks) throw storageFailed("the page is not in a secure context");
-  const id = await sha256Hex(name);
-  return locked(id, signal, () => work(id));
+  return sha256Hex(name);
 }
 
-async function describe(id: string): Promise<SavedSession[]> {
-  const log = new HistoryLog(id);
-  let isReadable = true;
+/** No other tab or session changes the history, or uses the KV cache file, while `work` runs. */
+export function withSessionLock<T>(
+  folder: string,
+  work: () => Promise<T>,
+  options?: Pick<LockRequest, "signal" | "ifAvailable">,
+): Promise<T> {
+  return withLock(
+    { name: `minnow/${SESSIONS_FOLDER}/${folder}`, what: "this saved session", ...options },
+    work,
+  );
+}
+
+async function read(folder: string): Promise<HistoryLog> {
+  const log = new HistoryLog(folder);
+  await log.catchUp();
+  return log;
+}
+
+async function describe(folder: string): Promise<SavedSession[]> {
+  const log = new HistoryLog(folder);
   await log.catchUp().catch((error: unknown) => {
     // One that is damaged is listed all the same, so that it can be removed.
-    if (!(error instanceof MinnowError) || error.code === "backend-unavailable") throw error;
-    isReadable = false;
+    if (!(error instanceof MinnowError) || ["backend-unavailable", "busy"].includes(error.code)) throw error;
   });
   const { name, savedAt, history } = log;
-  const folder = await ifPresent(openFolder([SESSIONS_FOLDER, id], false));
-  if (name === undefined || !folder || (isReadable && !history)) return [];
-  const messageCount = history ? history.system.length + history.turns.length : 0;
-  return [
-    {
-      name,
-      savedAt,
-      messageCount,
-      tokenCount: history?.tokenCount ?? 0,
-      bytes: (await measure(folder)).bytes,
-    },
-  ];
+  // Another tab may remove it meanwhile.
+  const size = await ifPresent(openFolder([SESSIONS_FOLDER, folder], false).then(measure));
+  if (name === undefined || !size) return [];
+  const messageCount = history ? joinMessages(history).length : 0;
+  return [{ name, savedAt, messageCount, tokenCount: history?.tokenCount ?? 0, bytes: size.bytes }];
 }
 
-export const sessions: SavedSessions = {
+/** Resolves to whether the folder was there. */
+async function removeFolder(folder: string): Promise<boolean> {
+  const remove = async () => {
+    await (await openFolder([SESSIONS_FOLDER], false)).removeEntry(folder, { recursive: true });
+    return true;
+  };
+  return (await withHistoryLock(folder, () => ifPresent(whenUnlocked(remove)))) ?? false;
+}
+
+async function removeSession(folder: string): Promise<boolean> {
+  const wasThere = await removeFolder(folder);
+  removals.set(folder, removalCount(folder) + 1);
+  system().announceChange(folder);
+  return wasThere;
+}
+
+async function createLog(folder: string, header: Header, record: LogRecord): Promise<void> {
+  const text = toLines(header, record);
+  // Node and older versions of Safari write only from a worker. An extension's service worker cannot start one.
+  if (!globalThis.FileSystemFileHandle?.prototype.createWritable)
+    return void (await callOnce("writeHistory", {
+      folder,
+      after: LOG_START,
+      recordId: record.id,
+      text,
+      isNewLog: true,
+    }));
+  const write = async () => {
+    const handle = await openFolder([SESSIONS_FOLDER, folder], true);
+    const file = await handle.getFileHandle(HISTORY_FILE, { create: true });
+    await new Blob([text]).stream().pipeTo(await file.createWritable());
+  };
+  await withHistoryLock(folder, () => write().catch((cause: unknown) => Promise.reject(saveFailed(cause))));
+}
+
+async function moveKvCache(from: string, to: string): Promise<void> {
+  type Movable = FileSystemFileHandle & { move(to: FileSystemDirectoryHandle, name: string): Promise<void> };
+  const file = await (await openFolder([SESSIONS_FOLDER, from], false)).getFileHandle(KV_CACHE_FILE);
+  await (file as Movable).move(await openFolder([SESSIONS_FOLDER, to], false), KV_CACHE_FILE);
+}
+
+/** The new name is saved before the old one is removed, so a crash may leave both, but never neither. */
+async function moveSession(from: string, to: string, name: string): Promise<boolean> {
+  const { history, savedAt } = await read(from);
+  if (!history) return false;
+  if ((await read(to)).history)
+    throw invalidArgument(`a saved session is already named "${name}"; remove it first, or use another name`);
+  const id = crypto.randomUUID();
+  await createLog(to, { version: 2, name, id }, { ...history, id, savedAt });
+  // Without its KV cache, the history is prefilled again.
+  await moveKvCache(from, to).catch(() => undefined);
+  await removeSession(from);
+  system().announceChange(to);
+  return true;
+}
+
+const methods: Omit<SavedSessions, keyof ChangeTarget> = {
   async list() {
     const found: SavedSession[] = [];
-    const folder = await ifPresent(openFolder([SESSIONS_FOLDER], false));
-    for await (const id of folder?.keys() ?? []) {
-      // A file that is being written cannot be read. In that case, wait for the lock and read it again.
-      found.push(...(await describe(id).catch(() => locked(id, undefined, () => describe(id)))));
-    }
+    const root = await ifPresent(openFolder([SESSIONS_FOLDER], false));
+    for await (const folder of root?.keys() ?? []) found.push(...(await describe(folder)));
     return found.sort((first, second) => second.savedAt - first.savedAt);
   },
 
-  remove: (name) =>
-    withSavedSession(name, undefined, async (id) => {
-      const remove = async () => {
-        await (await openFolder([SESSIONS_FOLDER], false)).removeEntry(id, { recursive: true });
-        return true;
-      };
-      const wasThere = (await ifPresent(whenUnlocked(remove))) ?? false;
-      removals.set(name, removalCount(name) + 1);
-      return wasThere;
-    }),
+  async read(name) {
+    const { history } = await read(await folderOf(name));
+    return history && Object.freeze(joinMessages(history));
+  },
+
+  async rename(name, newName) {
+    const [from, to] = await Promise.all([folderOf(name), folderOf(newName)]);
+    if (from === to) return (await read(from)).history !== undefined;
+    // Locks are taken in one order, so that two renames cannot deadlock.
+    const [first, second] = from < to ? [from, to] : [to, from];
+    return withSessionLock(first, () => withSessionLock(second, () => moveSession(from, to, newName)));
+  },
+
+  async remove(name) {
+    const folder = await folderOf(name);
+    return withSessionLock(folder, () => removeSession(folder));
+  },
 };
+
+/** The sessions that are kept in this origin's storage. */
+export const sessions: SavedSessions = createChangeTarget(methods, () =>
+  system().watchChanges(() => sessions.dispatchEvent(new Event("change"))),
+);

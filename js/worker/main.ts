@@ -12,7 +12,7 @@ import { type Host, inspectModel, loadModel, prefetchModel } from "./loading.js"
 import { isOutOfMemory, joinModule } from "./module.js";
 import { workerScope } from "./platform.js";
 import { writeRecord } from "./records.js";
-import { appendHistory, withKvCacheFile } from "./sessions.js";
+import { withKvCacheFile, writeHistory } from "./sessions.js";
 
 const scope = workerScope();
 
@@ -46,6 +46,7 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
     await writeRecord(folder, names, text).catch((cause: unknown) => Promise.reject(quotaError(cause)));
     return null;
   }
+  if (call.type === "writeHistory") return writeHistory(call.argument).then(() => null);
   if (call.type === "load") {
     const loaded = await loadModel(call.argument, host);
     driver = new Driver(loaded, post, crash);
@@ -73,9 +74,6 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
     case "countTokens":
       ensureWithinLimit(engine, call.argument.input);
       return engine.countTokens(call.argument.input, call.argument.options);
-    case "appendHistory":
-      await appendHistory(call.argument.id, call.argument.at, call.argument.text);
-      return null;
     case "restoreCache":
       await withKvCacheFile(call.argument, (file) =>
         running.transferKvCache(call.id, () => engine.startRestoring(call.id, file)),
