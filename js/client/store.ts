@@ -6,6 +6,7 @@ import { hideSecrets, MODELS_FOLDER, measure, modelLock, readEntry, readNext } f
 import { withLock } from "../storage/locks.js";
 import { isDomException, openFolder, requestPersistence, whenUnlocked } from "../storage/opfs.js";
 import { system } from "../storage/system.js";
+import { readDownloadKey } from "../storage/unfinished-download.js";
 import { callWorkerOnce } from "./load.js";
 import type { Inspection, LoadOptions, Source, Store, StoredModel } from "./types.js";
 
@@ -25,7 +26,10 @@ function modelsFolder(): Promise<FileSystemDirectoryHandle | undefined> {
 async function describe(root: FileSystemDirectoryHandle, id: string): Promise<StoredModel> {
   const folder = await root.getDirectoryHandle(id);
   const entry = await readEntry(folder);
-  if (!entry) return { id, bytes: (await measure(folder)).bytes, isComplete: false };
+  if (!entry) {
+    const source = (await readDownloadKey(folder))?.split("\n")[0];
+    return { id, ...(source && { source }), bytes: (await measure(folder)).bytes, isComplete: false };
+  }
   const next = await readNext(folder, entry);
   const bytes = [...entry.sizes, ...(next?.sizes ?? [])].reduce((sum, size) => sum + size, 0);
   // An entry of version 1 is not redacted on disk until its next load.

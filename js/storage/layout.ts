@@ -2,7 +2,7 @@
 //
 // A model is the folder minnow/v1/<SHA-256 of its key>. Its entry.json is written last, and describes its
 // shard files. next.json describes a newer version that is fully downloaded but has not loaded yet. Any other
-// file belongs to an unfinished download.
+// file belongs to an unfinished download, which download.json names.
 //
 // A saved session is the folder minnow/sessions-v1/<SHA-256 of its name>, with its history and its KV cache.
 
