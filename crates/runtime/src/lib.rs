@@ -22,6 +22,7 @@
 //! 6. **Stream** (`decode/active_request.rs`). The text so far is split into reasoning, answer and tool calls, and
 //!    what is new becomes [`Event`]s. The last is [`Event::Done`], with the [`Reply`].
 //!
+//! [`Model::start_scoring`] takes the same path for `score` and `classify`, but samples nothing (`decode/scores.rs`).
 //! Between turns, `kv_store/` can save a conversation's KV cache to a file and restore it.
 //!
 //! ```
@@ -52,6 +53,7 @@ pub use decode::{
     model::{Admitted, Clock, Event, Model, RequestId},
     reply::{Reply, SpeculationStats},
     request::{Input, Request},
+    scores::{ScoreKind, ScoreRequest},
 };
 pub use fields::{Fields, parse_json};
 pub use kv_store::{Storage, is_cache_file};

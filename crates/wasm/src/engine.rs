@@ -10,8 +10,8 @@ use std::{
 
 use minnow_engine::{Token, error};
 use minnow_runtime::{
-    EmbedOptions, Event, Input, LoadOptions, LoadedModel, Model, Request, RequestId, TokenizeOptions,
-    parse_json,
+    EmbedOptions, Event, Input, LoadOptions, LoadedModel, Model, Request, RequestId, ScoreKind, ScoreRequest,
+    TokenizeOptions, parse_json,
 };
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
@@ -123,6 +123,11 @@ impl Engine {
         Ok(self.model.prompt(&request(input, options)?)?.len())
     }
 
+    #[wasm_bindgen(js_name = renderPrompt)]
+    pub fn render_prompt(&self, input: &str, options: &str) -> Result<String, Thrown> {
+        Ok(self.model.render_prompt(&request(input, options)?)?)
+    }
+
     #[wasm_bindgen(js_name = useGrammars)]
     pub fn use_grammars(&mut self, grammars: Grammars) {
         self.model.compiler = Some(Box::new(CompilerProxy(grammars.into())));
@@ -175,6 +180,22 @@ impl Engine {
     #[wasm_bindgen(js_name = startEmbedding)]
     pub fn start_embedding(&mut self, id: RequestId, text: &str, options: &str) -> Result<(), Thrown> {
         Ok(self.model.start_embedding(id, text, EmbedOptions::from_json(&parse_json(options)?)?)?)
+    }
+
+    /// Starts `classify` if the texts `are_labels`, and otherwise `score`.
+    #[wasm_bindgen(js_name = startScoring)]
+    pub fn start_scoring(
+        &mut self,
+        id: RequestId,
+        input: &str,
+        texts: &str,
+        options: &str,
+        are_labels: bool,
+    ) -> Result<(), Thrown> {
+        let kind = if are_labels { ScoreKind::Classify } else { ScoreKind::Score };
+        let request =
+            ScoreRequest::from_json(kind, &parse_json(input)?, &parse_json(texts)?, &parse_json(options)?)?;
+        Ok(self.model.start_scoring(id, request)?)
     }
 
     /// Frees the model, and lets the pool's worker threads return.
@@ -239,6 +260,7 @@ pub fn to_message(event: Event) -> Value {
         Event::KvTransferDone(id, _) => json!({ "type": "copied", "id": id }),
         Event::Done(id, Ok(reply)) => json!({ "type": "result", "id": id, "value": reply.to_json() }),
         Event::Embedded(id, vector) => json!({ "type": "result", "id": id, "value": vector }),
+        Event::Scored(id, value) => json!({ "type": "result", "id": id, "value": value }),
         Event::Done(id, Err(error)) => {
             json!({ "type": "error", "id": id, "code": error.code.as_str(), "message": error.message })
         }

@@ -1,11 +1,13 @@
 //! The generation of one reply: sampling, constrained decoding, log-probabilities and stop conditions. Logits
 //! go in, and tokens and text come out.
 
+mod healing;
 mod sampler;
 mod text;
 
 use alloc::{boxed::Box, string::String, vec::Vec};
 
+pub use healing::{HealingProgress, TokenHealing};
 pub use sampler::{Sampler, SamplerConfig, TokenLogprobs, log_sum_exp, top_k_logits};
 pub use text::TextStream;
 
@@ -60,6 +62,7 @@ pub struct Generation {
     pub visible_control_tokens: Vec<Token>,
     /// [`advance`](Self::advance) takes these as the reply's first tokens, whatever the logits say.
     pub forced_tokens: Vec<Token>,
+    pub healing: HealingProgress,
     pub text: String,
     pub tokens: Vec<Token>,
     pub logprobs: Option<Vec<TokenLogprobs>>,
@@ -88,6 +91,7 @@ impl Generation {
             is_permissive: false,
             visible_control_tokens: Vec::new(),
             forced_tokens: Vec::new(),
+            healing: HealingProgress::default(),
             text: String::new(),
             tokens: Vec::new(),
             logprobs: settings.logprobs.map(|_| Vec::new()),
@@ -194,7 +198,7 @@ impl Generation {
         } else {
             self.tokens.push(token);
             let is_hidden = tokenizer.is_control(token) && !self.visible_control_tokens.contains(&token);
-            let mut piece = if is_hidden { &[] } else { tokenizer.piece(token) };
+            let mut piece = if is_hidden { &[] } else { self.skip_healed(tokenizer.piece(token)) };
             if self.strips_space && self.tokens.len() == 1 {
                 piece = piece.strip_prefix(b" ").unwrap_or(piece);
             }

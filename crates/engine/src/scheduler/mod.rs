@@ -6,12 +6,13 @@
 //! draft tokens, which are verified in the same batch.
 
 mod save_restore;
+mod scoring;
 mod sequence;
 
 use alloc::{collections::VecDeque, vec::Vec};
 
-pub use self::save_restore::RestoreReservation;
 use self::sequence::{Pools, Sequence};
+pub use self::{save_restore::RestoreReservation, scoring::ScoredPositions};
 use crate::{
     Token,
     batch::Batch,
@@ -41,12 +42,17 @@ impl PrefixCaching {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScheduledChunk {
     pub id: SequenceId,
+    /// Which of the request's sequences it is. Only [scoring](Scheduler::score) has several.
+    pub fork: usize,
     pub rows: usize,
-    /// How many of the last rows give logits. It is 0 unless the chunk reaches the sequence's end.
+    /// How many of the last rows give logits. Except in scoring, it is 0 unless the chunk reaches the
+    /// sequence's end.
     pub outputs: usize,
 }
 
 pub struct Scheduler {
+    /// The most rows with logits in a batch. Scoring takes what is left once each sequence has one.
+    pub max_outputs: usize,
     pools: Pools,
     size: KvCacheSize,
     max_running: usize,
@@ -60,6 +66,7 @@ impl Scheduler {
     pub fn new(needs: KvCacheNeeds, cache_tokens: usize, max_running: usize) -> Self {
         let size = needs.size(cache_tokens, max_running);
         Self {
+            max_outputs: max_running,
             pools: Pools::new(needs, size),
             size,
             max_running,
@@ -83,7 +90,7 @@ impl Scheduler {
 
     pub fn remove(&mut self, id: SequenceId) {
         self.waiting.retain(|sequence| sequence.id != id);
-        if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
+        while let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
             self.running.remove(index).release(&mut self.pools);
         }
     }
@@ -111,7 +118,7 @@ impl Scheduler {
     pub fn sole_decoding_sequence(&self) -> Option<(SequenceId, &[Token])> {
         let [only] = &self.running[..] else { return None };
         let is_alone = self.waiting.is_empty() || self.max_running == 1;
-        (is_alone && only.pending() == 1).then_some((only.id, &only.tokens))
+        (is_alone && only.pending() == 1 && only.scored.is_none()).then_some((only.id, &only.tokens))
     }
 
     /// How many of a running sequence's prompt tokens came from the prefix cache.
@@ -155,9 +162,12 @@ impl Scheduler {
         let mut chunks = Vec::new();
         let mut prefill_rows = prefill_rows.min(MAX_PREFILL_ROWS);
         let needs_whole_sequence = self.pools.needs.needs_whole_sequence;
+        let mut spare_outputs = self.max_outputs.saturating_sub(self.running.len());
         for sequence in &mut self.running {
             let is_prefill = !sequence.is_decoding();
             let limit = if is_prefill && !needs_whole_sequence { prefill_rows } else { usize::MAX };
+            let rows_before_outputs = sequence.scored.map(|scored| scored.first_output - sequence.computed);
+            let limit = rows_before_outputs.map_or(limit, |rows| limit.min(rows + 1 + spare_outputs));
             let tokens = sequence.next_tokens(limit);
             let rows = tokens.len();
             let must_wait = is_prefill && rows > prefill_rows && !chunks.is_empty();
@@ -165,13 +175,15 @@ impl Scheduler {
                 continue;
             }
             prefill_rows = prefill_rows.saturating_sub(if is_prefill { rows } else { 0 });
-            let outputs = match rows == sequence.pending() {
-                true if needs_whole_sequence => rows,
-                true => rows.min(1 + sequence.draft_tokens.len()),
-                false => 0,
+            let outputs = match rows_before_outputs {
+                Some(before) => rows.saturating_sub(before),
+                None if rows < sequence.pending() => 0,
+                None if needs_whole_sequence => rows,
+                None => rows.min(1 + sequence.draft_tokens.len()),
             };
+            spare_outputs = spare_outputs.saturating_sub(outputs.saturating_sub(1));
             sequence.push(&mut self.pools, &mut batch, &tokens, sequence.computed, outputs);
-            chunks.push(ScheduledChunk { id: sequence.id, rows, outputs });
+            chunks.push(ScheduledChunk { id: sequence.id, fork: sequence.fork, rows, outputs });
         }
         (batch, chunks)
     }
@@ -197,7 +209,7 @@ impl Scheduler {
             sequence.in_flight += 1;
             sequence.reserve(&mut self.pools);
             sequence.push(&mut self.pools, &mut batch, &[source as Token], position, 1);
-            chunks.push(ScheduledChunk { id: sequence.id, rows: 1, outputs: 1 });
+            chunks.push(ScheduledChunk { id: sequence.id, fork: sequence.fork, rows: 1, outputs: 1 });
         }
         Some((batch, chunks))
     }
@@ -214,7 +226,7 @@ impl Scheduler {
 
     /// Records that a chunk has been computed. A sequence that was removed meanwhile is ignored.
     pub fn complete(&mut self, chunk: ScheduledChunk) {
-        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == chunk.id) {
+        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.is(chunk.id, chunk.fork)) {
             sequence.complete(&mut self.pools, chunk.rows);
         }
     }

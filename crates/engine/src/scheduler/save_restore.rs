@@ -7,7 +7,7 @@ use super::{PrefixCaching, Scheduler, sequence::Sequence};
 use crate::{Token, kv_cache::CacheSlot, lora::AdapterId};
 
 /// Slots that are reserved for a saved prefix, until this is passed to [`Scheduler::finish_restore`].
-pub struct RestoreReservation(Sequence);
+pub struct RestoreReservation(Box<Sequence>);
 
 impl RestoreReservation {
     /// In the order of [`Scheduler::cached_prefix`].
@@ -32,7 +32,7 @@ impl Scheduler {
     /// room.
     pub fn reserve_restore(&mut self, tokens: Vec<Token>, adapter: AdapterId) -> Option<RestoreReservation> {
         let mut sequence = Sequence::new(0, tokens, PrefixCaching::enabled(adapter));
-        sequence.reserve_for_restore(&mut self.pools).then_some(RestoreReservation(sequence))
+        sequence.reserve_for_restore(&mut self.pools).then(|| RestoreReservation(sequence.into()))
     }
 
     /// Releases a reservation. If every slot was filled, its pages enter the prefix cache.

@@ -4,7 +4,7 @@
 use alloc::{vec, vec::Vec};
 use core::mem;
 
-use super::{PrefixCaching, SequenceId};
+use super::{PrefixCaching, ScoredPositions, SequenceId};
 use crate::{
     Token,
     batch::Batch,
@@ -41,7 +41,11 @@ impl Pools {
 #[derive(Default)]
 pub struct Sequence {
     pub id: SequenceId,
+    pub fork: usize,
     pub tokens: Vec<Token>,
+    /// Present if the tokens are scored, and none is sampled. Its `first_output` moves on as logits are given,
+    /// so that a preempted sequence gives none twice.
+    pub scored: Option<ScoredPositions>,
     /// Unverified tokens after `tokens`, for speculative decoding. They are computed like any others, but
     /// nothing that depends on them enters the prefix cache.
     pub draft_tokens: Vec<Token>,
@@ -78,6 +82,10 @@ impl Sequence {
             prefix: PrefixId::empty(prefix_caching.adapter),
             ..Self::default()
         }
+    }
+
+    pub fn is(&self, id: SequenceId, fork: usize) -> bool {
+        (self.id, self.fork) == (id, fork)
     }
 
     fn length(&self) -> usize {
@@ -120,7 +128,8 @@ impl Sequence {
             return;
         }
         // The last token is always computed, because its logits are needed.
-        let full_pages = self.tokens[..self.tokens.len() - 1].as_chunks().0;
+        let reusable = self.scored.map_or(self.tokens.len() - 1, |scored| scored.shared);
+        let full_pages = self.tokens[..reusable].as_chunks().0;
         let mut prefixes = vec![self.prefix];
         for (page, tokens) in full_pages.iter().enumerate() {
             let Some(longer) = pools.pages.find(prefixes[page], tokens) else { break };
@@ -155,7 +164,8 @@ impl Sequence {
             self.snapshot = usable.checked_sub(1).and_then(|page| acquire(&mut pools.states, page));
             // Snapshots go where this prompt diverges from an earlier one, as after a system message, and
             // where a later prompt is likely to diverge from this one.
-            let stable = self.tokens.len().saturating_sub(VOLATILE_SUFFIX_TOKENS) / PAGE_TOKENS;
+            let volatile_start = self.tokens.len().saturating_sub(VOLATILE_SUFFIX_TOKENS);
+            let stable = self.scored.map_or(volatile_start, |scored| scored.shared) / PAGE_TOKENS;
             self.snapshot_positions = [prefixes.len() - 1, stable].map(|pages| pages * PAGE_TOKENS);
         }
     }
@@ -181,9 +191,24 @@ impl Sequence {
         pools.states.release(self.snapshot.as_slice());
         pools.states.release(self.rollback.map(|(state, _)| state).as_slice());
         *self = Self {
+            fork: self.fork,
+            scored: self.scored,
             cached_tokens: self.cached_tokens,
             ..Self::new(self.id, mem::take(&mut self.tokens), self.prefix_caching)
         };
+    }
+
+    /// Forgets the KV cache entries from `position` on, which must be past the pages in the prefix cache. That
+    /// is impossible with a recurrent state, or once the sliding window has moved on.
+    pub fn rewind(&mut self, pools: &mut Pools, position: usize) -> bool {
+        if pools.needs.has_state || self.released_window_pages > pools.window_start(position) {
+            return false;
+        }
+        let kept = position.div_ceil(PAGE_TOKENS);
+        pools.pages.release(&self.pages.split_off(kept));
+        pools.window_pages.release(&self.window_pages.split_off(kept.min(self.window_pages.len())));
+        self.computed = position;
+        true
     }
 
     /// Adds draft tokens, if there are pages for them and, in a recurrent model, a spare state to roll back
@@ -278,6 +303,9 @@ impl Sequence {
 
     pub fn complete(&mut self, pools: &mut Pools, rows: usize) {
         self.computed += rows;
+        if let Some(scored) = &mut self.scored {
+            scored.first_output = scored.first_output.max(self.computed);
+        }
         pools.states.release(self.snapshot.take().as_slice());
         self.commit_pages(pools);
     }
@@ -286,8 +314,9 @@ impl Sequence {
     /// pages that the sliding window has passed.
     fn commit_pages(&mut self, pools: &mut Pools) {
         let stable = self.rollback.map_or(self.computed.min(self.tokens.len()), |rollback| rollback.1);
+        let shareable = self.scored.map_or(stable, |scored| stable.min(scored.shared));
         let full_pages =
-            if self.prefix_caching.is_enabled { self.tokens[..stable].as_chunks().0 } else { &[] };
+            if self.prefix_caching.is_enabled { self.tokens[..shareable].as_chunks().0 } else { &[] };
         for (page, tokens) in full_pages.iter().enumerate().skip(self.cached_pages) {
             self.prefix = pools.pages.insert_cached(self.pages[page], self.prefix, tokens);
             self.cached_pages += 1;

@@ -15,6 +15,7 @@ const END_TEXTS: &[&str] = &[
     "<|end|>",
     "<end_of_turn>",
     "<EOT>",
+    "▁<EOT>",
     "<eos>",
     "<turn|>",
     // Gemma 4 stops here to wait for a tool's result.

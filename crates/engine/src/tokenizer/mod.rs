@@ -4,7 +4,9 @@
 //! them.
 
 mod bpe;
+mod continuation;
 mod end_tokens;
+mod fim;
 mod guard;
 mod merge;
 mod pretokenize;
@@ -17,6 +19,8 @@ mod wordpiece;
 
 use alloc::{string::String, vec::Vec};
 
+pub use continuation::PromptTail;
+pub use fim::FimTokens;
 pub use guard::TextGuard;
 pub use pretokenize::PreTokenizer;
 pub use specials::TRIM_KEYS;
@@ -54,6 +58,8 @@ pub struct Tokenizer {
     pub longest_token_bytes: usize,
     pub bos: Option<Token>,
     pub eos: Option<Token>,
+    /// Present if the model can fill in the middle.
+    pub fim: Option<FimTokens>,
     /// Whether the model expects `bos` before a prompt.
     pub adds_bos: bool,
     /// Whether it expects `eos` after a document.
@@ -107,6 +113,7 @@ impl Tokenizer {
         };
         let named_ends = [eos, id("eot")?, id("eom")?, id("fim_pad")?, id("fim_rep")?, id("fim_sep")?];
         let end_tokens = end_tokens::collect(&named_ends, &mut vocabulary);
+        let fim = FimTokens::find(metadata, &mut vocabulary)?;
         let pieces =
             Array::of_strings(vocabulary.entries().map(|(_, text, kind)| match (&algorithm, kind) {
                 (_, TokenKind::Control | TokenKind::UserDefined | TokenKind::Unknown) => text.to_vec(),
@@ -124,6 +131,7 @@ impl Tokenizer {
             end_tokens,
             bos,
             eos,
+            fim,
             adds_bos,
             adds_eos,
         })
@@ -140,6 +148,11 @@ impl Tokenizer {
 
     pub fn is_control(&self, token: Token) -> bool {
         self.vocabulary.kinds[token as usize].is_control()
+    }
+
+    /// Whether a token stands for ordinary text, and is neither a control token nor a tag such as `<think>`.
+    pub fn is_text(&self, token: Token) -> bool {
+        !self.is_control(token) && !self.vocabulary.is_tag(token) && !self.piece(token).is_empty()
     }
 
     pub fn adds_space_prefix(&self) -> bool {
@@ -171,14 +184,14 @@ impl Tokenizer {
             return self.encode_guarded(text, None);
         }
         let mut tokens = Vec::new();
-        self.encode_plain(text, None, &mut Merger::default(), &mut tokens);
+        self.encode_plain(text, true, None, &mut Merger::default(), &mut tokens);
         tokens
     }
 
     /// Encodes an embedding model's input, with the BOS and EOS tokens that the model expects.
     pub fn encode_document(&self, text: &str) -> Vec<Token> {
         let mut tokens = Vec::from_iter(self.bos.filter(|_| self.adds_bos));
-        self.encode_plain(text, None, &mut Merger::default(), &mut tokens);
+        self.encode_plain(text, true, None, &mut Merger::default(), &mut tokens);
         tokens.extend(self.eos.filter(|_| self.adds_eos));
         tokens
     }
@@ -219,27 +232,32 @@ impl Tokenizer {
         self.specials.split(text, mark, &is_reserved, &mut |segment| match (segment, mark) {
             (Segment::Special(token), _) => tokens.push(token),
             (Segment::Text(text), Some(mark)) => {
-                self.encode_plain(&text.replace(mark, ""), guard, &mut merger, &mut tokens)
+                self.encode_plain(&text.replace(mark, ""), true, guard, &mut merger, &mut tokens)
             }
-            (Segment::Text(text), None) => self.encode_plain(text, guard, &mut merger, &mut tokens),
+            (Segment::Text(text), None) => self.encode_plain(text, true, guard, &mut merger, &mut tokens),
         });
         tokens
     }
 
+    /// SentencePiece may put a space before text that `starts_text`, and before text after a special token.
     #[inline(never)]
     fn encode_plain(
         &self,
         text: &str,
+        mut starts_text: bool,
         guard: Option<&TextGuard>,
         merger: &mut Merger,
         tokens: &mut Vec<Token>,
     ) {
         let is_unreserved = |token| !self.is_reserved(token, guard);
         self.specials.split(text, None, &is_unreserved, &mut |segment| match (segment, &self.algorithm) {
-            (Segment::Special(token), _) => tokens.push(token),
+            (Segment::Special(token), _) => {
+                tokens.push(token);
+                starts_text = true;
+            }
             (Segment::Text(text), Algorithm::Bpe(bpe)) => bpe.encode(text, &self.vocabulary, merger, tokens),
             (Segment::Text(text), Algorithm::SentencePiece(pieces)) => {
-                pieces.encode(text, &self.vocabulary, merger, tokens)
+                pieces.encode(text, starts_text, &self.vocabulary, merger, tokens)
             }
             (Segment::Text(text), Algorithm::WordPiece(words)) => {
                 words.encode(text, &self.vocabulary, tokens)

@@ -70,9 +70,16 @@ impl SentencePiece {
         })
     }
 
-    pub fn encode(&self, text: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
+    pub fn encode(
+        &self,
+        text: &str,
+        starts_text: bool,
+        vocabulary: &Vocabulary,
+        merger: &mut Merger,
+        tokens: &mut Vec<Token>,
+    ) {
         let mut escaped = text.replace(' ', SPACE);
-        if self.adds_space_prefix {
+        if self.adds_space_prefix && starts_text {
             escaped.insert_str(0, SPACE);
         }
         let is_listed = matches!(self.order, MergeOrder::Listed(_));

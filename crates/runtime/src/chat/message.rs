@@ -1,6 +1,6 @@
 //! A message of a conversation, as callers give it.
 
-use minnow_engine::{Result, bail, ensure};
+use minnow_engine::{Result, bail, ensure, random::Random};
 use serde_json::{Value, json};
 
 use crate::fields::Fields;
@@ -31,6 +31,11 @@ impl ToolCall {
     }
 }
 
+/// Nine letters and digits, the only form of id that Mistral's templates accept.
+pub fn call_id(random: &mut Random) -> String {
+    (0..9).filter_map(|_| char::from_digit(random.below(36) as u32, 36)).collect()
+}
+
 /// A tool call in OpenAI's format, which chat templates take too. The API has `arguments` as JSON text, and
 /// templates have it as an object.
 pub fn openai_tool_call(id: &str, name: &str, arguments: Value) -> Value {
@@ -45,6 +50,8 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
     pub tool_call_id: Option<String>,
+    /// Assistant prefill: whether the reply continues this message, which is then the last.
+    pub is_prefix: bool,
 }
 
 impl Message {
@@ -59,6 +66,10 @@ impl Message {
         let reasoning = fields.text("reasoning")?.map(str::to_owned);
         let tool_calls = fields.list("toolCalls", ToolCall::from_json)?;
         let tool_call_id = fields.text("toolCallId")?.map(str::to_owned);
+        let is_prefix = fields.flag("prefix")?.unwrap_or(false);
+        // These are the app's own. They are not kept, so no template can show them to the model.
+        fields.raw("id");
+        fields.raw("metadata");
         fields.finish()?;
         let (Some(role), Some(content)) = (role, content.or(tool_calls.first().map(|_| ""))) else {
             bail!(InvalidArgument, "it needs a role and a content");
@@ -73,6 +84,11 @@ impl Message {
             InvalidArgument,
             "only a tool's message has a toolCallId"
         );
-        Ok(Self { reasoning, tool_calls, tool_call_id, ..Self::new(role, content) })
+        ensure!(
+            !is_prefix || (role == "assistant" && tool_calls.is_empty()),
+            InvalidArgument,
+            "only an assistant's message with no toolCalls can be a prefix"
+        );
+        Ok(Self { reasoning, tool_calls, tool_call_id, is_prefix, ..Self::new(role, content) })
     }
 }

@@ -2,7 +2,10 @@
 
 pub mod history;
 mod message;
+mod prefill;
 pub mod prompt;
+mod raw_prompt;
+mod repair;
 pub mod reply_format;
 mod style;
 mod template;
@@ -10,7 +13,8 @@ mod template_values;
 pub mod tools;
 
 pub use self::{
-    message::{Message, ToolCall, openai_tool_call},
+    message::{Message, ToolCall, call_id, openai_tool_call},
+    prefill::Prefill,
     style::ChatStyle,
     template::{ChatTemplate, Conversation},
 };

@@ -1,9 +1,15 @@
-//! Turns a request's input into prompt tokens, and drops the oldest turns of a conversation that does not fit
-//! the context.
+//! Turns a request's input into prompt tokens, and drops the oldest part of one that does not fit the context.
 
-use minnow_engine::{Error, Result, Token, ensure, error, tokenizer::Tokenizer};
+use minnow_engine::{
+    Error, Result, Token, ensure, error,
+    generation::TokenHealing,
+    tokenizer::{FimTokens, Tokenizer},
+};
 
-use super::history::{count_system_messages, drop_oldest};
+use super::{
+    history::{count_system_messages, drop_oldest},
+    raw_prompt::{RawPrompt, fim_tokens},
+};
 use crate::{Input, LoadedModel, Message, Request};
 
 /// A reply with no `maxTokens` has a quarter of the context reserved for it, and no reply has more than half.
@@ -40,6 +46,37 @@ fn message_bytes(message: &Message) -> usize {
         + calls.sum::<usize>()
 }
 
+pub struct Prompt {
+    pub tokens: Vec<Token>,
+    /// How many messages after the system messages were dropped to fit the context.
+    pub dropped_messages: usize,
+    /// How many tokens of a raw prompt were.
+    pub dropped_tokens: usize,
+    /// Where the text that the reply continues ends. Only a suffix comes after it.
+    text_end: usize,
+}
+
+impl Prompt {
+    fn of_conversation(tokens: Vec<Token>, dropped_messages: usize) -> Self {
+        Self { text_end: tokens.len(), tokens, dropped_messages, dropped_tokens: 0 }
+    }
+
+    fn of_raw(raw: RawPrompt, dropped_tokens: usize) -> Self {
+        let (tokens, text_end) = raw.finish();
+        Self { tokens, text_end, dropped_tokens, dropped_messages: 0 }
+    }
+
+    /// Removes the tokens that token healing will sample again.
+    pub fn start_healing(&mut self, tokenizer: &Tokenizer) -> Option<TokenHealing> {
+        // The model needs a token to predict from. BOS serves if the prompt is all one word.
+        let earliest = usize::from(tokenizer.bos.is_none());
+        let healing = TokenHealing::new(tokenizer, self.tokens.get(earliest..self.text_end)?)?;
+        self.tokens.drain(self.text_end - healing.removed_tokens..self.text_end);
+        self.tokens.extend(tokenizer.bos.filter(|_| self.tokens.is_empty()));
+        Some(healing)
+    }
+}
+
 pub struct PromptBuilder<'a> {
     pub loaded: &'a LoadedModel,
     pub request: &'a Request,
@@ -60,13 +97,84 @@ impl PromptBuilder<'_> {
         template.encode_messages(&self.loaded.tokenizer, (messages, self.request), self.unix_ms, false)
     }
 
-    /// The prompt with no message dropped.
+    /// `cut` says whether to leave out the text past the limit, which could not fit the context anyway.
+    fn raw_prompt(&self, text: &str, suffix: Option<&str>, cut: bool) -> Result<RawPrompt> {
+        let tokenizer = &self.loaded.tokenizer;
+        let limit = if cut { text_limit(self.loaded) } else { usize::MAX };
+        let text = &text[text.ceil_char_boundary(text.len().saturating_sub(limit))..];
+        let Some(suffix) = suffix else {
+            return Ok(RawPrompt::from_tokens(tokenizer, with_bos(tokenizer, tokenizer.encode(text, true))));
+        };
+        RawPrompt::fill_in_the_middle(tokenizer, text, &suffix[..suffix.floor_char_boundary(limit)])
+    }
+
+    /// With a `limit`, the oldest part of the input is dropped until at most that many tokens are left, if
+    /// that is possible.
+    fn build(&self, limit: Option<usize>) -> Result<Prompt> {
+        let tokenizer = &self.loaded.tokenizer;
+        let mut raw = match &self.request.input {
+            Input::Messages(messages) => return self.conversation(messages, limit),
+            Input::Tokens(tokens) => {
+                tokenizer.check(tokens.iter().copied())?;
+                RawPrompt::from_tokens(tokenizer, tokens.clone())
+            }
+            Input::Prompt(text) => self.raw_prompt(text, None, limit.is_some())?,
+            Input::FillInTheMiddle { prefix, suffix } => {
+                self.raw_prompt(prefix, Some(suffix), limit.is_some())?
+            }
+        };
+        let dropped = limit.map_or(0, |limit| raw.cut_to(limit, tokenizer));
+        Ok(Prompt::of_raw(raw, dropped))
+    }
+
+    fn conversation(&self, messages: &[Message], limit: Option<usize>) -> Result<Prompt> {
+        let Some(limit) = limit else {
+            return Ok(Prompt::of_conversation(self.encode_messages(messages)?, 0));
+        };
+        let mut fitted = (!self.has_too_much_text())
+            .then(|| self.encode_messages(messages))
+            .transpose()?
+            .map(|tokens| (tokens, 0));
+        if fitted.as_ref().is_none_or(|(tokens, _)| tokens.len() > limit) {
+            fitted = self.without_oldest(messages, limit)?.or(fitted);
+        }
+        let (tokens, dropped) = fitted.ok_or_else(|| too_much_text(self.loaded))?;
+        Ok(Prompt::of_conversation(tokens, dropped))
+    }
+
+    fn has_too_much_text(&self) -> bool {
+        let bytes = match &self.request.input {
+            Input::Tokens(_) => 0,
+            Input::Prompt(text) => text.len(),
+            Input::FillInTheMiddle { prefix, suffix } => prefix.len() + suffix.len(),
+            Input::Messages(messages) => messages.iter().map(message_bytes).sum(),
+        };
+        bytes > text_limit(self.loaded)
+    }
+
+    /// The prompt with nothing dropped.
     pub fn full_prompt(&self) -> Result<Vec<Token>> {
+        self.build(None).map(|prompt| prompt.tokens)
+    }
+
+    /// The same as text, without a BOS token that the tokenizer would add.
+    pub fn text(&self) -> Result<String> {
         let tokenizer = &self.loaded.tokenizer;
         match &self.request.input {
-            Input::Tokens(tokens) => tokenizer.check(tokens.iter().copied()).map(|()| tokens.clone()),
-            Input::Prompt(text) => Ok(with_bos(tokenizer, tokenizer.encode(text, true))),
-            Input::Messages(messages) => self.encode_messages(messages),
+            Input::Prompt(text) => Ok(text.clone()),
+            Input::Tokens(tokens) => tokenizer.decode(tokens),
+            Input::FillInTheMiddle { prefix, suffix } => {
+                let FimTokens { prefix: first, suffix: second, middle } = fim_tokens(tokenizer)?;
+                let [first, second, last] =
+                    [first, second, middle].map(|it| String::from_utf8_lossy(tokenizer.piece(it)));
+                Ok(format!("{first}{prefix}{second}{suffix}{last}"))
+            }
+            Input::Messages(messages) => {
+                let template = self.loaded.template.as_ref().map_err(Clone::clone)?;
+                let text =
+                    template.render_messages(tokenizer, (messages, self.request), self.unix_ms, false)?;
+                Ok(text[..].into())
+            }
         }
     }
 
@@ -80,15 +188,12 @@ impl PromptBuilder<'_> {
         answered.and_then(Result::ok).map_or_else(|| self.full_prompt(), Ok)
     }
 
-    /// The prompt that fits the context, and how many messages after the system messages were dropped.
-    pub fn fit_to_context(&self) -> Result<(Vec<Token>, usize)> {
+    /// The prompt that fits the context, with room for a reply.
+    pub fn fit_to_context(&self) -> Result<Prompt> {
         let context = self.loaded.placement.context_length;
-        let bytes = match &self.request.input {
-            Input::Tokens(_) => 0,
-            Input::Prompt(text) => text.len(),
-            Input::Messages(messages) => messages.iter().map(message_bytes).sum(),
-        };
-        let mut fitted = if bytes <= text_limit(self.loaded) { Some((self.full_prompt()?, 0)) } else { None };
+        if !self.request.drops_oldest && self.has_too_much_text() {
+            return Err(too_much_text(self.loaded));
+        }
         let reply_tokens = self
             .request
             .settings
@@ -96,21 +201,16 @@ impl PromptBuilder<'_> {
             .unwrap_or(context / DEFAULT_REPLY_DIVISOR)
             .min(context / MAX_REPLY_DIVISOR)
             .max(1);
-        if let (Input::Messages(messages), true) = (&self.request.input, self.request.drops_oldest_turns)
-            && fitted.as_ref().is_none_or(|(tokens, _)| tokens.len() > context - reply_tokens)
-        {
-            fitted = self.without_oldest(messages, context - reply_tokens)?.or(fitted);
-        }
-        let fitted = fitted.ok_or_else(|| too_much_text(self.loaded))?;
-        ensure!(!fitted.0.is_empty(), InvalidArgument, "the prompt is empty");
+        let prompt = self.build(self.request.drops_oldest.then(|| context - reply_tokens))?;
+        ensure!(!prompt.tokens.is_empty(), InvalidArgument, "the prompt is empty");
         ensure!(
-            fitted.0.len() < context,
+            prompt.tokens.len() < context,
             ContextOverflow,
             "the prompt has {} tokens, which leaves no room in a context of {context}; shorten it, or load \
              the model with a larger contextLength",
-            fitted.0.len()
+            prompt.tokens.len()
         );
-        Ok(fitted)
+        Ok(prompt)
     }
 
     /// Drops old turns, always starting again at a user message. What remains misses the prefix cache and is

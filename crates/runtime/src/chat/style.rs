@@ -54,9 +54,9 @@ impl ChatStyle {
         let mut messages = messages.to_vec();
         let listed = |tool: &Tool| tool.to_json().to_string();
         match self.format.listing {
-            _ if tools.is_empty() => {}
+            _ if tools.is_empty() || messages.is_empty() => {}
             ToolListing::ByTemplate => {}
-            ToolListing::InSystemMessage if messages[0].is_system() => {}
+            ToolListing::InSystemMessage if messages[0].is_system() => messages[0].role = "system".into(),
             ToolListing::InSystemMessage => {
                 messages.insert(0, Message::new("system", "You are a helpful assistant with some tools."))
             }
@@ -76,8 +76,11 @@ impl ChatStyle {
             messages = without_tool_role(messages);
         }
         let mut prepared: Vec<_> = (0..messages.len()).map(|last| self.message(&messages[..=last])).collect();
-        if self.format.listing == ToolListing::InSystemMessage && !tools.is_empty() {
-            prepared[0]["tools"] = tools.iter().map(Tool::to_json).collect::<Value>().to_string().into();
+        if self.format.listing == ToolListing::InSystemMessage
+            && !tools.is_empty()
+            && let Some(first) = prepared.first_mut()
+        {
+            first["tools"] = tools.iter().map(Tool::to_json).collect::<Value>().to_string().into();
         }
         let wrapped = tools.iter().map(|tool| json!({ "type": "function", "function": tool.to_json() }));
         (
@@ -88,7 +91,8 @@ impl ChatStyle {
 
     /// Converts the last of `messages`. The earlier ones supply the name of the tool that it answers.
     fn message(&self, messages: &[Message]) -> Value {
-        let Message { role, content, reasoning, tool_calls, tool_call_id } = &messages[messages.len() - 1];
+        let Message { role, content, reasoning, tool_calls, tool_call_id, .. } =
+            &messages[messages.len() - 1];
         let mut message =
             json!({ "role": role, "content": content, "reasoning": reasoning, "tool_call_id": tool_call_id });
         if let Some(id) = tool_call_id {

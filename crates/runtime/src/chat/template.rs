@@ -1,10 +1,14 @@
 //! Renders a conversation with a Jinja chat template, as Hugging Face's `apply_chat_template` does.
 
+use std::borrow::Cow;
+
 use minnow_engine::{Error, Result, Token, error, tokenizer::Tokenizer};
 use minnow_jinja::{self as jinja, Budget, ErrorKind, Template, Text, Value};
 use serde_json::Value as Json;
 
-use super::{ChatStyle, Message, prompt::with_bos, template_values::ValueConverter};
+use super::{
+    ChatStyle, Message, Prefill, prompt::with_bos, repair::render_repaired, template_values::ValueConverter,
+};
 use crate::Request;
 
 /// A template's budget is this base, plus an amount for each message and each byte of input. Real templates
@@ -13,6 +17,8 @@ const BASE_BUDGET: usize = 64 << 20;
 const BUDGET_PER_MESSAGE: usize = 256 << 10;
 const BUDGET_PER_INPUT_BYTE: usize = 128;
 const MAX_BUDGET: usize = 1 << 30;
+
+const TOO_COSTLY: &str = "it ran for too long or used too much memory; pass another as chatTemplate";
 
 /// A template's input, in the JSON formats that transformers takes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,6 +74,36 @@ impl ChatTemplate {
             .map_err(template_error)
     }
 
+    /// The text of `messages`, with the tools and the thinking that `request` asks for.
+    pub(crate) fn render_messages(
+        &self,
+        tokenizer: &Tokenizer,
+        (messages, request): (&[Message], &Request),
+        unix_ms: f64,
+        is_finished: bool,
+    ) -> Result<Text> {
+        let Request { tools, thinking, .. } = request;
+        let [bos, eos] = bos_eos(tokenizer);
+        let render = |messages: &[Message], is_finished| {
+            render_repaired(messages, &|messages| {
+                let (messages, tools) =
+                    self.style.prepare(messages, tools.as_ref().map_or(&[], |tools| &tools.all));
+                let conversation = Conversation {
+                    messages: &messages,
+                    tools: tools.as_deref(),
+                    thinking: *thinking,
+                    unix_ms,
+                    is_finished,
+                };
+                self.render_text(&conversation, [&bos, &eos])
+            })
+        };
+        match Prefill::of(messages).filter(|_| !is_finished) {
+            Some(prefill) => prefill.render(messages, &self.style, &render),
+            None => render(messages, is_finished),
+        }
+    }
+
     /// The tokens of `messages`, with the tools and the thinking that `request` asks for.
     pub fn encode_messages(
         &self,
@@ -76,35 +112,29 @@ impl ChatTemplate {
         unix_ms: f64,
         is_finished: bool,
     ) -> Result<Vec<Token>> {
-        let Request { tools, thinking, .. } = request;
-        let (messages, tools) = self.style.prepare(messages, tools.as_ref().map_or(&[], |tools| &tools.all));
-        let conversation = Conversation {
-            messages: &messages,
-            tools: tools.as_deref(),
-            thinking: *thinking,
-            unix_ms,
-            is_finished,
-        };
-        Ok(with_bos(tokenizer, self.encode_conversation(tokenizer, &conversation)?))
+        let text = self.render_messages(tokenizer, (messages, request), unix_ms, is_finished)?;
+        Ok(with_bos(tokenizer, self.encode_text(tokenizer, &text)?))
     }
 
-    /// Renders and tokenizes. To prevent special token injection, only the template's own text and the
-    /// standard role names can produce a control token, or a tag of the template, its tool format or its
-    /// reasoning.
+    /// Renders and tokenizes.
     pub fn encode_conversation(
         &self,
         tokenizer: &Tokenizer,
         conversation: &Conversation,
     ) -> Result<Vec<Token>> {
-        let [bos, eos] = [tokenizer.bos, tokenizer.eos].map(|token| {
-            token.map(|token| String::from_utf8_lossy(tokenizer.piece(token))).unwrap_or_default()
-        });
-        let text = self.render_text(conversation, [&bos, &eos])?;
+        let [bos, eos] = bos_eos(tokenizer);
+        self.encode_text(tokenizer, &self.render_text(conversation, [&bos, &eos])?)
+    }
+
+    /// To prevent special token injection, only the template's own text and the standard role names can
+    /// produce a control token, or a tag of the template, its tool format or its reasoning.
+    fn encode_text(&self, tokenizer: &Tokenizer, text: &Text) -> Result<Vec<Token>> {
+        let [bos, eos] = bos_eos(tokenizer);
         let markup = [&self.source[..], &bos, &eos]
             .into_iter()
             .chain(self.style.reasoning)
             .chain(self.style.format.markup());
-        let guard = tokenizer.guard(&text, markup)?;
+        let guard = tokenizer.guard(text, markup)?;
         let mut prompt = String::new();
         for (run, is_input) in text.runs_by_origin() {
             if is_input { prompt += &guard.protect(run) } else { prompt += run }
@@ -113,15 +143,23 @@ impl ChatTemplate {
     }
 }
 
+fn bos_eos(tokenizer: &Tokenizer) -> [Cow<'_, str>; 2] {
+    [tokenizer.bos, tokenizer.eos]
+        .map(|token| token.map(|token| String::from_utf8_lossy(tokenizer.piece(token))).unwrap_or_default())
+}
+
+/// Whether a template failed by using up its budget.
+pub fn is_too_costly(error: &Error) -> bool {
+    error.message.ends_with(TOO_COSTLY)
+}
+
 pub fn template_error(error: jinja::Error) -> Error {
     let cause = match error.kind() {
         ErrorKind::SourceTooLarge => {
             let limit = jinja::MAX_SOURCE_BYTES >> 10;
             return error!(Template, "the chat template is larger than the limit of {limit} KiB");
         }
-        ErrorKind::BudgetExceeded => {
-            "it ran for too long or used too much memory; pass another as chatTemplate"
-        }
+        ErrorKind::BudgetExceeded => TOO_COSTLY,
         ErrorKind::Other(message) => message,
     };
     match error.line() {

@@ -9,7 +9,10 @@ use minnow_engine::{
 
 use crate::{
     Event, OutputConstraint, Reply, RequestId, SpeculationStats, ToolCall,
-    chat::reply_format::{ReplyFormat, Sections},
+    chat::{
+        ChatStyle, Prefill, call_id,
+        reply_format::{ReplyFormat, Sections},
+    },
 };
 
 /// How many bytes of each section have been sent in events.
@@ -27,21 +30,19 @@ pub struct ActiveRequest {
     pub scheduled_at: Option<f64>,
     pub speculation: Option<SpeculationStats>,
     pub dropped_messages: usize,
+    pub dropped_tokens: usize,
     pub sampled_tokens: usize,
     /// When it last got a token or, before the first, when it was requested.
     pub last_token_at: f64,
     reply_format: ReplyFormat,
     prompt_tokens: usize,
     sent: Sent,
+    /// The bytes of the reasoning and of the answer that were prefilled, and that the reply leaves out.
+    prefilled: [usize; 2],
     requested_at: f64,
     first_token_at: f64,
     /// Generates the ids of tool calls.
     random: Random,
-}
-
-/// Nine letters and digits, the only form of id that Mistral's templates accept.
-fn call_id(random: &mut Random) -> String {
-    (0..9).filter_map(|_| char::from_digit(random.below(36) as u32, 36)).collect()
 }
 
 fn take_unsent(text: &str, sent: &mut usize) -> String {
@@ -65,15 +66,30 @@ impl ActiveRequest {
             scheduled_at: None,
             speculation: None,
             dropped_messages: 0,
+            dropped_tokens: 0,
             sampled_tokens: 0,
             last_token_at: now,
             reply_format,
             prompt_tokens,
             sent: Default::default(),
+            prefilled: [0; 2],
             requested_at: now,
             first_token_at: now,
             random: Random::new(now.to_bits() ^ u64::from(id) << 32 ^ prompt_tokens as u64),
         }
+    }
+
+    /// Parses the reply as if the model had written `prefill` too.
+    pub fn continue_from(&mut self, prefill: Prefill, style: &ChatStyle) {
+        let text = match prefill {
+            // A closing tag in it is plain text to the model, and must not end the reasoning here either.
+            Prefill::Reasoning(text) => text.rsplit(style.reasoning[1]).next().unwrap_or(text).trim_start(),
+            Prefill::Answer(text) => text,
+        };
+        self.prefilled[usize::from(matches!(prefill, Prefill::Answer(_)))] = text.len();
+        [self.sent.reasoning, self.sent.text] = self.prefilled;
+        self.generation.text = text.into();
+        self.generation.is_permissive = self.reply_format.parse(text, false).is_permissive;
     }
 
     pub fn seed_call_ids(&mut self, seed: u64) {
@@ -111,7 +127,12 @@ impl ActiveRequest {
         self.generation.is_permissive = is_permissive;
     }
 
-    pub fn into_reply(self, finish_reason: FinishReason, cached_tokens: usize, now: f64) -> Result<Reply> {
+    pub fn into_reply(
+        mut self,
+        finish_reason: FinishReason,
+        cached_tokens: usize,
+        now: f64,
+    ) -> Result<Reply> {
         let Sections { reasoning, text, calls, .. } = self.reply_format.parse(&self.generation.text, true);
         // Replayed tokens may have been cached too.
         let cached_tokens = cached_tokens.min(self.prompt_tokens);
@@ -135,17 +156,23 @@ impl ActiveRequest {
         // Browsers coarsen their clocks, so a tiny model can take no time at all.
         let rate = |tokens: usize, ms: f64| tokens as f64 * 1000.0 / ms.max(0.005);
         let prefill_ms = self.first_token_at - self.scheduled_at.unwrap_or(self.requested_at);
+        let [new_reasoning, new_text] = [(reasoning, self.prefilled[0]), (text, self.prefilled[1])]
+            .map(|(section, mut prefilled)| take_unsent(section, &mut prefilled));
+        let healed_tokens = self.generation.healing.prompt_tokens;
+        self.generation.tokens.drain(..healed_tokens);
+        self.generation.logprobs.iter_mut().for_each(|logprobs| drop(logprobs.drain(..healed_tokens)));
         Ok(Reply {
-            text: text.into(),
+            text: new_text,
             json: is_json.then(|| parse(text)).transpose()?,
-            reasoning: Some(reasoning.to_owned()).filter(|reasoning| !reasoning.is_empty()),
+            reasoning: Some(new_reasoning).filter(|reasoning| !reasoning.is_empty()),
             tool_calls,
             tokens: self.generation.tokens,
             finish_reason,
             logprobs: self.generation.logprobs,
-            prompt_tokens: self.prompt_tokens,
+            prompt_tokens: self.prompt_tokens + healed_tokens,
             cached_tokens,
             dropped_messages: self.dropped_messages,
+            dropped_tokens: self.dropped_tokens,
             speculation: self.speculation,
             first_token_ms: self.first_token_at - self.requested_at,
             prefill_tokens_per_second: rate(self.prompt_tokens - cached_tokens, prefill_ms),

@@ -9,4 +9,5 @@ pub mod model;
 pub mod reply;
 pub mod request;
 pub mod sampling;
+pub mod scores;
 mod speculative;

@@ -32,6 +32,8 @@ pub struct Reply {
     pub cached_tokens: usize,
     /// How many of the oldest messages, after the system messages, were dropped to fit the context.
     pub dropped_messages: usize,
+    /// How many tokens of a raw prompt were dropped to fit the context.
+    pub dropped_tokens: usize,
     /// Present if the model was loaded with speculative decoding.
     pub speculation: Option<SpeculationStats>,
     /// The time to first token, including any time in the queue.
@@ -83,6 +85,7 @@ impl Reply {
             ("json", self.json.clone()),
             ("reasoning", self.reasoning.as_deref().map(Value::from)),
             ("toolCalls", (!self.tool_calls.is_empty()).then(calls)),
+            ("droppedTokens", (self.dropped_tokens > 0).then(|| self.dropped_tokens.into())),
             ("droppedMessages", (self.dropped_messages > 0).then(|| self.dropped_messages.into())),
             (
                 "speculation",

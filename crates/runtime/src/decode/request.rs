@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::sampling::SamplingOverrides;
 use crate::{
     Message, OutputConstraint,
-    chat::tools::Tools,
+    chat::{Prefill, tools::Tools},
     fields::{Fields, UNBOUNDED, as_integer, invalid_value, one_or_more},
 };
 
@@ -23,6 +23,11 @@ pub enum Input {
     Messages(Vec<Message>),
     /// Raw text, which bypasses the chat template. Control tokens in it are parsed as such.
     Prompt(String),
+    /// The reply is the text between these two.
+    FillInTheMiddle {
+        prefix: String,
+        suffix: String,
+    },
     Tokens(Vec<Token>),
 }
 
@@ -35,16 +40,27 @@ impl Input {
                 let read = |(index, value)| {
                     Message::from_json(value).map_err(|error| error.within(&format!("message {index}")))
                 };
-                messages.iter().enumerate().map(read).collect::<Result<_>>().map(Self::Messages)
+                let messages: Vec<_> = messages.iter().enumerate().map(read).collect::<Result<_>>()?;
+                if let Some(index) = messages[..messages.len() - 1].iter().position(|it| it.is_prefix) {
+                    bail!(InvalidArgument, "message {index}: only the last message can be a prefix");
+                }
+                Ok(Self::Messages(messages))
             }
             Value::Object(_) => {
                 let mut fields = Fields::new(input, "the input", "input field")?;
                 let prompt = fields.text("prompt")?;
+                let suffix = fields.text("suffix")?;
                 let tokens = fields.raw("tokens");
                 fields.finish()?;
-                match (prompt, tokens) {
-                    (Some(prompt), None) => Ok(Self::Prompt(prompt.into())),
-                    (None, Some(tokens)) => Self::token_ids(tokens).map(Self::Tokens),
+                match (prompt, suffix, tokens) {
+                    (Some(prompt), None, None) => Ok(Self::Prompt(prompt.into())),
+                    (Some(prefix), Some(suffix), None) => {
+                        Ok(Self::FillInTheMiddle { prefix: prefix.into(), suffix: suffix.into() })
+                    }
+                    (None, None, Some(tokens)) => Self::token_ids(tokens).map(Self::Tokens),
+                    (None, Some(_), _) => {
+                        bail!(InvalidArgument, "a suffix needs a prompt, which may be empty")
+                    }
                     _ => bail!(InvalidArgument, "the input must have exactly one of prompt and tokens"),
                 }
             }
@@ -79,8 +95,11 @@ pub struct Request {
     pub tools: Option<Tools>,
     /// The name of the LoRA adapter to apply.
     pub adapter: Option<String>,
-    /// Whether to drop the oldest turns of a conversation that exceeds the context. Otherwise it is an error.
-    pub drops_oldest_turns: bool,
+    /// Whether to drop the oldest turns of a conversation that exceeds the context, or the start of a raw
+    /// prompt. Otherwise it is an error.
+    pub drops_oldest: bool,
+    /// Token healing: whether the text that the reply continues may end inside a token.
+    pub heals_tokens: bool,
 }
 
 impl Request {
@@ -94,13 +113,24 @@ impl Request {
             constraint: None,
             tools: None,
             adapter: None,
-            drops_oldest_turns: false,
+            drops_oldest: false,
+            heals_tokens: false,
         }
     }
 
     /// Whether it needs a [`GrammarCompiler`](crate::GrammarCompiler).
     pub fn is_constrained(&self) -> bool {
         self.constraint.is_some() || self.tools.as_ref().is_some_and(|tools| !tools.callable().is_empty())
+    }
+
+    /// The start of the reply, if the last message gives it.
+    pub(crate) fn prefill(&self) -> Option<Prefill<'_>> {
+        if let Input::Messages(messages) = &self.input { Prefill::of(messages) } else { None }
+    }
+
+    /// Whether the reply carries on from the caller's text, and does not start a message of its own.
+    pub(crate) fn continues_text(&self) -> bool {
+        !matches!(self.input, Input::Messages(_)) || self.prefill().is_some_and(|it| !it.text().is_empty())
     }
 
     /// `random_seed` is used if the options have no seed.
@@ -137,7 +167,8 @@ impl Request {
             constraint: OutputConstraint::read(&mut fields)?,
             tools: Tools::read(&mut fields)?,
             adapter: fields.text("adapter")?.map(str::to_owned),
-            drops_oldest_turns: fields.choice("overflow", &["drop-oldest", "error"])? == Some("drop-oldest"),
+            heals_tokens: fields.flag("tokenHealing")?.unwrap_or(false),
+            drops_oldest: fields.choice("overflow", &["drop-oldest", "error"])? == Some("drop-oldest"),
         };
         fields.finish()?;
         ensure!(
@@ -149,6 +180,11 @@ impl Request {
             !(request.is_constrained() && request.settings.ignore_eos),
             InvalidArgument,
             "ignoreEos cannot go with a schema, regex, grammar or tools, which say where a reply ends"
+        );
+        ensure!(
+            !(request.is_constrained() && request.heals_tokens && request.continues_text()),
+            InvalidArgument,
+            "tokenHealing cannot go with a schema, regex, grammar or tools"
         );
         Ok(request)
     }

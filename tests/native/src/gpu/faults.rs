@@ -101,6 +101,7 @@ fn a_reply_continues_after_the_device_is_lost() {
                 Event::Token(_, text) => pieces.push(text),
                 Event::Done(_, result) => reply = Some(result.unwrap()),
                 Event::Embedded(..)
+                | Event::Scored(..)
                 | Event::Reasoning(..)
                 | Event::ToolCall { .. }
                 | Event::KvTransferDone(..) => {

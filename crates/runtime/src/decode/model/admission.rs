@@ -1,16 +1,18 @@
 //! Admission: validates new work (generation, embedding, or a KV cache transfer) and queues it.
 
 use minnow_engine::{
-    Result, Token, ensure, error,
+    Result, Token, bail, ensure, error,
     generation::{Constraint, Generation},
     lora::{AdapterId, NO_ADAPTER},
     scheduler::PrefixCaching,
 };
+use serde_json::json;
 
 use super::{Model, RequestId};
 use crate::{
     EmbedOptions, Input, LoadedModel, Request, SpeculationStats, Storage,
     chat::{
+        Prefill,
         prompt::{PromptBuilder, text_limit, too_much_text},
         reply_format::ReplyFormat,
     },
@@ -23,12 +25,17 @@ const MAX_WAITING: usize = 1024;
 /// Enough tokens to hold a reasoning tag and the white space after it.
 const PROMPT_END_TOKENS: usize = 12;
 
+/// How much of a prefix an error quotes, before the token that its grammar refuses.
+const SHOWN_PREFIX_TOKENS: usize = 12;
+
 /// A request that has passed its checks, and that waits only for its grammar to be compiled.
 pub struct Admitted {
     /// For a [`GrammarCompiler`](crate::GrammarCompiler), if the request is constrained.
     pub grammar: Option<String>,
     active: ActiveRequest,
     prompt: Vec<Token>,
+    /// The prefilled answer, which the grammar must read before the first token is sampled.
+    prefilled: Vec<Token>,
     prefix_caching: PrefixCaching,
 }
 
@@ -38,13 +45,31 @@ impl Model {
         text_limit(&self.loaded)
     }
 
-    fn prompt_builder<'a>(&'a self, request: &'a Request) -> PromptBuilder<'a> {
+    pub(super) fn prompt_builder<'a>(&'a self, request: &'a Request) -> PromptBuilder<'a> {
         PromptBuilder { loaded: &self.loaded, request, unix_ms: (self.clock)() }
     }
 
     /// The tokens that the model would be given, if no turn were dropped.
     pub fn prompt(&self, request: &Request) -> Result<Vec<Token>> {
         self.prompt_builder(request).full_prompt()
+    }
+
+    /// The same as text. For messages, it is what the chat template makes of them.
+    pub fn render_prompt(&self, request: &Request) -> Result<String> {
+        self.prompt_builder(request).text()
+    }
+
+    pub(super) fn prefix_caching(&self, request: &Request) -> Result<PrefixCaching> {
+        Ok(PrefixCaching { is_enabled: request.cache_prompt, adapter: self.adapter(request)? })
+    }
+
+    pub(super) fn ensure_can_generate(&self) -> Result<()> {
+        ensure!(
+            self.loaded.pooling.is_none(),
+            UnsupportedModel,
+            "this model makes embeddings, and cannot generate text; use embed"
+        );
+        self.ensure_queue_has_room()
     }
 
     fn adapter(&self, request: &Request) -> Result<AdapterId> {
@@ -87,46 +112,75 @@ impl Model {
     /// The first half of [`start`](Self::start), for a host that compiles grammars on another thread.
     pub fn admit(&self, id: RequestId, request: Request) -> Result<Admitted> {
         let requested_at = (self.clock)();
-        ensure!(
-            self.loaded.pooling.is_none(),
-            UnsupportedModel,
-            "this model makes embeddings, and cannot generate text; use embed"
-        );
-        self.ensure_queue_has_room()?;
-        let adapter = self.adapter(&request)?;
-        let (prompt, dropped_messages) = self.prompt_builder(&request).fit_to_context()?;
+        self.ensure_can_generate()?;
+        let prefix_caching = self.prefix_caching(&request)?;
+        let mut prompt = self.prompt_builder(&request).fit_to_context()?;
         let tokenizer = &self.loaded.tokenizer;
-        let context_length = self.loaded.placement.context_length;
         let biased = request.settings.sampling.logit_bias.iter().map(|&(token, _)| token);
         tokenizer.check(biased).map_err(|error| error.within("logitBias"))?;
+        let healing = (request.heals_tokens && request.continues_text())
+            .then(|| prompt.start_healing(tokenizer))
+            .flatten();
 
         let is_raw_prompt = !matches!(request.input, Input::Messages(_));
         let is_constrained = request.is_constrained();
         let style = self.loaded.template.as_ref().ok().map(|template| template.style);
-        let prompt_end = tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..])?;
+        let prefill = request.prefill().zip(style);
+        let prompt_end = match &prefill {
+            Some((prefill, style)) => prefill.preceding_tag(style).into(),
+            None => {
+                tokenizer.decode(&prompt.tokens[prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS)..])?
+            }
+        };
         let reply_format = ReplyFormat::new(&request, style.filter(|_| !is_raw_prompt), &prompt_end)?;
         // A grammar sees every byte of a token, so the first token's leading space must not be stripped.
-        let keeps_leading_space = is_raw_prompt || request.constraint.is_some();
-        let mut settings = request.settings;
+        let keeps_leading_space = request.continues_text() || request.constraint.is_some();
+        let mut settings = request.settings.clone();
         settings.sampling = request.sampling.apply_to(self.loaded.sampling.apply_to(settings.sampling));
-        let mut generation =
-            Generation::new(settings, tokenizer, &prompt, context_length - prompt.len(), keeps_leading_space);
+        let room = self.loaded.placement.context_length - prompt.tokens.len();
+        let mut generation = Generation::new(settings, tokenizer, &prompt.tokens, room, keeps_leading_space);
+        if let Some(healing) = healing {
+            generation.heal(healing, room);
+        }
         if let Some(style) = style.filter(|_| !is_raw_prompt || is_constrained) {
             generation.visible_control_tokens = style.visible_control_tokens(tokenizer, is_constrained);
         }
         let grammar = is_constrained.then(|| reply_format.grammar()).transpose()?;
-        let mut active = ActiveRequest::new(id, generation, reply_format, prompt.len(), requested_at);
-        active.dropped_messages = dropped_messages;
+        let mut active = ActiveRequest::new(id, generation, reply_format, prompt.tokens.len(), requested_at);
+        (active.dropped_messages, active.dropped_tokens) = (prompt.dropped_messages, prompt.dropped_tokens);
         active.speculation = self.speculator.as_ref().map(|_| SpeculationStats::default());
-        let prefix_caching = PrefixCaching { is_enabled: request.cache_prompt, adapter };
-        Ok(Admitted { grammar, active, prompt, prefix_caching })
+        let mut prefilled = Vec::new();
+        match prefill {
+            Some((prefill @ Prefill::Reasoning(_), style)) => active.continue_from(prefill, &style),
+            Some((prefill @ Prefill::Answer(text), style)) if is_constrained => {
+                active.continue_from(prefill, &style);
+                prefilled = tokenizer.encode_continuation(text);
+            }
+            // With no grammar, nothing in the reply depends on how the answer began.
+            _ => {}
+        }
+        Ok(Admitted { grammar, active, prompt: prompt.tokens, prefilled, prefix_caching })
     }
 
     /// The second half of [`start`](Self::start). `constraint` is what the request's grammar compiled to.
     pub fn enqueue(&mut self, admitted: Admitted, constraint: Option<Box<dyn Constraint>>) -> Result<()> {
         self.ensure_queue_has_room()?;
-        let Admitted { mut active, prompt, prefix_caching, .. } = admitted;
-        active.generation.constraint = constraint;
+        let Admitted { mut active, prompt, prefilled, prefix_caching, .. } = admitted;
+        if let Some(mut constraint) = constraint {
+            for (index, &token) in prefilled.iter().enumerate() {
+                if !constraint.allows(token)? {
+                    let shown = &prefilled[index.saturating_sub(SHOWN_PREFIX_TOKENS)..=index];
+                    let text = self.loaded.tokenizer.decode(shown)?;
+                    bail!(
+                        Schema,
+                        "the prefix does not fit the schema, regex, grammar or tools, at the end of {}",
+                        json!(text)
+                    );
+                }
+                constraint.accept(token)?;
+            }
+            active.generation.constraint = Some(constraint);
+        }
         self.scheduler.add(active.id, prompt, prefix_caching);
         self.requests.push(active);
         Ok(())

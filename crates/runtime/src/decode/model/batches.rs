@@ -139,6 +139,8 @@ impl Model {
                     Ok(vector) => Event::Embedded(chunk.id, vector),
                     Err(error) => Event::Done(chunk.id, Err(error)),
                 });
+            } else if let Some(index) = self.scorings.iter().position(|scoring| scoring.id == chunk.id) {
+                events.extend(self.record_scores(index, chunk, first));
             } else if let Some(tokens) = self.sample(finished, chunk.id, first, &mut events) {
                 self.scheduler.append(chunk.id, &tokens);
                 if let Some(speculator) = self.speculator.as_mut().filter(|_| finished.rows == chunk.outputs)

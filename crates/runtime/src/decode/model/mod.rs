@@ -4,6 +4,7 @@
 mod admission;
 mod batches;
 mod replay;
+mod scoring;
 
 use std::{
     collections::VecDeque,
@@ -17,7 +18,7 @@ use minnow_engine::{
 use serde_json::{Value, json};
 
 pub use self::admission::Admitted;
-use self::batches::InFlightBatch;
+use self::{batches::InFlightBatch, scoring::ActiveScoring};
 use super::{
     active_request::ActiveRequest,
     batch_sizer::BatchSizer,
@@ -53,6 +54,8 @@ pub enum Event {
     Done(RequestId, Result<Reply>),
     /// An embedding that fails ends with [`Event::Done`].
     Embedded(RequestId, Vec<f32>),
+    /// The result of `score` or `classify`, as the npm package gives it. A failure ends with [`Event::Done`].
+    Scored(RequestId, Value),
     /// The GPU is gone. Requests wait until the host calls [`Model::resume`] or [`Model::abandon`].
     DeviceLost(Error),
 }
@@ -65,7 +68,8 @@ impl Event {
             | Self::ToolCall { id, .. }
             | Self::KvTransferDone(id, _)
             | Self::Done(id, _)
-            | Self::Embedded(id, _) => Some(*id),
+            | Self::Embedded(id, _)
+            | Self::Scored(id, _) => Some(*id),
             Self::DeviceLost(_) => None,
         }
     }
@@ -81,6 +85,7 @@ pub struct Model {
     scheduler: Scheduler,
     requests: Vec<ActiveRequest>,
     embeddings: Vec<RequestId>,
+    scorings: Vec<ActiveScoring>,
     /// The batches that the back end is running, oldest first. All but the first are chained: their input
     /// tokens are the previous batch's samples, which stay on the GPU.
     in_flight: VecDeque<InFlightBatch>,
@@ -97,16 +102,16 @@ pub struct Model {
 
 impl Model {
     pub fn new(loaded: LoadedModel, options: &LoadOptions, clock: Clock) -> Self {
+        let mut scheduler =
+            Scheduler::new(loaded.cache_needs, loaded.placement.context_length, options.concurrency());
+        scheduler.max_outputs = options.outputs();
         Self {
             waker: Waker::noop().clone(),
             clock,
-            scheduler: Scheduler::new(
-                loaded.cache_needs,
-                loaded.placement.context_length,
-                options.concurrency(),
-            ),
+            scheduler,
             requests: Vec::new(),
             embeddings: Vec::new(),
+            scorings: Vec::new(),
             in_flight: VecDeque::new(),
             started_at: 0.0,
             batch_sizer: BatchSizer::new(loaded.placement.gpu_layers > 0),
@@ -158,14 +163,23 @@ impl Model {
         self.speculator.iter_mut().for_each(|speculator| speculator.forget(id));
         self.requests.retain(|request| request.id != id);
         self.embeddings.retain(|&other| other != id);
+        self.scorings.retain(|scoring| scoring.id != id);
         self.in_flight.iter_mut().for_each(|batch| batch.chunks.retain(|(chunk, _)| chunk.id != id));
         if self.in_flight.iter().all(|batch| batch.chunks.is_empty()) {
             self.in_flight.clear();
         }
     }
 
+    /// The requests of every kind that have not ended.
+    fn request_ids(&self) -> impl Iterator<Item = RequestId> {
+        let generating = self.requests.iter().map(|request| request.id);
+        generating
+            .chain(self.embeddings.iter().copied())
+            .chain(self.scorings.iter().map(|scoring| scoring.id))
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.requests.is_empty() && self.embeddings.is_empty() && self.kv_transfers.is_empty()
+        self.request_ids().next().is_none() && self.kv_transfers.is_empty()
     }
 
     /// Does a short piece of work. Call it until the model is idle.
@@ -202,8 +216,10 @@ impl Model {
                 vec![Event::DeviceLost(error)]
             }
             Err(error) => {
-                let first = self.in_flight.front().into_iter().flat_map(|batch| &batch.chunks);
-                self.fail(first.map(|(chunk, _)| chunk.id).collect(), &error)
+                let chunks = self.in_flight.front().map_or(&[][..], |batch| &batch.chunks);
+                let in_batch =
+                    self.request_ids().filter(|&id| chunks.iter().any(|(chunk, _)| chunk.id == id));
+                self.fail(in_batch.collect(), &error)
             }
         }
     }
@@ -221,8 +237,7 @@ impl Model {
     /// Fails every request. After a lost device, the next one gives [`Event::DeviceLost`] again.
     pub fn abandon(&mut self, error: &Error) -> Vec<Event> {
         self.is_device_lost = false;
-        let ids = self.requests.iter().map(|request| request.id).chain(self.embeddings.iter().copied());
-        self.fail(ids.collect(), error)
+        self.fail(self.request_ids().collect(), error)
     }
 
     /// Runs one request to its end, for callers that may block and have no other request.
@@ -245,15 +260,30 @@ impl Model {
         mut on_event: impl FnMut(&Event) -> Result<()>,
     ) -> Result<Reply> {
         self.start(id, request)?;
+        self.run_until(id, |event| match event {
+            Event::Done(_, reply) => reply.map(Some),
+            other => on_event(&other).map(|()| None),
+        })
+    }
+
+    /// Steps until `on_event` returns the result of the only request, or until that fails.
+    fn run_until<T>(
+        &mut self,
+        id: RequestId,
+        mut on_event: impl FnMut(Event) -> Result<Option<T>>,
+    ) -> Result<T> {
         while !self.is_idle() {
             for event in self.step() {
-                match event {
-                    Event::Done(_, result) => return result,
+                let outcome = match event {
+                    Event::Done(_, Err(error)) => Err(error),
                     Event::DeviceLost(error) => {
                         self.abandon(&error);
-                        return Err(error);
+                        Err(error)
                     }
-                    other => on_event(&other).inspect_err(|_| self.cancel(id))?,
+                    other => on_event(other).inspect_err(|_| self.cancel(id)),
+                };
+                if let Some(result) = outcome? {
+                    return Ok(result);
                 }
             }
         }
