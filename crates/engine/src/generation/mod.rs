@@ -35,6 +35,14 @@ pub trait Constraint {
     /// A bit for each token that may come next, from the lowest bit of the first word.
     fn mask(&mut self) -> Result<Vec<u32>>;
     fn accept(&mut self, token: Token) -> Result<()>;
+    /// Says that the reply so far ends with `json`, the start of a value for the grammar's schema with this
+    /// index. Until the next `accept`, `allows` and `mask` then also ban duplicate keys and set members.
+    fn observe_json(&mut self, _schema: usize, _json: &str) {}
+    /// Checks a whole value against the grammar's schema with this index, since a mask cannot express every
+    /// keyword.
+    fn validate_json(&mut self, _schema: usize, _json: &str) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
