@@ -1,7 +1,7 @@
 //! Saving and restoring the KV cache: finds the slots of a cached prefix, and reserves slots for a saved one.
 //! No batch may be scheduled while their bytes are being copied.
 
-use alloc::vec::Vec;
+use alloc::{boxed::Box, vec::Vec};
 
 use super::{PrefixCaching, Scheduler, sequence::Sequence};
 use crate::{Token, kv_cache::CacheSlot, lora::AdapterId};
