@@ -12,6 +12,7 @@ const EXAMPLES: &[&str] = &[
     "run model.gguf --session chat.json",
     "run model.gguf 'Name a city' --schema city.json --json",
     "serve model.gguf --api-key secret --cors http://localhost:5173",
+    "serve chat.gguf embedder.gguf --allow-host host.docker.internal",
     "convert peft-folder -o adapter.gguf",
     "inspect model.gguf",
     "tokenize model.gguf --file text.txt",

@@ -3,6 +3,7 @@
 
 mod args;
 mod eval;
+mod flag_names;
 mod help;
 mod load;
 mod report;
@@ -41,12 +42,14 @@ use crate::{
 type Formatter = fn(&Value) -> String;
 
 fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let matches = help::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     // Without a handler the command still works; an interrupt only leaves a hidden partial file.
     drop(ctrlc::set_handler(|| remove_partial_files_and_exit(130)));
     match execute(cli) {
         Ok(status) => status,
         Err(error) => {
+            let error = flag_names::explain(error, matches.subcommand_name().unwrap_or_default());
             eprintln!("minnow: {error} [{}]", error.code.as_str());
             ExitCode::FAILURE
         }

@@ -1,9 +1,12 @@
 //! The bindings for requests in OpenAI's format.
 
-use minnow_engine::tokenizer::Tokenizer;
+use minnow_engine::{error, tokenizer::Tokenizer};
 use minnow_runtime::{
     Event, RequestId,
-    openai::{Completion, Embeddings},
+    openai::{
+        ApiError, DEFAULT_MAX_BODY, Embeddings, Endpoint, ModelKind, ModelList, Responder, Route, Stamp,
+        parse_body,
+    },
     parse_json,
 };
 use serde_json::{Value, json};
@@ -14,68 +17,129 @@ use crate::{
     engine::{Engine, clock, random, to_message},
 };
 
+struct Running {
+    id: RequestId,
+    responder: Responder,
+    /// Whether its values are the text of server-sent events, with a null after the last.
+    is_event_stream: bool,
+}
+
 /// The running requests that came in OpenAI's format.
 #[derive(Default)]
-pub struct Completions(Vec<(RequestId, Completion)>);
+pub struct Completions(Vec<Running>);
 
 impl Completions {
     pub fn remove(&mut self, id: RequestId) {
-        self.0.retain(|(other, _)| *other != id);
+        self.0.retain(|running| running.id != id);
     }
 
     /// The worker's messages for an event, in the format of the request that it belongs to.
     pub fn messages(&mut self, event: Event, tokenizer: &Tokenizer) -> Vec<Value> {
-        let Some(at) = self.0.iter().position(|(id, _)| Some(*id) == event.request()) else {
+        let Some(at) = self.0.iter().position(|running| Some(running.id) == event.request()) else {
             return vec![to_message(event)];
         };
-        let (id, completion) = &mut self.0[at];
-        let values = match &event {
-            Event::Done(_, Ok(reply)) => completion.finish(reply, tokenizer),
-            other => completion.chunk(other).into_iter().collect(),
+        let Running { id, responder, is_event_stream } = &mut self.0[at];
+        let values = if *is_event_stream {
+            let text = Some(responder.server_sent_events(&event, tokenizer)).filter(|text| !text.is_empty());
+            let end = matches!(event, Event::Done(..)).then_some(Value::Null);
+            text.map(Value::from).into_iter().chain(end).collect()
+        } else {
+            responder.values(&event, tokenizer)
         };
         let mut messages: Vec<_> =
             values.into_iter().map(|value| json!({ "type": "openai", "id": id, "value": value })).collect();
-        if let Event::Done(..) = event {
-            self.0.swap_remove(at);
-            messages.push(to_message(event));
+        if let Event::Done(id, outcome) = event {
+            let Running { responder, .. } = self.0.swap_remove(at);
+            messages.push(to_message(Event::Done(id, outcome.map_err(|error| responder.explain(error)))));
         }
         messages
     }
 }
 
+fn http_response(status: u16, body: &Value) -> String {
+    json!({ "status": status, "body": body.to_string() }).to_string()
+}
+
 impl Engine {
-    /// Like [`start`](Self::start), for the whole `body` of a request to `endpoint`.
+    fn models(&self) -> ModelList {
+        let loaded = &self.model.loaded;
+        ModelList(vec![(loaded.architecture.into(), ModelKind::from_pooling(loaded.pooling))])
+    }
+
+    fn read_body(&self, endpoint: Endpoint, body: &str) -> Result<Value, Thrown> {
+        let body = parse_body(body.as_bytes())?;
+        self.models().ensure_serves(endpoint)?;
+        Ok(body)
+    }
+
+    fn read_embeddings(&self, body: &str) -> Result<Embeddings, Thrown> {
+        let body = self.read_body(Endpoint::Embeddings, body)?;
+        Ok(Embeddings::read(&body, &self.model, self.model.loaded.architecture)?)
+    }
+
+    /// Like [`start`](Self::start), for the whole `body` of a request to `endpoint`. If `options` has
+    /// `serverSentEvents`, a stream comes in that form.
     pub(crate) fn start_openai(
         &mut self,
         id: RequestId,
         body: &str,
-        _options: &str,
+        options: &str,
         endpoint: &str,
     ) -> Result<bool, Thrown> {
-        let name = &self.model.loaded.architecture;
-        let now = clock() / 1000.0;
-        let (completion, request) =
-            Completion::read(endpoint == "chat", &parse_json(body)?, name, random(), now as u64)?;
-        let has_started = self.start_request(id, request)?;
-        self.completions.0.extend(has_started.then_some((id, completion)));
+        let Some(Endpoint::Text(endpoint)) = Endpoint::named(endpoint) else {
+            return Err(error!(InvalidArgument, "no endpoint for text is named \"{endpoint}\"").into());
+        };
+        let body = self.read_body(Endpoint::Text(endpoint), body)?;
+        let stamp = Stamp { random: random(), created: (clock() / 1000.0) as u64 };
+        let (responder, request) = Responder::read(endpoint, &body, self.model.loaded.architecture, stamp)?;
+        let is_event_stream = responder.is_streamed() && parse_json(options)?["serverSentEvents"] == true;
+        let has_started =
+            self.start_request(id, request).map_err(|Thrown(error)| responder.explain(error))?;
+        self.completions.0.extend(has_started.then_some(Running { id, responder, is_event_stream }));
         Ok(has_started)
     }
 }
 
 #[wasm_bindgen]
 impl Engine {
+    /// Sets what the ids and the time of a response are made from, so that it can be written again elsewhere. Call it
+    /// straight after `start`. It does nothing for a request that is not in OpenAI's format.
+    pub fn identify(&mut self, id: RequestId, random: f64, created: f64) {
+        if let Some(running) = self.completions.0.iter_mut().find(|running| running.id == id) {
+            running.responder.restamp(Stamp { random: random as u64, created: created as u64 });
+        }
+    }
+
+    /// The name of the endpoint that an HTTP request is for, or else its whole response. Both are JSON.
+    pub fn route(&self, method: &str, path: &str, body_bytes: f64) -> String {
+        let error = match Route::find(method, path, &self.models()) {
+            Ok(Route::Answered(body)) => return http_response(200, &body),
+            Ok(_) if body_bytes > DEFAULT_MAX_BODY as f64 => ApiError::body_too_large(DEFAULT_MAX_BODY),
+            Ok(Route::Endpoint(endpoint)) => return Value::from(endpoint.name()).to_string(),
+            Err(error) => error,
+        };
+        http_response(error.status, &error.body())
+    }
+
+    /// The HTTP response for one of Minnow's errors.
+    #[wasm_bindgen(js_name = errorResponse)]
+    pub fn error_response(&self, code: &str, message: String) -> String {
+        let error = ApiError::from_code(code, message);
+        http_response(error.status, &error.body())
+    }
+
     /// The texts in an OpenAI embeddings request.
     #[wasm_bindgen(js_name = textsToEmbed)]
     pub fn texts_to_embed(&self, body: &str) -> Result<Vec<String>, Thrown> {
-        Ok(Embeddings::read(&parse_json(body)?, "")?.texts)
+        Ok(self.read_embeddings(body)?.texts)
     }
 
     /// The reply to that request. `joined` has its texts' vectors, one after another.
     #[wasm_bindgen(js_name = embeddingsReply)]
     pub fn embeddings_reply(&self, body: &str, joined: &[f32]) -> Result<String, Thrown> {
-        let request = Embeddings::read(&parse_json(body)?, self.model.loaded.architecture)?;
+        let request = self.read_embeddings(body)?;
         let vectors: Vec<_> =
             joined.chunks((joined.len() / request.texts.len()).max(1)).map(Vec::from).collect();
-        Ok(request.finish(&vectors, &self.model.loaded.tokenizer)?.to_string())
+        Ok(request.finish(&vectors)?.to_string())
     }
 }

@@ -32,7 +32,7 @@ pub struct Cli {
 pub enum Command {
     /// Chat with a model, or continue a text
     Run(Box<Run>),
-    /// Answer OpenAI's HTTP requests, on loopback
+    /// Answer OpenAI's HTTP requests with one or more models, on loopback
     Serve(Box<Serve>),
     /// Show a model's metadata, its tensor types and the memory it needs
     Inspect {

@@ -41,7 +41,7 @@ pub struct LoadArgs {
     pub device: Device,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
 pub struct Device {
     /// auto takes a real GPU if there is one [default: cpu, or gpu with --gpu-layers]

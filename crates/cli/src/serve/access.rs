@@ -9,10 +9,12 @@ pub struct AccessPolicy {
     /// The API key's SHA-256. Digests are compared, so that timing reveals nothing of the key.
     key: Option<[u8; 32]>,
     origins: Vec<String>,
+    hosts: Vec<String>,
 }
 
 impl AccessPolicy {
-    pub fn new(key: Option<&str>, origins: Vec<String>) -> Result<Self> {
+    /// `hosts` are the names to accept beside those of loopback.
+    pub fn new(key: Option<&str>, origins: Vec<String>, mut hosts: Vec<String>) -> Result<Self> {
         ensure!(key != Some(""), InvalidArgument, "the API key is empty");
         for origin in &origins {
             let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.contains('/'));
@@ -22,7 +24,8 @@ impl AccessPolicy {
                 "--cors takes * or an origin with no path, such as http://localhost:5173, not {origin}"
             );
         }
-        Ok(Self { key: key.map(|key| Sha256::digest(key).into()), origins })
+        hosts.extend(["127.0.0.1".into(), "localhost".into()]);
+        Ok(Self { key: key.map(|key| Sha256::digest(key).into()), origins, hosts })
     }
 
     /// Returns the origin to allow, if a page sent the request. The error is the reason for a 403.
@@ -32,9 +35,14 @@ impl AccessPolicy {
     ) -> std::result::Result<Option<HeaderValue>, &'static str> {
         // Against DNS rebinding: a page can make its own host name resolve to loopback, but `Host` then has that name.
         let host = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-        let name = host.split(':').next().unwrap_or_default();
-        if name != "127.0.0.1" && !name.eq_ignore_ascii_case("localhost") {
-            return Err("the Host header must be 127.0.0.1 or localhost");
+        let name = host
+            .rsplit_once(':')
+            .filter(|(_, port)| port.parse::<u16>().is_ok())
+            .map_or(host, |(name, _)| name);
+        if !self.hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name)) {
+            return Err(
+                "the Host header must be 127.0.0.1 or localhost; start the server with --allow-host NAME for another",
+            );
         }
         match headers.get(ORIGIN) {
             Some(origin) if !self.origins.iter().any(|allowed| allowed == "*" || origin == allowed) => {

@@ -2,7 +2,7 @@
 //! client disconnects, hyper drops the receiver of its outputs, and the engine loop then cancels its request.
 //!
 //! It uses hyper without axum. The timeout on headers needs our own accept loop, and draining an oversized body needs
-//! our own reader, which would leave axum only the `match` in `route`.
+//! our own reader, and the routes are the runtime's, which would leave axum nothing to do.
 
 use std::{
     convert::Infallible,
@@ -16,23 +16,24 @@ use std::{
 
 use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
 use hyper::{
-    Method, Request, Response, StatusCode,
+    Request, Response, StatusCode,
     body::{Body, Bytes, Frame, Incoming},
     header::{self, HeaderValue},
     server::conn::http1,
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use minnow_engine::{Error, ErrorCode};
-use serde_json::{Value, json};
+use minnow_engine::ErrorCode;
+use minnow_runtime::openai::{ApiError, ModelList, Route, parse_body};
+use serde_json::Value;
 use tokio::{
-    sync::mpsc::{UnboundedReceiver, unbounded_channel},
+    sync::{mpsc::UnboundedReceiver, oneshot},
     time::{sleep, timeout},
 };
 
 use super::{
     access::AccessPolicy,
-    engine_loop::{Endpoint, Job, JobOutput},
+    engine_loop::{Job, Output, Task},
 };
 
 /// How long a request's body may take to arrive. Hyper allows the same for its headers.
@@ -41,7 +42,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 type HttpResponse = Response<Either<Full<Bytes>, EventStream>>;
 
 /// A response body of server-sent events.
-struct EventStream(UnboundedReceiver<JobOutput>);
+struct EventStream(UnboundedReceiver<String>);
 
 impl Body for EventStream {
     type Data = Bytes;
@@ -51,59 +52,14 @@ impl Body for EventStream {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let event = |output| {
-            let data = match output {
-                JobOutput::Chunk(chunk) => chunk.to_string(),
-                JobOutput::Failed(error) => ApiError::from(error).body().to_string(),
-                _ => "[DONE]".into(),
-            };
-            Ok(Frame::data(format!("data: {data}\n\n").into()))
-        };
-        self.0.poll_recv(context).map(|output| output.map(event))
+        self.0.poll_recv(context).map(|text| text.map(|text| Ok(Frame::data(text.into()))))
     }
 }
 
-/// An error response, in OpenAI's shape.
-struct ApiError {
-    status: StatusCode,
-    code: &'static str,
-    message: String,
-}
-
-impl From<Error> for ApiError {
-    fn from(Error { code, message }: Error) -> Self {
-        use ErrorCode::*;
-        let status = match code {
-            InvalidArgument | Schema | Template | ContextOverflow | UnsupportedModel => {
-                StatusCode::BAD_REQUEST
-            }
-            Busy => StatusCode::TOO_MANY_REQUESTS,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        // Clients act on OpenAI's name for this one.
-        Self::new(
-            status,
-            if code == ContextOverflow { "context_length_exceeded" } else { code.as_str() },
-            message,
-        )
-    }
-}
-
-impl ApiError {
-    fn new(status: StatusCode, code: &'static str, message: String) -> Self {
-        Self { status, code, message }
-    }
-
-    fn body(&self) -> Value {
-        let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
-        json!({ "error": { "message": self.message, "type": kind, "param": null, "code": self.code } })
-    }
-
-    fn into_response(self) -> HttpResponse {
-        let mut response = json_response(&self.body());
-        *response.status_mut() = self.status;
-        response
-    }
+fn error_response(error: ApiError) -> HttpResponse {
+    let mut response = json_response(&error.body());
+    *response.status_mut() = StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    response
 }
 
 fn response(content_type: &'static str, body: Either<Full<Bytes>, EventStream>) -> HttpResponse {
@@ -121,7 +77,7 @@ pub struct HttpServer {
     pub jobs: Sender<Job>,
     pub access: AccessPolicy,
     pub max_body: usize,
-    pub name: String,
+    pub models: ModelList,
 }
 
 impl HttpServer {
@@ -150,12 +106,10 @@ impl HttpServer {
     async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Result<HttpResponse, Infallible> {
         let origin = match self.access.check_host_and_origin(request.headers()) {
             Ok(origin) => origin,
-            Err(why) => {
-                return Ok(ApiError::new(StatusCode::FORBIDDEN, "forbidden", why.into()).into_response());
-            }
+            Err(why) => return Ok(error_response(ApiError::new(403, "forbidden", why))),
         };
         let requested_headers = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-        let mut response = self.route(request).await.unwrap_or_else(ApiError::into_response);
+        let mut response = self.route(request).await.unwrap_or_else(error_response);
         let headers = response.headers_mut();
         headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
         headers.extend(requested_headers.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));
@@ -163,67 +117,54 @@ impl HttpServer {
     }
 
     async fn route(&self, request: Request<Incoming>) -> Result<HttpResponse, ApiError> {
-        let model = || json!({ "id": self.name, "object": "model", "created": 0, "owned_by": "minnow" });
-        let endpoint = match (request.method(), request.uri().path()) {
-            // A CORS preflight never has the API key.
-            (&Method::OPTIONS, _) => return Ok(json_response(&json!({}))),
-            (&Method::GET, "/health") => return Ok(json_response(&json!({ "status": "ok" }))),
-            _ if !self.access.is_authorized(request.headers()) => {
-                let message = "send the server's API key as Authorization: Bearer KEY";
-                return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message.into()));
-            }
-            (&Method::GET, "/v1/models") => {
-                return Ok(json_response(&json!({ "object": "list", "data": [model()] })));
-            }
-            (&Method::GET, path) if path.starts_with("/v1/models/") => return Ok(json_response(&model())),
-            (&Method::GET, "/metrics") => Endpoint::Metrics,
-            (&Method::POST, "/v1/chat/completions") => Endpoint::ChatCompletions,
-            (&Method::POST, "/v1/completions") => Endpoint::Completions,
-            (&Method::POST, "/v1/embeddings") => Endpoint::Embeddings,
-            (method, path) => {
-                let routes = "POST /v1/chat/completions, /v1/completions and /v1/embeddings; GET /v1/models, /health and /metrics";
-                let message = format!("there is no {method} {path}; the routes are {routes}");
-                return Err(ApiError::new(StatusCode::NOT_FOUND, "not_found", message));
-            }
+        let (method, path) = (request.method().as_str(), request.uri().path());
+        // A CORS preflight never has the API key.
+        let is_public = matches!((method, path), ("OPTIONS", _) | ("GET", "/health"));
+        if !is_public && !self.access.is_authorized(request.headers()) {
+            let message = "send the server's API key as Authorization: Bearer KEY";
+            return Err(ApiError::new(401, "invalid_api_key", message));
+        }
+        let task = match (method, path) {
+            ("GET", "/metrics") => Task::Metrics,
+            _ => match Route::find(method, path, &self.models)? {
+                Route::Answered(value) => return Ok(json_response(&value)),
+                Route::Endpoint(endpoint) => {
+                    let body = self.read_json(request.into_body()).await?;
+                    Task::Request { model: self.models.choose(endpoint, &body)?, endpoint, body }
+                }
+            },
         };
-        let body = if endpoint == Endpoint::Metrics {
-            Value::Null
-        } else {
-            self.read_json(request.into_body()).await?
-        };
-        let (client, mut outputs) = unbounded_channel();
-        drop(self.jobs.send(Job { endpoint, body, client }));
-        match outputs.recv().await {
-            Some(JobOutput::Json(value)) => Ok(json_response(&value)),
-            Some(JobOutput::Metrics(text)) => {
-                Ok(response("text/plain; version=0.0.4", Either::Left(text.into())))
+        let (client, output) = oneshot::channel();
+        drop(self.jobs.send(Job { task, client }));
+        match output.await {
+            Ok(Output::Json(value)) => Ok(json_response(&value)),
+            Ok(Output::Metrics(text)) => Ok(response("text/plain; version=0.0.4", Either::Left(text.into()))),
+            Ok(Output::Stream(events)) => {
+                Ok(response("text/event-stream", Either::Right(EventStream(events))))
             }
-            Some(JobOutput::StreamStart) => {
-                Ok(response("text/event-stream", Either::Right(EventStream(outputs))))
-            }
-            Some(JobOutput::Failed(error)) => Err(error.into()),
-            _ => Err(ApiError::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "internal",
-                "the model has stopped".into(),
-            )),
+            Ok(Output::Failed(error)) => Err(error.into()),
+            Err(_) => Err(ApiError::new(503, ErrorCode::Internal.as_str(), "the model has stopped")),
         }
     }
 
     async fn read_json(&self, mut body: Incoming) -> Result<Value, ApiError> {
-        let bad = |status, message| ApiError::new(status, ErrorCode::InvalidArgument.as_str(), message);
         let bytes = match timeout(BODY_TIMEOUT, Limited::new(&mut body, self.max_body).collect()).await {
             Ok(Ok(collected)) => collected.to_bytes(),
             Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
                 // A client that is still sending would get a TCP reset in place of the 413, so the rest is drained.
                 drop(timeout(BODY_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await);
-                let message =
-                    format!("the body is over {} bytes; the server's --max-body raises that", self.max_body);
-                return Err(bad(StatusCode::PAYLOAD_TOO_LARGE, message));
+                let mut error = ApiError::body_too_large(self.max_body);
+                error.message += "; the server's --max-body raises that";
+                return Err(error);
             }
-            _ => return Err(bad(StatusCode::REQUEST_TIMEOUT, "the body did not arrive whole".into())),
+            _ => {
+                return Err(ApiError::new(
+                    408,
+                    ErrorCode::InvalidArgument.as_str(),
+                    "the body did not arrive whole",
+                ));
+            }
         };
-        serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes))
-            .map_err(|cause| bad(StatusCode::BAD_REQUEST, format!("the body is not JSON: {cause}")))
+        Ok(parse_body(&bytes)?)
     }
 }

@@ -1,39 +1,52 @@
 //! Reads a request for embeddings, and writes its reply.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use minnow_engine::{Result, error, tokenizer::Tokenizer};
+use minnow_engine::{Result, error};
 use serde_json::{Value, json};
 
-use super::ignore_bookkeeping;
-use crate::fields::{Fields, UNBOUNDED, invalid_value, one_or_more};
+use super::options::ignore_bookkeeping;
+use crate::{
+    EmbedOptions, Model,
+    fields::{Fields, UNBOUNDED, invalid_value, one_or_more},
+};
 
 const MAX_TEXTS: usize = 2048;
 
 pub struct Embeddings {
     pub texts: Vec<String>,
+    pub options: EmbedOptions,
+    tokens: usize,
     model: String,
     is_base64: bool,
     dimensions: Option<usize>,
 }
 
 impl Embeddings {
-    pub fn read(body: &Value, name: &str) -> Result<Self> {
+    /// `name` is the model's name if the body has none. A text that does not fit fails here, before any is embedded.
+    pub fn read(body: &Value, model: &Model, name: &str) -> Result<Self> {
         let mut fields = Fields::new(body, "the request", "field")?;
         ignore_bookkeeping(&mut fields);
         let texts = fields.read("input", "a string, or a list of 1 to 2048 strings", |input| {
             one_or_more(input, |text| Some(text.to_owned()))
                 .filter(|all| (1..=MAX_TEXTS).contains(&all.len()))
         })?;
-        let request = Self {
+        let mut request = Self {
             texts: texts.ok_or_else(|| error!(InvalidArgument, "input is missing"))?,
+            options: EmbedOptions { truncate: fields.flag("truncate")?.unwrap_or(false) },
+            tokens: 0,
             model: fields.text("model")?.unwrap_or(name).into(),
             is_base64: fields.choice("encoding_format", &["float", "base64"])? == Some("base64"),
             dimensions: fields.count("dimensions", 1..=UNBOUNDED)?,
         };
-        fields.finish().map(|()| request)
+        fields.finish()?;
+        for (index, text) in request.texts.iter().enumerate() {
+            let tokens = model.tokens_to_embed(text, request.options);
+            request.tokens += tokens.map_err(|error| error.within(&format!("input[{index}]")))?.len();
+        }
+        Ok(request)
     }
 
-    pub fn finish(&self, vectors: &[Vec<f32>], tokenizer: &Tokenizer) -> Result<Value> {
+    pub fn finish(&self, vectors: &[Vec<f32>]) -> Result<Value> {
         // Only some models are trained for truncated vectors (Matryoshka embeddings), and a GGUF file does
         // not say which.
         let length = vectors.first().map_or(0, Vec::len);
@@ -47,12 +60,11 @@ impl Embeddings {
             };
             json!({ "object": "embedding", "index": index, "embedding": embedding })
         };
-        let tokens: usize = self.texts.iter().map(|text| tokenizer.encode_document(text).len()).sum();
         Ok(json!({
             "object": "list",
             "model": self.model,
             "data": vectors.iter().enumerate().map(entry).collect::<Value>(),
-            "usage": { "prompt_tokens": tokens, "total_tokens": tokens },
+            "usage": { "prompt_tokens": self.tokens, "total_tokens": self.tokens },
         }))
     }
 }

@@ -1,16 +1,22 @@
-//! The OpenAI-compatible API (chat completions, text completions and embeddings), which the npm package and
-//! the command's server share.
+//! The OpenAI-compatible API, which the npm package and the command's server share. Each host only moves bytes.
+//!
+//! [`Route::find`] says what an HTTP request asks for, and [`ModelList`] which model answers. A [`Responder`]
+//! reads a request for text and writes its events, in the format of `completions/` or of `responses/`.
+//! [`Embeddings`] does the same for vectors. A failure becomes an [`ApiError`].
 
+mod completions;
 mod embeddings;
-mod reply;
-mod request;
+mod error;
+mod models;
+mod options;
+mod responder;
+mod responses;
+mod routes;
 
-pub use self::{embeddings::Embeddings, reply::Completion};
-use crate::Fields;
-
-/// Accepts the fields that describe the caller or the billing, which change no answer.
-fn ignore_bookkeeping(fields: &mut Fields) {
-    for name in ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"] {
-        fields.raw(name);
-    }
-}
+pub use self::{
+    embeddings::Embeddings,
+    error::ApiError,
+    models::{ModelKind, ModelList},
+    responder::{Responder, Stamp},
+    routes::{DEFAULT_MAX_BODY, Endpoint, Route, TextEndpoint, parse_body},
+};

@@ -3,22 +3,17 @@
 use minnow_engine::{Token, generation::TokenLogprobs, tokenizer::Tokenizer};
 use serde_json::{Map, Value, json};
 
-use crate::{Event, Reply, ToolCall, chat::openai_tool_call};
+use crate::{Event, Reply, ToolCall, chat::openai_tool_call, openai::responder::Heading};
 
-pub struct Completion {
-    pub is_streamed: bool,
-    pub(super) is_chat: bool,
-    pub(super) id: String,
-    pub(super) model: String,
-    pub(super) created: u64,
-    pub(super) streams_usage: bool,
-    /// Tool calls beyond this number are left out.
-    pub(super) max_calls: usize,
-    pub(super) begun_calls: usize,
-    pub(super) has_begun: bool,
+pub struct CompletionWriter {
+    is_chat: bool,
+    streams_usage: bool,
+    begun_calls: usize,
+    has_begun: bool,
 }
 
-fn chat_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
+/// Each token with its log-probability and its alternatives.
+pub fn token_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
     let entry = |&(token, logprob): &(Token, f32)| {
         let bytes = tokenizer.piece(token);
         json!({ "token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes })
@@ -28,7 +23,11 @@ fn chat_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
         value["top_logprobs"] = chosen.top.iter().map(entry).collect();
         value
     };
-    json!({ "content": all.iter().map(with_top).collect::<Value>(), "refusal": null })
+    all.iter().map(with_top).collect()
+}
+
+fn chat_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
+    json!({ "content": token_logprobs(all, tokenizer), "refusal": null })
 }
 
 fn text_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
@@ -52,19 +51,25 @@ fn text_logprobs(all: &[TokenLogprobs], tokenizer: &Tokenizer) -> Value {
     })
 }
 
-impl Completion {
-    fn envelope(&self, choice: Option<Value>) -> Value {
-        let object = match (self.is_chat, self.is_streamed) {
+impl CompletionWriter {
+    pub fn new(is_chat: bool, streams_usage: bool) -> Self {
+        Self { is_chat, streams_usage, begun_calls: 0, has_begun: false }
+    }
+
+    fn envelope(&self, heading: &Heading, choice: Option<Value>) -> Value {
+        let object = match (self.is_chat, heading.is_streamed) {
             (true, true) => "chat.completion.chunk",
             (true, false) => "chat.completion",
             (false, _) => "text_completion",
         };
         let choices = Value::from_iter(choice);
-        json!({ "id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices })
+        let Heading { stamp, model, .. } = heading;
+        let id = format!("{}cmpl-{:016x}", if self.is_chat { "chat" } else { "" }, stamp.random);
+        json!({ "id": id, "object": object, "created": stamp.created, "model": model, "choices": choices })
     }
 
     /// Wraps a message, or a delta of one, as a choice.
-    fn choice(&mut self, mut message: Value) -> Value {
+    fn choice(&mut self, heading: &Heading, mut message: Value) -> Value {
         let mut choice = json!({ "index": 0, "logprobs": null, "finish_reason": null });
         if !self.is_chat {
             choice["text"] = message["content"].as_str().unwrap_or_default().into();
@@ -73,17 +78,17 @@ impl Completion {
         if !std::mem::replace(&mut self.has_begun, true) {
             message["role"] = "assistant".into();
         }
-        choice[if self.is_streamed { "delta" } else { "message" }] = message;
+        choice[if heading.is_streamed { "delta" } else { "message" }] = message;
         choice
     }
 
     /// The stream's chunk for an event, if it needs one.
-    pub fn chunk(&mut self, event: &Event) -> Option<Value> {
+    pub fn chunk(&mut self, heading: &Heading, event: &Event) -> Option<Value> {
         let delta = match event {
-            _ if !self.is_streamed => return None,
+            _ if !heading.is_streamed => return None,
             Event::Token(_, text) if !text.is_empty() => json!({ "content": text }),
             Event::Reasoning(_, text) if !text.is_empty() => json!({ "reasoning_content": text }),
-            Event::ToolCall { index, call_id, name, arguments, .. } if *index < self.max_calls => {
+            Event::ToolCall { index, call_id, name, arguments, .. } => {
                 // Clients concatenate the pieces of a name too, so it is sent only once.
                 let is_new = std::mem::replace(&mut self.begun_calls, index + 1) <= *index;
                 let mut piece = match is_new {
@@ -95,17 +100,17 @@ impl Completion {
             }
             _ => return None,
         };
-        let choice = self.choice(delta);
-        Some(self.envelope(Some(choice)))
+        let choice = self.choice(heading, delta);
+        Some(self.envelope(heading, Some(choice)))
     }
 
-    fn message(&self, reply: &Reply) -> Value {
+    fn message(reply: &Reply) -> Value {
         let mut message = json!({ "content": reply.text, "refusal": null });
         reply.reasoning.iter().for_each(|reasoning| message["reasoning_content"] = reasoning[..].into());
         if !reply.tool_calls.is_empty() {
             let to_openai =
                 |call: &ToolCall| openai_tool_call(&call.id, &call.name, call.arguments.to_string().into());
-            message["tool_calls"] = reply.tool_calls.iter().take(self.max_calls).map(to_openai).collect();
+            message["tool_calls"] = reply.tool_calls.iter().map(to_openai).collect();
             message["content"] = (!reply.text.is_empty()).then_some(&reply.text[..]).into();
         }
         message
@@ -113,23 +118,24 @@ impl Completion {
 
     /// The whole completion, or a stream's last chunks. The chunk with the finish reason has every
     /// log-probability.
-    pub fn finish(&mut self, reply: &Reply, tokenizer: &Tokenizer) -> Vec<Value> {
+    pub fn finish(&mut self, heading: &Heading, reply: &Reply, tokenizer: &Tokenizer) -> Vec<Value> {
         // A client counts the log-probabilities in a choice's first chunk twice, so an empty chunk goes
         // first.
-        let opening = (self.is_streamed && !self.has_begun && self.is_chat).then(|| {
-            let choice = self.choice(json!({ "content": "" }));
-            self.envelope(Some(choice))
+        let opening = (heading.is_streamed && !self.has_begun && self.is_chat).then(|| {
+            let choice = self.choice(heading, json!({ "content": "" }));
+            self.envelope(heading, Some(choice))
         });
-        let mut choice = self.choice(if self.is_streamed { json!({}) } else { self.message(reply) });
+        let mut choice =
+            self.choice(heading, if heading.is_streamed { json!({}) } else { Self::message(reply) });
         choice["finish_reason"] = reply.finish_name().into();
         let describe = if self.is_chat { chat_logprobs } else { text_logprobs };
         choice["logprobs"] = reply.logprobs.as_ref().map(|all| describe(all, tokenizer)).into();
         let mut values = Vec::from_iter(opening);
-        values.push(self.envelope(Some(choice)));
-        if self.is_streamed && self.streams_usage {
-            values.push(self.envelope(None));
+        values.push(self.envelope(heading, Some(choice)));
+        if heading.is_streamed && self.streams_usage {
+            values.push(self.envelope(heading, None));
         }
-        if let Some(last) = values.last_mut().filter(|_| !self.is_streamed || self.streams_usage) {
+        if let Some(last) = values.last_mut().filter(|_| !heading.is_streamed || self.streams_usage) {
             last["usage"] = json!({
                 "prompt_tokens": reply.prompt_tokens,
                 "completion_tokens": reply.tokens.len(),

@@ -1,0 +1,199 @@
+//! One of the server's models with its requests: starts them, batches them continuously, and sends each client its
+//! output.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+};
+
+use minnow_engine::{Error, Result, generation::Constraint};
+use minnow_native::system::now_ms;
+use minnow_runtime::{
+    Admitted, Event, Model, RequestId,
+    openai::{Embeddings, Endpoint, ModelKind, Responder, Stamp, TextEndpoint},
+};
+use serde_json::Value;
+use tokio::sync::{
+    mpsc::{UnboundedSender, unbounded_channel},
+    oneshot,
+};
+
+use super::{engine_loop::Output, grammar_queue::GrammarQueue, metrics::Counters};
+use crate::flag_names;
+
+type Client = oneshot::Sender<Output>;
+
+enum Active {
+    /// Its response has not begun: it is not streamed, or its grammar is being compiled.
+    Text(Responder, Client),
+    Stream(Responder, UnboundedSender<String>),
+    /// With the vectors so far. Texts are embedded one at a time, so that a long list cannot starve other requests.
+    Embeddings(Embeddings, Vec<Vec<f32>>, Client),
+}
+
+impl Active {
+    fn is_abandoned(&self) -> bool {
+        match self {
+            Self::Text(_, client) | Self::Embeddings(.., client) => client.is_closed(),
+            Self::Stream(_, events) => events.is_closed(),
+        }
+    }
+}
+
+pub struct ServedModel {
+    /// What requests and responses call it.
+    pub name: String,
+    pub counters: Counters,
+    model: Model,
+    active: HashMap<RequestId, Active>,
+    grammars: GrammarQueue<(RequestId, Admitted)>,
+    last_id: RequestId,
+}
+
+impl ServedModel {
+    pub fn new(model: Model, name: String) -> Self {
+        let grammars = GrammarQueue::new(&model);
+        Self { name, model, active: HashMap::new(), grammars, last_id: 0, counters: Counters::default() }
+    }
+
+    pub fn kind(&self) -> ModelKind {
+        ModelKind::from_pooling(self.model.loaded.pooling)
+    }
+
+    pub fn stats(&self) -> Value {
+        self.model.stats()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.model.is_idle()
+    }
+
+    pub fn is_compiling(&self) -> bool {
+        !self.grammars.is_idle()
+    }
+
+    /// Cancels the requests whose clients have disconnected.
+    pub fn cancel_abandoned(&mut self) {
+        for (id, _) in self.active.extract_if(|_, active| active.is_abandoned()) {
+            self.model.cancel(id);
+            self.counters.cancelled += 1;
+        }
+    }
+
+    /// Does a short piece of work, if there is any. Fails only if the GPU is lost.
+    pub fn step(&mut self) -> Result<()> {
+        for ((id, admitted), grammar) in self.grammars.poll(|(id, _)| self.active.contains_key(id)) {
+            self.enqueue(id, admitted, grammar.map(|grammar| Some(Box::new(grammar) as _)));
+        }
+        for event in self.model.step() {
+            match event {
+                Event::DeviceLost(error) => return Err(error),
+                event => self.deliver(event),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn accept(&mut self, endpoint: Endpoint, body: &Value, client: Client) {
+        self.last_id = self.last_id.wrapping_add(1);
+        let id = self.last_id;
+        match endpoint {
+            Endpoint::Text(endpoint) => match self.admit(id, endpoint, body) {
+                Ok((responder, mut admitted)) => {
+                    self.active.insert(id, Active::Text(responder, client));
+                    match admitted.grammar.take() {
+                        Some(grammar) => self.grammars.push((id, admitted), grammar),
+                        None => self.enqueue(id, admitted, Ok(None)),
+                    }
+                }
+                Err(error) => self.answer(client, Err(error)),
+            },
+            Endpoint::Embeddings => match Embeddings::read(body, &self.model, &self.name) {
+                Ok(embeddings) => self.embed_next(id, embeddings, Vec::new(), client),
+                Err(error) => self.answer(client, Err(error)),
+            },
+        }
+    }
+
+    fn admit(&self, id: RequestId, endpoint: TextEndpoint, body: &Value) -> Result<(Responder, Admitted)> {
+        let stamp = Stamp { random: RandomState::new().hash_one(id), created: (now_ms() / 1000.0) as u64 };
+        let (responder, request) = Responder::read(endpoint, body, &self.name, stamp)?;
+        if request.is_constrained() {
+            self.grammars.ensure_room()?;
+        }
+        let admitted = self.model.admit(id, request).map_err(|error| responder.explain(error))?;
+        Ok((responder, admitted))
+    }
+
+    /// Queues a request for text in the model. Its stream starts only now, so that an invalid grammar still gets an
+    /// HTTP error status.
+    fn enqueue(
+        &mut self,
+        id: RequestId,
+        admitted: Admitted,
+        constraint: Result<Option<Box<dyn Constraint>>>,
+    ) {
+        let Some(Active::Text(responder, client)) = self.active.remove(&id) else { return };
+        if let Err(error) = constraint.and_then(|constraint| self.model.enqueue(admitted, constraint)) {
+            return self.answer(client, Err(responder.explain(error)));
+        }
+        let active = if responder.is_streamed() {
+            let (events, receiver) = unbounded_channel();
+            drop(client.send(Output::Stream(receiver)));
+            Active::Stream(responder, events)
+        } else {
+            Active::Text(responder, client)
+        };
+        self.active.insert(id, active);
+    }
+
+    /// Starts on the first text that has no vector, or answers if there is none.
+    fn embed_next(&mut self, id: RequestId, embeddings: Embeddings, vectors: Vec<Vec<f32>>, client: Client) {
+        let Some(text) = embeddings.texts.get(vectors.len()) else {
+            return self.answer(client, embeddings.finish(&vectors));
+        };
+        match self.model.start_embedding(id, text, embeddings.options) {
+            Ok(()) => drop(self.active.insert(id, Active::Embeddings(embeddings, vectors, client))),
+            Err(error) => self.answer(client, Err(error)),
+        }
+    }
+
+    /// Forwards an event of the model to the client of its request.
+    fn deliver(&mut self, event: Event) {
+        let Some((id, mut active)) = event.request().and_then(|id| self.active.remove_entry(&id)) else {
+            return;
+        };
+        if let Event::Done(_, Ok(reply)) = &event {
+            self.counters.count_tokens(reply);
+        }
+        let tokenizer = &self.model.loaded.tokenizer;
+        let whole = match &mut active {
+            Active::Text(responder, _) => responder.values(&event, tokenizer).pop(),
+            Active::Stream(responder, events) => {
+                let text = responder.server_sent_events(&event, tokenizer);
+                drop((!text.is_empty()).then(|| events.send(text)));
+                None
+            }
+            Active::Embeddings(..) => None,
+        };
+        match (active, event) {
+            (Active::Stream(..), Event::Done(_, outcome)) => self.counters.count_end(outcome.is_ok()),
+            (Active::Text(responder, client), Event::Done(_, outcome)) => {
+                self.answer(client, outcome.map(|_| whole.into()).map_err(|error| responder.explain(error)));
+            }
+            (Active::Embeddings(.., client), Event::Done(_, Err(error))) => self.answer(client, Err(error)),
+            (Active::Embeddings(embeddings, mut vectors, client), Event::Embedded(_, vector)) => {
+                vectors.push(vector);
+                self.embed_next(id, embeddings, vectors, client);
+            }
+            (active, _) => drop(self.active.insert(id, active)),
+        }
+    }
+
+    /// Ends a request whose response has not begun.
+    fn answer(&mut self, client: Client, outcome: Result<Value>) {
+        self.counters.count_end(outcome.is_ok());
+        let fail = |error: Error| Output::Failed(flag_names::explain(error, "serve"));
+        drop(client.send(outcome.map_or_else(fail, Output::Json)));
+    }
+}
