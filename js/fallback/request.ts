@@ -51,6 +51,7 @@ const FIELDS: { [Name in keyof AllOptions]: ((value: AllOptions[Name]) => Body) 
   logitBias: undefined,
   logprobs: undefined,
   regex: undefined,
+  tokenHealing: undefined,
 };
 
 export function wrap(tool: Tool): Extract<Tool, { type: "function" }> {

@@ -60,6 +60,11 @@ export interface GenerateOptions extends ConstraintOptions {
   stop?: string | readonly string[];
   /** Whether to keep generating past the end-of-sequence token. */
   ignoreEos?: boolean;
+  /**
+   * Lets a raw prompt or a prefilled reply end inside a word. Its last tokens are sampled again, among those
+   * that spell the same text. `reply.text` is only what is new.
+   */
+  tokenHealing?: boolean;
   /** Reports each token's log-probability, with this many alternatives. */
   logprobs?: number;
   /** The LoRA adapter to apply: one of the names in `load`'s `adapters`. */
@@ -100,6 +105,8 @@ export interface Reply {
    * never dropped.
    */
   droppedMessages?: number;
+  /** How many tokens of a raw prompt were dropped to fit the context, if any. */
+  droppedTokens?: number;
   /** With speculative decoding: how many draft tokens were verified, and how many were accepted. */
   speculation?: { draftedTokens: number; acceptedTokens: number };
   logprobs?: (TokenLogprob & { top: TokenLogprob[] })[];
