@@ -13,6 +13,7 @@ import {
 } from "./rpc/arguments.js";
 import { callOnce } from "./rpc/connection.js";
 import { MinnowError } from "./rpc/errors.js";
+import { toAssetsUrl } from "./rpc/worker-script.js";
 import { system } from "./storage/system.js";
 import { ensureNotReplayed, type Release, toKeys, verifyManifest } from "./updates/manifest.js";
 import { accept, findVersion, isRevoked, isSame, switchTo, targetRelease } from "./updates/rollout.js";
@@ -27,6 +28,8 @@ export interface ChannelOptions {
   publicKey: string | readonly string[];
   /** HTTP headers, which are sent only to the manifest's origin. */
   headers?: LoadOptions["headers"];
+  /** As for `load`. A channel also uses a worker to fetch the manifest and to save its state. */
+  assetsUrl?: LoadOptions["assetsUrl"];
 }
 
 export interface ChannelStatus {
@@ -83,15 +86,16 @@ async function describe(state: State): Promise<ChannelStatus> {
 
 /** Opens an update channel. Nothing is fetched until one of its methods needs it. */
 export function openChannel(options: ChannelOptions): Channel {
-  const { url: address, name, publicKey, headers: given, ...rest } = { ...options };
-  ensureKnownOptions(rest, ["url", "name", "publicKey", "headers"]);
+  const { url: address, name, publicKey, headers: given, assetsUrl: assets, ...rest } = { ...options };
+  ensureKnownOptions(rest, ["url", "name", "publicKey", "headers", "assetsUrl"]);
   if (typeof name !== "string" || name === "") throw invalidArgument("name must be the name in the manifest");
   const url = toUrl(address);
   const keys = toKeys(publicKey);
   const headers = toHeaders(given);
+  const assetsUrl = toAssetsUrl(assets);
   if (!system().locks || !globalThis.crypto?.subtle)
     throw new MinnowError("backend-unavailable", "updates need a secure context, such as https:");
-  const stateStore = new ChannelStateStore(name, async (state) =>
+  const stateStore = new ChannelStateStore(name, assetsUrl, async (state) =>
     [state.current, state.previous, await targetRelease(state)].filter((release) => release !== undefined),
   );
 
@@ -112,6 +116,7 @@ export function openChannel(options: ChannelOptions): Channel {
     return [
       new PinnedSource(shards, { name, version, olderVersionReason }) as unknown as Source,
       {
+        ...(assetsUrl && { assetsUrl }),
         ...more,
         adapters: Object.fromEntries(named),
         ...(chatTemplate !== null && { chatTemplate }),
@@ -121,7 +126,11 @@ export function openChannel(options: ChannelOptions): Channel {
   }
 
   const check: Channel["check"] = async (options) => {
-    const text = await callOnce("fetchText", { url, headers }, { signal: splitOptions(options)[0] });
+    const text = await callOnce(
+      "fetchText",
+      { url, headers },
+      { signal: splitOptions(options)[0], assetsUrl },
+    );
     const manifest = await verifyManifest(text, { url, name, keys });
     return change((state) => {
       ensureNotReplayed(manifest, state.manifest, keys);

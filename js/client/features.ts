@@ -1,4 +1,5 @@
-// Feature detection: which WebAssembly SIMD build, and how many threads, this browser or Node can run.
+// Feature detection: whether this browser or Node can run the engine, in which SIMD build, and on how many
+// threads.
 
 import { isNode } from "../node/builtins.js";
 import { MinnowError } from "../rpc/errors.js";
@@ -18,15 +19,26 @@ function hasInstruction(opcode: number[]): boolean {
 const RELAXED_DOT = [0x92, 0x02];
 const SWIZZLE = [0x0e];
 
+/** Says why this context cannot start the engine's worker, if it cannot. */
+function whyNoWorkers(): string | undefined {
+  if (isNode() || typeof Worker === "function") return undefined;
+  const elsewhere = "load the model in a page, where `shared: true` gives all tabs one copy";
+  if ("SharedWorkerGlobalScope" in globalThis)
+    return `Minnow runs in workers, which a SharedWorker cannot start; ${elsewhere}`;
+  if ("ServiceWorkerGlobalScope" in globalThis)
+    return `Minnow runs in workers, which a service worker cannot start; ${elsewhere}, or in an extension use minnow-llm/extension`;
+  return "Minnow runs in workers, and there is no Worker here; load the model in a browser's page, or in Node 20.16 or later";
+}
+
 export function bestSimd(): ModelInfo["simd"] {
-  if (typeof WebAssembly === "object" && (isNode() || typeof Worker === "function")) {
-    if (hasInstruction(RELAXED_DOT)) return "relaxed";
-    if (hasInstruction(SWIZZLE)) return "simd128";
-  }
-  throw new MinnowError(
-    "backend-unavailable",
-    "Minnow needs a current browser, with Web Workers and WebAssembly SIMD, or Node 20.16 or later",
-  );
+  const unavailable = (message: string) => new MinnowError("backend-unavailable", message);
+  const reason = whyNoWorkers();
+  if (reason) throw unavailable(reason);
+  if (typeof WebAssembly !== "object")
+    throw unavailable("Minnow needs WebAssembly, which is turned off here, as in Safari's Lockdown Mode");
+  if (hasInstruction(RELAXED_DOT)) return "relaxed";
+  if (hasInstruction(SWIZZLE)) return "simd128";
+  throw unavailable("Minnow needs WebAssembly SIMD, which this browser or processor lacks");
 }
 
 export function canShareMemory(): boolean {

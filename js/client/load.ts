@@ -1,10 +1,14 @@
-// `load`: checks its arguments, starts a worker, and wraps the connection to it in a `Model`.
+// `load`: checks its arguments, starts a worker or joins the tabs that share one, and wraps the connection
+// in a `Model`.
 
+import { isNode } from "../node/builtins.js";
 import { invalidArgument, splitOptions, toFiles, toHeaders, toJson } from "../rpc/arguments.js";
-import type { Listeners } from "../rpc/client.js";
+import { BUILD } from "../rpc/build.js";
+import type { Listeners, RpcClient } from "../rpc/client.js";
 import { Connection, callOnce } from "../rpc/connection.js";
-import { MinnowError } from "../rpc/errors.js";
+import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { LoadRequest, RpcMethods, SourceConfig, SourceFiles } from "../rpc/protocol.js";
+import { toAssetsUrl } from "../rpc/worker-script.js";
 import { requestPersistence } from "../storage/opfs.js";
 import { bestSimd, canShareMemory, defaultThreads } from "./features.js";
 import { createModel } from "./model.js";
@@ -45,9 +49,18 @@ function companionSource(model: SourceConfig, source: unknown): SourceConfig {
   return { ...model, files, headers, cacheKey: undefined };
 }
 
-function toRequest(source: Source, options: LoadOptions | undefined): [LoadRequest, Listeners] {
-  const [signal, { onProgress, headers, cache, cacheKey, refresh, draft, adapters, ...engineOptions }] =
-    splitOptions(options);
+interface LoadArguments {
+  request: LoadRequest;
+  listeners: Listeners;
+  assetsUrl: string | undefined;
+  isSharedByTabs: boolean;
+}
+
+function toArguments(source: Source, options: LoadOptions | undefined): LoadArguments {
+  const [signal, { onProgress, shared, assetsUrl: assets, ...rest }] = splitOptions(options);
+  const { headers, cache, cacheKey, refresh, draft, adapters, ...engineOptions } = rest;
+  const assetsUrl = toAssetsUrl(assets);
+  if (shared != null && typeof shared !== "boolean") throw invalidArgument("shared must be true or false");
   if (onProgress != null && typeof onProgress !== "function")
     throw invalidArgument("onProgress must be a function");
   if (cache != null && typeof cache !== "boolean") throw invalidArgument("cache must be true or false");
@@ -78,8 +91,10 @@ function toRequest(source: Source, options: LoadOptions | undefined): [LoadReque
     simd: bestSimd(),
     shared: canShareMemory() && (engineOptions.threads ?? defaultThreads()) !== 1,
     defaultThreads: defaultThreads(),
+    ...(assetsUrl && { expectedBuild: BUILD }),
   };
-  return [request, { signal, onProgress }];
+  // Node has no tabs, and code that is meant for both may pass the option.
+  return { request, listeners: { signal, onProgress }, assetsUrl, isSharedByTabs: !!shared && !isNode() };
 }
 
 /** Runs `inspect` or `prefetch` in a short-lived worker. */
@@ -88,8 +103,8 @@ export async function callWorkerOnce<M extends "inspect" | "prefetch">(
   source: Source,
   options: LoadOptions | undefined,
 ): Promise<RpcMethods[M][1]> {
-  const [request, listeners] = toRequest(source, options);
-  return callOnce(method, { ...request, shared: false }, listeners);
+  const { request, listeners, assetsUrl } = toArguments(source, options);
+  return callOnce(method, { ...request, shared: false }, { ...listeners, assetsUrl });
 }
 
 /**
@@ -97,11 +112,11 @@ export async function callWorkerOnce<M extends "inspect" | "prefetch">(
  * thread.
  */
 async function start(
-  request: LoadRequest,
-  listeners: Listeners,
-  observer?: ModelObserver,
+  loading: LoadArguments,
+  observer: ModelObserver | undefined,
 ): Promise<[Connection, ModelInfo]> {
-  const connection = new Connection();
+  const { request, listeners, assetsUrl } = loading;
+  const connection = new Connection(assetsUrl);
   connection.observer = observer;
   try {
     return [connection, await connection.call("load", request, listeners)];
@@ -110,24 +125,40 @@ async function start(
     if (!(connection.hasSmallMemory && error instanceof MinnowError && error.code === "out-of-memory"))
       throw error;
     const unsharedReason = "The browser's shared memory is too small for the model";
-    return start({ ...request, shared: false, unsharedReason }, listeners, observer);
+    return start({ ...loading, request: { ...request, shared: false, unsharedReason } }, observer);
   }
+}
+
+async function joinTabs(
+  loading: LoadArguments,
+  observer: ModelObserver | undefined,
+): Promise<[RpcClient, ModelInfo]> {
+  const { startShared } = await import("../tabs/client.js").catch((cause: unknown) => {
+    const message = `the code that shares a model between tabs did not load (${messageOf(cause)})`;
+    throw new MinnowError("backend-unavailable", message);
+  });
+  const [client, info] = await startShared(loading.request, loading.listeners, (request, listeners) =>
+    start({ ...loading, request, listeners }, observer),
+  );
+  client.observer = observer;
+  return [client, info];
 }
 
 /**
  * Loads a model in a worker. A downloaded model is kept in the origin's storage, so it is fetched only once.
  */
 export async function load(source: Source, options?: LoadOptions): Promise<Model> {
-  const [request, listeners] = toRequest(source, options);
+  const loading = toArguments(source, options);
+  const { request } = loading;
   if (request.model.cache && /^(https?|hf):/.test(addressOf(request.model.files) ?? "")) requestPersistence();
   const observer = telemetry.observer?.observeModel(identityOf(request.model.files, options?.memoryLimit));
-  const [connection, info] = await observed(
-    observer?.loading,
-    start(request, listeners, observer),
-    ([connection, info]) => ({
-      info,
-      stats: () => connection.call("stats", null),
-    }),
+  const starting: Promise<[RpcClient, ModelInfo]> = (loading.isSharedByTabs ? joinTabs : start)(
+    loading,
+    observer,
   );
-  return createModel(connection, info);
+  const [rpc, info] = await observed(observer?.loading, starting, ([rpc, info]) => ({
+    info,
+    stats: () => rpc.call("stats", null),
+  }));
+  return createModel(rpc, info);
 }

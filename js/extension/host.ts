@@ -4,10 +4,9 @@ import { LazyModel } from "../client/lazy-model.js";
 import { rpcClientOf } from "../client/model.js";
 import { sendRequest } from "../client/requests.js";
 import type { LoadOptions, ModelSource } from "../client/types.js";
-import type { Listeners } from "../rpc/client.js";
-import { type ErrorCode, MinnowError, messageOf } from "../rpc/errors.js";
+import { MinnowError } from "../rpc/errors.js";
 import type { RpcCancel, RpcMethods, RpcRequest, RpcResponse } from "../rpc/protocol.js";
-import { isDomException } from "../storage/opfs.js";
+import { RpcServer, type ServedCall } from "../rpc/server.js";
 import { PORT_NAME } from "./client.js";
 
 /** A content script shares a process with its page, so it gets nothing that reads or writes storage. */
@@ -27,14 +26,7 @@ export interface Host {
   unload(): Promise<void>;
 }
 
-function codeOf(error: unknown): ErrorCode {
-  if (error instanceof MinnowError) return error.code;
-  // `unload` aborts a load that is under way.
-  return isDomException(error, "AbortError") ? "disposed" : "internal";
-}
-
 function serve(port: chrome.runtime.Port, lazy: LazyModel): void {
-  const running = new Map<number, AbortController>();
   const allowed = port.sender?.url?.startsWith(chrome.runtime.getURL(""))
     ? EXTENSION_PAGE_METHODS
     : PUBLIC_METHODS;
@@ -47,18 +39,13 @@ function serve(port: chrome.runtime.Port, lazy: LazyModel): void {
     }
   };
 
-  async function run({ type, id, argument }: RpcRequest, signal: AbortSignal): Promise<unknown> {
+  async function run(
+    { type, argument }: RpcRequest,
+    { listeners, onProgress }: ServedCall,
+  ): Promise<unknown> {
     if (!allowed.includes(type))
       throw new MinnowError("invalid-argument", `this client may not call ${type}`);
-    const listeners: Listeners = {
-      signal,
-      onText: (text) => post({ type: "text", id, text }),
-      onReasoning: (text) => post({ type: "reasoning", id, text }),
-      onToolCall: (piece) => post({ type: "tool-call", id, piece }),
-      onOpenAi: (value) => post({ type: "openai", id, value }),
-      onProgress: (progress) => post({ type: "progress", id, progress }),
-    };
-    const model = await lazy.get(listeners);
+    const model = await lazy.get({ signal: listeners.signal, onProgress });
     const rpc = rpcClientOf(model);
     if (!rpc) throw new MinnowError("invalid-argument", "the host's loader must give a model from `load`");
     try {
@@ -71,20 +58,9 @@ function serve(port: chrome.runtime.Port, lazy: LazyModel): void {
     }
   }
 
-  port.onMessage.addListener((message: RpcRequest | RpcCancel) => {
-    const { id } = message;
-    if (message.type === "cancel") return running.get(id)?.abort();
-    const controller = new AbortController();
-    running.set(id, controller);
-    const fail = (error: unknown) =>
-      post({ type: "error", id, code: codeOf(error), message: messageOf(error) });
-    void run(message, controller.signal)
-      .then((value) => post({ type: "result", id, value }), fail)
-      .finally(() => running.delete(id));
-  });
-  port.onDisconnect.addListener(() => {
-    for (const controller of running.values()) controller.abort();
-  });
+  const server = new RpcServer(post, run);
+  port.onMessage.addListener((message: RpcRequest | RpcCancel) => server.receive(message));
+  port.onDisconnect.addListener(() => server.close());
 }
 
 /** Call it at the top of the offscreen document's script. The first client to connect starts the load. */

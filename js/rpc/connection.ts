@@ -1,7 +1,6 @@
 // The RPC client for one model's workers: the engine's worker, and the helper threads of its thread pool.
 // Every call settles, even if a worker crashes.
 
-import { isNode } from "../node/builtins.js";
 import { type Listeners, RpcClient } from "./client.js";
 import { MinnowError, messageOf } from "./errors.js";
 import type { FromWorker, RpcMethods, SharedModule, ToWorker } from "./protocol.js";
@@ -11,24 +10,24 @@ import { spawn, type Thread } from "./spawn.js";
 const HELPER_START_MS = 15_000;
 
 function cannotStart(detail: string): MinnowError {
-  const advice = isNode()
-    ? "keep minnow-llm out of the server's bundle, as Next's serverExternalPackages does"
-    : "serve the package's whole dist folder with the page's Cross-Origin-Embedder-Policy, and from another " +
-      "origin with CORS too";
-  return new MinnowError("backend-unavailable", `Minnow's worker did not start (${detail}); ${advice}`);
+  return new MinnowError("backend-unavailable", `Minnow's worker did not start: ${detail}`);
 }
 
 export class Connection extends RpcClient {
+  /** Called once a crash has closed the connection. */
+  onCrash: ((error: MinnowError) => void) | undefined;
+  readonly #assetsUrl: string | undefined;
   readonly #engine: Thread;
   readonly #helpers = new Set<Thread>();
   #hasAnswered = false;
   /** Whether the browser's shared memory has a lower maximum size than an unshared one. */
   hasSmallMemory = false;
 
-  constructor() {
+  constructor(assetsUrl: string | undefined) {
     super();
+    this.#assetsUrl = assetsUrl;
     try {
-      this.#engine = spawn<FromWorker>({
+      this.#engine = spawn<FromWorker>(assetsUrl, {
         onMessage: (message) => this.#receive(message),
         onError: (detail) => (this.#hasAnswered ? this.#crash(detail) : this.close(cannotStart(detail))),
       });
@@ -56,14 +55,14 @@ export class Connection extends RpcClient {
   }
 
   #crash(detail: string, isOutOfMemory = false): void {
-    this.close(
-      isOutOfMemory
-        ? new MinnowError(
-            "out-of-memory",
-            "the engine ran out of memory, and has stopped; load a smaller model or context",
-          )
-        : new MinnowError("internal", `the engine crashed (${detail}); load the model again`),
-    );
+    const error = isOutOfMemory
+      ? new MinnowError(
+          "out-of-memory",
+          "the engine ran out of memory, and has stopped; load a smaller model or context",
+        )
+      : new MinnowError("internal", `the engine crashed (${detail}); load the model again`);
+    this.close(error);
+    this.onCrash?.(error);
   }
 
   protected send(message: ToWorker): void {
@@ -101,7 +100,7 @@ export class Connection extends RpcClient {
         if (!hasStarted && this.#helpers.delete(helper)) helper.terminate();
         resolve();
       };
-      const helper = spawn<FromWorker>({
+      const helper = spawn<FromWorker>(this.#assetsUrl, {
         // A helper's crash is fatal, since the engine would wait for ever for that helper's work.
         onMessage: (message) => (hasStarted ? this.#receive(message) : settle(message.type === "helping")),
         onError: (detail) => (hasStarted ? this.#crash(detail) : settle(false)),
@@ -117,9 +116,9 @@ export class Connection extends RpcClient {
 export async function callOnce<M extends keyof RpcMethods>(
   type: M,
   argument: RpcMethods[M][0],
-  listeners?: Listeners,
+  { assetsUrl, ...listeners }: Listeners & { assetsUrl?: string | undefined } = {},
 ): Promise<RpcMethods[M][1]> {
-  const connection = new Connection();
+  const connection = new Connection(assetsUrl);
   try {
     return await connection.call(type, argument, listeners);
   } finally {

@@ -73,12 +73,14 @@ async function removeUnneeded(
 
 export class ChannelStateStore {
   readonly #name: string;
+  readonly #assetsUrl: string | undefined;
   readonly #inUse: (state: State) => Promise<Release[]>;
   /** The state, where the browser has no storage. */
   #inMemory: State | undefined;
 
-  constructor(name: string, inUse: (state: State) => Promise<Release[]>) {
+  constructor(name: string, assetsUrl: string | undefined, inUse: (state: State) => Promise<Release[]>) {
     this.#name = name;
+    this.#assetsUrl = assetsUrl;
     this.#inUse = inUse;
   }
 
@@ -95,8 +97,8 @@ export class ChannelStateStore {
       if (!root) return result;
       const save = async () => {
         const text = JSON.stringify(state);
-        if (text !== saved)
-          await callOnce("writeRecord", { folder: [UPDATES_FOLDER, id], names: STATE_FILES, text });
+        const record = { folder: [UPDATES_FOLDER, id], names: STATE_FILES, text };
+        if (text !== saved) await callOnce("writeRecord", record, { assetsUrl: this.#assetsUrl });
         saved = text;
       };
       const needed = (await Promise.all((await this.#inUse(state)).map(partsOf))).flat().map(({ id }) => id);

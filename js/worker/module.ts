@@ -1,6 +1,7 @@
 // Fetches and instantiates the engine's wasm module. There are four builds: simd128 or relaxed SIMD, each
 // with and without shared memory.
 
+import { BUILD } from "../rpc/build.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { LoadRequest, SharedModule } from "../rpc/protocol.js";
 import * as plain from "../wasm/plain.js";
@@ -40,17 +41,29 @@ function buildUrl({ simd, shared }: LoadRequest): URL {
 }
 
 export async function compile(url: URL): Promise<WebAssembly.Module> {
+  const cannotLoad = (cause: string) =>
+    new MinnowError("backend-unavailable", `cannot load ${url}: ${cause}`);
+  const response = await fetchAsset(url).catch((cause: unknown) => {
+    const check =
+      "check that it is served, with CORS from another origin, and that any Content-Security-Policy allows it in connect-src";
+    throw cannotLoad(`${messageOf(cause)}; ${check}`);
+  });
+  const type = response.headers.get("content-type") ?? "";
+  if (!response.ok || type.startsWith("text/html")) {
+    const answer = response.ok ? "with a web page" : response.status;
+    throw cannotLoad(`the server answered ${answer}; serve the package's wasm files with its worker`);
+  }
   try {
-    const response = await fetchAsset(url);
-    if (!response.ok) throw new Error(`the server answered ${response.status}`);
     // Only a streamed module's machine code is cached, but streaming needs this exact type.
-    return await (response.headers.get("content-type") === "application/wasm"
+    return await (type === "application/wasm"
       ? WebAssembly.compileStreaming(response)
       : WebAssembly.compile(await response.arrayBuffer()));
   } catch (cause) {
-    throw new MinnowError(
-      "backend-unavailable",
-      `cannot load ${url} (${messageOf(cause)}); check that it is served, and that any Content-Security-Policy allows 'wasm-unsafe-eval'`,
+    const isBlocked = /content.security.policy|\bCSP\b/i.test(messageOf(cause));
+    throw cannotLoad(
+      isBlocked
+        ? "the Content-Security-Policy must allow 'wasm-unsafe-eval' in script-src"
+        : messageOf(cause),
     );
   }
 }
@@ -70,6 +83,11 @@ function createSharedMemory(): [memory: WebAssembly.Memory, maxBytes: number] | 
 
 /** Instantiates the best build. If the browser refuses a shared memory, that is the single-threaded one. */
 export async function startModule(request: LoadRequest): Promise<Instance> {
+  if ((request.expectedBuild ?? BUILD) !== BUILD) {
+    const message =
+      "the files at assetsUrl are from another version of minnow-llm; copy its dist folder there again";
+    throw new MinnowError("backend-unavailable", message);
+  }
   const [memory, sharedBytes] = (request.shared && createSharedMemory()) || [];
   const module = await compile(buildUrl({ ...request, shared: memory !== undefined }));
   if (memory) return { bindings: await joinModule({ module, memory }), module, memory, sharedBytes };

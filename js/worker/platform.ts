@@ -1,9 +1,11 @@
 // What a worker does differently in a browser and in Node.
 
+import { EMBEDDED_ROOT } from "../embedded/protocol.js";
 import { isNode, node } from "../node/builtins.js";
 import { openBlob } from "../node/folder.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { SourceFiles } from "../rpc/protocol.js";
+import { fetchEmbedded } from "./embedded.js";
 import type { Bindings } from "./module.js";
 
 type Scope = Pick<DedicatedWorkerGlobalScope, "addEventListener" | "postMessage">;
@@ -26,8 +28,10 @@ export function hasSyncHandles(): boolean {
   return isNode() || "createSyncAccessHandle" in FileSystemFileHandle.prototype;
 }
 
-/** Node's `fetch` reads no files. */
+/** Gets one of the package's own files. */
 export async function fetchAsset(url: URL): Promise<Response> {
+  if (url.href.startsWith(EMBEDDED_ROOT)) return fetchEmbedded(url.href.slice(EMBEDDED_ROOT.length));
+  // Node's `fetch` reads no files.
   return isNode()
     ? new Response(node().getBuiltinModule("node:fs").readFileSync(pathOf(url.href)))
     : fetch(url);

@@ -2,6 +2,8 @@
 
 import { copyFileSync, existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { embedWorker } from "./embed.js";
+import { filesDigest, filesIn } from "./files.js";
 import { executable, fail, installPackages, root, run, runPackage, targetFolder } from "./shell.js";
 import { buildSite } from "./site.js";
 import { useToolchain } from "./toolchain.js";
@@ -37,6 +39,14 @@ function copyModule(name) {
   copyFileSync(join(folder, "module.d.ts"), join(typesFolder, `${glue}.d.ts`));
 }
 
+/** Gives the compiled package its identity (see js/rpc/build.ts), and then its embedded copy of the worker. */
+export async function finishPackage() {
+  const dist = join(root, "dist");
+  const digest = filesDigest(dist, filesIn(dist, /\.(js|wasm)$/));
+  writeFileSync(join(dist, "rpc", "build.js"), `export const BUILD = "${digest.slice(0, 16)}";\n`);
+  await embedWorker(dist);
+}
+
 /**
  * Writes dist/ and completes www/, with these modules and any others that are up to date.
  * @param {ModuleName[]} [names]
@@ -53,6 +63,7 @@ export async function buildPackage(names = MODULE_NAMES) {
   const tscFlags = built.length < MODULE_NAMES.length ? ["--noCheck"] : [];
   for (const project of ["js/worker", "js", "js/tsconfig.types.json"])
     runPackage("typescript/bin/tsc", ["--project", project, ...tscFlags]);
+  await finishPackage();
   buildSite(tscFlags);
 }
 

@@ -1,8 +1,8 @@
 // Makes www/ and the example extension whole, so that each can be used as it is.
 
-import { createHash } from "node:crypto";
-import { copyFileSync, cpSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { copyFileSync, cpSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { filesDigest, filesIn } from "./files.js";
 import { root, runPackage } from "./shell.js";
 
 const site = join(root, "www");
@@ -10,19 +10,18 @@ const site = join(root, "www");
 /** @param {string} target */
 function copyPackage(target) {
   rmSync(target, { recursive: true, force: true });
-  cpSync(join(root, "dist"), target, { recursive: true });
+  // Only a bundle uses the embedded files, and the service worker would download them all.
+  const filter = (/** @type {string} */ path) => !/[\\/]embedded[\\/](wasm|worker)-[^\\/]*$/.test(path);
+  cpSync(join(root, "dist"), target, { recursive: true, filter });
 }
 
 /** A browser installs the service worker again when its bytes change, so they hold a digest of every file. */
 function writeServiceWorker() {
-  const files = readdirSync(site, { recursive: true, encoding: "utf8" })
-    .map((name) => name.replaceAll("\\", "/"))
-    .filter((name) => /\.(html|css|svg|js|wasm)$/.test(name) && !name.endsWith("service-worker.js"))
-    .sort();
-  const hash = createHash("sha256");
-  for (const name of files) hash.update(name).update(readFileSync(join(site, name)));
+  const files = filesIn(site, /\.(html|css|svg|js|wasm)$/).filter(
+    (name) => !name.endsWith("service-worker.js"),
+  );
   const script = readFileSync(join(site, "build", "service-worker.js"), "utf8");
-  const listing = JSON.stringify({ version: hash.digest("hex"), files });
+  const listing = JSON.stringify({ version: filesDigest(site, files), files });
   writeFileSync(join(site, "service-worker.js"), `const SITE = ${listing};\n${script}`);
 }
 

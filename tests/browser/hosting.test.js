@@ -10,6 +10,7 @@ import { test } from "node:test";
 import { gzipSync } from "node:zlib";
 import { serve } from "../../scripts/lib/server.js";
 import { attempt, root } from "../../scripts/lib/shell.js";
+import { tinyGguf } from "../gguf.js";
 import { needs, scratchFolder } from "../support.js";
 import { folders, modelUrl, openPage } from "./support.js";
 
@@ -89,6 +90,104 @@ test("it runs from another origin, with threads", async (t) => {
   });
   t.after(cdn.close);
   assert.deepEqual(await inChromium(t, { entry: `${cdn.origin}/dist/index.js` }), FULL);
+});
+
+const TINY = tinyGguf();
+
+test("assetsUrl may be on another origin, and every worker then comes from there", async (t) => {
+  const cdn = await serve({
+    isolated: false,
+    intercept: (_, response) => !response.setHeader("Access-Control-Allow-Origin", "*"),
+  });
+  t.after(cdn.close);
+  const { page, requests } = await openPage(t, {
+    intercept: (request, response) => request.url === "/tiny.gguf" && !!response.end(TINY),
+  });
+  const found = await page.evaluate(async (assetsUrl) => {
+    const { fits } = await inspect("/tiny.gguf", { assetsUrl });
+    const model = await load("/tiny.gguf", { assetsUrl: new URL(assetsUrl), threads: 2 });
+    const { text } = await model.generate("Hi", { regex: "yes" });
+    const { openChannel } = await import("/dist/updates.js");
+    const channel = openChannel({ url: "/none.json", name: "a", publicKey: "0".repeat(64), assetsUrl });
+    return [fits, model.info.threads, text, (await failure(channel.check())).split(":")[0]];
+  }, `${cdn.origin}/dist`);
+  assert.deepEqual(found, [true, 2, "yes", "http"]);
+  assert.deepEqual(
+    requests.filter((request) => /\/(worker|wasm)\//.test(request)),
+    [],
+  );
+});
+
+test("a worker that cannot start names the cause", async (t) => {
+  const closed = await serve({ isolated: false });
+  t.after(closed.close);
+  const script = (response, text) => response.setHeader("Content-Type", "text/javascript").end(text);
+  const html = (response) => response.setHeader("Content-Type", "text/html").end("<!doctype html>");
+  const missing = (response) => response.writeHead(404).end();
+  const policy = (text) => (response) => void response.setHeader("Content-Security-Policy", text);
+  let fault = [];
+  const { page, open } = await openPage(t, {
+    path: "/page",
+    intercept({ url }, response) {
+      const [path, answer] = fault;
+      if (path?.test(url) && answer(response)) return true;
+      if (url === "/page") return !!html(response);
+      if (url === "/tiny.gguf") return !!response.end(TINY);
+      const report =
+        "({ code, message }) => new BroadcastChannel('error').postMessage(code + ': ' + message)";
+      const code = `import { load } from "/dist/index.js"; load("/tiny.gguf").catch(${report});`;
+      return url === "/in-worker.js" && !!script(response, code);
+    },
+  });
+  const cases = [
+    [/answered 404 for .*\/worker\/main\.js; .*assetsUrl/, [/worker\/main/, missing]],
+    [/main\.js as text\/html/, [/worker\/main/, html]],
+    [/a module that .*main\.js imports did not load/, [/worker\/driver/, missing]],
+    [
+      /lacks the page's Cross-Origin-Embedder-Policy/,
+      [/worker\/main/, (response) => response.removeHeader("Cross-Origin-Embedder-Policy")],
+    ],
+    [/\.wasm: the server answered 404/, [/\.wasm/, missing]],
+    [/\.wasm: the server answered with a web page/, [/\.wasm/, html]],
+    [/Policy blocks .*main\.js in worker-src/, [/page/, policy("worker-src 'none'")]],
+    [
+      /Policy must allow "minnow" in trusted-types/,
+      [/page/, policy("require-trusted-types-for 'script'; trusted-types app")],
+    ],
+    [/Policy must allow 'wasm-unsafe-eval'/, [/worker\/main/, policy("script-src 'self'")]],
+    [/Policy blocks blob: in worker-src/, [/page/, policy("script-src 'self'")], `${closed.origin}/dist`],
+    [/cannot be fetched; .*Access-Control-Allow-Origin/, [], `${closed.origin}/dist`],
+    [
+      /another version of minnow-llm/,
+      [/build\.js/, (response) => script(response, "export const BUILD = String(Math.random());")],
+      "/dist",
+    ],
+  ];
+  for (const [expected, given, assetsUrl] of cases) {
+    fault = given;
+    await open();
+    const outcome = await page.evaluate((assetsUrl) => failure(load("/tiny.gguf", { assetsUrl })), assetsUrl);
+    assert.match(outcome, /^backend-unavailable: /);
+    assert.match(outcome, expected);
+  }
+
+  fault = [];
+  const inWorkers = await page.evaluate(async () => {
+    const errors = new BroadcastChannel("error");
+    const errorOf = (start) =>
+      new Promise((resolve) => {
+        errors.onmessage = ({ data }) => resolve(data);
+        start();
+      });
+    return [
+      await errorOf(() => new SharedWorker("/in-worker.js", { type: "module" })),
+      await errorOf(() => navigator.serviceWorker.register("/in-worker.js", { type: "module" })),
+      await failure(load("/tiny.gguf", { assetsUrl: 1 })),
+    ];
+  });
+  assert.match(inWorkers[0], /^backend-unavailable: .*a SharedWorker cannot start; .*shared: true/);
+  assert.match(inWorkers[1], /^backend-unavailable: .*a service worker cannot start/);
+  assert.match(inWorkers[2], /^invalid-argument: assetsUrl/);
 });
 
 test("a page fetches at most 800 kB gzipped to chat, with the GPU's module", async (t) => {

@@ -2,14 +2,15 @@
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { cpSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, readdirSync, readFileSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
+import { buildSync } from "esbuild";
 import { serve } from "../../scripts/lib/server.js";
 import { root } from "../../scripts/lib/shell.js";
 import { folders, openPage } from "../browser/support.js";
 import { startServer } from "../programs.js";
-import { modelName, modelPath, scratchFolder } from "../support.js";
+import { modelPath, scratchFolder } from "../support.js";
 
 const apps = scratchFolder();
 const env = {
@@ -60,37 +61,89 @@ test("Node runs it from the tarball", () => {
   assert.match(run(apps, process.execPath, "--input-type=module", "--eval", script), /Paris/);
 });
 
+/** Returns the paths that the page fetched. */
 async function assertChats(t, url, threads) {
   const { page } = await openPage(t);
+  const responses = [];
+  page.on("response", (response) => responses.push([new URL(response.url()).pathname, response.status()]));
   await page.goto(url);
   const result = await page.locator("body[data-result]").getAttribute("data-result", { timeout: 120_000 });
   assert.match(result, new RegExp(`^${threads} threads: .*Paris`));
+  assert.deepEqual(
+    responses.filter(([path, status]) => status >= 400 && path !== "/favicon.ico"),
+    [],
+  );
+  return responses.map(([path]) => path);
 }
 
-async function assertSiteChats(t, folder) {
+/** Whether a build has the wasm modules in its scripts. Each begins with gzip's header, in base64. */
+function embedsWasm(folder) {
+  return readdirSync(join(apps, folder), { recursive: true })
+    .filter((name) => name.endsWith(".js"))
+    .some((name) => readFileSync(join(apps, folder, name), "utf8").includes("H4sIAAAA"));
+}
+
+async function assertSiteChats(t, folder, { isEmbedded = false, query = "" } = {}) {
+  assert.equal(embedsWasm(folder), isEmbedded);
   const server = await serve({ folders: { ...folders, "/base/": join(apps, folder) } });
   t.after(server.close);
-  await assertChats(t, `${server.origin}/base/`, 2);
+  return assertChats(t, `${server.origin}/base/${query}`, 2);
 }
 
-test("Vite builds it, under a base path", async (t) => {
-  tool("vite", "vite", "build", "--base", "/base/");
-  await assertSiteChats(t, "vite/dist");
+for (const [version, name] of [
+  [7, "vite-7"],
+  [8, "vite"],
+]) {
+  const vite = join(apps, "node_modules", name, "bin", "vite.js");
+
+  test(`Vite ${version} builds it, under a base path`, async (t) => {
+    run(join(apps, "vite"), process.execPath, vite, "build", "--base", "/base/");
+    await assertSiteChats(t, "vite/dist");
+  });
+
+  test(`Vite ${version}'s development server runs it`, async (t) => {
+    const served = join(apps, "vite", "public");
+    mkdirSync(served);
+    symlinkSync(folders["/models/"], join(served, "models"), "junction");
+    t.after(() => rmSync(served, { recursive: true }));
+    // With --force it does not reuse the dependencies that the other version has bundled.
+    const argsFor = (port) => [vite, join(apps, "vite"), "--force", "--host", "127.0.0.1", "--port", port];
+    const server = await startServer(process.execPath, argsFor, "/");
+    t.after(server.close);
+    // It sends no isolation headers unless it is told to.
+    await assertChats(t, server.origin, 1);
+  });
+}
+
+/** Bundles the app with esbuild, and returns the site's folder. */
+function esbuildSite(name, options) {
+  const outdir = join(apps, name);
+  const entryPoints = [join(apps, "vite", "main.js")];
+  assert.deepEqual(buildSync({ entryPoints, bundle: true, outdir, ...options }).warnings, []);
+  const type = options.format === "esm" ? "module" : "text/javascript";
+  writeFileSync(
+    join(outdir, "index.html"),
+    `<!doctype html><body><script type="${type}" src="main.js"></script>`,
+  );
+  return name;
+}
+
+test("esbuild bundles it into one script", async (t) => {
+  await assertSiteChats(t, esbuildSite("esbuild-script", { minify: true }), { isEmbedded: true });
 });
 
-test("Vite's development server runs it", async (t) => {
-  const models = join(apps, "vite", "public", "models");
-  mkdirSync(models, { recursive: true });
-  cpSync(modelPath("Q4_0"), join(models, modelName("Q4_0")));
-  const vite = join(apps, "node_modules", "vite", "bin", "vite.js");
-  const server = await startServer(
-    process.execPath,
-    (port) => [vite, join(apps, "vite"), "--host", "127.0.0.1", "--port", port],
-    "/",
+test("esbuild splits it into modules, of which a page fetches only those that it uses", async (t) => {
+  const site = esbuildSite("esbuild-split", { format: "esm", splitting: true });
+  const paths = await assertSiteChats(t, site, { isEmbedded: true });
+  assert.deepEqual(
+    paths.flatMap((path) => /wasm-(.*)-wasm/.exec(path)?.[1] ?? []),
+    ["relaxed-threads", "grammar"],
   );
-  t.after(server.close);
-  // It sends no isolation headers unless it is told to.
-  await assertChats(t, server.origin, 1);
+});
+
+test("esbuild leaves the embedded files out on request, and assetsUrl finds a copy", async (t) => {
+  const site = esbuildSite("esbuild-lean", { format: "esm", define: { "globalThis.MINNOW_EMBED": "false" } });
+  await assertSiteChats(t, site, { query: "?assets=/dist" });
 });
 
 test("webpack builds it", async (t) => {

@@ -63,6 +63,16 @@ export interface LoadOptions {
   refresh?: boolean;
   /** HTTP headers for the download, such as `Authorization`. */
   headers?: Record<string, string> | Headers | [string, string][];
+  /**
+   * `true`: the origin's tabs that load the same source with the same options use one loaded model. If the tab
+   * that owns it closes or freezes, another takes over, and running replies carry on.
+   */
+  shared?: boolean;
+  /**
+   * The URL of a copy of the package's `dist` folder, which holds the worker and the wasm files. It is needed
+   * only where a bundler cannot place them.
+   */
+  assetsUrl?: string | URL;
   signal?: AbortSignal;
   onProgress?: (progress: Progress) => void;
 }
