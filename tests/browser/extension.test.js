@@ -7,6 +7,7 @@ import { test } from "node:test";
 import { launchChromium } from "../../scripts/lib/browser.js";
 import { serve } from "../../scripts/lib/server.js";
 import { root } from "../../scripts/lib/shell.js";
+import { tinyGguf } from "../gguf.js";
 import { needsData, scratchFolder } from "../support.js";
 import { folders, GPU_FLAGS, modelUrl } from "./support.js";
 
@@ -36,10 +37,11 @@ async function openExtension(t, path, options, flags = []) {
   const server = await serve({
     folders,
     isolated: false,
-    intercept: (request, response) =>
-      requests.push(`${request.method} ${request.url}`) &&
-      request.url === "/article" &&
-      Boolean(response.setHeader("Content-Type", "text/html").end(ARTICLE)),
+    intercept({ method, url }, response) {
+      requests.push(`${method} ${url}`);
+      if (url === "/tiny.gguf") return Boolean(response.end(tinyGguf()));
+      return url === "/article" && Boolean(response.setHeader("Content-Type", "text/html").end(ARTICLE));
+    },
   });
   const folder = scratchFolder();
   cpSync(join(root, "examples", "extension"), folder, { recursive: true });
@@ -61,7 +63,7 @@ async function openExtension(t, path, options, flags = []) {
   writeFileSync(join(folder, "content.js"), `(${contentScript})()`);
   appendFileSync(
     join(folder, "service-worker.js"),
-    'import * as minnow from "./minnow/extension.js"; Object.assign(globalThis, minnow);',
+    'import * as minnow from "./minnow/extension.js"; import { sessions } from "./minnow/index.js"; Object.assign(globalThis, minnow, { sessions });',
   );
 
   const browser = await launchChromium(scratchFolder(), [
@@ -172,4 +174,29 @@ test("the offscreen document runs WebGPU", needsData, async (t) => {
     return [model.info.backend, text];
   });
   assert.deepEqual(found, ["webgpu", ", there was a"]);
+});
+
+test("the service worker edits and renames a saved session, and the panel follows it", async (t) => {
+  const { browser, worker, panelUrl } = await openExtension(t, "/tiny.gguf", { threads: 1 });
+  const panel = await browser.newPage();
+  await panel.goto(panelUrl);
+  await panel.evaluate(async () => {
+    const model = await (await import("./minnow/extension.js")).connectModel();
+    const messages = [{ role: "user", content: "old" }];
+    globalThis.session = await model.session({ persist: "chat", messages });
+    session.onchange = () => Object.assign(globalThis, { seen: session.messages });
+  });
+  const messages = await worker.evaluate(async () => {
+    const session = (await connectModel()).session({ persist: "chat", keepPartial: true });
+    await session.setMessages([{ role: "user", content: "new", metadata: { page: 1 } }]);
+    for await (const _ of session.stream([], { ignoreEos: true, context: "A passage" })) break;
+    await session.generate([], { continue: true, maxTokens: 2, reply: { id: "done" } });
+    return session.messages;
+  });
+  assert.deepEqual([messages.length, messages[0].metadata], [2, { page: 1 }]);
+  await panel.waitForFunction(() => globalThis.seen?.[1]?.id === "done", null, { polling: 50 });
+  const renamed = await worker.evaluate(() =>
+    sessions.rename("chat", "kept").then(() => sessions.read("kept")),
+  );
+  assert.deepEqual(renamed, messages);
 });

@@ -88,6 +88,24 @@ test("an interrupted save loses no earlier turn, at any byte and however often",
   assert.ok(sizes[11] < 1.5 * sizes[1], `${sizes}`);
 });
 
+test("an interrupted edit changes nothing, or is saved whole", async (t) => {
+  const { page } = await openFailing(t);
+  const outcomes = await page.evaluate(async () => {
+    const session = (await tiny()).session({ persist: "chat" });
+    const outcomes = new Set();
+    for (let room = 0; room < 700; room += 50) {
+      await setStorage({ room: 1e9 });
+      await session.setMessages([{ role: "user", content: "old" }]);
+      await setStorage({ room });
+      const outcome = await failure(session.setMessages([{ role: "user", content: "new" }]));
+      const saved = asked({ messages: await sessions.read("chat") });
+      outcomes.add(`${outcome.split(":")[0]} ${asked(session)} ${saved}`);
+    }
+    return [...outcomes];
+  });
+  assert.deepEqual(outcomes, ["quota old old", "it worked new new"]);
+});
+
 test("a turn that could not be saved is kept beside another tab's", async (t) => {
   const { page, open } = await openFailing(t);
   const other = await open(await page.context().newPage());

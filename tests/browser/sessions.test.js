@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { tinyGguf } from "../gguf.js";
 import { modelUrl, openPage } from "./support.js";
 
 const Q4 = modelUrl("Q4_0");
@@ -34,6 +35,7 @@ function addSessionHelpers() {
   };
 }
 
+const serveTiny = (request, response) => request.url === "/tiny.gguf" && !!response.end(tinyGguf());
 const openSessions = (t, options) => openPage(t, { setUp: addSessionHelpers, ...options });
 
 test("a session keeps its history, takes turns in order, and can be cloned", async (t) => {
@@ -194,6 +196,74 @@ test("two tabs that share a saved session lose no turn", async (t) => {
       .sort(),
     ["a1", "a2", "b1", "b2"],
   );
+});
+
+test("another tab opens, reads and follows a session during a turn, and renames it with no model", async (t) => {
+  const { page, open } = await openSessions(t, { intercept: serveTiny });
+  const other = await open(await page.context().newPage());
+  t.after(() => other.close());
+  await page.evaluate(async () => {
+    globalThis.session = (await load("/tiny.gguf", { threads: 1 })).session({ persist: "chat" });
+    await session.generate(SYSTEM, SHORT);
+    // The turn holds the session's lock until its reply has been validated.
+    await new Promise((hasBegun) => {
+      const validate = (value) =>
+        new Promise((resolve) => {
+          globalThis.endTurn = () => resolve({ value });
+          hasBegun();
+        });
+      const jsonSchema = { input: () => ({ const: 1 }) };
+      void session.generate("slow", { schema: { "~standard": { vendor: "test", validate, jsonSchema } } });
+    });
+  });
+  const during = await other.evaluate(async () => {
+    globalThis.model = await load("/tiny.gguf", { threads: 1 });
+    globalThis.session = await model.session({ persist: "chat" });
+    globalThis.nextChange = (target) =>
+      new Promise((resolve) => target.addEventListener("change", resolve, { once: true }));
+    globalThis.changed = Promise.all([session, sessions].map(nextChange));
+    return [session.messages.length, (await sessions.read("chat")).length];
+  });
+  await page.evaluate(() => endTurn());
+  const found = await other.evaluate(async () => {
+    await changed;
+    const { messages } = session;
+    await model.dispose();
+    await Promise.all([nextChange(session), sessions.rename("chat", "renamed")]);
+    const renamed = await (await load("/tiny.gguf", { threads: 1 })).session({ persist: "renamed" });
+    return {
+      followed: messages.length,
+      left: [session.messages, (await sessions.list()).map(({ name }) => name)],
+      isWhole: JSON.stringify(renamed.messages) === JSON.stringify(messages),
+      isCached: (await renamed.generate("More", { maxTokens: 1 })).usage.cachedTokens > 600,
+    };
+  });
+  assert.deepEqual(during, [2, 2]);
+  assert.deepEqual(found, { followed: 4, left: [[], ["renamed"]], isWhole: true, isCached: true });
+});
+
+test("a write that arrives twice is saved once, and one that arrives late is refused", async (t) => {
+  const { page } = await openSessions(t, { intercept: serveTiny });
+  const found = await page.evaluate(async () => {
+    const model = await load("/tiny.gguf", { threads: 1 });
+    const rpc = (await import("/dist/client/model.js")).rpcClientOf(model);
+    const call = rpc.call.bind(rpc);
+    const writes = [];
+    rpc.call = async (method, argument, listeners) => {
+      if (method === "writeHistory") {
+        writes.push(argument);
+        await call(method, argument);
+      }
+      return call(method, argument, listeners);
+    };
+    const session = model.session({ persist: "chat" });
+    for (const replaceFrom of [0, 2, 2, 0]) await session.generate("Hi", { ...SHORT, replaceFrom });
+    const late = [];
+    for (const write of writes.slice(0, -1))
+      late.push((await failure(call("writeHistory", write))).split(":")[0]);
+    return [late, JSON.stringify(await sessions.read("chat")) === JSON.stringify(session.messages)];
+  });
+  assert.deepEqual(found, [["busy", "busy", "busy"], true]);
 });
 
 test("a history of version 1 opens", async (t) => {

@@ -8,10 +8,11 @@ import { join } from "node:path";
 import { after, test } from "node:test";
 import { load, sessions } from "minnow-llm";
 import { start } from "../command/support.js";
-import { tinyFile } from "../gguf.js";
+import { TEMPLATE, tinyFile } from "../gguf.js";
 import { using } from "./support.js";
 
-const file = tinyFile();
+// Jinja drops a last line feed, and a continued reply must follow the same text as a new one.
+const file = tinyFile({ metadata: { "tokenizer.chat_template": `${TEMPLATE}\n` } });
 const model = await load(file, { threads: 1 });
 after(model.dispose);
 
