@@ -43,7 +43,9 @@ interface TokenEntry {
   bytes: number[];
 }
 
-type ChatLogprobs = { content: (TokenEntry & { top_logprobs: TokenEntry[] })[]; refusal: null } | null;
+export type TokenWithAlternatives = TokenEntry & { top_logprobs: TokenEntry[] };
+
+type ChatLogprobs = { content: TokenWithAlternatives[]; refusal: null } | null;
 
 interface Call {
   id: string;
