@@ -6,7 +6,7 @@ import type { RpcMethods } from "../rpc/protocol.js";
 import { withAnySignal } from "../rpc/signals.js";
 import { observed } from "./observer.js";
 import { resolveSchemas } from "./schemas.js";
-import type { GenerateOptions, Input, Reply } from "./types.js";
+import type { GenerateOptions, Input, Message, Reply } from "./types.js";
 
 /** The producer's side of a `ReplyStream`. `signal` aborts when the reader cancels. */
 export interface Stream<Piece = string> {
@@ -19,6 +19,19 @@ export function ensureListeners(onReasoning: unknown, onToolCall: unknown): void
     throw invalidArgument("onReasoning and onToolCall must be functions");
 }
 
+/** An app's `metadata` may be large, or not plain data, and the runtime has no use for it. */
+export function inputJson(input: Input): string {
+  const withoutMetadata = (message: Message) =>
+    message?.metadata ? { ...message, metadata: null } : message;
+  return toJson(Array.isArray(input) ? input.map(withoutMetadata) : input);
+}
+
+/** The options of a call that builds a prompt and streams nothing. It may be given those of `generate`. */
+export function promptOptionsJson(options: GenerateOptions | undefined): string {
+  const [, { onReasoning: _onReasoning, onToolCall: _onToolCall, ...rest }] = splitOptions(options);
+  return toJson(resolveSchemas(rest)[0]);
+}
+
 export async function generate(
   rpc: RpcClient,
   input: Input,
@@ -29,7 +42,7 @@ export async function generate(
   ensureListeners(onReasoning, onToolCall);
   const streams = Boolean(stream || onReasoning || onToolCall);
   const [resolved, check] = resolveSchemas(rest);
-  const argument = { input: toJson(input), options: toJson(resolved), streams };
+  const argument = { input: inputJson(input), options: toJson(resolved), streams };
   const reply = await withAnySignal([ownSignal, stream?.signal], (signal) =>
     sendRequest(rpc, argument, { signal, onText: stream?.onText, onReasoning, onToolCall }),
   );

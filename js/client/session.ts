@@ -41,8 +41,6 @@ import type {
   TurnOptions,
 } from "./types.js";
 
-export { toMessage } from "./turn.js";
-
 /** The model that a session runs on. */
 export interface SessionHost {
   rpc: RpcClient;

@@ -110,7 +110,11 @@ export function isEmpty({ text, reasoning }: PartialReply): boolean {
 }
 
 /** Adds the reply to `messages`, or to the last of them if the reply continues it. */
-export function endTurn(messages: readonly Message[], turn: Turn, reply: PartialReply): readonly Message[] {
+export function endTurn(
+  messages: readonly Message[],
+  turn: Partial<Turn>,
+  reply: PartialReply,
+): readonly Message[] {
   const prefix = messages.at(-1)?.prefix ? withoutPrefix(messages).at(-1) : undefined;
   if (!prefix) return [...messages, Object.freeze({ ...toMessage(reply), ...turn.replyFields })];
   const reasoning = (prefix.reasoning ?? "") + (reply.reasoning ?? "");

@@ -3,8 +3,8 @@
 
 import type { Stream } from "../client/requests.js";
 import { toJsonSchema } from "../client/schemas.js";
-import { toMessage } from "../client/session.js";
 import { createStream, forward } from "../client/stream.js";
+import { endTurn, withoutPrefix } from "../client/turn.js";
 import type { GenerateOptions, JsonSchema, Message, Model, Reply, StandardSchema } from "../client/types.js";
 import { invalidArgument, splitOptions } from "../rpc/arguments.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
@@ -61,14 +61,18 @@ function toMessages(
 ): Message[] {
   const given: Prompt = typeof prompt === "string" ? [{ role: "user", content: prompt }] : prompt;
   if (!Array.isArray(given)) throw invalidArgument("a prompt must be a string or a list of messages");
-  const messages = given.map(({ role, content, prefix }: PromptMessage): Message => {
-    if (prefix) throw unsupported("a prefix of the reply");
+  const messages = given.map(({ role, content, prefix }: PromptMessage, index): Message => {
+    if (prefix && (role !== "assistant" || index < given.length - 1))
+      throw new DOMException(
+        "only the last message can be a prefix, and only the assistant's",
+        "SyntaxError",
+      );
     const parts = Array.isArray(content) ? content : [{ type: "text", value: content }];
     const other = parts.find(({ type }) => type !== "text");
     if (other) throw unsupported(`input of the type "${other.type}"`);
-    return { role, content: parts.map(({ value }) => value).join("") };
+    return { role, content: parts.map(({ value }) => value).join(""), ...(prefix && { prefix: true }) };
   });
-  const last = messages.at(-1);
+  const last = messages.findLast(({ prefix }) => !prefix);
   if (last && responseConstraint && !omitResponseConstraintInput) {
     last.content +=
       responseConstraint instanceof RegExp
@@ -179,12 +183,13 @@ export class PromptSession extends EventTarget {
       // Otherwise the caller would parse half an answer.
       if (constraint && reply.finishReason === "length")
         throw new MinnowError("context-overflow", "the context was full before the answer was whole");
+      const answered = endTurn(dropOldest(splitMessages(messages), reply.droppedMessages), {}, reply);
       // The token mask cannot enforce an anchor inside a repeated group, or a repeat of half a surrogate
       // pair.
-      if (constraint instanceof RegExp && reply.text.search(constraint) < 0)
+      if (constraint instanceof RegExp && answered.at(-1)?.content.search(constraint) === -1)
         throw new DOMException(`the answer does not match ${constraint}`, "SyntaxError");
       // As the specification says, what no longer fits is gone from the session.
-      this.#messages = [...dropOldest(splitMessages(messages), reply.droppedMessages), toMessage(reply)];
+      this.#messages = answered;
       this.#usage = reply.usage.promptTokens + reply.usage.completionTokens;
       if (reply.droppedMessages)
         for (const type of ["contextoverflow", "quotaoverflow"]) this.dispatchEvent(new Event(type));
@@ -201,7 +206,7 @@ export class PromptSession extends EventTarget {
   }
 
   async append(prompt: Prompt, options?: Pick<PromptOptions, "signal">): Promise<undefined> {
-    const added = toMessages(prompt);
+    const added = withoutPrefix(toMessages(prompt));
     await this.#enqueue([splitOptions(options)[0]], async (signal) => {
       const messages = [...this.#messages, ...added];
       const alone = await this.#count(added);

@@ -1,6 +1,15 @@
 // The RPC protocol between the page and its workers. Options travel as JSON, which the runtime validates.
 
-import type { Inspection, ModelInfo, Progress, Reply, Stats, ToolCallPiece } from "../client/types.js";
+import type {
+  Classification,
+  ContinuationScore,
+  Inspection,
+  ModelInfo,
+  Progress,
+  Reply,
+  Stats,
+  ToolCallPiece,
+} from "../client/types.js";
 import type { HistoryWrite } from "../storage/history-file.js";
 import type { ErrorCode } from "./errors.js";
 
@@ -94,6 +103,12 @@ export interface RpcMethods {
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
   countTokens: [{ input: string; options: string }, number];
+  renderPrompt: [{ input: string; options: string }, string];
+  /** Serves `classify` if the texts `areLabels`, and otherwise `score`. */
+  score: [
+    { input: string; texts: string; options: string; areLabels: boolean },
+    Classification[] | ContinuationScore[],
+  ];
   writeHistory: [HistoryWrite, null];
   /** In this method and the next, the id is a saved session's folder name. */
   restoreCache: [string, null];

@@ -8,7 +8,7 @@ import type { Engine } from "../wasm/plain.js";
 import { Checkpoints } from "./checkpoints.js";
 import { toMinnowError } from "./errors.js";
 import { Grammars } from "./grammars.js";
-import { trimOversizedInput, truncateText } from "./input-limit.js";
+import { ensureWithinLimit, trimOversizedInput, truncateText } from "./input-limit.js";
 import type { Loaded } from "./loading.js";
 import { scheduler } from "./platform.js";
 
@@ -105,6 +105,18 @@ export class Driver {
 
   embed(id: number, { text, options }: RpcMethods["embed"][0]): void {
     this.engine.startEmbedding(id, truncateText(this.engine, text), options);
+    this.#wake();
+  }
+
+  score(id: number, { input, texts, options, areLabels }: RpcMethods["score"][0]): void {
+    ensureWithinLimit(this.engine, texts);
+    this.engine.startScoring(
+      id,
+      trimOversizedInput(this.engine, input, options)[0],
+      texts,
+      options,
+      areLabels,
+    );
     this.#wake();
   }
 

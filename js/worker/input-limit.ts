@@ -14,6 +14,10 @@ import type { Engine } from "../wasm/plain.js";
 const UNCHECKED_BYTES = 4 << 20;
 /** The most UTF-8 bytes for one UTF-16 code unit. */
 const MAX_BYTES_PER_UNIT = 3;
+/** The same in JSON, which escapes a control character. */
+const MAX_JSON_BYTES_PER_UNIT = 6;
+/** What is left of a character that a cut went through. */
+const LONE_SURROGATE = /\p{Surrogate}/u;
 
 function limitOf(engine: Engine): number {
   return Math.max(UNCHECKED_BYTES, engine.textLimit());
@@ -45,20 +49,34 @@ export function truncateText(engine: Engine, text: string): string {
   return text.slice(0, engine.textLimit() + 2);
 }
 
+/** Keeps the end of a raw prompt and the start of its suffix. Far less than that fits a context. */
+function trimRawInput(engine: Engine, input: string): string {
+  const raw = JSON.parse(input);
+  const kept = Math.floor(limitOf(engine) / (3 * MAX_JSON_BYTES_PER_UNIT));
+  if (typeof raw?.prompt === "string") raw.prompt = raw.prompt.slice(-kept).replace(LONE_SURROGATE, "");
+  if (typeof raw?.suffix === "string") raw.suffix = raw.suffix.slice(0, kept).replace(LONE_SURROGATE, "");
+  // The first may be BOS, which stays.
+  if (Array.isArray(raw?.tokens)) raw.tokens = [raw.tokens[0], ...raw.tokens.slice(1).slice(-kept)];
+  const trimmed = JSON.stringify(raw);
+  ensureWithinLimit(engine, trimmed);
+  return trimmed;
+}
+
 /**
- * Removes the turns that `drop-oldest` is sure to drop from an oversized input. Returns the rest, and how
- * many messages were removed.
+ * Removes what `drop-oldest` is sure to drop from an oversized input. Returns the rest, and how many messages
+ * were removed.
  */
 export function trimOversizedInput(
   engine: Engine,
   input: string,
   options: string,
 ): [input: string, dropped: number] {
-  const mayDrop = () => input.startsWith("[") && JSON.parse(options)?.overflow === "drop-oldest";
+  const mayDrop = () => JSON.parse(options)?.overflow === "drop-oldest";
   if (!isOver(input, limitOf(engine)) || !mayDrop()) {
     ensureWithinLimit(engine, input);
     return [input, 0];
   }
+  if (!input.startsWith("[")) return [trimRawInput(engine, input), 0];
   const { system, turns } = splitMessages(JSON.parse(input));
   let room = limitOf(engine) / MAX_BYTES_PER_UNIT - JSON.stringify(system).length;
   // Walks back from the newest turn, to the oldest user message that fits. The last one is kept even if it does not.

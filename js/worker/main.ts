@@ -74,6 +74,11 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
     case "countTokens":
       ensureWithinLimit(engine, call.argument.input);
       return engine.countTokens(call.argument.input, call.argument.options);
+    case "renderPrompt":
+      ensureWithinLimit(engine, call.argument.input);
+      return engine.renderPrompt(call.argument.input, call.argument.options);
+    case "score":
+      return driver.score(call.id, call.argument);
     case "restoreCache":
       await withKvCacheFile(call.argument, (file) =>
         running.transferKvCache(call.id, () => engine.startRestoring(call.id, file)),

@@ -22,6 +22,23 @@ export interface EmbedOptions {
   signal?: AbortSignal;
 }
 
+export type ScoreOptions = Pick<
+  GenerateOptions,
+  "tools" | "thinking" | "adapter" | "overflow" | "cachePrompt" | "signal"
+>;
+
+export interface Classification<Label extends string = string> {
+  label: Label;
+  probability: number;
+}
+
+export interface ContinuationScore {
+  /** The natural logarithm of the probability that the input continues with this text. */
+  logprob: number;
+  /** The token ids that were scored. */
+  tokens: number[];
+}
+
 export interface Stats {
   /** The size of the engine's wasm memory, which never shrinks. It does not include GPU memory. */
   memoryBytes: number;
@@ -59,7 +76,20 @@ export interface Model extends AsyncDisposable, OpenAiMethods {
   tokenize(text: string, options?: TokenizeOptions): Promise<number[]>;
   detokenize(tokens: ArrayLike<number>): Promise<string>;
   /** The prompt tokens that `generate` would use for this input. */
-  countTokens(input: Input, options?: Pick<GenerateOptions, "tools" | "thinking">): Promise<number>;
+  countTokens(input: Input, options?: GenerateOptions): Promise<number>;
+  /** The text that the chat template makes of this input. */
+  renderPrompt(input: Input, options?: GenerateOptions): Promise<string>;
+  /**
+   * How likely the reply is to start with each label, most likely first. The probabilities sum to 1. The
+   * model does not see the labels, so name them in the input.
+   */
+  classify<const Label extends string>(
+    input: Input,
+    labels: readonly Label[],
+    options?: ScoreOptions,
+  ): Promise<Classification<Label>[]>;
+  /** The log-probability of each continuation of the input, in the order given. */
+  score(input: Input, continuations: readonly string[], options?: ScoreOptions): Promise<ContinuationScore[]>;
   stats(): Promise<Stats>;
   /** Frees the workers and their memory. Requests in progress reject with `disposed`. */
   dispose(): Promise<void>;

@@ -13,9 +13,6 @@ use crate::{
 
 const MAX_CONTINUATIONS: usize = 10_000;
 
-/// The options of a generation request that shape its prompt, or that choose how it is computed.
-const OPTIONS: [&str; 5] = ["tools", "thinking", "adapter", "overflow", "cachePrompt"];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ScoreKind {
     /// Gives `[{ logprob, tokens }]`, in the order of the continuations.
@@ -41,13 +38,17 @@ pub struct ScoreRequest {
 }
 
 impl ScoreRequest {
+    /// The options of a generation request that shape its prompt, or that choose how it is computed.
+    pub const OPTIONS: [&str; 5] = ["tools", "thinking", "adapter", "overflow", "cachePrompt"];
+
     pub fn from_json(kind: ScoreKind, input: &Value, texts: &Value, options: &Value) -> Result<Self> {
         let expected = format!("a list of 1 to {MAX_CONTINUATIONS} strings that are not empty");
         let texts = one_or_more(texts, |text| (!text.is_empty()).then(|| text.to_owned()))
             .filter(|list| texts.is_array() && (1..=MAX_CONTINUATIONS).contains(&list.len()))
             .ok_or_else(|| invalid_value(kind.noun(), &expected, texts))?;
         let mut fields = Fields::of_options(options)?;
-        let known = OPTIONS.into_iter().filter_map(|name| Some((name.into(), fields.raw(name)?.clone())));
+        let known =
+            Self::OPTIONS.into_iter().filter_map(|name| Some((name.into(), fields.raw(name)?.clone())));
         let known = Value::Object(Map::from_iter(known));
         fields.finish()?;
         let mut request = Request::from_json(input, &known, 0)?;
