@@ -151,14 +151,18 @@ export class SessionHistory {
    */
   async saveKvCache(templateOptions: object): Promise<void> {
     if (!this.#log) return;
-    const { folder } = this.#log;
     // A chat template may refuse a conversation with no turn, and that would leave the file as it is.
-    if (this.current.turns.length === 0) return removeSessionFile(folder, KV_CACHE_FILE);
+    if (this.current.turns.length === 0) return this.removeKvCache();
     const messages = withoutPrefix(dropOldest(this.current, this.current.window?.dropped));
     await this.#rpc.call("saveCache", {
-      id: folder,
+      id: this.#log.folder,
       input: toJson(toPrompt(messages)),
       options: toJson(templateOptions),
     });
+  }
+
+  /** Call it from `locked`. */
+  async removeKvCache(): Promise<void> {
+    if (this.#log) await removeSessionFile(this.#log.folder, KV_CACHE_FILE);
   }
 }

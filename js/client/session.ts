@@ -101,6 +101,22 @@ function turnsToSkip({ window }: History, contextLength: number, context: string
   return isReusable ? window.dropped : 0;
 }
 
+/** `generate`, which also collects the streamed text and reasoning in `partial`. */
+function generateInto(
+  partial: PartialReply,
+  rpc: RpcClient,
+  prompt: Message[],
+  options: GenerateOptions,
+  { onText, signal }: { onText: Stream["onText"] | undefined; signal: AbortSignal },
+): Promise<Reply> {
+  const collect = (part: "text" | "reasoning", listener: Stream["onText"] | undefined) => (piece: string) => {
+    partial[part] = (partial[part] ?? "") + piece;
+    listener?.(piece);
+  };
+  const onReasoning = collect("reasoning", options.onReasoning);
+  return generate(rpc, prompt, { ...options, onReasoning }, { onText: collect("text", onText), signal });
+}
+
 export function openSession(
   host: SessionHost,
   options?: SessionOptions,
@@ -166,7 +182,7 @@ export function openSession(
     options: GenerateOptions & { signal: AbortSignal },
     onText?: Stream["onText"],
   ) {
-    const { signal, onReasoning } = options;
+    const { signal } = options;
     const asked = history.edited(beginTurn(history.messages, turn));
     const withReply = (reply: PartialReply) => history.edited(endTurn(joinMessages(asked), turn, reply));
     const request = {
@@ -182,24 +198,12 @@ export function openSession(
     });
 
     const partial: PartialReply = { text: "" };
-    if (turn.keepPartial)
-      request.onReasoning = (piece) => {
-        partial.reasoning = (partial.reasoning ?? "") + piece;
-        onReasoning?.(piece);
-      };
-    const collect = (piece: string) => {
-      partial.text += piece;
-      onText?.(piece);
-    };
+    const prompt = toPrompt(dropOldest(asked, skipped), turn.context);
     let generated: Reply;
     try {
-      const prompt = toPrompt(dropOldest(asked, skipped), turn.context);
-      generated = await generate(
-        rpc,
-        prompt,
-        request,
-        onText || turn.keepPartial ? { onText: collect, signal } : undefined,
-      );
+      generated = await (turn.keepPartial
+        ? generateInto(partial, rpc, prompt, request, { onText, signal })
+        : generate(rpc, prompt, request, onText && { onText, signal }));
     } catch (error) {
       if (!turn.keepPartial || !signal.aborted || error !== signal.reason) throw error;
       // A reply that had not begun to regenerate leaves the old one in place.
@@ -247,7 +251,9 @@ export function openSession(
       const next = await counted(history.edited(list));
       await history.save(next);
       history.set(next);
-      await saveKvCache();
+      // The next prompt will start at a turn that is not yet known.
+      const willOverflow = next.tokenCount > contextLength && !next.window;
+      await (willOverflow ? history.removeKvCache() : saveKvCache());
     });
   };
 

@@ -255,9 +255,8 @@ export class ChatStore extends Store<ChatState> {
     } catch (thrown) {
       const isStop = signal.aborted && thrown === signal.reason;
       // A reply that could not be saved is in the history all the same.
-      const isKept = isStop
-        ? session && queued.turn.keepPartial
-        : thrown instanceof MinnowError && thrown.code === "quota";
+      const isQuota = thrown instanceof MinnowError && thrown.code === "quota";
+      const isKept = session !== undefined && (isStop ? queued.turn.keepPartial : isQuota);
       this.#failed = isKept ? undefined : request;
       this.#outcome = {
         error: isStop ? undefined : toError(thrown),

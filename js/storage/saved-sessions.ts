@@ -3,12 +3,12 @@
 
 import { createChangeTarget } from "../client/change-target.js";
 import type { ChangeTarget, SavedSession, SavedSessions } from "../client/types.js";
-import { invalidArgument } from "../rpc/arguments.js";
+import { ensureKnownOptions, invalidArgument } from "../rpc/arguments.js";
 import { callOnce } from "../rpc/connection.js";
 import { MinnowError } from "../rpc/errors.js";
 import { joinMessages } from "../rpc/history.js";
+import { toAssetsUrl } from "../rpc/worker-script.js";
 import {
-  type Header,
   ifPresent,
   LOG_START,
   type LogRecord,
@@ -91,17 +91,19 @@ async function removeSession(folder: string): Promise<boolean> {
   return wasThere;
 }
 
-async function createLog(folder: string, header: Header, record: LogRecord): Promise<void> {
-  const text = toLines(header, record);
+async function createLog(
+  folder: string,
+  name: string,
+  record: LogRecord,
+  assetsUrl: string | undefined,
+): Promise<void> {
+  const text = toLines({ version: 2, name, id: crypto.randomUUID() }, record);
   // Node and older versions of Safari write only from a worker. An extension's service worker cannot start one.
-  if (!globalThis.FileSystemFileHandle?.prototype.createWritable)
-    return void (await callOnce("writeHistory", {
-      folder,
-      after: LOG_START,
-      recordId: record.id,
-      text,
-      isNewLog: true,
-    }));
+  if (!globalThis.FileSystemFileHandle?.prototype.createWritable) {
+    const write = { folder, after: LOG_START, recordId: record.id, text, isNewLog: true };
+    await callOnce("writeHistory", write, { assetsUrl });
+    return;
+  }
   const write = async () => {
     const handle = await openFolder([SESSIONS_FOLDER, folder], true);
     const file = await handle.getFileHandle(HISTORY_FILE, { create: true });
@@ -117,13 +119,17 @@ async function moveKvCache(from: string, to: string): Promise<void> {
 }
 
 /** The new name is saved before the old one is removed, so a crash may leave both, but never neither. */
-async function moveSession(from: string, to: string, name: string): Promise<boolean> {
+async function moveSession(
+  from: string,
+  to: string,
+  name: string,
+  assetsUrl: string | undefined,
+): Promise<boolean> {
   const { history, savedAt } = await read(from);
   if (!history) return false;
   if ((await read(to)).history)
     throw invalidArgument(`a saved session is already named "${name}"; remove it first, or use another name`);
-  const id = crypto.randomUUID();
-  await createLog(to, { version: 2, name, id }, { ...history, id, savedAt });
+  await createLog(to, name, { ...history, id: crypto.randomUUID(), savedAt }, assetsUrl);
   // Without its KV cache, the history is prefilled again.
   await moveKvCache(from, to).catch(() => undefined);
   await removeSession(from);
@@ -144,12 +150,16 @@ const methods: Omit<SavedSessions, keyof ChangeTarget> = {
     return history && Object.freeze(joinMessages(history));
   },
 
-  async rename(name, newName) {
+  async rename(name, newName, options) {
+    ensureKnownOptions(options ?? {}, ["assetsUrl"]);
+    const assetsUrl = toAssetsUrl(options?.assetsUrl);
     const [from, to] = await Promise.all([folderOf(name), folderOf(newName)]);
     if (from === to) return (await read(from)).history !== undefined;
     // Locks are taken in one order, so that two renames cannot deadlock.
     const [first, second] = from < to ? [from, to] : [to, from];
-    return withSessionLock(first, () => withSessionLock(second, () => moveSession(from, to, newName)));
+    return withSessionLock(first, () =>
+      withSessionLock(second, () => moveSession(from, to, newName, assetsUrl)),
+    );
   },
 
   async remove(name) {

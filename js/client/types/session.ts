@@ -3,6 +3,7 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 
 import type { GenerateOptions, Message, Overflow, Reply, ReplyStream } from "./generate.js";
+import type { LoadOptions } from "./load.js";
 import type { Tool } from "./schema.js";
 
 export interface SessionOptions {
@@ -93,7 +94,7 @@ export interface SavedSessions extends ChangeTarget {
   /** Resolves to the session's messages, or to `undefined` if none is saved under that name. */
   read(name: string): Promise<readonly Message[] | undefined>;
   /** Resolves to whether the session was saved. It rejects if the new name is taken. */
-  rename(from: string, to: string): Promise<boolean>;
+  rename(from: string, to: string, options?: Pick<LoadOptions, "assetsUrl">): Promise<boolean>;
   /** Resolves to whether the session was saved. */
   remove(name: string): Promise<boolean>;
 }
