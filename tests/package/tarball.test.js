@@ -11,6 +11,7 @@ import { root } from "../../scripts/lib/shell.js";
 import { folders, openPage } from "../browser/support.js";
 import { startServer } from "../programs.js";
 import { modelPath, scratchFolder } from "../support.js";
+import { testReactExample } from "./react-example.js";
 
 const apps = scratchFolder();
 const env = {
@@ -160,3 +161,5 @@ test("Next renders it on the server, and builds it under a base path", async (t)
   assert.match(readFileSync(join(apps, "next", "out", "index.html"), "utf8"), /Rendered on the server/);
   await assertSiteChats(t, "next/out");
 });
+
+testReactExample({ apps });
