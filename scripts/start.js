@@ -1,12 +1,10 @@
 // `npm start`: builds what the playground needs first, gets a model, and serves the page.
 
-import { existsSync } from "node:fs";
-import { join } from "node:path";
 import { prepare } from "./lib/build.js";
+import { buildOnRequest } from "./lib/late-modules.js";
 import { modelFolder } from "./lib/models.js";
 import { serve } from "./lib/server.js";
-import { fail, root, say, together } from "./lib/shell.js";
-import { MODULE_NAMES } from "./lib/wasm.js";
+import { fail, say, together } from "./lib/shell.js";
 
 /** A browser keeps the model for one origin, so the port is the same each time if it can be. */
 const USUAL_PORT = 8080;
@@ -15,21 +13,6 @@ const USUAL_PORT = 8080;
 const FIRST_MODULES = ["relaxed-threads", "gpu"];
 
 const builds = new URL("lib/build.js", import.meta.url);
-
-/** They run in turn, so that two requests for one module make one build. */
-let lateBuilds = Promise.resolve();
-
-/** @type {(...args: Parameters<import("node:http").RequestListener>) => boolean} */
-function buildOnRequest(request, response) {
-  const name = MODULE_NAMES.find((name) => request.url === `/dist/wasm/${name}.wasm`);
-  if (!name || existsSync(join(root, "dist", "wasm", `${name}.wasm`))) return false;
-  say(`the page needs ${name}.wasm, and waits while it is built`);
-  lateBuilds = lateBuilds.then(async () => {
-    await together([builds, "addModule", name]);
-    response.writeHead(307, { Location: request.url }).end();
-  });
-  return true;
-}
 
 say("step 1 of 3: installing npm packages and the Rust toolchain");
 prepare();
