@@ -113,8 +113,27 @@ test("when the server stays down, the error is typed and the next load resumes",
     FILE,
   );
   assert.ok(!listed.isComplete && cachedBytes >= 20 * MIB && cachedBytes + downloadBytes === model.length);
-  assert.equal(await fetchInto(page, FILE, {}), "it worked");
+  assert.equal(listed.source, new URL(FILE, page.url()).href);
+  assert.equal(await fetchInto(page, listed.source, {}), "it worked");
   assert.deepEqual([starts.at(-1), await page.evaluate(storedDigests)], [19 * MIB, [sha256(model)]]);
+});
+
+test("an unfinished download is listed with its secrets hidden, and resumes from its whole address", async (t) => {
+  const { intercept, starts } = host(first({ stopAt: 3.5 * MIB }));
+  const { page } = await openPage(t, { intercept });
+  const url = `${FILE}?key=secret`;
+  const [{ id, source }] = await page.evaluate(
+    async ([url, enough]) => {
+      const controller = new AbortController();
+      const onProgress = ({ loaded }) => loaded >= enough && controller.abort();
+      await failure(store.prefetch(url, { signal: controller.signal, onProgress }));
+      return store.list();
+    },
+    [url, 3.5 * MIB],
+  );
+  assert.equal(source, new URL(`${FILE}?key=hidden-${id}`, page.url()).href);
+  assert.match(await fetchInto(page, source), /^http: this address has its secrets hidden/);
+  assert.deepEqual([await fetchInto(page, url), starts], ["it worked", [0, 2 * MIB]]);
 });
 
 test("with no storage, a download resumes in memory", async (t) => {

@@ -1,12 +1,22 @@
 // Measures start-up, prefill and decode speed through the public interface. `npm run bench` uses this too.
 
-import { type LoadOptions, load, MinnowError, type Model, type ModelInfo, type Source } from "minnow-llm";
+import {
+  type LoadOptions,
+  load,
+  MinnowError,
+  type Model,
+  type ModelInfo,
+  type Reply,
+  type Source,
+} from "minnow-llm";
 
 /**
  * Unless `repeats` is given, each prompt length runs until this much time has passed, or `MAX_RUNS` times.
  */
 const BUDGET_MS = 15_000;
 const MAX_RUNS = 5;
+/** The longest context that `load` gives by default. */
+const DEFAULT_CONTEXT = 4096;
 
 export interface Percentiles {
   p50: number;
@@ -20,25 +30,27 @@ export interface Result {
   betweenTokensMs: Percentiles;
   prefillTokensPerSecond: number;
   decodeTokensPerSecond: number;
+  /** How the model ran at the end of these runs. A lost GPU can change it from one result to the next. */
+  info: ModelInfo;
 }
 
 export interface Report {
-  version: 1;
+  version: 2;
   userAgent: string;
+  /** The engine settings that were asked for. */
+  settings: LoadOptions;
   info: ModelInfo;
-  /** From `load` to the first token, with the download. */
-  coldStartMs: number;
-  /** The same, from the origin's storage. */
+  /** From `load` to the first token, with the model already on this device. */
   warmStartMs: number;
   peakMemoryBytes: number;
   cacheBytes: number;
+  /** `false` if the benchmark was cancelled, or failed. */
+  isComplete: boolean;
   results: Result[];
 }
 
-export type Backend = NonNullable<LoadOptions["backend"]>;
-
 export interface BenchmarkOptions {
-  backend?: Backend;
+  settings: LoadOptions;
   prompts: number[];
   /** Tokens decoded after the first. */
   tokens: number;
@@ -72,16 +84,27 @@ export async function timeStart(source: Source, options: LoadOptions): Promise<[
   return [model, performance.now() - began];
 }
 
+/** `onRun` gets the result so far after each run. */
 export async function timePrompt(
   model: Model,
   promptTokens: number,
-  { tokens, repeats, signal }: Omit<BenchmarkOptions, "prompts">,
+  { tokens, repeats, signal }: Omit<BenchmarkOptions, "prompts" | "settings">,
+  onRun?: (result: Result) => Promise<void>,
 ): Promise<Result> {
   // Biases towards one ASCII token. A token that is only part of a character emits no text, and would double
   // the measured gap.
   const logitBias = new Map((await model.tokenize("a")).map((token) => [token, 100]));
-  const timings = [];
+  const timings: Reply["timings"][] = [];
   const gaps: number[] = [];
+  const result = (): Result => ({
+    promptTokens,
+    runs: timings.length,
+    firstTokenMs: percentiles(timings.map((timing) => timing.firstTokenMs)),
+    betweenTokensMs: percentiles(gaps),
+    prefillTokensPerSecond: percentiles(timings.map((timing) => timing.prefillTokensPerSecond)).p50,
+    decodeTokensPerSecond: percentiles(timings.map((timing) => timing.decodeTokensPerSecond)).p50,
+    info: model.info,
+  });
   const began = performance.now();
   do {
     const stream = model.stream(promptOf(promptTokens), {
@@ -99,33 +122,22 @@ export async function timePrompt(
       last = now;
     }
     timings.push((await stream.reply).timings);
+    await onRun?.(result());
   } while (
     repeats ? timings.length < repeats : timings.length < MAX_RUNS && performance.now() - began < BUDGET_MS
   );
-  return {
-    promptTokens,
-    runs: timings.length,
-    firstTokenMs: percentiles(timings.map((timing) => timing.firstTokenMs)),
-    betweenTokensMs: percentiles(gaps),
-    prefillTokensPerSecond: percentiles(timings.map((timing) => timing.prefillTokensPerSecond)).p50,
-    decodeTokensPerSecond: percentiles(timings.map((timing) => timing.decodeTokensPerSecond)).p50,
-  };
+  return result();
 }
 
-/** Starts the model with the longest context, up to `wanted`, that it allows. */
-async function startWithin(
-  source: Source,
-  wanted: number,
-  usual: number,
-  options: LoadOptions,
-): Promise<[Model, number]> {
+/** Unless the options give a context, starts the model with the longest, up to `wanted`, that it allows. */
+async function startWithin(source: Source, wanted: number, options: LoadOptions): Promise<[Model, number]> {
   for (
     let contextLength = wanted;
-    contextLength > usual;
+    options.contextLength === undefined && contextLength > DEFAULT_CONTEXT;
     contextLength = 2 ** Math.ceil(Math.log2(contextLength) - 1)
   ) {
     try {
-      return await timeStart(source, { contextLength, ...options });
+      return await timeStart(source, { ...options, contextLength });
     } catch (error) {
       if (!(error instanceof MinnowError && error.code === "invalid-argument")) throw error;
     }
@@ -133,49 +145,45 @@ async function startWithin(
   return timeStart(source, options);
 }
 
-/** `show` gets the report so far, and the prompt length that comes next. */
+/** `show` gets the report whenever it grows, and the prompt length that is being timed. */
 export async function benchmark(
   source: Source,
-  settings: BenchmarkOptions,
-  show: (report: Report, next: number) => void,
-): Promise<Report> {
-  const { prompts, tokens, signal, backend = "auto" } = settings;
-  const options = { backend, signal };
-  const [cold, coldStartMs] = await timeStart(source, { cache: false, ...options });
-  await cold.dispose();
-  // This one fills the storage, if it is empty.
-  await (await load(source, options)).dispose();
-  const [model, warmStartMs] = await startWithin(
-    source,
-    Math.max(...prompts) + tokens + 1,
-    cold.info.contextLength,
-    options,
-  );
+  options: BenchmarkOptions,
+  show: (report: Report, timing?: number) => void,
+): Promise<void> {
+  const { settings, prompts, tokens, signal } = options;
+  const wanted = Math.max(...prompts) + tokens + 1;
+  const [model, warmStartMs] = await startWithin(source, wanted, { ...settings, signal });
   try {
     const { info } = model;
+    const longest = info.contextLength - tokens - 1;
+    if (longest < 1)
+      throw new Error(`The benchmark needs ${tokens + 2} tokens. Raise “Context” in Settings.`);
     const report: Report = {
-      version: 1,
+      version: 2,
       userAgent: navigator.userAgent,
+      settings,
       info,
-      coldStartMs,
       warmStartMs,
       peakMemoryBytes: 0,
       cacheBytes: 0,
+      isComplete: false,
       results: [],
     };
-    const noteMemory = async () => {
+    const update = async (timing: number) => {
       ({ memoryBytes: report.peakMemoryBytes, cacheBytes: report.cacheBytes } = await model.stats());
+      show(report, timing);
     };
     // A prompt that would not fit is shortened.
-    for (const length of new Set(
-      prompts.map((prompt) => Math.min(prompt, info.contextLength - tokens - 1)),
-    )) {
-      await noteMemory();
-      show(report, length);
-      report.results.push(await timePrompt(model, length, settings));
+    for (const length of new Set(prompts.map((prompt) => Math.min(prompt, longest)))) {
+      const index = report.results.length;
+      await update(length);
+      await timePrompt(model, length, options, (result) => {
+        report.results[index] = result;
+        return update(length);
+      });
     }
-    await noteMemory();
-    return report;
+    show({ ...report, isComplete: true });
   } finally {
     await model.dispose();
   }

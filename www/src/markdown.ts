@@ -1,7 +1,7 @@
 // Renders Markdown by building DOM elements. A model's text never becomes markup, and no image is fetched.
 
 import { lexer, type MarkedToken, type Token, type Tokens } from "marked";
-import { button, create, styled } from "./page.js";
+import { copyButton, create, styled } from "./page.js";
 
 /** A named, decimal or hexadecimal character reference. Markdown requires the semicolon. */
 const ENTITY = /&(?:[a-z][a-z\d]*|#\d{1,7}|#x[\da-f]{1,6});/gi;
@@ -18,16 +18,19 @@ function decodeEntities(text: string): string {
   });
 }
 
+/** Lets a keyboard scroll it. */
+function focusable(scroller: HTMLElement): HTMLElement {
+  return Object.assign(scroller, { tabIndex: 0 });
+}
+
 export function codeBlock(text: string, language = ""): HTMLElement {
-  const copy = button("Copy", "small", async () => {
-    copy.textContent = await navigator.clipboard.writeText(text).then(
-      () => "Copied",
-      () => "Not allowed",
-    );
-  });
-  // So that a keyboard can scroll it.
-  const lines = Object.assign(styled("pre", "code", text), { tabIndex: 0 });
-  return styled("div", "listing", create("div", create("span", language), copy), lines);
+  const bar = create(
+    "div",
+    create("small", language),
+    copyButton(() => text),
+  );
+  const lines = styled("pre", /^json/i.test(language) ? "code json" : "code", text);
+  return styled("div", "listing", bar, focusable(lines));
 }
 
 function link(destination: string, children: (Node | string)[]): Node {
@@ -44,11 +47,8 @@ function link(destination: string, children: (Node | string)[]): Node {
 function table({ header, rows }: Tokens.Table): Node {
   const row = (tag: "th" | "td", cells: Tokens.TableCell[]) =>
     create("tr", ...cells.map((cell) => create(tag, ...nodes(cell.tokens))));
-  return create(
-    "table",
-    create("thead", row("th", header)),
-    create("tbody", ...rows.map((cells) => row("td", cells))),
-  );
+  const body = create("tbody", ...rows.map((cells) => row("td", cells)));
+  return focusable(styled("div", "table", create("table", create("thead", row("th", header)), body)));
 }
 
 function node(token: MarkedToken): Node | string {

@@ -1,4 +1,9 @@
-// DOM, formatting and `localStorage` helpers for the views.
+// DOM, formatting and Web Storage helpers for the views.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+/** What everything that the playground stores is named with, since other apps may share its origin. */
+export const STORAGE_PREFIX = "minnow-playground-v1/";
 
 export function element<T extends HTMLElement>(id: string, kind: new () => T): T {
   const found = document.getElementById(id);
@@ -28,28 +33,70 @@ export function button(label: string | Node, className: string, onclick: () => u
   return Object.assign(styled("button", className, label), { type: "button", onclick });
 }
 
+export function icon(name: string): SVGElement {
+  const [svg, use] = [document.createElementNS(SVG, "svg"), document.createElementNS(SVG, "use")];
+  use.setAttribute("href", `icons.svg#${name}`);
+  svg.ariaHidden = "true";
+  svg.append(use);
+  return svg;
+}
+
+/** A button that shows only an icon. */
+export function iconButton(name: string, label: string, onclick: () => unknown): HTMLButtonElement {
+  return Object.assign(button(icon(name), "quiet", onclick), { ariaLabel: label, title: label });
+}
+
+export function copyButton(text: () => string): HTMLButtonElement {
+  const label = create("span", "Copy");
+  const copy = button(label, "quiet", async () => {
+    try {
+      await navigator.clipboard.writeText(text());
+      label.textContent = "Copied";
+    } catch {
+      label.textContent = "Not allowed";
+    }
+  });
+  copy.onblur = () => label.replaceChildren("Copy");
+  copy.prepend(icon("copy"));
+  return copy;
+}
+
+/** Enter submits the field's form, and Shift+Enter starts a new line. */
+export function submitOnEnter(field: HTMLTextAreaElement): void {
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    field.form?.requestSubmit();
+  });
+}
+
+export function onSubmit(form: HTMLFormElement, act: () => unknown): void {
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    act();
+  };
+}
+
 export function figure(value: number, decimals = 0): string {
   return value.toLocaleString("en", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
 }
 
 export function megabytes(bytes: number): string {
-  return `${figure(bytes / 1e6)} MB`;
+  return `${figure(bytes / 1e6, bytes < 9.95e6 ? 1 : 0)} MB`;
 }
 
-export function describe(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
-}
+type StorageName = "localStorage" | "sessionStorage";
 
 /** A browser may refuse storage, and then nothing is kept. */
-export function remember(key: string, value: unknown): void {
+export function remember(key: string, value: unknown, storage: StorageName = "localStorage"): void {
   try {
-    localStorage.setItem(`minnow-playground-v1/${key}`, JSON.stringify(value));
+    window[storage].setItem(STORAGE_PREFIX + key, JSON.stringify(value));
   } catch {}
 }
 
-export function recall<T>(key: string): T | undefined {
+export function recall<T>(key: string, storage: StorageName = "localStorage"): T | undefined {
   try {
-    return JSON.parse(localStorage.getItem(`minnow-playground-v1/${key}`) ?? "") as T;
+    return JSON.parse(window[storage].getItem(STORAGE_PREFIX + key) ?? "") as T;
   } catch {
     return undefined;
   }

@@ -1,7 +1,7 @@
-// The settings view. An empty field means the package's default.
+// The Settings view. Each field is named after its option, and an empty one means the package's default.
 
 import type { GenerateOptions, JsonSchema, LoadOptions } from "minnow-llm";
-import { describe, element, recall, remember } from "./page.js";
+import { element, onSubmit, recall, remember, STORAGE_PREFIX } from "./page.js";
 
 const KEY = "settings";
 const form = element("settings", HTMLFormElement);
@@ -12,6 +12,12 @@ function text(name: string): string {
 
 function numbers(...names: string[]): Record<string, number> {
   return Object.fromEntries(names.filter(text).map((name) => [name, Number(text(name))]));
+}
+
+/** The label of the field for this option, if there is one. */
+export function labelOf(option: string): string | undefined {
+  const field = form.elements.namedItem(option);
+  return field instanceof Element ? field.previousElementSibling?.textContent : undefined;
 }
 
 export function loadOptions(): LoadOptions {
@@ -33,22 +39,31 @@ export function schema(): JsonSchema {
   try {
     return JSON.parse(text("schema") || "true");
   } catch (cause) {
-    throw new Error(`The schema in Settings is not JSON: ${describe(cause)}`);
+    throw new Error(`“${labelOf("schema")}” in Settings is not JSON: ${(cause as SyntaxError).message}`);
   }
 }
 
-export function setUpSettings(onEngineChange: () => void): void {
+function restore(): void {
   for (const [name, value] of Object.entries(recall<Record<string, string>>(KEY) ?? {}))
     Object.assign(form.elements.namedItem(name) ?? {}, { value });
+}
+
+export function setUpSettings(onEngineChange: () => void): void {
+  restore();
   let engine = JSON.stringify(loadOptions());
-  const save = () => {
-    remember(KEY, Object.fromEntries(new FormData(form)));
+  const save = () => remember(KEY, Object.fromEntries(new FormData(form)));
+  const commit = () => {
+    save();
     const before = engine;
     engine = JSON.stringify(loadOptions());
     if (engine !== before) onEngineChange();
   };
-  form.onchange = save;
+  // Every keystroke is kept, but the model loads again only once the value is whole.
+  form.oninput = save;
+  form.onchange = commit;
   // The fields are reset after the event.
-  form.onreset = () => setTimeout(save);
-  form.onsubmit = (event) => event.preventDefault();
+  form.onreset = () => setTimeout(commit);
+  onSubmit(form, commit);
+  // Otherwise the next keystroke here would undo what another tab has set.
+  addEventListener("storage", ({ key }) => key === STORAGE_PREFIX + KEY && restore());
 }
