@@ -1,6 +1,7 @@
 // minnow-llm: the package's main entry point. Start reading at `load`, in client/load.ts.
 
 export { load } from "./client/load.js";
+export type { ModelResponse, ResponseEvent, ResponseItem } from "./client/openai-response-types.js";
 export type { ChatCompletion, ChatCompletionChunk, Completion, Embeddings } from "./client/openai-types.js";
 export { inspect, store } from "./client/store.js";
 export type * from "./client/types.js";

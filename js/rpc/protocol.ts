@@ -74,6 +74,15 @@ export interface Checkpoint {
 /** The names of a small JSON file and of its backup, which is read if the first does not parse. */
 export type RecordFiles = readonly [main: string, copy: string];
 
+/** The endpoints of the OpenAI API that generate text. */
+export type TextEndpoint = "chat" | "text" | "responses";
+
+export interface HttpResponse {
+  status: number;
+  /** JSON. */
+  body: string;
+}
+
 /** Each method's argument and result. */
 export interface RpcMethods {
   load: [LoadRequest, ModelInfo];
@@ -91,7 +100,7 @@ export interface RpcMethods {
       options: string;
       streams: boolean;
       checkpoint?: Checkpoint;
-      endpoint?: "chat" | "text" | "responses";
+      endpoint?: TextEndpoint;
     },
     Reply,
   ];
@@ -100,6 +109,9 @@ export interface RpcMethods {
   textsToEmbed: [string, string[]];
   /** Builds the response to that body. `joined` is the vectors, concatenated. */
   embeddingsReply: [{ body: string; joined: number[] }, object];
+  /** For `Model.fetch`: the endpoint that a request is for, or its response if it needs no model. */
+  route: [{ method: string; path: string; bodyBytes: number }, TextEndpoint | "embeddings" | HttpResponse];
+  errorResponse: [{ code: ErrorCode; message: string }, HttpResponse];
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
   countTokens: [{ input: string; options: string }, number];

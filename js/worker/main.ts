@@ -65,6 +65,10 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
       return engine.textsToEmbed(call.argument);
     case "embeddingsReply":
       return JSON.parse(engine.embeddingsReply(call.argument.body, Float32Array.from(call.argument.joined)));
+    case "route":
+      return JSON.parse(engine.route(call.argument.method, call.argument.path, call.argument.bodyBytes));
+    case "errorResponse":
+      return JSON.parse(engine.errorResponse(call.argument.code, call.argument.message));
     case "attach":
       return driver.info();
     case "tokenize":
