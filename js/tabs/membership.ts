@@ -30,6 +30,9 @@ export class Membership {
   readonly #group: Channel<GroupMessage>;
   #link: Link | undefined;
   #pollTimer: ReturnType<typeof setInterval> | undefined;
+  #isWaiting = false;
+  /** It outlasts an aborted call, so that an app that gives up on each call quickly still notices a freeze. */
+  #isAnswerDue = false;
   #silentPolls = 0;
 
   constructor(groupName: string, listeners: MembershipListeners) {
@@ -48,32 +51,44 @@ export class Membership {
 
   /** Only a tab that is waiting for an answer polls the owner, so idle tabs have no timers. */
   setWaiting(isWaiting: boolean): void {
-    if (isWaiting) this.#pollTimer ??= setInterval(() => this.#poll(), POLL_MS);
-    else {
-      clearInterval(this.#pollTimer);
-      this.#pollTimer = undefined;
-      this.#silentPolls = 0;
-    }
+    this.#isWaiting = isWaiting;
+    if (!isWaiting) return;
+    this.#isAnswerDue = true;
+    this.#pollTimer ??= setInterval(() => this.#poll(), POLL_MS);
   }
 
   /** The owner then aborts this tab's calls. */
   leave(): void {
-    this.setWaiting(false);
+    this.#stopPolling();
     this.#joined.abort();
     this.#link?.connected.abort();
   }
 
+  #stopPolling(): void {
+    clearInterval(this.#pollTimer);
+    this.#pollTimer = undefined;
+  }
+
   #poll(): void {
+    if (!this.#isWaiting && !this.#isAnswerDue) {
+      this.#stopPolling();
+      return;
+    }
     this.#group.post({ type: "who-owns" });
     if (++this.#silentPolls <= MAX_SILENT_POLLS) return;
     this.#silentPolls = 0;
     this.#listeners.onSilence();
   }
 
+  #heardOwner(): void {
+    this.#isAnswerDue = false;
+    this.#silentPolls = 0;
+  }
+
   async #follow(term: string): Promise<void> {
     const isCurrent = term === this.#link?.term || (await heldLocks()).includes(term);
     if (!isCurrent || this.#joined.signal.aborted) return;
-    this.#silentPolls = 0;
+    this.#heardOwner();
     if (term === this.#link?.term) return;
     this.#link?.connected.abort();
     const link: Link = { term, connected: new AbortController() };
@@ -82,7 +97,7 @@ export class Membership {
     const name = `${this.#groupName}/link/${crypto.randomUUID()}`;
     const channel = openChannel<RpcRequest | RpcCancel, FromOwner>(name, signal, (message) => {
       link.channel = channel;
-      this.#silentPolls = 0;
+      this.#heardOwner();
       this.#listeners.onMessage(message);
     });
     await holdLock(name, signal).then(

@@ -16,7 +16,8 @@ export class Checkpoints {
   }
 
   /** Call it straight after the request has started. Returns messages, as `Engine.step` does. */
-  resume(id: number, { seed, tokens }: Checkpoint): string {
+  resume(id: number, { seed, createdAt, tokens }: Checkpoint): string {
+    this.#engine.identify(id, seed, Math.floor(createdAt / 1000));
     this.#counts.set(id, tokens.length);
     return this.#engine.replay(id, seed, Uint32Array.from(tokens));
   }
