@@ -1,6 +1,8 @@
 // The types of the OpenAI-compatible methods. The runtime validates a request, so the request types name only
 // the fields that decide the response's type.
 
+import type { ModelResponse, ResponseEvent } from "./openai-response-types.js";
+
 interface Streamable {
   model?: string;
   stream?: boolean | null;
@@ -12,6 +14,10 @@ export interface ChatRequest extends Streamable {
 
 export interface CompletionRequest extends Streamable {
   prompt: string | readonly (string | number | readonly number[])[] | null;
+}
+
+export interface ResponseRequest extends Streamable {
+  input?: string | readonly object[];
 }
 
 export interface EmbeddingsRequest {
@@ -134,6 +140,13 @@ export interface Completions<Request, Whole, Chunk> {
 export interface OpenAiMethods {
   readonly chat: { readonly completions: Completions<ChatRequest, ChatCompletion, ChatCompletionChunk> };
   readonly completions: Completions<CompletionRequest, Completion, Completion>;
+  /** Stateless: each request carries its whole conversation. */
+  readonly responses: Completions<ResponseRequest, ModelResponse, ResponseEvent>;
+  /**
+   * Answers an HTTP request as `minnow serve` would, with no network. Give it to any OpenAI client, as in
+   * `new OpenAI({ fetch: model.fetch })`. Only the URL's path matters.
+   */
+  readonly fetch: (input: string | URL | Request, init?: RequestInit) => Promise<Response>;
   readonly embeddings: {
     create<Body extends EmbeddingsRequest>(
       body: Body,

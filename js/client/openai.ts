@@ -3,8 +3,10 @@
 
 import { splitOptions, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
+import type { TextEndpoint } from "../rpc/protocol.js";
 import { withAnySignal } from "../rpc/signals.js";
-import { embed } from "./embed.js";
+import { createEmbeddings } from "./openai-embeddings.js";
+import { fetchFromModel } from "./openai-fetch.js";
 import type { OpenAiMethods, RequestOptions } from "./openai-types.js";
 import { sendRequest } from "./requests.js";
 import { type ReplyCheck, resolveSchemas } from "./schemas.js";
@@ -14,26 +16,29 @@ interface Body {
   stream?: boolean | null;
   tools?: unknown;
   response_format?: { json_schema?: { schema?: unknown } };
+  text?: { format?: { schema?: unknown } };
 }
 
 function withJsonSchemas(body: Body | undefined): [Body | undefined, ReplyCheck] {
   const format = body?.response_format;
+  const text = body?.text;
   const [{ schema, tools }, check] = resolveSchemas({
-    schema: format?.json_schema?.schema,
+    schema: format?.json_schema?.schema ?? text?.format?.schema,
     tools: body?.tools,
   });
   const changes = {
     ...(tools != null && { tools }),
-    ...(schema != null && {
-      response_format: { ...format, json_schema: { ...format?.json_schema, schema } },
+    ...(format?.json_schema?.schema != null && {
+      response_format: { ...format, json_schema: { ...format.json_schema, schema } },
     }),
+    ...(text?.format?.schema != null && { text: { ...text, format: { ...text.format, schema } } }),
   };
   return [Object.keys(changes).length > 0 ? { ...body, ...changes } : body, check];
 }
 
 async function complete(
   rpc: RpcClient,
-  endpoint: "chat" | "text",
+  endpoint: TextEndpoint,
   request: Body | undefined,
   options: RequestOptions | undefined,
 ): Promise<unknown> {
@@ -62,27 +67,17 @@ async function complete(
   });
 }
 
-async function embedAll(
-  rpc: RpcClient,
-  request: unknown,
-  options: RequestOptions | undefined,
-): Promise<unknown> {
-  const [signal] = splitOptions(options);
-  const body = toJson(request);
-  const vectors = await embed(rpc, await rpc.call("textsToEmbed", body), signal && { signal });
-  return rpc.call("embeddingsReply", { body, joined: vectors.flatMap((vector) => [...vector]) });
-}
-
 export function openAiMethods(rpc: RpcClient): OpenAiMethods {
+  const completions = (endpoint: TextEndpoint) => ({
+    create: (body: object, options?: RequestOptions) => complete(rpc, endpoint, body, options) as never,
+  });
   return {
-    chat: {
-      completions: {
-        create: (body: object, options?: RequestOptions) => complete(rpc, "chat", body, options) as never,
-      },
+    chat: { completions: completions("chat") },
+    completions: completions("text"),
+    responses: completions("responses"),
+    embeddings: {
+      create: async (body, options) => createEmbeddings(rpc, toJson(body), splitOptions(options)[0]) as never,
     },
-    completions: {
-      create: (body: object, options?: RequestOptions) => complete(rpc, "text", body, options) as never,
-    },
-    embeddings: { create: (body, options) => embedAll(rpc, body, options) as never },
+    fetch: (input, init) => fetchFromModel(rpc, input, init),
   };
 }

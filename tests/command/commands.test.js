@@ -84,7 +84,7 @@ test("failures name their cause", async () => {
   await assertFails(["run", model, "hi", "--context", 8], /context-overflow/);
   await assertFails(
     ["run", model, "hi", "--backend", "cpu", "--gpu-layers", 2],
-    /gpuLayers.*invalid-argument/,
+    /--gpu-layers.*invalid-argument/,
   );
   await assertFails(["eval", model, "--text", fileOf("short")], /fewer than one chunk/);
   await assertFails(["bench", "--shape", "huge"], /smollm2-135m/);

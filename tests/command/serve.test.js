@@ -1,29 +1,20 @@
 // `minnow serve`, through the official OpenAI client.
 
 import assert from "node:assert/strict";
+import { createHash } from "node:crypto";
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
 import { request } from "node:http";
 import { join } from "node:path";
 import { test } from "node:test";
-import OpenAI from "openai";
 import { zodResponseFormat } from "openai/helpers/zod";
 import { z } from "zod";
 import { tinyFile } from "../gguf.js";
 import { assertCompletes, assertEmbeds, tools } from "../openai.js";
 import { eventually } from "../programs.js";
 import { modelPath, testFiles } from "../support.js";
+import { serve } from "./server.js";
 import { assertFails, start } from "./support.js";
-
-async function serve(t, model, ...flags) {
-  const server = start(testFiles.command, ["serve", model, "--port", 0, "--threads", 1, "--json", ...flags]);
-  t.after(() => server.child.kill() && server);
-  const [line] = await Promise.race([
-    once(server.child.stdout, "data"),
-    server.then(({ stderr }) => assert.fail(stderr)),
-  ]);
-  const { url } = JSON.parse(line);
-  return { origin: new URL(url).origin, client: new OpenAI({ baseURL: url, apiKey: "key", maxRetries: 0 }) };
-}
 
 const hello = {
   model: "any",
@@ -66,8 +57,80 @@ test("the openai client chats, streams, calls tools and parses", async (t) => {
   });
 });
 
-test("the openai client embeds", async (t) => {
-  await assertEmbeds((await serve(t, join(testFiles.models, "MiniLM-F16.gguf"))).client);
+test("several models are served at once, by the request's kind and its model's name", async (t) => {
+  const files = [join(testFiles.models, "MiniLM-F16.gguf"), tinyFile(), tinyFile({ seed: "other" })];
+  const names = ["vectors", "first", 'own/"second" 100%'];
+  const each = (flag, values) => values.flatMap((value) => [flag, value]);
+  const digests = files.map((file) => createHash("sha256").update(readFileSync(file)).digest("hex"));
+  // The embedding model's longest context is 512.
+  const flags = [
+    ...each("--name", names),
+    ...each("--sha256", digests),
+    "--context",
+    1024,
+    "--draft",
+    "lookup",
+  ];
+  const { client, origin } = await serve(t, ...files, ...flags);
+  const { data } = await client.models.list();
+  assert.deepEqual(
+    data.map(({ id, kind }) => [id, kind]),
+    names.map((name, index) => [name, index === 0 ? "embedding" : "chat"]),
+  );
+  assert.deepEqual(await client.models.retrieve(names[2]), data[2]);
+
+  const ask = (model, more) =>
+    client.completions.create({ model, prompt: "Hi", temperature: 0, max_tokens: 8, logprobs: 0, ...more });
+  const [first, second, unnamed] = await Promise.all([
+    ask(names[1]),
+    ask(names[2]),
+    ask(),
+    assertEmbeds(client),
+  ]);
+  assert.deepEqual([unnamed.model, unnamed.choices], ["first", first.choices]);
+  assert.notDeepEqual(second.choices, first.choices);
+  for (const refused of [() => ask("gpt"), () => ask("vectors"), () => client.models.retrieve("gpt")])
+    await assert.rejects(refused, {
+      status: 404,
+      code: "model_not_found",
+      message: /the choices are .*first/,
+    });
+  const metrics = await (await fetch(`${origin}/metrics`)).text();
+  for (const [name, count] of [
+    [names[1], 2],
+    [names[2], 1],
+  ])
+    assert.ok(
+      metrics.includes(`requests_total{model=${JSON.stringify(name)},outcome="finished"} ${count}\n`),
+      metrics,
+    );
+
+  await assert.rejects(ask(names[2], { prompt: "a".repeat(1100) }), /context of 1024.*larger --context$/);
+  const input = ["Short", "word ".repeat(600)];
+  await assert.rejects(client.embeddings.create({ input }), /input\[1]: .*truncate: true/);
+  assert.equal((await client.embeddings.create({ input, truncate: true })).usage.prompt_tokens, 3 + 512);
+
+  const pair = ["serve", files[1], files[2], "--port", 0];
+  await assertFails(pair, /two models are named "model".*--name/);
+  await assertFails([...pair, "--name", "a"], /--name once for each model/);
+  await assertFails(
+    [...pair, ...each("--name", ["a", "b"]), "--sha256", digests[1]],
+    /--sha256 once for each/,
+  );
+  await assertFails(
+    [...pair, ...each("--name", ["a", "b"]), ...each("--sha256", [digests[1], digests[1]])],
+    /integrity/,
+  );
+});
+
+test("the command's errors name its flags, and not the package's options", async () => {
+  const run = ["run", tinyFile(), "Hi"];
+  await assertFails([...run, "--context", 9999], /--context is 9999/);
+  await assertFails([...run, "--top-p", 2], /--top-p must be/);
+  await assertFails([...run, "--backend", "gpu", "--gpu-layers", 0], /--gpu-layers must .* "gpu"/);
+  const plain = tinyFile({ metadata: { "tokenizer.chat_template": undefined } });
+  await assertFails(["run", plain, "Hi"], /give it --raw, or load it with --chat-template \[/);
+  await assertFails(["run", join(testFiles.models, "MiniLM-Q8_0.gguf"), "Hi"], /use minnow serve/);
 });
 
 test("requests run together, and a client that leaves cancels its own", async (t) => {
@@ -107,7 +170,18 @@ test("requests run together, and a client that leaves cancels its own", async (t
 test("the server refuses other pages, other hosts, wrong keys and large bodies", async (t) => {
   const page = "http://localhost:5173";
   const plain = await serve(t, modelPath("Q4_0"));
-  const guarded = await serve(t, modelPath("Q4_0"), "--api-key", "key", "--cors", page, "--max-body", "1k");
+  const guarded = await serve(
+    t,
+    modelPath("Q4_0"),
+    "--api-key",
+    "key",
+    "--cors",
+    page,
+    "--max-body",
+    "1k",
+    "--allow-host",
+    "container.test",
+  );
   const ask = async ({ origin }, line, headers = {}, body = "") => {
     const [method, path] = line.split(" ");
     const sent = request(origin + path, { method, headers });
@@ -140,6 +214,24 @@ test("the server refuses other pages, other hosts, wrong keys and large bodies",
     ],
     ["200", "401", `401 ${page}`, `200 ${page}`, "403", "413", `200 ${page}`],
   );
+  const hosts = [
+    "container.test",
+    "Container.Test:8000",
+    "localhost:1",
+    "a.container.test",
+    "container.test.example",
+  ];
+  assert.deepEqual(await Promise.all(hosts.map((Host) => ask(guarded, "GET /v1/models", { ...key, Host }))), [
+    "200",
+    "200",
+    "200",
+    "403",
+    "403",
+  ]);
+  assert.equal(await ask(guarded, "GET /v1/models", { Host: hosts[0] }), "401");
+  assert.equal(await ask(plain, "GET /v1/models", { Host: hosts[0] }), "403");
+  for (const name of ["*", "*.test", "http://container.test", "container.test:8000"])
+    await assertFails(["serve", modelPath("Q4_0"), "--allow-host", name], /no scheme, port or wildcard/);
   await assertFails(
     ["serve", modelPath("Q4_0"), "--port", new URL(plain.origin).port],
     /cannot listen on port/,
