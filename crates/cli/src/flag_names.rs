@@ -6,9 +6,11 @@ use minnow_runtime::option_names::rename_options;
 use crate::help;
 
 /// Each applies to the commands that have the flag.
-const FLAGS: [(&str, &str); 14] = [
+const FLAGS: &[(&str, &str)] = &[
     ("contextLength", "--context"),
     ("maxConcurrent", "--max-concurrent"),
+    ("a plain { prompt }", "--raw"),
+    ("a chatTemplate", "--chat-template"),
     ("chatTemplate", "--chat-template"),
     ("gpuLayers", "--gpu-layers"),
     ("kvCache", "--kv-cache"),
@@ -24,9 +26,10 @@ const FLAGS: [(&str, &str); 14] = [
 ];
 
 /// For values, and for what a command has no flag for.
-const PLAIN_WORDS: [(&str, &str); 7] = [
+const PLAIN_WORDS: &[(&str, &str)] = &[
     ("contextLength", "context"),
     ("maxConcurrent", "batch"),
+    ("load it with a chatTemplate", "use a model that has one"),
     ("as chatTemplate", "in the model's file"),
     ("is \"webgpu\"", "is \"gpu\""),
     ("pass thinking: true", "pass --thinking true"),
@@ -39,6 +42,6 @@ pub fn explain(error: Error, subcommand: &str) -> Error {
     let command = help::command();
     let arguments = command.find_subcommand(subcommand).into_iter().flat_map(|found| found.get_arguments());
     let flags = Vec::from_iter(arguments.filter_map(|argument| argument.get_long()));
-    let present = FLAGS.into_iter().filter(|(_, flag)| flags.contains(&flag.trim_start_matches('-')));
-    rename_options(rename_options(error, &Vec::from_iter(present)), &PLAIN_WORDS)
+    let present = FLAGS.iter().copied().filter(|(_, flag)| flags.contains(&flag.trim_start_matches('-')));
+    rename_options(rename_options(error, &Vec::from_iter(present)), PLAIN_WORDS)
 }

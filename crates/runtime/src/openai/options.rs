@@ -41,6 +41,7 @@ pub fn names(body: &Value, max_tokens: &[&'static str], format: &'static str) ->
         ("a schema, regex, grammar", format),
         ("the schema, regex, grammar", format),
         ("pass thinking: true", "pass chat_template_kwargs: { enable_thinking: true }"),
+        ("give it a plain { prompt }", "send a prompt to /v1/completions"),
         ("toolCalls", "tool_calls"),
         ("toolCallId", "tool_call_id"),
     ];
