@@ -46,7 +46,7 @@ impl Backend for ScriptedBackend {
 }
 
 /// A model with a token for each byte, and a grammar compiler.
-fn scripted_model(template: Option<&str>) -> Model {
+pub fn scripted_model(template: Option<&str>) -> Model {
     let mut model =
         load(&[&tiny_file()], json!({ "chatTemplate": template, "contextLength": 8192 })).unwrap();
     model.compiler = Some(Box::<LocalCompiler>::default());
@@ -55,7 +55,7 @@ fn scripted_model(template: Option<&str>) -> Model {
 
 /// Returns `None` if the constraint did not allow the script. Also checks that the streamed pieces add up to
 /// the reply.
-fn run_token_script(
+pub fn run_token_script(
     model: &mut Model,
     script: Vec<Token>,
     input: &Value,
