@@ -242,6 +242,30 @@ test("another tab opens, reads and follows a session during a turn, and renames 
   assert.deepEqual(found, { followed: 4, left: [[], ["renamed"]], isWhole: true, isCached: true });
 });
 
+test("an edit on a shared model is saved once and whole, though the owning tab closes in its middle", async (t) => {
+  const { page, open } = await openSessions(t, { intercept: serveTiny });
+  const owner = await open(await page.context().newPage());
+  await owner.evaluate(async () => {
+    const session = (await load("/tiny.gguf", { threads: 1, shared: true })).session({ persist: "chat" });
+    for (const text of ["one", "two"]) await session.generate(text, { maxTokens: 2 });
+  });
+  await page.evaluate(async () => {
+    globalThis.session = (await load("/tiny.gguf", { threads: 1, shared: true })).session({
+      persist: "chat",
+    });
+    globalThis.stream = session.stream("edited", { replaceFrom: 2, maxTokens: 3000, ignoreEos: true });
+    await stream.getReader().read();
+  });
+  await owner.close();
+  const { text, messages, saved } = await page.evaluate(async () => ({
+    text: (await stream.reply).text,
+    messages: session.messages,
+    saved: await sessions.read("chat"),
+  }));
+  const contents = messages.map(({ content }) => content);
+  assert.deepEqual([contents.toSpliced(1, 1), saved], [["one", "edited", text], messages]);
+});
+
 test("a write that arrives twice is saved once, and one that arrives late is refused", async (t) => {
   const { page } = await openSessions(t, { intercept: serveTiny });
   const found = await page.evaluate(async () => {

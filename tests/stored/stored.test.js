@@ -6,7 +6,7 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { join } from "node:path";
 import { test } from "node:test";
-import { load } from "minnow-llm";
+import { load, sessions } from "minnow-llm";
 import { openPage } from "../browser/support.js";
 import { minnowJson, start } from "../command/support.js";
 import { tinyFile, tinyGguf } from "../gguf.js";
@@ -92,6 +92,28 @@ const continued = ({ messages }) => ({
   isWhole: true,
   tool: "clock",
 });
+
+// Of what 6ce4ece stored, only a session's history differs in format from ed1bdc4's.
+for (const release of [...RELEASES, "6ce4ece"]) {
+  test(`${release}'s session can be read, renamed and edited`, async () => {
+    const { notes, folder } = unpack(release);
+    process.env.MINNOW_CACHE = folder;
+    assert.deepEqual(await sessions.read("trip 🐟"), notes.messages);
+    await sessions.rename("trip 🐟", "journey");
+    const model = await load(tinyFile({ seed: "plain" }), { threads: 1 });
+    const options = { temperature: 0, toolChoice: { name: "clock" }, replaceFrom: 3 };
+    const { usage } = await model
+      .session({ persist: "journey" })
+      .generate("Encore", options)
+      .finally(model.dispose);
+    const messages = await sessions.read("journey");
+    assert.deepEqual(messages.slice(0, 4), [
+      ...notes.messages.slice(0, 3),
+      { role: "user", content: "Encore" },
+    ]);
+    assert.deepEqual([messages[4].toolCalls[0].name, usage.cachedTokens > 200], ["clock", true]);
+  });
+}
 
 for (const release of RELEASES) {
   test(`${release}'s models open with no server, and their secrets are erased`, async (t) => {
