@@ -22,13 +22,19 @@ function contentScript() {
     const { text, usage } = await model
       .session()
       .generate("What is the capital of France?", { temperature: 0, maxTokens: 7 });
+    const statuses = [];
+    for (const max_output_tokens of [1, 0]) {
+      const body = JSON.stringify({ input: "Hi", stream: true, max_output_tokens });
+      const response = await model.fetch("/v1/responses", { method: "POST", body });
+      statuses.push([response.status, (await response.text()).includes("event: response.incomplete")]);
+    }
     let refusal;
     try {
       model.session({ persist: "a" });
     } catch (error) {
       refusal = error.code;
     }
-    document.title = JSON.stringify({ text, cached: usage.cachedTokens, refusal });
+    document.title = JSON.stringify({ text, cached: usage.cachedTokens, statuses, refusal });
   });
 }
 
@@ -132,7 +138,15 @@ test("the service worker, a content script and the panel share one model, which 
 
   await article.evaluate(() => dispatchEvent(new Event("ask")));
   await article.waitForFunction(() => document.title.startsWith("{"), null, { polling: 100 });
-  assert.deepEqual(JSON.parse(await article.title()), { text, cached: 32, refusal: "invalid-argument" });
+  assert.deepEqual(JSON.parse(await article.title()), {
+    text,
+    cached: 32,
+    statuses: [
+      [200, true],
+      [400, false],
+    ],
+    refusal: "invalid-argument",
+  });
 
   await article.reload();
   await panel.evaluate(async () => {
