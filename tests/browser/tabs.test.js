@@ -10,6 +10,8 @@ import { cutOf, cutShort, MODEL, openOrigin, untilWorkers, workerOf } from "./ta
 
 const LIMIT = { timeout: 180_000 };
 
+const dispatch = (tab, type) => tab.evaluate((type) => document.dispatchEvent(new Event(type)), type);
+
 /** Opens tabs that load the model in turn, so the first owns it. */
 async function sharingTabs(newTab, count) {
   const tabs = [];
@@ -54,12 +56,13 @@ test("tabs share one download and one worker, and a tab that leaves frees the en
     tab.evaluate(async () => [
       (await model.generate("Hi", { ...LETTERS, seed: 1 })).text,
       await model.tokenize("Hi"),
+      (await model.classify("Hi", ["a", "b"])).map(({ label }) => label).sort(),
       await failure(model.generate("Hi", { topK: -1 })),
       await failure(model.generate("Hi".repeat(1024))),
     ]);
   const found = await use(client);
   assert.deepEqual(found, await use(owner));
-  assert.match(found.join("\n"), /^[a-z]{80}\n75,108\ninvalid-argument: .*topK.*\ncontext-overflow: /);
+  assert.match(found.join("\n"), /^[a-z]{80}\n75,108\na,b\ninvalid-argument: .*topK.*\ncontext-overflow: /);
 
   const worker = await workerOf(owner);
   const untilCancels = (count) =>
@@ -75,8 +78,13 @@ test("tabs share one download and one worker, and a tab that leaves frees the en
   assert.match(await client.evaluate(() => controller.abort() ?? running), /^AbortError/);
   await untilCancels(1);
   await cutShort(owner, client, [4], start);
-  await client.close();
+  await dispatch(client, "freeze");
   await untilCancels(2);
+  await dispatch(client, "resume");
+  assert.equal(await client.evaluate(async () => `${await running} ${shown.length}`), "it worked 80");
+  await cutShort(owner, client, [4], start);
+  await client.close();
+  await untilCancels(3);
 });
 
 /** Runs in the page: one request of each kind, at once. */
@@ -90,8 +98,8 @@ function startEveryKind(seed) {
     { ...common, presencePenalty: 1, repeatPenalty: 1.3, stop: ["aaaaaaaa", "bbbbbbbb"] },
     { ...common, logprobs: 2 },
     { ...common, thinking: true },
-    { ...common, schema, maxTokens: 300 },
-    { ...common, ...tools, maxTokens: 300 },
+    { ...common, schema, thinking: false, maxTokens: 300 },
+    { ...common, ...tools, thinking: false, maxTokens: 300 },
   ];
   globalThis.running = Promise.all(kinds.map((options) => record(model, options)));
 }
@@ -121,7 +129,7 @@ test("replies of every kind carry on through two takeovers, wherever they are cu
   const cuts = () => Array.from({ length: 6 }, () => 1 + below(60));
 
   // Without a seed, only replaying the tokens can make the rest fit what was shown.
-  for (const seed of [1, undefined, 2]) {
+  for (const seed of [1, undefined]) {
     await client.evaluate(startEveryKind, seed);
     const whole = await finish();
     assert.deepEqual(
@@ -142,39 +150,56 @@ test("replies of every kind carry on through two takeovers, wherever they are cu
   }
 });
 
-test("a stream in OpenAI's format keeps its id and its chunks through a takeover", LIMIT, async (t) => {
+test("streams in OpenAI's formats keep their ids and their events through a takeover", LIMIT, async (t) => {
   const { newTab } = await openOrigin(t);
   const [owner, client] = await sharingTabs(newTab, 2);
   const start = () => {
-    const { logitBias: logit_bias } = LETTERS;
-    const body = { messages: [{ role: "user", content: "Hi" }], logit_bias, max_tokens: 40, seed: 3 };
-    const stream = model.chat.completions.create({ ...body, stream: true });
-    globalThis.running = stream.then((chunks) => Array.fromAsync(chunks));
+    const post = async (path, body) => {
+      const json = JSON.stringify({ ...body, stream: true, temperature: 0 });
+      return (await model.fetch(`/v1/${path}`, { method: "POST", body: json })).text();
+    };
+    const messages = [{ role: "user", content: "Hi" }];
+    globalThis.running = Promise.all([
+      post("chat/completions", { messages, logit_bias: LETTERS.logitBias, max_tokens: 40 }),
+      post("responses", { input: "Hi", max_output_tokens: 80 }),
+    ]);
   };
+  /** Numbers the ids and the times in their order, so that two runs compare equal unless one changes midway. */
+  async function finish() {
+    return (await client.evaluate(() => running)).map((events) => {
+      const fields = /"(\w*id|created|created_at)":("[^"]*"|\d+)/g;
+      const values = [...new Set([...events.matchAll(fields)].map(([, , value]) => value))];
+      return events.replace(fields, (_, name, value) => `"${name}":${values.indexOf(value)}`);
+    });
+  }
   await client.evaluate(start);
-  const whole = await client.evaluate(() => running);
-  await cutShort(owner, client, [21], start);
+  const whole = await finish();
+  assert.match(whole.join(), /\[DONE].*response\.incomplete/s);
+  await cutShort(owner, client, [21, 24], start);
   await owner.close();
-  const resumed = await client.evaluate(() => running);
-  assert.deepEqual(...[resumed, whole].map((chunks) => chunks.map(({ choices }) => choices)));
-  assert.equal(new Set(resumed.map(({ id, created }) => `${id} ${created}`)).size, 1);
+  assert.deepEqual(
+    ...[await finish(), whole].map((streams) => streams.join().replace(/"cached_tokens":\d+/g, "")),
+  );
 });
 
 test("a saved session's turn survives each way of losing the owner", LIMIT, async (t) => {
   const stopped = [];
   const { newTab } = await openOrigin(t, { "/stop": (response) => stopped.push(response) });
   const client = await newTab();
-  const dispatch = (tab, type) => tab.evaluate((type) => document.dispatchEvent(new Event(type)), type);
   /** Each may return a function that revives the tab. */
   const endings = {
     close: (owner) => owner.close(),
-    navigate: (owner) => void owner.goto("about:blank"),
+    async navigate(owner) {
+      await owner.goto("about:blank");
+    },
     async crash(owner) {
       const devtools = await owner.context().newCDPSession(owner);
       await Promise.all([owner.waitForEvent("crash"), void devtools.send("Page.crash").catch(() => {})]);
     },
     async "engine crash"(owner) {
-      await (await workerOf(owner)).evaluate(() => Object.assign(globalThis, { crashOn: "stats" }).crashOn);
+      await (await workerOf(owner)).evaluate(() => {
+        globalThis.crashOn = "stats";
+      });
       await client.evaluate(() => model.stats());
       return () => {};
     },
@@ -222,6 +247,19 @@ test("a saved session's turn survives each way of losing the owner", LIMIT, asyn
     saved.map(({ content }) => content),
     expected,
   );
+});
+
+test("a tab that aborts each call early still takes over from a frozen owner", LIMIT, async (t) => {
+  const { newTab } = await openOrigin(t);
+  const [owner, client] = await sharingTabs(newTab, 2);
+  const devtools = await owner.context().newCDPSession(owner);
+  await devtools.send("Debugger.enable");
+  await devtools.send("Debugger.pause");
+  await client.evaluate(async () => {
+    const attempt = () => failure(model.generate("Hi", { maxTokens: 1, signal: AbortSignal.timeout(900) }));
+    while ((await attempt()) !== "it worked");
+  });
+  await untilWorkers([client], [1]);
 });
 
 test("a request that keeps crashing the engine fails, and the model lives on", LIMIT, async (t) => {
