@@ -49,27 +49,6 @@ function ensurePlain(schema: unknown, name: string): void {
   }
 }
 
-/**
- * Adds `additionalProperties: false` to objects. zod describes `z.object` as allowing other keys, since it
- * strips them, but a small model that may invent keys often never stops. The parts of an `allOf` stay open,
- * or each would forbid the other's properties.
- */
-function withClosedObjects(schema: unknown): unknown {
-  if (Array.isArray(schema)) return schema.map(withClosedObjects);
-  if (!isObject(schema)) return schema;
-  const close = ([key, value]: [string, unknown]) => {
-    if (["items", "prefixItems", "anyOf", "oneOf", "additionalProperties"].includes(key))
-      return [key, withClosedObjects(value)];
-    if (!["properties", "$defs"].includes(key) || !isObject(value)) return [key, value];
-    return [
-      key,
-      Object.fromEntries(Object.entries(value).map(([name, inner]) => [name, withClosedObjects(inner)])),
-    ];
-  };
-  const closed = Object.fromEntries(Object.entries(schema).map(close));
-  return schema.properties && !schema.allOf ? { additionalProperties: false, ...closed } : closed;
-}
-
 /** `name` is the option's name, for error messages. */
 export function toJsonSchema(schema: unknown, name: string): JsonSchema {
   const standard = standardOf(schema);
@@ -82,7 +61,7 @@ export function toJsonSchema(schema: unknown, name: string): JsonSchema {
       `${name} is a schema of ${standard.vendor} that cannot give JSON Schema; convert it with that library, or update it`,
     );
   try {
-    return withClosedObjects(standard.jsonSchema.input({ target: "draft-2020-12" })) as JsonSchema;
+    return standard.jsonSchema.input({ target: "draft-2020-12" });
   } catch (cause) {
     throw new MinnowError("schema", `${name} has no form in JSON Schema: ${messageOf(cause)}`, { cause });
   }

@@ -5,9 +5,11 @@ import { messageOf } from "../rpc/errors.js";
 import { compile } from "./module.js";
 
 type MatcherCall = "allows" | "accept" | "release";
+type JsonCall = "observe" | "validate";
+type Call = MatcherCall | JsonCall | "learn" | "compile" | "mask";
 
 /** A negative result is a failure, whose message is in the buffer. */
-type Exports = Record<MatcherCall | "learn" | "compile" | "mask", (id: number, token: number) => number> & {
+type Exports = Record<Call, (id: number, argument: number) => number> & {
   memory: WebAssembly.Memory;
   resize(bytes: number): void;
   address(): number;
@@ -39,19 +41,14 @@ export class Grammars {
     return new Uint8Array(memory.buffer, address() >>> 0, length());
   }
 
-  #call(
-    name: MatcherCall | "learn" | "compile" | "mask",
-    id: number,
-    token: number,
-    input?: Uint8Array,
-  ): number {
+  #call(name: Call, id: number, argument: number, input?: Uint8Array): number {
     let result: number;
     try {
       if (input) {
         this.#exports.resize(input.length);
         this.#buffer().set(input);
       }
-      result = this.#exports[name](id, token);
+      result = this.#exports[name](id, argument);
     } catch (trap) {
       this.#instance = undefined;
       this.needsVocabulary = true;
@@ -74,6 +71,10 @@ export class Grammars {
 
   ask(name: MatcherCall, id: number, token: number): number {
     return this.#call(name, id, token);
+  }
+
+  tell(name: JsonCall, id: number, schema: number, json: string): void {
+    this.#call(name, id, schema, new TextEncoder().encode(json));
   }
 
   mask(id: number): Uint32Array {

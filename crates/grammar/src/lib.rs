@@ -1,10 +1,21 @@
-//! Constrained decoding through llguidance: compiles a JSON Schema, a regular expression or a Lark grammar,
-//! and computes the mask of allowed tokens at each step.
+//! Constrained decoding: compiles a JSON Schema, a regular expression or a Lark grammar, and computes the mask of
+//! allowed tokens at each step.
+//!
+//! llguidance makes masks from Lark. A JSON Schema is parsed (`schema/`), and enforced in three ways:
+//!
+//! 1. `json_grammar/` compiles as much of it as a context-free grammar can express.
+//! 2. `duplicates.rs` takes out of each mask the tokens that would repeat a key, or a member of a set.
+//! 3. The finished value is validated against all of it.
 //!
 //! Its inputs are bytes and JSON, so that it can be a wasm module of its own. The runtime's `GrammarCompiler`
 //! describes them.
 
-use std::{fmt::Display, sync::Arc, thread};
+mod duplicates;
+mod json_grammar;
+mod pattern;
+mod schema;
+
+use std::{collections::HashMap, fmt::Display, sync::Arc, thread};
 
 use llguidance::{
     Matcher, ParserFactory,
@@ -14,8 +25,17 @@ use llguidance::{
 use minnow_engine::{Error, Result, Token, ensure, error, generation::Constraint, limits::MAX_GRAMMAR_BYTES};
 use serde_json::Value;
 
+use crate::{
+    duplicates::{DuplicateFinder, Outline},
+    schema::{Schema, Validator},
+};
+
 /// Enough stack for the longest chain of references in `MAX_GRAMMAR_BYTES`. Only the part that is used takes memory.
 const STACK_BYTES: usize = 512 << 20;
+
+/// Ten times llguidance's defaults, since each branch of a schema adds its optional properties to the parser's row.
+const MAX_ITEMS_IN_ROW: usize = 20_000;
+const MAX_ITEMS_IN_STEP: usize = 500_000;
 
 /// Shortens llguidance's error. Its first line gives the cause, or for a regular expression its last does,
 /// and the rest quotes the grammar.
@@ -27,11 +47,6 @@ fn schema_error(cause: impl Display) -> Error {
         .concat();
     // A position in the generated grammar means nothing to whoever wrote the schema.
     let cause = cause.split_once("failed to compile JSON schema: ").map_or(&cause[..], |(_, cause)| cause);
-    // The rest of this message recommends a setting that would stop enforcing the keyword.
-    let cause = cause.split_once(" Enable '").map_or(cause, |(cause, _)| cause);
-    let cause = cause
-        .replace("patternProperty ", "patternProperties: ")
-        .replace("Unsatisfiable schema", "no value fits");
     error!(Schema, "cannot enforce the schema, regex or grammar: {cause}")
 }
 
@@ -65,7 +80,10 @@ impl GrammarFactory {
         }
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(schema_error)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.max_items_in_row = MAX_ITEMS_IN_ROW;
+        limits.step_max_items = MAX_ITEMS_IN_STEP;
         Ok(Self(factory))
     }
 
@@ -91,32 +109,113 @@ impl GrammarFactory {
 
     fn compile_on_this_thread(&self, grammar: &str) -> Result<Grammar> {
         let grammar: Value = serde_json::from_str(grammar).map_err(schema_error)?;
-        let lark = |key: &str| grammar[key].as_str().map(|text| GrammarWithLexer::from_lark(text.into()));
-        let answer = lark("grammar").or(grammar["regex"].as_str().map(GrammarWithLexer::from_regex));
+        let mut frame = String::from(grammar["frame"].as_str().unwrap_or_default());
+        let entries = grammar["schemas"].as_array().into_iter().flatten().enumerate();
+        let schemas = entries
+            .map(|(index, entry)| CompiledSchema::new(entry, index, &mut frame))
+            .collect::<Result<_>>()?;
+        let answer = grammar["grammar"].as_str().map(|text| GrammarWithLexer::from_lark(text.into()));
+        let answer = answer.or(grammar["regex"].as_str().map(GrammarWithLexer::from_regex));
         let answer = answer.map(|answer| GrammarWithLexer { name: Some("answer".into()), ..answer });
-        let grammars = lark("frame").into_iter().chain(answer).collect();
+        let grammars = [GrammarWithLexer::from_lark(frame)].into_iter().chain(answer).collect();
         let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar { grammars, max_tokens: None }));
         match matcher.get_error().or(matcher.grammar_warnings().pop()) {
             Some(cause) => Err(schema_error(cause)),
-            None => Ok(Grammar(matcher)),
+            None => Ok(Grammar { matcher, tokens: self.0.tok_env().clone(), schemas, observed: None }),
         }
     }
 }
 
+/// The schema of the answer, or of a tool's arguments.
+struct CompiledSchema {
+    schema: Schema,
+    outlines: HashMap<usize, Outline>,
+    /// What an error calls its value.
+    value_name: String,
+}
+
+impl CompiledSchema {
+    /// Reads the entry of `schemas` with this index, and adds its rules to `frame`.
+    fn new(entry: &Value, index: usize, frame: &mut String) -> Result<Self> {
+        let tool = entry["tool"].as_str();
+        let rules = entry["rules"].as_object().into_iter().flatten();
+        let (names, pointers): (Vec<_>, Vec<_>) =
+            rules.map(|(name, pointer)| (&name[..], pointer.as_str().unwrap_or_default())).unzip();
+        let compiled = Schema::parse(&entry["schema"], &pointers).and_then(|(schema, nodes)| {
+            let wanted: Vec<_> = names.into_iter().zip(nodes).collect();
+            let outlines = json_grammar::compile(&schema, &wanted, index, frame)?;
+            let value_name = tool.map_or("the answer".into(), |tool| format!("the call of {tool}"));
+            Ok(Self { schema, outlines, value_name })
+        });
+        compiled.map_err(|error| match tool {
+            Some(tool) => error.within(&format!("the tool {tool}")),
+            None => error,
+        })
+    }
+}
+
 /// A compiled grammar, with the state of one reply's progress through it.
-pub struct Grammar(Matcher);
+pub struct Grammar {
+    matcher: Matcher,
+    tokens: TokEnv,
+    schemas: Vec<CompiledSchema>,
+    /// The arguments of `observe_json`, if it has been called since the last token.
+    observed: Option<(usize, String)>,
+}
+
+impl Grammar {
+    fn duplicate_finder(&self) -> Option<DuplicateFinder<'_>> {
+        let (schema, json) = self.observed.as_ref()?;
+        DuplicateFinder::new(&self.schemas.get(*schema)?.outlines, json)
+    }
+}
 
 impl Constraint for Grammar {
     fn allows(&mut self, token: Token) -> Result<bool> {
-        Ok(!self.0.is_stopped() && self.0.validate_tokens(&[token]).map_err(schema_error)? == 1)
+        if self.matcher.is_stopped() || self.matcher.validate_tokens(&[token]).map_err(schema_error)? == 0 {
+            return Ok(false);
+        }
+        let piece = self.tokens.tok_trie().token(token);
+        let repeats = self.duplicate_finder().is_some_and(|mut finder| finder.repeats(piece));
+        Ok(!repeats || self.mask()?[token as usize / 32] >> (token % 32) & 1 == 1)
     }
 
     fn mask(&mut self) -> Result<Vec<u32>> {
-        Ok(self.0.compute_mask_or_eos().map_err(schema_error)?.as_slice().to_vec())
+        let mut mask = self.matcher.compute_mask_or_eos().map_err(schema_error)?;
+        if let Some(mut finder) = self.duplicate_finder() {
+            let trie = self.tokens.tok_trie();
+            let mut without_duplicates = mask.clone();
+            mask.iter_set_entries(|token| {
+                if finder.repeats(trie.token(token as Token)) {
+                    without_duplicates.set(token, false);
+                }
+            });
+            // If a duplicate cannot be avoided, validation will say where it is.
+            if !without_duplicates.is_zero() {
+                mask = without_duplicates;
+            }
+        }
+        Ok(mask.as_slice().to_vec())
     }
 
     fn accept(&mut self, token: Token) -> Result<()> {
+        self.observed = None;
         // Once the matcher has stopped, the token can only be an end token.
-        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(schema_error) }
+        if self.matcher.is_stopped() {
+            Ok(())
+        } else {
+            self.matcher.consume_token(token).map_err(schema_error)
+        }
+    }
+
+    fn observe_json(&mut self, schema: usize, json: &str) {
+        self.observed = Some((schema, json.into()));
+    }
+
+    fn validate_json(&mut self, schema: usize, json: &str) -> Result<()> {
+        let compiled =
+            self.schemas.get(schema).ok_or_else(|| error!(Internal, "there is no schema {schema}"))?;
+        let value = serde_json::from_str(json).map_err(schema_error)?;
+        Validator::new(&compiled.schema).validate(&value, &compiled.value_name)
     }
 }

@@ -36,6 +36,10 @@ fn with_state(work: impl FnOnce(&mut State) -> Result<i32>) -> i32 {
 }
 
 impl State {
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.buffer).into()
+    }
+
     fn grammar(&mut self, id: u32) -> Result<&mut Grammar> {
         self.grammars
             .get_mut(&id)
@@ -72,7 +76,7 @@ pub extern "C" fn learn() -> i32 {
 pub extern "C" fn compile(id: u32) -> i32 {
     with_state(|state| {
         let factory = state.factory.as_ref().ok_or_else(|| error!(Internal, "there is no vocabulary"))?;
-        state.grammars.insert(id, factory.compile(&String::from_utf8_lossy(&state.buffer))?);
+        state.grammars.insert(id, factory.compile(&state.text())?);
         Ok(0)
     })
 }
@@ -94,6 +98,25 @@ pub extern "C" fn mask(id: u32) -> i32 {
 #[unsafe(no_mangle)]
 pub extern "C" fn accept(id: u32, token: Token) -> i32 {
     with_state(|state| state.grammar(id)?.accept(token).map(|()| 0))
+}
+
+/// The buffer has the JSON so far.
+#[unsafe(no_mangle)]
+pub extern "C" fn observe(id: u32, schema: usize) -> i32 {
+    with_state(|state| {
+        let json = state.text();
+        state.grammar(id)?.observe_json(schema, &json);
+        Ok(0)
+    })
+}
+
+/// The buffer has the whole JSON.
+#[unsafe(no_mangle)]
+pub extern "C" fn validate(id: u32, schema: usize) -> i32 {
+    with_state(|state| {
+        let json = state.text();
+        state.grammar(id)?.validate_json(schema, &json).map(|()| 0)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -20,6 +20,14 @@ extern "C" {
     #[wasm_bindgen(method, catch)]
     fn ask(this: &Grammars, question: &str, id: u32, token: Token) -> std::result::Result<i32, JsValue>;
     #[wasm_bindgen(method, catch)]
+    fn tell(
+        this: &Grammars,
+        name: &str,
+        id: u32,
+        schema: usize,
+        json: &str,
+    ) -> std::result::Result<(), JsValue>;
+    #[wasm_bindgen(method, catch)]
     fn mask(this: &Grammars, id: u32) -> std::result::Result<Vec<u32>, JsValue>;
 }
 
@@ -58,6 +66,15 @@ impl Constraint for ConstraintProxy {
 
     fn accept(&mut self, token: Token) -> Result<()> {
         self.grammars.ask("accept", self.id, token).map(drop).map_err(to_error)
+    }
+
+    fn observe_json(&mut self, schema: usize, json: &str) {
+        // This fails only after a trap, which the next mask reports.
+        drop(self.grammars.tell("observe", self.id, schema, json));
+    }
+
+    fn validate_json(&mut self, schema: usize, json: &str) -> Result<()> {
+        self.grammars.tell("validate", self.id, schema, json).map_err(to_error)
     }
 }
 

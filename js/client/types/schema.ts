@@ -51,6 +51,10 @@ export interface ToolCallPiece {
 export interface ConstraintOptions {
   /** Constrains the answer to JSON that matches this schema. */
   schema?: JsonSchema | StandardSchema;
+  /**
+   * Whether a summary of `schema`, with its descriptions, is added to the last user message. Default: `true`.
+   */
+  showSchema?: boolean;
   /** Constrains the whole answer to match this regular expression. */
   regex?: string;
   /** Constrains the answer to this grammar, in Lark's syntax. */
@@ -63,4 +67,9 @@ export interface ConstraintOptions {
     | "required"
     | { name: string }
     | { type: "function"; function: { name: string } };
+  /**
+   * The reply ends with `"tool_calls"` after so many. Default: 16, or 1 if `toolChoice` names a tool or the
+   * model's template has no format for calls.
+   */
+  maxToolCalls?: number;
 }

@@ -3,12 +3,12 @@
 //! One [`ReplyFormat`] both writes the grammar for constrained decoding and parses the generated text, so the two
 //! agree.
 
-use minnow_engine::{Result, ensure};
-use serde_json::json;
+use minnow_engine::{Result, ensure, error, generation::Constraint};
+use serde_json::Value;
 
 use super::{
     ChatStyle,
-    tools::{PartialToolCall, ToolCallFormat, Tools, split_at_marker},
+    tools::{PartialToolCall, Tool, ToolCallFormat, Tools, split_at_marker},
 };
 use crate::{
     OutputConstraint, Request,
@@ -69,20 +69,11 @@ impl ReplyFormat {
     /// constrained](Request::is_constrained).
     pub fn grammar(&self) -> Result<String> {
         let mut lark = LarkBuilder::default();
-        let mut grammar = json!({});
         let mut bodies = Vec::new();
         let opener = self
             .reasoning
             .filter(|_| !self.starts_in_reasoning)
             .map(|[opener, _]| format!("/\\s{{0,2}}/ {}", literal(opener)));
-        let is_required = self.calls.as_ref().is_some_and(|(_, tools)| tools.is_required);
-        match self.constraint.as_ref().filter(|_| !is_required) {
-            Some(OutputConstraint::Schema(schema)) => bodies.push(lark.json(schema)?),
-            Some(OutputConstraint::Regex(regex)) => grammar["regex"] = regex[..].into(),
-            Some(OutputConstraint::Grammar(text)) => grammar["grammar"] = text[..].into(),
-            None => {}
-        }
-        bodies.extend((grammar != json!({})).then(|| "@answer".into()));
         if let Some((format, tools)) = &self.calls {
             let calls = format.rules(&mut lark, tools)?;
             let start = literal(format.opener);
@@ -109,14 +100,59 @@ impl ReplyFormat {
                 ));
             }
         }
+        let is_required = self.calls.as_ref().is_some_and(|(_, tools)| tools.is_required);
+        let answer = match self.constraint.as_ref().filter(|_| !is_required) {
+            Some(OutputConstraint::Schema(answer)) => {
+                lark.add_schema(&answer.schema, None);
+                bodies.push(lark.json(""));
+                None
+            }
+            Some(OutputConstraint::Regex(regex)) => Some(("regex", regex)),
+            Some(OutputConstraint::Grammar(text)) => Some(("grammar", text)),
+            None => None,
+        };
+        bodies.extend(answer.map(|_| "@answer".into()));
         let body = lark.alternatives(bodies);
         let thought = self.reasoning.map_or(String::new(), |[_, closer]| {
             let thought = lark.lazy(&format!("{} ANY {}", opener.as_deref().unwrap_or(""), literal(closer)));
             let gap = if self.has_free_text() { "" } else { "/\\n{1,2}/?" };
             format!("({thought} {gap}){}", if self.starts_in_reasoning { "" } else { "?" })
         });
-        grammar["frame"] = lark.finish(&format!("{thought} {body}")).into();
+        let mut grammar = lark.finish(&format!("{thought} {body}"));
+        answer.into_iter().for_each(|(kind, text)| grammar[kind] = text[..].into());
         Ok(grammar.to_string())
+    }
+
+    /// The index in the grammar of a tool's schema, or else of the answer's, which comes after them.
+    fn schema_index(&self, tool: Option<&str>) -> usize {
+        let tools: &[Tool] = self.calls.as_ref().map_or(&[], |(_, tools)| tools.callable());
+        tools.iter().position(|other| Some(&other.name[..]) == tool).unwrap_or(tools.len())
+    }
+
+    /// Shows the constraint the JSON that is being written, if any is.
+    pub fn observe(&self, sections: &Sections, constraint: &mut dyn Constraint) {
+        match (sections.calls.last(), &self.constraint) {
+            (Some(call), _) => constraint.observe_json(self.schema_index(Some(&call.name)), &call.arguments),
+            (None, Some(OutputConstraint::Schema(_))) => {
+                constraint.observe_json(self.schema_index(None), sections.text)
+            }
+            _ => {}
+        }
+    }
+
+    /// Parses and validates a tool's arguments, or else the answer.
+    pub fn read_json(
+        &self,
+        tool: Option<&str>,
+        json: &str,
+        constraint: &mut Option<Box<dyn Constraint>>,
+    ) -> Result<Value> {
+        let value = serde_json::from_str(json)
+            .map_err(|cause| error!(Schema, "the reply's JSON cannot be read ({cause}): {json}"))?;
+        constraint
+            .iter_mut()
+            .try_for_each(|constraint| constraint.validate_json(self.schema_index(tool), json))?;
+        Ok(value)
     }
 
     /// Splits the text generated so far. Until it `is_complete`, any ending that could still become a tag is

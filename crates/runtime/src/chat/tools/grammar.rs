@@ -1,19 +1,24 @@
 //! Writes the grammar that constrains a reply's tool calls.
 //!
-//! Plain strings, lists and objects use the format's own syntax. Any other value is written as JSON, for
-//! which the grammar compiler either enforces the whole schema or names the keyword that it cannot enforce.
+//! Plain strings, lists and objects use the format's own syntax. Any other value is written as JSON, whose rules
+//! the grammar compiler adds. It also validates the finished arguments against the whole schema.
 
-use minnow_engine::{Result, bail, ensure};
-use serde_json::{Value, json};
+use minnow_engine::{Result, bail};
+use serde_json::Value;
 
 use super::{
-    Tool, ToolCallFormat, Tools,
+    Tool, ToolCallFormat, ToolListing, Tools,
     format::{ArgumentSyntax, GEMMA_QUOTE, TAG_END, TAG_START},
     is_plain_name,
 };
 use crate::decode::constraint::lark::{LarkBuilder, literal};
 
-const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+/// The most calls in a reply, unless the request says. Without a bound, a model that repeats itself runs on to the
+/// token limit.
+const DEFAULT_MAX_CALLS: usize = 16;
+/// A larger `maxToolCalls` is the same as none, since no context holds so many.
+const UNLIMITED_CALLS: usize = 1 << 16;
+
 const ANNOTATIONS: [&str; 8] =
     ["$schema", "$comment", "$defs", "definitions", "title", "description", "default", "examples"];
 const OBJECT_KEYWORDS: &[&str] = &["type", "properties", "required", "additionalProperties"];
@@ -36,52 +41,23 @@ pub fn is_bare_text(schema: &Value) -> bool {
     schema["type"] == "string" && has_plain_choices && other_keyword(schema, &["type", "enum"]).is_none()
 }
 
-/// The keyword, if any, that prevents writing an object as a fixed list of names and values.
-fn unsupported_keyword(schema: &Value) -> Option<&str> {
+/// Whether an object can be written as a fixed list of plain names, each with its value.
+fn has_plain_members(schema: &Value) -> bool {
     let names = || schema["properties"].as_object().into_iter().flatten().map(|(name, _)| name);
     let is_listed = |required: &Value| names().any(|name| required == name);
-    if !schema.get("required").is_none_or(|all| all.as_array().is_some_and(|all| all.iter().all(is_listed))) {
-        return Some("required");
-    }
-    other_keyword(schema, OBJECT_KEYWORDS)
-        .or((!names().all(|name| is_plain_name(name))).then_some("properties"))
+    names().all(|name| is_plain_name(name))
+        && schema["required"].as_array().into_iter().flatten().all(is_listed)
 }
 
-/// Whether every `$ref` in `schema` keeps its meaning when the schema and its definitions are moved to the
-/// root.
-fn is_relocatable(schema: &Value) -> bool {
-    match schema {
-        Value::Array(items) => items.iter().all(is_relocatable),
-        Value::Object(fields) => fields.iter().all(|(key, value)| match value.as_str() {
-            Some(target) if key == "$ref" => {
-                DEFINITIONS.iter().any(|name| target.starts_with(&format!("#/{name}/")))
-            }
-            _ => is_relocatable(value),
-        }),
-        _ => true,
-    }
-}
+/// A subschema, and its JSON Pointer.
+type Located<'a> = (&'a Value, &'a str);
 
 struct ArgumentRules<'a> {
     lark: &'a mut LarkBuilder,
     syntax: ArgumentSyntax,
-    root: &'a Value,
 }
 
 impl ArgumentRules<'_> {
-    fn json(&mut self, schema: &Value) -> Result<String> {
-        let mut moved = json!({ "allOf": [schema] });
-        for name in DEFINITIONS.into_iter().filter(|name| self.root.get(name).is_some()) {
-            moved[name] = self.root[name].clone();
-        }
-        ensure!(
-            is_relocatable(&moved),
-            Schema,
-            "in this model's format, $ref can only name one of the $defs"
-        );
-        self.lark.json(&moved)
-    }
-
     /// Bare text, and the `end` that closes it.
     fn text(&mut self, schema: &Value, end: &str) -> String {
         let Some(choices) = schema["enum"].as_array() else { return self.lark.up_to(end) };
@@ -90,29 +66,29 @@ impl ArgumentRules<'_> {
         )
     }
 
-    fn python(&mut self, schema: &Value) -> Result<String> {
+    fn python(&mut self, (schema, pointer): Located) -> String {
         match schema["type"] == "boolean" && other_keyword(schema, &["type"]).is_none() {
-            true => Ok(self.lark.alternatives(["True", "False", "true", "false"].map(literal))),
-            false => self.json(schema),
+            true => self.lark.alternatives(["True", "False", "true", "false"].map(literal)),
+            false => self.lark.json(pointer),
         }
     }
 
-    fn member(&mut self, name: &str, schema: &Value) -> Result<String> {
+    fn member(&mut self, name: &str, property @ (schema, _): Located) -> String {
         let (head, value) = match self.syntax {
             ArgumentSyntax::Tags if is_bare_text(schema) => {
                 (format!("{TAG_START}{name}>\n"), self.text(schema, TAG_END))
             }
             ArgumentSyntax::Tags => {
-                (format!("{TAG_START}{name}>\n"), format!("{} {}", self.python(schema)?, literal(TAG_END)))
+                (format!("{TAG_START}{name}>\n"), format!("{} {}", self.python(property), literal(TAG_END)))
             }
-            ArgumentSyntax::Gemma => (format!("{name}:"), self.gemma(schema)?),
-            ArgumentSyntax::Python | ArgumentSyntax::Json => (format!("{name}="), self.python(schema)?),
+            ArgumentSyntax::Gemma => (format!("{name}:"), self.gemma(property)),
+            ArgumentSyntax::Python | ArgumentSyntax::Json => (format!("{name}="), self.python(property)),
         };
-        Ok(format!("{} {value}", literal(&head)))
+        format!("{} {value}", literal(&head))
     }
 
     /// A rule for the properties in order, where optional ones may be left out.
-    fn members(&mut self, schema: &Value, separator: &str) -> Result<String> {
+    fn members(&mut self, (schema, pointer): Located, separator: &str) -> String {
         let mut properties: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
         if self.syntax == ArgumentSyntax::Gemma {
             properties.sort_by_key(|(name, _)| name.to_ascii_lowercase());
@@ -124,75 +100,77 @@ impl ArgumentRules<'_> {
         for (name, property) in properties.into_iter().rev() {
             let is_optional =
                 schema["required"].as_array().is_none_or(|all| all.iter().all(|other| other != name));
-            let member = format!("{} {later}", self.member(name, property)?);
+            let member =
+                format!("{} {later}", self.member(name, (property, &format!("{pointer}/properties/{name}"))));
             later = self.lark.alternatives(
                 [format!("{} {member}", literal(separator))].into_iter().chain(is_optional.then_some(later)),
             );
             first = self.lark.alternatives([member].into_iter().chain(is_optional.then_some(first)));
         }
-        Ok(first)
+        first
     }
 
-    fn gemma(&mut self, schema: &Value) -> Result<String> {
+    fn gemma(&mut self, located @ (schema, pointer): Located) -> String {
         if is_bare_text(schema) {
-            Ok(format!("{} {}", literal(GEMMA_QUOTE), self.text(schema, GEMMA_QUOTE)))
+            format!("{} {}", literal(GEMMA_QUOTE), self.text(schema, GEMMA_QUOTE))
         } else if schema["type"] == "object"
             && schema["properties"].is_object()
-            && unsupported_keyword(schema).is_none()
+            && has_plain_members(schema)
+            && other_keyword(schema, OBJECT_KEYWORDS).is_none()
         {
-            Ok(format!("\"{{\" {} \"}}\"", self.members(schema, ",")?))
+            format!("\"{{\" {} \"}}\"", self.members(located, ","))
         } else if schema["type"] == "array"
             && schema["items"].is_object()
             && other_keyword(schema, &["type", "items"]).is_none()
         {
-            let item = self.gemma(&schema["items"])?;
+            let item = self.gemma((&schema["items"], &format!("{pointer}/items")));
             let item = self.lark.alternatives([item]);
-            Ok(format!("\"[\" ({item} (\",\" {item})*)? \"]\""))
+            format!("\"[\" ({item} (\",\" {item})*)? \"]\"")
         } else {
-            self.json(schema)
+            self.lark.json(pointer)
         }
     }
 }
 
 impl ToolCallFormat {
-    fn arguments(&self, lark: &mut LarkBuilder, schema: &Value) -> Result<String> {
-        let mut arguments = ArgumentRules { lark, syntax: self.syntax, root: schema };
-        match (self.syntax, unsupported_keyword(schema)) {
-            (ArgumentSyntax::Gemma, None) if schema["properties"].is_object() => arguments.gemma(schema),
-            (ArgumentSyntax::Json | ArgumentSyntax::Gemma, _) => {
-                // A model that may add arguments of its own often never stops.
-                let mut closed = schema.clone();
-                if unsupported_keyword(schema).is_none()
-                    && schema["properties"].is_object()
-                    && schema["additionalProperties"].is_null()
-                {
-                    closed["additionalProperties"] = false.into();
-                }
-                lark.json(&closed)
-            }
-            (_, Some(keyword)) => {
-                bail!(Schema, "this model's format for arguments cannot enforce their {keyword}")
-            }
-            (ArgumentSyntax::Python, None) => arguments.members(schema, ", "),
-            (ArgumentSyntax::Tags, None) => arguments.members(schema, ""),
-        }
+    fn arguments(&self, lark: &mut LarkBuilder, tool: &Tool) -> Result<String> {
+        lark.add_schema(&tool.parameters, Some(&tool.name));
+        let located @ (schema, _) = tool.arguments_schema();
+        let lists_arguments =
+            schema["properties"].is_object() || other_keyword(schema, OBJECT_KEYWORDS).is_none();
+        let mut arguments = ArgumentRules { lark, syntax: self.syntax };
+        Ok(match self.syntax {
+            ArgumentSyntax::Json => lark.json(""),
+            ArgumentSyntax::Gemma => arguments.gemma(located),
+            _ if !(lists_arguments && has_plain_members(schema)) => bail!(
+                Schema,
+                "the tool {}: this model's format needs every argument in the top level's \"properties\", with \
+                 a name of letters, digits, dots, hyphens and underscores",
+                tool.name
+            ),
+            ArgumentSyntax::Python => arguments.members(located, ", "),
+            ArgumentSyntax::Tags => arguments.members(located, ""),
+        })
     }
 
-    /// Adds rules for everything after the opener, and returns the name of the top one.
+    /// Adds each callable tool's schema, and rules for everything after the opener. Returns the name of the top
+    /// rule.
     pub fn rules(&self, lark: &mut LarkBuilder, tools: &Tools) -> Result<String> {
         let mut calls = Vec::new();
-        for Tool { name, parameters, .. } in tools.callable() {
-            let arguments = self
-                .arguments(lark, parameters)
-                .map_err(|error| error.within(&format!("the tool {name}")))?;
-            let head = literal(&[self.before_name, name, self.after_name].concat());
+        for tool in tools.callable() {
+            let arguments = self.arguments(lark, tool)?;
+            let head = literal(&[self.before_name, &tool.name, self.after_name].concat());
             calls.push(format!("{head} {arguments} {}", literal(self.after_arguments)));
         }
         let call = lark.alternatives(calls);
-        let more = self
-            .between
-            .filter(|_| !tools.is_named)
-            .map_or(String::new(), |between| format!("({} {call})*", literal(between)));
+        // A model that was never trained to call tools wants to go on in prose after a call. Its line break is
+        // all that the grammar allows, and that commits it to another call.
+        let default = if self.listing == ToolListing::ByInstructions { 1 } else { DEFAULT_MAX_CALLS };
+        let more = match (self.between, tools.max_calls.unwrap_or(default)) {
+            (None, _) | (_, 1) => String::new(),
+            (Some(between), UNLIMITED_CALLS..) => format!("({} {call})*", literal(between)),
+            (Some(between), most) => format!("({} {call}){{0,{}}}", literal(between), most - 1),
+        };
         Ok(lark.alternatives([format!("{} {call} {more} {}", literal(self.start), literal(self.end))]))
     }
 }

@@ -12,7 +12,7 @@ pub use self::{
     format::{ToolCallFormat, ToolListing},
     parser::{PartialToolCall, split_at_marker},
 };
-use crate::{Fields, decode::constraint::lark::ensure_within_limits};
+use crate::{Fields, decode::constraint::ensure_within_limit, fields::UNBOUNDED};
 
 /// Whether every format can write this name without escapes.
 fn is_plain_name(name: &str) -> bool {
@@ -50,6 +50,16 @@ impl Tool {
         Ok(Self { name: name.into(), description, parameters })
     }
 
+    /// The schema that lists the arguments, and its JSON Pointer. For a recursive model, pydantic puts only a
+    /// `$ref` at the root.
+    fn arguments_schema(&self) -> (&Value, &str) {
+        let root = &self.parameters;
+        let pointer = root["$ref"].as_str().and_then(|target| target.strip_prefix('#'));
+        let target =
+            pointer.filter(|_| root["properties"].is_null()).and_then(|it| Some((root.pointer(it)?, it)));
+        target.unwrap_or((root, ""))
+    }
+
     pub fn to_json(&self) -> Value {
         json!({ "name": self.name, "description": self.description, "parameters": self.parameters })
     }
@@ -62,14 +72,14 @@ pub struct Tools {
     pub all: Vec<Tool>,
     callable: std::ops::Range<usize>,
     pub is_required: bool,
-    /// Whether `toolChoice` names one tool, which is then called exactly once.
-    pub is_named: bool,
+    /// The most calls in a reply, if the request says.
+    max_calls: Option<usize>,
 }
 
 impl Tools {
     pub fn read(fields: &mut Fields) -> Result<Option<Self>> {
         let all = fields.list("tools", Tool::from_json)?;
-        ensure_within_limits(&all.iter().map(Tool::to_json).collect())?;
+        ensure_within_limit(&all.iter().map(Tool::to_json).collect())?;
         for (index, Tool { name, .. }) in all.iter().enumerate() {
             ensure!(
                 all[..index].iter().all(|other| other.name != *name),
@@ -89,7 +99,8 @@ impl Tools {
         let expected = "\"auto\", \"none\", or with tools \"required\" or the { name } of one";
         let (callable, is_required, is_named) =
             fields.read("toolChoice", expected, choice)?.unwrap_or((0..all.len(), false, false));
-        Ok((!all.is_empty()).then_some(Self { all, callable, is_required, is_named }))
+        let max_calls = fields.count("maxToolCalls", 1..=UNBOUNDED)?.or(is_named.then_some(1));
+        Ok((!all.is_empty()).then_some(Self { all, callable, is_required, max_calls }))
     }
 
     pub fn callable(&self) -> &[Tool] {

@@ -66,7 +66,12 @@ impl<'a> Parser<'a> {
     /// Parses a JSON value, or Python's `True` or `False`.
     fn value(&mut self) -> Option<()> {
         if !self.rest.starts_with(['"', '[', '{']) {
-            let word = self.until(&[',', ')', ']', '}', '\n'])?;
+            let Some(word) = self.until(&[',', ')', ']', '}', '\n']) else {
+                // The search for duplicates must see an unfinished number. A word may yet be respelt.
+                self.json
+                    .extend(self.rest.starts_with(|ch: char| !ch.is_ascii_uppercase()).then_some(self.rest));
+                return None;
+            };
             self.json += match word {
                 "True" => "true",
                 "False" => "false",
@@ -165,7 +170,7 @@ impl ToolCallFormat {
             let arguments_end = parser.expect(self.after_name).and_then(|()| match self.syntax {
                 ArgumentSyntax::Json => parser.value(),
                 ArgumentSyntax::Python => parser.python(),
-                ArgumentSyntax::Tags => parser.tags(&tool.parameters),
+                ArgumentSyntax::Tags => parser.tags(tool.arguments_schema().0),
                 ArgumentSyntax::Gemma => parser.gemma(),
             });
             calls.push(PartialToolCall { name: name.into(), arguments: std::mem::take(&mut parser.json) });
