@@ -33,10 +33,12 @@ function identity(source: ModelSource | Model, lazy: LazyModel) {
 function finishOf({
   finishReason: raw,
   usage,
+  toolCalls,
 }: Reply): Pick<LanguageModelV3GenerateResult, "finishReason" | "usage"> {
   const { promptTokens: total, cachedTokens: cacheRead, completionTokens } = usage;
   return {
-    finishReason: { unified: raw === "tool_calls" ? "tool-calls" : raw, raw },
+    // The SDK executes nothing after "length", but these calls are whole and valid.
+    finishReason: { unified: toolCalls || raw === "tool_calls" ? "tool-calls" : raw, raw },
     usage: {
       inputTokens: { total, noCache: total - cacheRead, cacheRead, cacheWrite: undefined },
       outputTokens: { total: completionTokens, text: undefined, reasoning: undefined },

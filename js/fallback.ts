@@ -101,8 +101,13 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
     try {
       if (performance.now() < slowUntil) return "too-slow";
       if (typeof when.promptTooLong === "number") {
-        const { tools, thinking } = options;
-        const count = await model.countTokens(input, { tools, thinking } as GenerateOptions);
+        const { tools, thinking, schema, showSchema } = options;
+        const count = await model.countTokens(input, {
+          tools,
+          thinking,
+          schema,
+          showSchema,
+        } as GenerateOptions);
         if (count > when.promptTooLong) return "prompt-too-long";
       }
       const reply = await withAnySignal([options.signal, deadline.signal], async (signal) => {

@@ -54,6 +54,18 @@ function toMessages({ role, content }: LanguageModelV3Message): Message[] {
   return role === "tool" ? results : [message, ...results];
 }
 
+/** The SDK's providers continue an assistant's message that comes last. */
+function withPrefill(messages: Message[]): Message[] {
+  const last = messages.at(-1);
+  if (last?.role !== "assistant" || last.toolCalls) return messages;
+  return [...messages.slice(0, -1), { ...last, prefix: true }];
+}
+
+function schemaOf(format: LanguageModelV3CallOptions["responseFormat"]): object | undefined {
+  if (format?.type !== "json") return undefined;
+  return { description: format.description, ...format.schema };
+}
+
 /** Version 7 of the SDK adds `reasoning`, and passes it to every provider. */
 export function toRequest(call: LanguageModelV3CallOptions & { reasoning?: string }) {
   const { temperature, topP, topK, presencePenalty, frequencyPenalty, seed, responseFormat, toolChoice } =
@@ -76,9 +88,9 @@ export function toRequest(call: LanguageModelV3CallOptions & { reasoning?: strin
     maxTokens: call.maxOutputTokens,
     stop: call.stopSequences,
     signal: call.abortSignal,
-    schema: responseFormat?.type === "json" ? (responseFormat.schema ?? true) : undefined,
+    schema: schemaOf(responseFormat),
     toolChoice: toolChoice?.type === "tool" ? { name: toolChoice.toolName } : toolChoice?.type,
     ...call.providerOptions?.minnow,
   } as GenerateOptions;
-  return { messages: call.prompt.flatMap(toMessages), options, warnings };
+  return { messages: withPrefill(call.prompt.flatMap(toMessages)), options, warnings };
 }

@@ -6,6 +6,7 @@
 
 import type { GenerateOptions, Input, Message, Tool } from "../client/types.js";
 import { invalidArgument } from "../rpc/arguments.js";
+import { withClosedObjects } from "./closed.js";
 
 type Body = Record<string, unknown>;
 type AllOptions = Required<GenerateOptions>;
@@ -33,14 +34,16 @@ const FIELDS: { [Name in keyof AllOptions]: ((value: AllOptions[Name]) => Body) 
   schema: (schema) => ({
     response_format: {
       type: "json_schema",
-      json_schema: { name: "answer", strict: true, schema: schema === true ? {} : schema },
+      json_schema: { name: "answer", strict: true, schema: schema === true ? {} : withClosedObjects(schema) },
     },
   }),
-  tools: (tools) => (tools.length > 0 ? { tools: tools.map(wrap) } : {}),
+  tools: (tools) => (tools.length > 0 ? { tools: tools.map(toServerTool) } : {}),
   toolChoice: (choice) => ({
     tool_choice:
       typeof choice === "object" && "name" in choice ? { type: "function", function: choice } : choice,
   }),
+  maxToolCalls: (most) => (most === 1 ? { parallel_tool_calls: false } : {}),
+  showSchema: NO_FIELDS,
   cachePrompt: NO_FIELDS,
   overflow: NO_FIELDS,
   onReasoning: NO_FIELDS,
@@ -56,6 +59,14 @@ const FIELDS: { [Name in keyof AllOptions]: ((value: AllOptions[Name]) => Body) 
 
 export function wrap(tool: Tool): Extract<Tool, { type: "function" }> {
   return "function" in tool ? tool : { type: "function", function: tool };
+}
+
+function toServerTool(tool: Tool) {
+  const definition = wrap(tool).function;
+  return {
+    type: "function",
+    function: { ...definition, parameters: withClosedObjects(definition.parameters) },
+  };
 }
 
 function toMessage(message: Message): Body {
@@ -84,19 +95,28 @@ function setOptions(options: GenerateOptions): [keyof AllOptions, never][] {
 
 /** Names the input or option that cannot be sent to a server, if there is one. */
 export function deviceOnly(input: Input, options: GenerateOptions): string | undefined {
-  if (typeof input === "object" && input !== null && "tokens" in input) return "tokens";
+  const { tokens, suffix } = Object(input) as { tokens?: unknown; suffix?: unknown };
+  if (tokens != null) return "tokens";
+  // A server that lacks either of these may ignore it, and answer something else.
+  if (suffix != null) return "suffix";
+  if (Array.isArray(input) && input.at(-1)?.prefix) return "prefix";
   return setOptions(options).find(([name]) => !FIELDS[name])?.[0];
 }
 
 export function toRequest(input: Input, options: GenerateOptions): { path: string; body: Body } {
+  const { maxToolCalls } = options;
+  if (maxToolCalls != null && !(Number.isInteger(maxToolCalls) && maxToolCalls > 0))
+    throw invalidArgument("maxToolCalls must be a whole number, 1 or more");
   // No sampling defaults are added: hosted reasoning models reject a request that has any sampling option.
   const body: Body = { stream: true, stream_options: { include_usage: true } };
   for (const [name, value] of setOptions(options)) Object.assign(body, FIELDS[name]?.(value));
-  if (!body.tools) delete body.tool_choice;
-  else if (typeof body.tool_choice === "object") {
+  if (!body.tools) {
+    delete body.tool_choice;
+    delete body.parallel_tool_calls;
+  } else if (typeof body.tool_choice === "object") {
     // Not every server takes a named tool choice. Offering only that tool and requiring a call is equivalent.
     const { name } = (body.tool_choice as { function: { name: string } }).function;
-    body.tools = options.tools?.map(wrap).filter((tool) => tool.function.name === name);
+    body.tools = options.tools?.map(toServerTool).filter((tool) => tool.function.name === name);
     if ((body.tools as Tool[]).length === 0)
       throw invalidArgument(`toolChoice names "${name}", which is not among the tools`);
     body.tool_choice = "required";

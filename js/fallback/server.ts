@@ -117,6 +117,8 @@ export async function askServer(
     if (reasoningPiece) options.onReasoning?.(reasoningPiece);
     if (piece) onText?.(piece);
     for (const { index = 0, id, function: part } of delta?.tool_calls ?? []) {
+      // No common field asks a server for at most so many.
+      if (!calls.has(index) && calls.size === options.maxToolCalls) continue;
       const call = calls.get(index) ?? {
         index,
         id: id ?? `call_${index}`,

@@ -1,5 +1,5 @@
-// A JSON Schema validator (draft 2020-12) for a server's answers. On the device, constrained decoding
-// enforces a schema; a server's answer can only be validated afterwards, and perhaps with no wasm.
+// A JSON Schema validator (draft 2020-12) for a server's answers. The device's validator is in the grammar
+// module, but a page falls back to a server exactly when wasm may not load.
 
 import { MinnowError } from "../rpc/errors.js";
 
@@ -45,7 +45,7 @@ const OCTET = /(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)/.source;
 const matchesFully = (source: string) => (text: string) => new RegExp(`^(${source})$`, "i").test(text);
 const isRealDay = (text: string) => new Date(text.slice(0, 10)).getUTCDate() === Number(text.slice(8, 10));
 
-/** The formats that the device enforces. Any other is only an annotation, as the standard says. */
+/** The common formats. Any other is only an annotation, as the standard says. */
 const FORMATS: Record<string, (text: string) => boolean> = {
   date: (text) => matchesFully(DATE)(text) && isRealDay(text),
   time: matchesFully(TIME),
@@ -68,7 +68,7 @@ function parsesAsUrl(text: string): boolean {
   }
 }
 
-function isFields(value: unknown): value is Fields {
+export function isFields(value: unknown): value is Fields {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
