@@ -385,3 +385,50 @@ test("errors name the fields of the API that was called, and say what needs stat
       return true;
     });
 });
+
+test("any value in any place of a request gets an answer or a 400", async () => {
+  const call = { name: "weather", arguments: "{}" };
+  const bodies = {
+    responses: {
+      instructions: "Hi",
+      input: [
+        { role: "user", content: [{ type: "input_text", text: "Hi" }] },
+        { type: "reasoning", summary: [{ type: "summary_text", text: "Hm" }] },
+        { type: "function_call", call_id: "a", ...call },
+        { type: "function_call_output", call_id: "a", output: "Sun" },
+      ],
+      tools: [{ type: "function", name: "weather" }],
+      tool_choice: "none",
+      text: { format: { type: "json_schema", description: "Any", schema: { enum: [1] } } },
+      reasoning: { effort: "none" },
+      include: ["message.output_text.logprobs"],
+    },
+    "chat/completions": {
+      messages: [
+        { role: "assistant", tool_calls: [{ id: "a", function: call }] },
+        ...messages,
+        { role: "assistant", content: "A" },
+      ],
+      continue_final_message: true,
+    },
+    completions: { prompt: ["a"], suffix: "b" },
+  };
+  const VALUES = [null, true, -1, 1.5, "", "<s>", [], [[]], [null], {}, { type: {} }];
+  /** Each copy of `value` that has one part replaced. */
+  const variants = (value) => [
+    ...VALUES,
+    ...Object.entries(typeof value === "object" ? value : {}).flatMap(([key, inner]) =>
+      variants(inner).map((changed) => Object.assign(structuredClone(value), { [key]: changed })),
+    ),
+  ];
+  for (const [path, valid] of Object.entries(bodies)) {
+    const limit = { [path === "responses" ? "max_output_tokens" : "max_tokens"]: 1 };
+    const statusOf = async (variant) => {
+      const body = JSON.stringify(variant?.constructor === Object ? { ...variant, ...limit } : variant);
+      return (await model.fetch(`/v1/${path}`, { method: "POST", body })).status;
+    };
+    assert.equal(await statusOf(valid), 200);
+    for (const variant of variants(valid))
+      assert.ok([200, 400].includes(await statusOf(variant)), JSON.stringify(variant));
+  }
+});
