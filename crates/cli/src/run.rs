@@ -1,4 +1,4 @@
-//! `minnow run`: generates one reply, or holds an interactive chat at a terminal.
+//! `minnow run`: generates one reply or scores given ones, or holds an interactive chat at a terminal.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -12,10 +12,10 @@ use minnow_native::{
     open::display_name,
     session::{History, SavedSession},
 };
-use minnow_runtime::{Event, Model, Reply, Request};
+use minnow_runtime::{Event, Model, Reply, Request, ScoreKind, ScoreRequest};
 use serde_json::{Value, json};
 
-use crate::{args::Run, load::open_model, terminal::print};
+use crate::{args::Run, flag_names::explain, load::open_model, terminal::print};
 
 pub struct Chat {
     args: Run,
@@ -35,6 +35,33 @@ fn pending_tool_call(messages: &[Value]) -> Option<Value> {
 
 fn input_error(cause: io::Error) -> minnow_engine::Error {
     error!(InvalidArgument, "cannot read standard input: {cause}")
+}
+
+/// What `--render-prompt`, `--label` or `--score` prints in place of a reply.
+fn report_without_reply(
+    model: &mut Model,
+    args: &Run,
+    options: &Value,
+    input: &Value,
+    json: bool,
+) -> Result<Option<String>> {
+    if args.render_prompt {
+        let prompt = model.render_prompt(&Request::from_json(input, options, 0)?)?;
+        return Ok(Some(if json { format!("{}\n", json!({ "prompt": prompt })) } else { prompt }));
+    }
+    let (kind, texts) = match (&args.label, &args.score) {
+        (labels, _) if !labels.is_empty() => (ScoreKind::Classify, labels),
+        (_, continuations) if !continuations.is_empty() => (ScoreKind::Score, continuations),
+        _ => return Ok(None),
+    };
+    let options = ScoreRequest::OPTIONS.iter().map(|&name| (name, options[name].clone())).collect();
+    let results = model.score(0, ScoreRequest::from_json(kind, input, &json!(texts), &options)?)?;
+    let line = |(result, text): (&Value, &String)| {
+        let number = result.get("probability").unwrap_or(&result["logprob"]).as_f64().unwrap_or(f64::NAN);
+        format!("{number:.4}\t{}\n", result["label"].as_str().unwrap_or(text))
+    };
+    let lines = results.as_array().into_iter().flatten().zip(texts).map(line);
+    Ok(Some(if json { format!("{results}\n") } else { lines.collect() }))
 }
 
 impl Chat {
@@ -60,20 +87,22 @@ impl Chat {
             "thinking": args.thinking,
             "adapter": args.adapter.as_deref().map(display_name),
             "overflow": args.overflow,
+            "tokenHealing": args.token_healing,
         });
         // Checked before a download that may be long.
         Request::from_json(&json!(""), &options, 0)?;
         let session = args.session.as_deref().map(SavedSession::open).transpose()?;
         let adapters: Vec<_> = args.adapter.iter().map(|file| (display_name(file), file.clone())).collect();
         let model = open_model(&args.model, &args.load, None, &adapters, progress)?;
-        if let (false, Err(cause)) = (args.raw, &model.loaded.template) {
-            return Err(error!(Template, "{cause} (here, --raw and --chat-template do that)"));
+        // An embedding model has no template either, but its request fails with the better advice.
+        if let (false, None, Err(cause)) = (args.raw, model.loaded.pooling, &model.loaded.template) {
+            return Err(cause.clone());
         }
         Ok(Self { args, options, model, history: History::default(), session })
     }
 
     pub fn run(mut self, json: bool) -> Result<()> {
-        if let Some(prompt) = self.args.prompt.take() {
+        if let Some(prompt) = self.args.prompt.take().or(self.args.continues.then(String::new)) {
             return self.answer(&prompt, json).map(drop);
         }
         if !io::stdin().is_terminal() {
@@ -86,15 +115,34 @@ impl Chat {
             };
             if !line.trim().is_empty() {
                 match self.answer(&line, json) {
-                    Ok(reply) => eprintln!("[{:.1} tokens/s]", reply.decode_tokens_per_second),
-                    Err(error) => eprintln!("minnow: {error}"),
+                    Ok(Some(reply)) => eprintln!("[{:.1} tokens/s]", reply.decode_tokens_per_second),
+                    Ok(None) => {}
+                    Err(error) => eprintln!("minnow: {}", explain(error, "run")),
                 }
             }
         }
     }
 
-    /// One turn: appends `text` to the history, as the user's message or a tool's result, prints the reply and saves it.
-    fn answer(&mut self, text: &str, json: bool) -> Result<Reply> {
+    /// Appends `text` to the history, as the user's message or a tool's result, and then any prefill. With
+    /// `--continue`, the last reply is the prefill.
+    fn begin_turn(&self, messages: &mut Vec<Value>, text: &str) -> Result<()> {
+        if self.args.continues {
+            let last = messages.last_mut().filter(|last| last["role"] == "assistant");
+            last.ok_or_else(|| error!(InvalidArgument, "the session has no reply to continue"))?["prefix"] =
+                true.into();
+            return Ok(());
+        }
+        messages.push(match pending_tool_call(messages) {
+            Some(id) => json!({ "role": "tool", "content": text, "toolCallId": id }),
+            None => json!({ "role": "user", "content": text }),
+        });
+        let prefill = self.args.prefill.iter();
+        messages.extend(prefill.map(|text| json!({ "role": "assistant", "content": text, "prefix": true })));
+        Ok(())
+    }
+
+    /// One turn: prints the reply to `text` and saves it. Returns `None` if the flags ask for no reply.
+    fn answer(&mut self, text: &str, json: bool) -> Result<Option<Reply>> {
         // Held until the turn is saved, and read only now, since other processes may share the file.
         let session = self.session.as_ref().map(SavedSession::lock).transpose()?;
         let mut history = self.history.clone();
@@ -110,11 +158,17 @@ impl Chat {
         if self.args.overflow == "error" {
             history.dropped = 0;
         }
-        history.messages.push(match pending_tool_call(&history.messages) {
-            Some(id) => json!({ "role": "tool", "content": text, "toolCallId": id }),
-            None => json!({ "role": "user", "content": text }),
-        });
-        let input = if self.args.raw { json!({ "prompt": text }) } else { history.prompt() };
+        let turn_start = history.messages.len();
+        self.begin_turn(&mut history.messages, text)?;
+        let input = if self.args.raw {
+            json!({ "prompt": text, "suffix": self.args.suffix })
+        } else {
+            history.prompt()
+        };
+        if let Some(output) = report_without_reply(&mut self.model, &self.args, &self.options, &input, json)?
+        {
+            return print(&output).map(|()| None);
+        }
         let request = Request::from_json(&input, &self.options, RandomState::new().hash_one(0))?;
         let mut reply = self.model.generate_with(0, request, |event| match event {
             Event::Token(_, piece) if !json => print(piece),
@@ -127,16 +181,14 @@ impl Chat {
         let has_dropped_more = reply.dropped_messages > 0;
         history.dropped += reply.dropped_messages;
         reply.dropped_messages = history.dropped;
-        history.messages.push(reply.to_message());
+        history.add_reply(&reply);
 
         // Saved before the last output, since a closed pipe ends the process.
         let saved = session.as_ref().map(|session| session.save(&self.model, &history));
         match &saved {
             None => self.history = history.clone(),
             Some(Ok(())) => self.history = History::default(),
-            Some(Err(_)) => {
-                self.history.messages.extend_from_slice(&history.messages[history.messages.len() - 2..])
-            }
+            Some(Err(_)) => self.history.messages.extend_from_slice(&history.messages[turn_start..]),
         }
         let calls: String = reply.tool_calls.iter().map(|call| format!("{}\n", call.to_json())).collect();
         let end = if reply.text.is_empty() && !calls.is_empty() { "" } else { "\n" };
@@ -147,12 +199,18 @@ impl Chat {
                 history.dropped
             );
         }
+        if reply.dropped_tokens > 0 && !json {
+            eprintln!(
+                "minnow: the context is full, so {} of the prompt's tokens were left out",
+                reply.dropped_tokens
+            );
+        }
         saved.transpose()?;
         if let Some(Err(error)) =
             session.map(|session| session.save_cache(&mut self.model, &history, &self.options))
         {
             eprintln!("minnow: the turn is saved, but its cache is not: {error}");
         }
-        Ok(reply)
+        Ok(Some(reply))
     }
 }

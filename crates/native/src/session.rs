@@ -11,7 +11,7 @@ use std::{
 
 use minnow_engine::{Result, ensure, error};
 use minnow_runtime::{
-    Event, Model, Request, Storage,
+    Event, Model, Reply, Request, Storage,
     history::{count_system_messages, drop_oldest},
     is_cache_file,
 };
@@ -89,6 +89,21 @@ pub struct History {
 impl History {
     pub fn system_messages(&self) -> usize {
         count_system_messages(&self.messages)
+    }
+
+    /// Appends a reply, or joins it to the last message if that was its prefix.
+    pub fn add_reply(&mut self, reply: &Reply) {
+        let mut message = reply.to_message();
+        if let Some(Value::Object(prefix)) = self.messages.pop_if(|last| last["prefix"] == true) {
+            for (name, value) in prefix.into_iter().filter(|(name, _)| name != "prefix") {
+                message[&name] = match (&name[..], value.as_str(), message[&name].as_str()) {
+                    ("content" | "reasoning", Some(old), Some(new)) => [old, new].concat().into(),
+                    (_, _, _) if message[&name].is_null() => value,
+                    _ => continue,
+                };
+            }
+        }
+        self.messages.push(message);
     }
 
     /// The messages to send to the model.

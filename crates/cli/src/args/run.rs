@@ -17,6 +17,27 @@ pub struct Run {
     /// Continue the prompt as it is, with no chat template
     #[arg(long, conflicts_with = "chat_template")]
     pub raw: bool,
+    /// With --raw, the text after the gap to fill in, for a code model
+    #[arg(long, value_name = "TEXT", requires = "raw", allow_hyphen_values = true)]
+    pub suffix: Option<String>,
+    /// Start the reply with this text, and print what follows it
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw", allow_hyphen_values = true)]
+    pub prefill: Option<String>,
+    /// Continue the session's last reply
+    #[arg(long = "continue", requires = "session", conflicts_with_all = ["prompt", "prefill"])]
+    pub continues: bool,
+    /// Let the raw prompt or the prefill end inside a word
+    #[arg(long)]
+    pub token_healing: bool,
+    /// Print each label's probability in place of a reply. Repeat it for each label
+    #[arg(long, value_name = "TEXT", group = "no_reply", allow_hyphen_values = true)]
+    pub label: Vec<String>,
+    /// Print this continuation's log-probability in place of a reply. May be repeated
+    #[arg(long, value_name = "TEXT", group = "no_reply", allow_hyphen_values = true)]
+    pub score: Vec<String>,
+    /// Print the text that the chat template makes, in place of a reply
+    #[arg(long, group = "no_reply")]
+    pub render_prompt: bool,
     /// The system message
     #[arg(long, conflicts_with = "raw")]
     pub system: Option<String>,
@@ -65,7 +86,7 @@ pub struct Run {
     /// Continue the conversation in this file, and keep its KV cache in FILE.cache
     #[arg(long, value_name = "FILE", conflicts_with = "raw")]
     pub session: Option<PathBuf>,
-    /// What a conversation does when the context is full
+    /// What to do with a conversation or a raw prompt that does not fit the context
     #[arg(long, value_parser = ["drop-oldest", "error"], default_value = "drop-oldest")]
     pub overflow: String,
     #[command(flatten)]
