@@ -95,7 +95,14 @@ impl ChatTemplate {
                     unix_ms,
                     is_finished,
                 };
-                self.render_text(&conversation, [&bos, &eos])
+                self.render_text(&conversation, [&bos, &eos]).or_else(|error| {
+                    // A template that was written for tool use may need a list of tools, however short.
+                    if tools.is_some() || is_too_costly(&error) {
+                        return Err(error);
+                    }
+                    self.render_text(&Conversation { tools: Some(&[]), ..conversation }, [&bos, &eos])
+                        .or(Err(error))
+                })
             })
         };
         match Prefill::of(messages).filter(|_| !is_finished) {
