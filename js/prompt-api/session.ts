@@ -41,11 +41,11 @@ export interface SessionSampling {
  */
 export const PARAMS = { defaultTopK: 40, maxTopK: 128, defaultTemperature: 0.7, maxTemperature: 2 };
 
-function toSchema(constraint: unknown): JsonSchema {
+function ensureSchema(constraint: unknown): void {
   try {
     if (Object(constraint) !== constraint)
       throw new Error("responseConstraint must be a JSON Schema or a RegExp");
-    return toJsonSchema(constraint, "responseConstraint");
+    toJsonSchema(constraint, "responseConstraint");
   } catch (cause) {
     throw new TypeError(messageOf(cause), { cause });
   }
@@ -73,20 +73,20 @@ function toMessages(
     return { role, content: parts.map(({ value }) => value).join(""), ...(prefix && { prefix: true }) };
   });
   const last = messages.findLast(({ prefix }) => !prefix);
-  if (last && responseConstraint && !omitResponseConstraintInput) {
-    last.content +=
-      responseConstraint instanceof RegExp
-        ? `\n\nThe answer must match this regular expression: ${responseConstraint.source}`
-        : `\n\nThe answer must be JSON that fits this schema: ${JSON.stringify(toSchema(responseConstraint))}`;
-  }
+  // The runtime shows a schema itself.
+  if (last && responseConstraint instanceof RegExp && !omitResponseConstraintInput)
+    last.content += `\n\nThe answer must match this regular expression: ${responseConstraint.source}`;
   return messages;
 }
 
-function toConstraintOptions(constraint: PromptOptions["responseConstraint"]): GenerateOptions {
+function toConstraintOptions({
+  responseConstraint: constraint,
+  omitResponseConstraintInput,
+}: PromptOptions = {}): GenerateOptions {
   if (constraint === undefined) return {};
   if (!(constraint instanceof RegExp)) {
-    toSchema(constraint);
-    return { schema: constraint };
+    ensureSchema(constraint);
+    return { schema: constraint, showSchema: !omitResponseConstraintInput };
   }
   const regex = toRustRegex(constraint);
   if (regex === undefined)
@@ -155,13 +155,13 @@ export class PromptSession extends EventTarget {
     return this.#queue.run([...signals, this.#destroyed.signal], work);
   }
 
-  /** Some chat templates reject a conversation with no user message. Then only the plain text is counted. */
-  #count(messages: readonly Message[]): Promise<number> {
+  /** If the chat template rejects the conversation, only the plain text is counted. */
+  #count(messages: readonly Message[], options?: GenerateOptions): Promise<number> {
     const countPlainText = () =>
       this.#model.countTokens({ prompt: messages.map(({ content }) => content).join("\n") });
     if (messages.length === 0) return Promise.resolve(0);
     return this.#model
-      .countTokens(messages)
+      .countTokens(messages, options)
       .catch((error: unknown) =>
         error instanceof MinnowError && error.code === "template" ? countPlainText() : Promise.reject(error),
       );
@@ -170,7 +170,7 @@ export class PromptSession extends EventTarget {
   async #generate(prompt: Prompt, options: PromptOptions | undefined, stream?: Stream): Promise<Reply> {
     const constraint = options?.responseConstraint;
     const added = toMessages(prompt, options);
-    const constraintOptions = toConstraintOptions(constraint);
+    const constraintOptions = toConstraintOptions(options);
     return this.#enqueue([splitOptions(options)[0], stream?.signal], async (signal) => {
       const messages = [...this.#messages, ...added];
       const pieces = this.#model.stream(messages, {
@@ -225,7 +225,9 @@ export class PromptSession extends EventTarget {
   async measureContextUsage(prompt: Prompt, options?: PromptOptions): Promise<number> {
     const before = this.#messages;
     const added = toMessages(prompt, options);
-    const measure = async () => (await this.#count([...before, ...added])) - (await this.#count(before));
+    const constraintOptions = toConstraintOptions(options);
+    const measure = async () =>
+      (await this.#count([...before, ...added], constraintOptions)) - (await this.#count(before));
     return withAnySignal([splitOptions(options)[0], this.#destroyed.signal], (signal) =>
       Promise.race([whenAborted(signal), measure()]),
     ).catch(asDomException);

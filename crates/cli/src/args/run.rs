@@ -65,6 +65,9 @@ pub struct Run {
     /// A JSON Schema that the answer must fit
     #[arg(long, value_name = "FILE", conflicts_with_all = ["regex", "grammar"])]
     pub schema: Option<PathBuf>,
+    /// Keep the schema out of the prompt
+    #[arg(long, requires = "schema")]
+    pub no_show_schema: bool,
     /// A regular expression that the whole answer must match
     #[arg(long, conflicts_with = "grammar", allow_hyphen_values = true)]
     pub regex: Option<String>,
@@ -77,6 +80,9 @@ pub struct Run {
     /// auto, none, required, or a tool's name [default: auto]
     #[arg(long, value_name = "CHOICE", requires = "tools")]
     pub tool_choice: Option<String>,
+    /// End the reply after this many calls
+    #[arg(long, value_name = "N", requires = "tools")]
+    pub max_tool_calls: Option<u32>,
     /// Whether a model that can reason does [default: its template's]
     #[arg(long, value_name = "BOOL", conflicts_with = "raw")]
     pub thinking: Option<bool>,

@@ -1,5 +1,7 @@
 //! Turns a request's input into prompt tokens, and drops the oldest part of one that does not fit the context.
 
+use std::borrow::Cow;
+
 use minnow_engine::{
     Error, Result, Token, ensure, error,
     generation::TokenHealing,
@@ -10,11 +12,13 @@ use super::{
     history::{count_system_messages, drop_oldest},
     raw_prompt::{RawPrompt, fim_tokens},
 };
-use crate::{Input, LoadedModel, Message, Request};
+use crate::{Input, LoadedModel, Message, OutputConstraint, Request};
 
 /// A reply with no `maxTokens` has a quarter of the context reserved for it, and no reply has more than half.
 const DEFAULT_REPLY_DIVISOR: usize = 4;
 const MAX_REPLY_DIVISOR: usize = 2;
+/// The summary of a schema takes at most a quarter of the context.
+const SCHEMA_DIVISOR: usize = 4;
 
 /// The lowest limit on input text, whatever the context length, since a template may leave some of the text
 /// out.
@@ -92,7 +96,30 @@ pub fn with_bos(tokenizer: &Tokenizer, mut tokens: Vec<Token>) -> Vec<Token> {
 }
 
 impl PromptBuilder<'_> {
+    fn reply_tokens(&self) -> usize {
+        let context = self.loaded.placement.context_length;
+        let wanted = self.request.settings.max_tokens.unwrap_or(context / DEFAULT_REPLY_DIVISOR);
+        wanted.min(context / MAX_REPLY_DIVISOR).max(1)
+    }
+
+    /// The messages with the answer's schema shown, in as much detail as leaves room for the reply.
+    fn with_schema<'m>(&self, messages: &'m [Message]) -> Result<Cow<'m, [Message]>> {
+        let must_call = self.request.tools.as_ref().is_some_and(|tools| tools.is_required);
+        let answer = match &self.request.constraint {
+            Some(OutputConstraint::Schema(answer)) if answer.is_shown && !must_call => answer,
+            _ => return Ok(messages.into()),
+        };
+        let context = self.loaded.placement.context_length;
+        let used = if self.request.drops_oldest { 0 } else { self.encode_as_given(messages)?.len() };
+        let room = context.saturating_sub(used + self.reply_tokens()).min(context / SCHEMA_DIVISOR);
+        Ok(answer.shown_in(messages, room, &self.loaded.tokenizer).into())
+    }
+
     fn encode_messages(&self, messages: &[Message]) -> Result<Vec<Token>> {
+        self.encode_as_given(&self.with_schema(messages)?)
+    }
+
+    fn encode_as_given(&self, messages: &[Message]) -> Result<Vec<Token>> {
         let template = self.loaded.template.as_ref().map_err(Clone::clone)?;
         template.encode_messages(&self.loaded.tokenizer, (messages, self.request), self.unix_ms, false)
     }
@@ -171,8 +198,9 @@ impl PromptBuilder<'_> {
             }
             Input::Messages(messages) => {
                 let template = self.loaded.template.as_ref().map_err(Clone::clone)?;
+                let messages = self.with_schema(messages)?;
                 let text =
-                    template.render_messages(tokenizer, (messages, self.request), self.unix_ms, false)?;
+                    template.render_messages(tokenizer, (&messages, self.request), self.unix_ms, false)?;
                 Ok(text[..].into())
             }
         }
@@ -194,14 +222,7 @@ impl PromptBuilder<'_> {
         if !self.request.drops_oldest && self.has_too_much_text() {
             return Err(too_much_text(self.loaded));
         }
-        let reply_tokens = self
-            .request
-            .settings
-            .max_tokens
-            .unwrap_or(context / DEFAULT_REPLY_DIVISOR)
-            .min(context / MAX_REPLY_DIVISOR)
-            .max(1);
-        let prompt = self.build(self.request.drops_oldest.then(|| context - reply_tokens))?;
+        let prompt = self.build(self.request.drops_oldest.then(|| context - self.reply_tokens()))?;
         ensure!(!prompt.tokens.is_empty(), InvalidArgument, "the prompt is empty");
         ensure!(
             prompt.tokens.len() < context,

@@ -2,7 +2,7 @@
 //! with timings.
 
 use minnow_engine::{
-    Result, error,
+    Result,
     generation::{FinishReason, Generation},
     random::Random,
 };
@@ -103,8 +103,11 @@ impl ActiveRequest {
         }
         self.sampled_tokens += 1;
         self.last_token_at = now;
-        let Sections { reasoning, text, calls, is_permissive } =
-            self.reply_format.parse(&self.generation.text, is_last);
+        let sections = self.reply_format.parse(&self.generation.text, is_last);
+        if let Some(constraint) = &mut self.generation.constraint {
+            self.reply_format.observe(&sections, constraint.as_mut());
+        }
+        let Sections { reasoning, text, calls, is_permissive } = sections;
         let id = self.id;
         let thought = take_unsent(reasoning, &mut self.sent.reasoning);
         events.extend((!thought.is_empty()).then_some(Event::Reasoning(id, thought)));
@@ -137,16 +140,15 @@ impl ActiveRequest {
         // Replayed tokens may have been cached too.
         let cached_tokens = cached_tokens.min(self.prompt_tokens);
         let has_ended = finish_reason == FinishReason::End;
-        let parse = |text: &str| {
-            serde_json::from_str(text)
-                .map_err(|cause| error!(Schema, "the reply's JSON cannot be read ({cause}): {text}"))
+        let mut parse = |tool: Option<&str>, json: &str| {
+            self.reply_format.read_json(tool, json, &mut self.generation.constraint)
         };
         let is_json = has_ended
             && calls.is_empty()
             && matches!(self.reply_format.constraint, Some(OutputConstraint::Schema(_)));
         let mut tool_calls = Vec::new();
         for (call, (id, _)) in calls.into_iter().zip(self.sent.calls) {
-            match parse(&call.arguments) {
+            match parse(Some(&call.name), &call.arguments) {
                 Ok(arguments) => tool_calls.push(ToolCall { id, name: call.name, arguments }),
                 Err(error) if has_ended => return Err(error),
                 // It was cut short.
@@ -163,7 +165,7 @@ impl ActiveRequest {
         self.generation.logprobs.iter_mut().for_each(|logprobs| drop(logprobs.drain(..healed_tokens)));
         Ok(Reply {
             text: new_text,
-            json: is_json.then(|| parse(text)).transpose()?,
+            json: is_json.then(|| parse(None, text)).transpose()?,
             reasoning: Some(new_reasoning).filter(|reasoning| !reasoning.is_empty()),
             tool_calls,
             tokens: self.generation.tokens,
