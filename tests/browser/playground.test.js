@@ -153,6 +153,7 @@ test("a real model calls a tool in the Tools example, answers in JSON, and answe
   await set({ Temperature: "0", "Token limit": "60", Schema: '{ "enum": [{ "city": "Paris" }] }' });
   await press("Tools What is 1234 times 5678?").then(idle);
   assert.match(await page.locator(".call").first().textContent(), /^calculate\(\{.*1234.*\}\) → [\d.-]+$/);
+  assert.match((await shown()).at(-1), /^The answer is[^<]+/);
 
   await press("New chat");
   await page.getByLabel("Kind of answer").selectOption("json");

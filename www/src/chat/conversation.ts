@@ -1,4 +1,4 @@
-// One conversation: runs its turns in a saved session, with any tool calls or retrieved passages.
+// One conversation: runs its turns in a saved session, with a tool call or retrieved passages.
 
 import { type Message, type Model, type Reply, type Session, sessions, type TurnOptions } from "minnow-llm";
 import type { Library, Sources } from "../documents/library.js";
@@ -21,8 +21,8 @@ export interface Notes {
   isCompletion?: boolean;
 }
 
-/** A small model may call tools for ever. */
-const MAX_TOOL_ROUNDS = 3;
+/** Given a tool's result and no prefill, a small model imitates the call instead of answering. */
+const AFTER_TOOL: Message = { role: "assistant", content: "The answer is", prefix: true };
 
 export function notesOf(message: Message | undefined): Notes {
   return (message?.metadata ?? {}) as Notes;
@@ -32,15 +32,12 @@ function withoutSystem(messages: readonly Message[]): readonly Message[] {
   return messages.filter(({ role }) => role !== "system");
 }
 
-/** The options for answering this question, after so many rounds of tool calls. */
-function optionsFor(question: Message | undefined, round: number): TurnOptions {
+/** The options of every reply to this question. */
+function optionsFor(question: Message | undefined): TurnOptions {
   const { mode, sources } = notesOf(question);
-  // Left to choose, a small model answers by itself, and wrongly.
-  const toolChoice = round === 0 ? "required" : round < MAX_TOOL_ROUNDS ? "auto" : "none";
   return {
     ...replyOptions(),
     ...(mode === "json" && { schema: schema() }),
-    ...(mode === "tools" && { tools: TOOLS, toolChoice, maxToolCalls: 1 }),
     ...(sources && { context: sources.passages.map(({ file, text }) => `From ${file}:\n${text}`) }),
   };
 }
@@ -107,24 +104,22 @@ export class Conversation extends EventTarget {
           : { mode };
       const question: Message = { role: "user", content, metadata };
       const systemCount = session.messages.length - withoutSystem(session.messages).length;
-      const place = replaceFrom === undefined ? {} : { replaceFrom: systemCount + replaceFrom };
-      let reply = await this.#stream(
-        session,
-        [question],
-        { ...optionsFor(question, 0), ...place, signal },
-        kept,
-      ).catch((error: unknown) =>
+      const options: TurnOptions = {
+        ...optionsFor(question),
+        // Left to choose, a small model does the sum by itself, and wrongly.
+        ...(metadata.mode === "tools" && { tools: TOOLS, toolChoice: "required", maxToolCalls: 1 }),
+        ...(replaceFrom !== undefined && { replaceFrom: systemCount + replaceFrom }),
+        signal,
+      };
+      const reply = await this.#stream(session, [question], options, kept).catch((error: unknown) =>
         hasCode(error, "template") && metadata.mode === "text"
           ? this.#complete(model, session, [...kept, question], signal)
           : Promise.reject(error),
       );
-      for (let round = 1; reply.toolCalls; round++) {
-        const results = reply.toolCalls.map(
-          (call): Message => ({ role: "tool", toolCallId: call.id, content: runTool(call) }),
-        );
-        reply = await this.#stream(session, results, { ...optionsFor(question, round), signal });
-      }
-      return reply;
+      const [call] = reply.toolCalls ?? [];
+      if (!call) return reply;
+      const result: Message = { role: "tool", toolCallId: call.id, content: runTool(call) };
+      return this.#stream(session, [result, AFTER_TOOL], { ...optionsFor(question), signal });
     });
   }
 
@@ -132,7 +127,7 @@ export class Conversation extends EventTarget {
   continue(model: Model): Promise<boolean> {
     const question = this.messages.findLast(({ role }) => role === "user");
     return this.#run(model, this.messages, (session, signal) =>
-      this.#stream(session, [], { ...optionsFor(question, MAX_TOOL_ROUNDS), continue: true, signal }),
+      this.#stream(session, [], { ...optionsFor(question), continue: true, signal }),
     );
   }
 
@@ -203,7 +198,7 @@ export class Conversation extends EventTarget {
     kept = withoutSystem(session.messages),
   ): Promise<Reply> {
     const history = [...kept, ...added];
-    const draft = this.#draft(history, options.continue ? history.pop() : undefined);
+    const draft = this.#draft(history, options.continue || added.at(-1)?.prefix ? history.pop() : undefined);
     const stream = session.stream(added, { ...options, onReasoning: (piece) => draft("reasoning", piece) });
     for await (const piece of stream) draft("content", piece);
     return stream.reply;

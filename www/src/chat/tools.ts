@@ -29,7 +29,8 @@ export const TOOLS: ToolDefinition[] = [
 
 /** Constrained decoding has already made the arguments match their schema. */
 export function runTool(call: ToolCall): string {
-  if (call.name === "clock") return new Date().toString();
+  if (call.name === "clock")
+    return new Date().toLocaleString("en", { dateStyle: "full", timeStyle: "short" });
   const { a, operation, b } = call.arguments as { a: number; operation: string; b: number };
   return `${OPERATIONS[operation]?.(a, b)}`;
 }
