@@ -267,8 +267,9 @@ test("a huge schema is refused by its limit, and a slow one holds up no other cl
 
   // Each of these takes hundreds of times as long to compile, and then be refused, as the tiny model takes to answer.
   const order = [];
+  const either = (name) => ({ anyOf: [{ required: [name] }, { required: [`${name}!`] }] });
   const slow = Array.from({ length: 8 }, () =>
-    ask({ type: "object", properties: named(1000) }).catch(({ code }) => order.push(code)),
+    ask({ type: "object", allOf: Object.keys(named(40)).map(either) }).catch(({ code }) => order.push(code)),
   );
   for (let turn = 0; turn < 3; turn++) await ask().then(() => order.push("quick"));
   await Promise.all(slow);

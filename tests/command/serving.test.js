@@ -29,8 +29,8 @@ test("--schema, --regex and --grammar constrain the answer", async () => {
   assert.match((await run(question, "--regex", "-\\d{3}")).text, /^-\d{3}$/);
   assert.match((await run(question, "--grammar", writeScratch('start: "yes" | "no"'))).text, /^(yes|no)$/);
   await assertFails(
-    ["run", modelPath("Q8_0"), "Hi", "--schema", writeScratch({ if: {} })],
-    /"if".*\[schema]/,
+    ["run", modelPath("Q8_0"), "Hi", "--schema", writeScratch({ $ref: "#/missing" })],
+    /"\$ref".*\[schema]/,
   );
   await assertFails(["run", modelPath("Q8_0"), "Hi", "--schema", writeScratch("{")], /is not JSON/);
 });

@@ -21,7 +21,6 @@ const FLAGS: &[(&str, &str)] = &[
     ("repeatPenalty", "--repeat-penalty"),
     ("toolChoice", "--tool-choice"),
     ("maxToolCalls", "--max-tool-calls"),
-    ("showSchema", "--show-schema"),
     ("tokenHealing", "--token-healing"),
 ];
 
