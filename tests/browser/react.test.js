@@ -11,6 +11,9 @@ import { root } from "../../scripts/lib/shell.js";
 import { tinyGguf } from "../gguf.js";
 import { openPage } from "./support.js";
 
+/** A turn waits for a model for as long as it takes, so a failed load would otherwise hang the test. */
+const BOUNDED = { timeout: 120_000 };
+
 const bundle = await build({
   stdin: {
     contents: `export * as React from "react"; export * as ReactDom from "react-dom/client"; export * as hooks from "./dist/react.js";`,
@@ -24,8 +27,8 @@ const bundle = await build({
 
 /** Runs on the server and in the page. Its options are new objects at each render, as in an app. */
 function Probe({ hooks, source, chat: options, onRender }) {
-  const loading = hooks.useModel(source, { threads: 1, adapters: {} });
-  const again = hooks.useModel(source, { adapters: {}, threads: 1 });
+  const loading = hooks.useModel(source, { threads: 1, adapters: {}, assetsUrl: "/dist/" });
+  const again = hooks.useModel(source, { assetsUrl: "/dist/", adapters: {}, threads: 1 });
   const letters = Object.fromEntries(Array.from({ length: 26 }, (_, letter) => [100 + letter, 50]));
   const chat = hooks.useChat(again.model, { temperature: 0, maxTokens: 4, logitBias: letters, ...options });
   const saved = hooks.useSessions();
@@ -97,117 +100,125 @@ async function hydrate(t, props) {
   return { page, html, site, openTab: async () => start(await open(await page.context().newPage())) };
 }
 
-test("a server's markup hydrates, and one model loads, is shared, and is freed after the last unmount", async (t) => {
-  const messages = [{ role: "assistant", content: "Welcome" }];
-  const { page, html, site } = await hydrate(t, { source: "/tiny.gguf", chat: { messages } });
-  assert.equal(html, "loading ready loading: Welcome");
-  const found = await page.evaluate(async () => {
-    // It is sent before the model has loaded.
-    const { text } = await now.chat.send("early");
-    await until(() => now.chat.status === "ready");
-    const { model } = now.loading;
-    const conversation = texts();
-    await render({ source: "/tiny.gguf?other", chat: {} });
-    await until(() => now.loading.status === "ready" && workers.ended > 0);
-    const carried = await now.chat.send("later");
-    const kept = texts();
-    render(null);
-    await until(() => workers.ended === 2);
-    return {
-      conversation: conversation.join() === `Welcome,early,${text}`,
-      carried: [kept.slice(0, 3).join() === conversation.join(), carried.usage.promptTokens > 60],
-      hasProgress: renders.some(({ loading }) => loading.progress?.loaded > 0),
-      started: workers.started,
-      old: await model.generate("Hi").catch(({ code }) => code),
-    };
-  });
-  assert.deepEqual(found, {
-    conversation: true,
-    carried: [true, true],
-    hasProgress: true,
-    started: 2,
-    old: "disposed",
-  });
+test(
+  "a server's markup hydrates, and one model loads, is shared, and is freed after the last unmount",
+  BOUNDED,
+  async (t) => {
+    const messages = [{ role: "assistant", content: "Welcome" }];
+    const { page, html, site } = await hydrate(t, { source: "/tiny.gguf", chat: { messages } });
+    assert.equal(html, "loading ready loading: Welcome");
+    const found = await page.evaluate(async () => {
+      // It is sent before the model has loaded.
+      const { text } = await now.chat.send("early");
+      await until(() => now.chat.status === "ready");
+      const { model } = now.loading;
+      const conversation = texts();
+      await render({ source: "/tiny.gguf?other", chat: {} });
+      await until(() => now.loading.status === "ready" && workers.ended > 0);
+      const carried = await now.chat.send("later");
+      const kept = texts();
+      render(null);
+      await until(() => workers.ended === 2);
+      return {
+        conversation: conversation.join() === `Welcome,early,${text}`,
+        carried: [kept.slice(0, 3).join() === conversation.join(), carried.usage.promptTokens > 60],
+        hasProgress: renders.some(({ loading }) => loading.progress?.loaded > 0),
+        started: workers.started,
+        old: await model.generate("Hi").catch(({ code }) => code),
+      };
+    });
+    assert.deepEqual(found, {
+      conversation: true,
+      carried: [true, true],
+      hasProgress: true,
+      started: 2,
+      old: "disposed",
+    });
 
-  site.isDown = true;
-  const code = await page.evaluate(async () => {
-    await render({ source: "/tiny.gguf?third" });
-    await until(() => now.loading.status === "error");
-    return now.loading.error.code;
-  });
-  assert.equal(code, "http");
-  site.isDown = false;
-  await page.evaluate(() => now.loading.reload() ?? until(() => now.loading.status === "ready"));
-});
+    site.isDown = true;
+    const code = await page.evaluate(async () => {
+      await render({ source: "/tiny.gguf?third" });
+      await until(() => now.loading.status === "error");
+      return now.loading.error.code;
+    });
+    assert.equal(code, "http");
+    site.isDown = false;
+    await page.evaluate(() => now.loading.reload() ?? until(() => now.loading.status === "ready"));
+  },
+);
 
-test("a chat sends, stops, continues, edits and retries, and another tab follows it with no model", async (t) => {
-  const { page, openTab } = await hydrate(t, { source: null, chat: { persist: "chat" } });
-  const other = await openTab();
-  t.after(() => other.close());
-  const act = (action) =>
-    page.evaluate(async (action) => {
-      await new Function(`return ${action}`)()(now.chat);
-      await until(() => !["submitted", "streaming"].includes(now.chat.status));
-      const { status, error, unsent } = now.chat;
-      return { texts: texts(), status, code: error?.code, unsent };
-    }, `${action}`);
+test(
+  "a chat sends, stops, continues, edits and retries, and another tab follows it with no model",
+  BOUNDED,
+  async (t) => {
+    const { page, openTab } = await hydrate(t, { source: null, chat: { persist: "chat" } });
+    const other = await openTab();
+    t.after(() => other.close());
+    const act = (action) =>
+      page.evaluate(async (action) => {
+        await new Function(`return ${action}`)()(now.chat);
+        await until(() => !["submitted", "streaming"].includes(now.chat.status));
+        const { status, error, unsent } = now.chat;
+        return { texts: texts(), status, code: error?.code, unsent };
+      }, `${action}`);
 
-  const unsent = await act((chat) => Promise.all([chat.send("no model"), chat.stop()]));
-  assert.deepEqual([unsent.texts, unsent.status, unsent.unsent], [[], "ready", "no model"]);
+    const unsent = await act((chat) => Promise.all([chat.send("no model"), chat.stop()]));
+    assert.deepEqual([unsent.texts, unsent.status, unsent.unsent], [[], "ready", "no model"]);
 
-  const sent = await act(async (chat) => {
-    const prepareTurn = ({ question }) => ({ context: "notes", reply: { metadata: question } });
-    await render({ source: "/tiny.gguf", chat: { persist: "chat", system: "Be brief.", prepareTurn } });
-    renders.length = 0;
-    await Promise.all([chat.send({ role: "user", content: "one", id: "q1" }), chat.send("two")]);
-  });
-  const [, first, , second] = sent.texts;
-  assert.deepEqual([sent.texts, first.length], [["one", first, "two", second], 4]);
-  const shown = await page.evaluate(() => renders.map(({ chat }) => [chat.status, chat.messages.length]));
-  const counts = shown.map(([, count]) => count);
-  // No message ever shows twice, or goes away.
-  assert.deepEqual([counts, Math.max(...counts)], [counts.toSorted(), 4]);
-  assert.ok(shown.some(([status]) => status === "streaming"));
+    const sent = await act(async (chat) => {
+      const prepareTurn = ({ question }) => ({ context: "notes", reply: { metadata: question } });
+      await render({ source: "/tiny.gguf", chat: { persist: "chat", system: "Be brief.", prepareTurn } });
+      renders.length = 0;
+      await Promise.all([chat.send({ role: "user", content: "one", id: "q1" }), chat.send("two")]);
+    });
+    const [, first, , second] = sent.texts;
+    assert.deepEqual([sent.texts, first.length], [["one", first, "two", second], 4]);
+    const shown = await page.evaluate(() => renders.map(({ chat }) => [chat.status, chat.messages.length]));
+    const counts = shown.map(([, count]) => count);
+    // No message ever shows twice, or goes away.
+    assert.deepEqual([counts, Math.max(...counts)], [counts.toSorted(), 4]);
+    assert.ok(shown.some(([status]) => status === "streaming"));
 
-  const stopped = await act(async (chat) => {
-    const turn = chat.send("three", { maxTokens: 3000 });
-    await until(() => now.chat.status === "streaming");
-    chat.stop();
-    await turn;
-  });
-  const partial = stopped.texts[5];
-  assert.ok(partial.length > 0 && partial.length < 3000 && stopped.status === "ready");
-  const continued = (await act((chat) => chat.continueReply())).texts;
-  assert.deepEqual([continued.length, continued[5].slice(0, -4)], [6, partial]);
+    const stopped = await act(async (chat) => {
+      const turn = chat.send("three", { maxTokens: 3000 });
+      await until(() => now.chat.status === "streaming");
+      chat.stop();
+      await turn;
+    });
+    const partial = stopped.texts[5];
+    assert.ok(partial.length > 0 && partial.length < 3000 && stopped.status === "ready");
+    const continued = (await act((chat) => chat.continueReply())).texts;
+    assert.deepEqual([continued.length, continued[5].slice(0, -4)], [6, partial]);
 
-  assert.deepEqual((await act((chat) => chat.regenerate(3))).texts, sent.texts);
-  const failed = await act((chat) => chat.edit("q1", "a".repeat(5000)));
-  assert.deepEqual([failed.texts, failed.status, failed.code], [sent.texts, "error", "context-overflow"]);
-  const refused = await act(async (chat) => {
-    await render({ source: "/tiny.gguf", chat: { persist: "chat", topP: 2 } });
-    await chat.edit("q1", "edited");
-  });
-  assert.deepEqual([refused.code, refused.unsent.content], ["invalid-argument", "edited"]);
-  const retried = await act(async (chat) => {
-    await render({ source: "/tiny.gguf", chat: { persist: "chat" } });
-    await chat.retry();
-  });
-  assert.deepEqual([retried.texts.length, retried.texts[0], retried.status], [2, "edited", "ready"]);
-  await act((chat) => chat.setMessages(([question]) => [question, { role: "assistant", content: "mine" }]));
+    assert.deepEqual((await act((chat) => chat.regenerate(3))).texts, sent.texts);
+    const failed = await act((chat) => chat.edit("q1", "a".repeat(5000)));
+    assert.deepEqual([failed.texts, failed.status, failed.code], [sent.texts, "error", "context-overflow"]);
+    const refused = await act(async (chat) => {
+      await render({ source: "/tiny.gguf", chat: { persist: "chat", topP: 2 } });
+      await chat.edit("q1", "edited");
+    });
+    assert.deepEqual([refused.code, refused.unsent.content], ["invalid-argument", "edited"]);
+    const retried = await act(async (chat) => {
+      await render({ source: "/tiny.gguf", chat: { persist: "chat" } });
+      await chat.retry();
+    });
+    assert.deepEqual([retried.texts.length, retried.texts[0], retried.status], [2, "edited", "ready"]);
+    await act((chat) => chat.setMessages(([question]) => [question, { role: "assistant", content: "mine" }]));
 
-  await other.evaluate(() => until(() => texts()[1] === "mine" && now.saved.list[0]?.messageCount === 3));
-  assert.deepEqual(await other.evaluate(() => [now.chat.messages[0], workers.started]), [
-    { role: "user", content: "edited", id: "q1" },
-    0,
-  ]);
+    await other.evaluate(() => until(() => texts()[1] === "mine" && now.saved.list[0]?.messageCount === 3));
+    assert.deepEqual(await other.evaluate(() => [now.chat.messages[0], workers.started]), [
+      { role: "user", content: "edited", id: "q1" },
+      0,
+    ]);
 
-  // Leaving a chat stops its reply, and saves it.
-  const left = await act(async (chat) => {
-    const turn = chat.send("leaving", { maxTokens: 3000 });
-    await until(() => now.chat.status === "streaming");
-    await render({ source: "/tiny.gguf", chat: { persist: "next" } });
-    await turn;
-  });
-  assert.deepEqual(left.texts, []);
-  await other.evaluate(() => until(() => texts()[2] === "leaving" && texts()[3]?.length < 3000));
-});
+    // Leaving a chat stops its reply, and saves it.
+    const left = await act(async (chat) => {
+      const turn = chat.send("leaving", { maxTokens: 3000 });
+      await until(() => now.chat.status === "streaming");
+      await render({ source: "/tiny.gguf", chat: { persist: "next" } });
+      await turn;
+    });
+    assert.deepEqual(left.texts, []);
+    await other.evaluate(() => until(() => texts()[2] === "leaving" && texts()[3]?.length < 3000));
+  },
+);
