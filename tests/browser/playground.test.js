@@ -197,7 +197,7 @@ test("nothing that a model writes becomes HTML, and tables and JSON are readable
   );
   // The page itself has loaded no model.
   await go("Written");
-  await see(".call", 'calculate({"a":6,"operation":"multiply","b":7}) → <b>42</b>');
+  await see(".call", 'calculate({ "a": 6, "operation": "multiply", "b": 7 }) → <b>42</b>');
   await page.setViewportSize({ width: 390, height: 700 });
   const found = await page.evaluate(() => {
     const all = (selector) => [...document.querySelectorAll(selector)];

@@ -136,7 +136,9 @@ export function resultView(
     node: create("div", styled("p", "call card code", icon("tool"), text), answerBar(actions)),
     update({ content, toolCallId }) {
       const call = findCall(toolCallId);
-      text.replaceChildren(`${call?.name}(${JSON.stringify(call?.arguments)}) → `, create("strong", content));
+      // The spaces let a narrow screen wrap it between values.
+      const values = JSON.stringify(call?.arguments ?? {}, null, 1).replace(/\n */g, " ");
+      text.replaceChildren(`${call?.name}(${values}) → `, create("strong", content));
     },
   };
 }
