@@ -88,7 +88,7 @@ impl Chat {
             "maxToolCalls": args.max_tool_calls,
             "thinking": args.thinking,
             "adapter": args.adapter.as_deref().map(display_name),
-            "overflow": args.overflow,
+            "overflow": args.overflow.as_deref().unwrap_or(if args.raw { "error" } else { "drop-oldest" }),
             "tokenHealing": args.token_healing,
         });
         // Checked before a download that may be long.
@@ -157,7 +157,7 @@ impl Chat {
                 .messages
                 .splice(..history.system_messages(), [json!({ "role": "system", "content": text })]);
         }
-        if self.args.overflow == "error" {
+        if self.options["overflow"] == "error" {
             history.dropped = 0;
         }
         let turn_start = history.messages.len();

@@ -92,9 +92,10 @@ pub struct Run {
     /// Continue the conversation in this file, and keep its KV cache in FILE.cache
     #[arg(long, value_name = "FILE", conflicts_with = "raw")]
     pub session: Option<PathBuf>,
-    /// What to do with a conversation or a raw prompt that does not fit the context
-    #[arg(long, value_parser = ["drop-oldest", "error"], default_value = "drop-oldest")]
-    pub overflow: String,
+    /// What to do with a conversation or a raw prompt that does not fit the context [default: drop-oldest,
+    /// or with --raw error]
+    #[arg(long, value_parser = ["drop-oldest", "error"])]
+    pub overflow: Option<String>,
     #[command(flatten)]
     pub load: LoadArgs,
 }
