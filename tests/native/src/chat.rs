@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// 2024-02-29 13:05:09 UTC.
-const NOW: f64 = 1_709_211_909_000.0;
+pub const NOW: f64 = 1_709_211_909_000.0;
 const BOS_EOS: [&str; 2] = ["<s>", "</s>"];
 
 fn plain(messages: &[Value]) -> Conversation<'_> {

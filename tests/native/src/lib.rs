@@ -15,6 +15,7 @@ mod hub;
 mod llama_cpp;
 mod loading;
 mod pool;
+mod prompts;
 mod requests;
 mod sampling;
 mod scheduling;
