@@ -144,7 +144,7 @@ test("a missing grammar compiler, a bad schema and a crash each fail one request
   );
   assert.match(await ask({ regex: "a" }), /^backend-unavailable: .*grammar\.wasm/);
   isMissing = false;
-  assert.match(await ask({ schema: { not: {} } }), /^schema: .*"not"/);
+  assert.match(await ask({ schema: { not: {} } }), /^schema: no value fits/);
   // Each rule refers to the next, until the stack overflows.
   const chain = Array.from({ length: 15_000 }, (_, index) => `T${index}: T${index + 1}`).join("\n");
   assert.match(await ask({ grammar: `start: T0\n${chain}\nT15000: "a"` }), /^schema: .*too complex/);

@@ -23,7 +23,12 @@ test("the runtime reads the fallback's OpenAI request as the options that it was
   };
 
   const baseline = await directly("Hi", SEEDED);
-  const parameters = { type: "object", properties: { city: { enum: ["Paris"] } }, required: ["city"] };
+  const parameters = {
+    type: "object",
+    properties: { city: { enum: ["Paris"] } },
+    required: ["city"],
+    additionalProperties: false,
+  };
   const tools = [{ name: "weather", parameters }];
   for (const change of [
     { maxTokens: 3 },

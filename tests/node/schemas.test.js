@@ -144,6 +144,29 @@ test("a server is sent only what the caller set, and its answer fits or the requ
   assert.deepEqual((await server.answer({ type: "object" }, { a: 1 })).json, { a: 1 });
 });
 
+test("a server is asked for no invented keys, and its calls are bounded", async (t) => {
+  const server = await hosted(t);
+  const sent = async (schema) => {
+    await server.answer(schema, {});
+    return server.bodies.at(-1).response_format.json_schema.schema;
+  };
+  assert.deepEqual(await sent({ properties: {} }), { properties: {}, additionalProperties: false });
+  const joined = {
+    $defs: { a: { properties: { a: {} } } },
+    allOf: [{ $ref: "#/$defs/a" }, { properties: {} }],
+  };
+  assert.deepEqual(await sent(joined), joined);
+
+  server.delta = { tool_calls: [0, 1, 2].map((index) => ({ index, function: { name: "eat" } })) };
+  for (const maxToolCalls of [1, 2]) {
+    const { toolCalls } = await server.model.generate("Hi", { tools: [{ name: "eat" }], maxToolCalls });
+    assert.equal(toolCalls.length, maxToolCalls);
+    assert.equal(server.bodies.at(-1).parallel_tool_calls, maxToolCalls === 1 ? false : undefined);
+  }
+  for (const input of [{ prompt: "a", suffix: "b" }, [{ role: "assistant", content: "a", prefix: true }]])
+    await assert.rejects(server.model.generate(input), /(suffix|prefix) cannot be sent to a server/);
+});
+
 test(
   "a server's answer is judged as the JSON Schema Test Suite says, or its schema is refused",
   needsData,
@@ -209,7 +232,7 @@ test("the Prompt API's RegExp means what it does in JavaScript", async (t) => {
     for (let round = 0; round < 5; round++) assert.match(await ask(expression), expression);
   for (const expression of [/a(?=b)/, /(a)\1/, /\ba/, /a^b/])
     await assert.rejects(ask(expression), { name: "NotSupportedError" });
-  await assert.rejects(ask({ uniqueItems: true }), { name: "NotSupportedError" });
+  await assert.rejects(ask({ $ref: "#/missing" }), { name: "NotSupportedError" });
   for (const wrong of ["a", new Map()]) await assert.rejects(ask(wrong), TypeError);
   assert.match(JSON.parse(await ask({ type: "string", pattern: "^\\d{3}\\w{3}$" })), /^\d{3}\w{3}$/);
 });
