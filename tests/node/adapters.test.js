@@ -63,6 +63,33 @@ test("a tool is called, and its result goes back to the model", async () => {
   assert.deepEqual(asked, [asked[0], asked[0]]);
 });
 
+test("a required call among two tools ends cleanly, and whole calls are executed", async () => {
+  let executed = 0;
+  const counting = tool({ inputSchema: place, execute: () => ++executed });
+  const calling = { ...ask, tools: { weather: counting, time: counting }, toolChoice: "required" };
+  const { finishReason, rawFinishReason, usage } = await generateText(calling);
+  assert.deepEqual([finishReason, rawFinishReason, executed], ["tool-calls", "tool_calls", 1]);
+
+  // With its end token banned, the model is in a second call when it runs out of tokens.
+  const cut = await generateText({
+    ...calling,
+    maxOutputTokens: usage.outputTokens + 3,
+    providerOptions: { minnow: { maxToolCalls: 2, logitBias: { 2: -100 } } },
+  });
+  assert.deepEqual([cut.finishReason, cut.rawFinishReason, executed], ["tool-calls", "length", 2]);
+});
+
+test("an assistant's message that comes last is continued", async () => {
+  const messages = [
+    { role: "user", content: "List the days of the week." },
+    { role: "assistant", content: "Monday, Tuesday," },
+  ];
+  assert.match(
+    (await generateText({ model, messages, temperature: 0, maxOutputTokens: 2 })).text,
+    /^ Wednesday/,
+  );
+});
+
 test("errors and aborts reach the caller, and embeddings work", async (t) => {
   await assert.rejects(generateText({ ...ask, model: minnow("gone.gguf") }), { code: "invalid-argument" });
   const image = [{ role: "user", content: [{ type: "image", image: new Uint8Array(4) }] }];
