@@ -49,7 +49,7 @@ impl<'a> Normalizer<'a> {
         ensure!(
             self.fuel > 0 && !self.validator.has_given_up(),
             Schema,
-            "the schema is too complex, or has a $ref that only leads back to itself"
+            "the schema is too complex to enforce"
         );
         Ok(())
     }

@@ -16,8 +16,11 @@ const INTEGER: &str = "-?(?:0|[1-9][0-9]*)";
 /// The grammar stays within the integers that a double holds exactly, if the range has any of them.
 const MAX_SAFE_INTEGER: f64 = 9_007_199_254_740_991.0;
 
+/// A bound nearer to zero is rounded into the range, since each of its decimals nests the regex one level.
+const MIN_MAGNITUDE: f64 = 1e-20;
+
 /// The automaton for multiples has a state for each remainder, so only validation enforces a longer step.
-const MAX_STEP_DIGITS: f64 = 1e7;
+const MAX_STEP_DIGITS: f64 = 1_048_576.0;
 const MAX_STEP_DECIMALS: i32 = 9;
 
 #[derive(Clone, Copy, Default)]
@@ -110,7 +113,15 @@ impl NumberRange {
         ];
         for (bound, outwards, inclusive, exclusive) in sides {
             let Some(Bound { limit, is_exclusive }) = bound else { continue };
-            let limit = outwards * (outwards * limit).min(MAX_SAFE_INTEGER);
+            let (reach, is_exclusive) = match outwards * limit {
+                reach if reach == 0.0 || reach.abs() >= MIN_MAGNITUDE => {
+                    (reach.min(MAX_SAFE_INTEGER), is_exclusive)
+                }
+                0.0.. => (0.0, false),
+                _ => (-MIN_MAGNITUDE, false),
+            };
+            // Adding zero turns -0 into 0.
+            let limit = outwards * reach + 0.0;
             schema[if is_exclusive { exclusive } else { inclusive }] = Value::from(limit);
         }
         self.step.into_iter().for_each(|step| schema["multipleOf"] = step.into());

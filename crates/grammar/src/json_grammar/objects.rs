@@ -20,13 +20,17 @@ use crate::{
 /// With up to so many `patternProperties`, a key may match several. With more, it matches at most one.
 const MAX_OVERLAPPING_PATTERNS: usize = 4;
 
-/// Counting properties takes a rule for each name and each count. Past this, only validation counts them.
+/// Counting properties takes about a rule for each name and each count. Past this, only validation counts them.
 const MAX_COUNTING_RULES: usize = 4096;
 
 /// A property that the schema names.
 struct Member {
     rule: RuleId,
     is_required: bool,
+}
+
+fn are_optional(members: &[Member]) -> bool {
+    members.iter().all(|member| !member.is_required)
 }
 
 impl<'a> Compiler<'a> {
@@ -137,26 +141,47 @@ impl<'a> Compiler<'a> {
             (counts, top) = (Counts::default(), 1);
         }
         let other = self.rule(others)?;
-        // Built backwards: for each count of properties so far, the rule for those that remain.
-        let mut rest = Vec::new();
-        for written in 0..=top {
-            let tail = self.list_tail(other, counts.after(written), written)?;
-            rest.push(self.rule(tail)?);
+        let mut alternatives = Vec::new();
+        if are_optional(members) {
+            alternatives = self.list_tail(other, counts, 0)?;
         }
-        for (index, member) in members.iter().enumerate().rev() {
-            let mut before = Vec::new();
-            for written in 0..=top.min(index) {
-                let mut alternatives =
-                    Vec::from_iter((!member.is_required).then(|| vec![Symbol::Rule(rest[written])]));
-                if counts.max.is_none_or(|max| written < max) {
-                    let comma = (written > 0).then(|| self.comma.clone());
-                    let symbols = [member.rule, rest[top.min(written + 1)]].map(Symbol::Rule);
-                    alternatives.push(comma.into_iter().chain(symbols).collect());
-                }
-                before.push(self.rule(alternatives)?);
+        for (list, written) in self.named_lists(members, top, counts.max.is_none())?.into_iter().zip(1..) {
+            if counts.max.is_none_or(|max| written <= max) {
+                let tail = self.list_tail(other, counts.after(written), written)?;
+                alternatives.push([list, self.rule(tail)?].map(Symbol::Rule).into());
             }
-            rest = before;
         }
-        Ok(rest[0])
+        self.rule(alternatives)
+    }
+
+    /// For each count from 1 to `top`, the rule for so many of `members`, with every required one among them.
+    /// With `saturates`, the last is for any more too.
+    ///
+    /// Halving keeps the rules shallow. llguidance recurses through them, and a chain would overflow wasm's stack.
+    fn named_lists(&mut self, members: &[Member], top: usize, saturates: bool) -> Result<Vec<RuleId>> {
+        if members.len() <= 1 {
+            return Ok(members.iter().map(|member| member.rule).collect());
+        }
+        let (left, right) = members.split_at(members.len() / 2);
+        let (firsts, seconds) =
+            (self.named_lists(left, top, saturates)?, self.named_lists(right, top, saturates)?);
+        let mut by_count = vec![Vec::new(); members.len().min(top)];
+        for (lists, other_half) in [(&firsts, right), (&seconds, left)] {
+            for (alternatives, &list) in by_count.iter_mut().zip(lists).filter(|_| are_optional(other_half)) {
+                alternatives.push(vec![Symbol::Rule(list)]);
+            }
+        }
+        for (&first, first_count) in firsts.iter().zip(1..) {
+            for (&second, count) in
+                seconds.iter().zip(first_count + 1..).filter(|&(_, count)| saturates || count <= top)
+            {
+                by_count[top.min(count) - 1].push(vec![
+                    Symbol::Rule(first),
+                    self.comma.clone(),
+                    Symbol::Rule(second),
+                ]);
+            }
+        }
+        by_count.into_iter().map(|alternatives| self.rule(alternatives)).collect()
     }
 }

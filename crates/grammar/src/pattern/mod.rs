@@ -52,9 +52,9 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// The error says what is wrong with `source`.
-    pub fn new(source: &str) -> Result<Self, &'static str> {
-        Ok(Self { source: source.into(), regex: parser::parse(source)? })
+    /// Each range of characters in the pattern takes a unit of `fuel`. The error says what is wrong with `source`.
+    pub fn new(source: &str, fuel: &mut usize) -> Result<Self, &'static str> {
+        Ok(Self { source: source.into(), regex: parser::parse(source, fuel)? })
     }
 
     /// Whether the pattern matches anywhere in `text`. `None` if that takes more steps than `fuel` has left.

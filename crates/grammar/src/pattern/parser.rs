@@ -12,6 +12,9 @@ type Result<T> = std::result::Result<T, &'static str>;
 /// The grammar nests up to four levels for each group, and its parser allows 250.
 const MAX_DEPTH: usize = 50;
 
+/// Case folding visits each character of a class.
+const CHARACTERS_FOLDED_PER_UNIT: usize = 1024;
+
 const DIGITS: &[(char, char)] = &[('0', '9')];
 const WORD: &[(char, char)] = &[('0', '9'), ('A', 'Z'), ('_', '_'), ('a', 'z')];
 const LINE_ENDS: &[(char, char)] = &[('\n', '\n'), ('\r', '\r'), ('\u{2028}', '\u{2029}')];
@@ -83,10 +86,11 @@ struct Parser<'a> {
     rest: &'a str,
     flags: Flags,
     depth: usize,
+    fuel: &'a mut usize,
 }
 
-pub fn parse(source: &str) -> Result<Regex> {
-    let mut parser = Parser { rest: source, flags: Flags::default(), depth: 0 };
+pub fn parse(source: &str, fuel: &mut usize) -> Result<Regex> {
+    let mut parser = Parser { rest: source, flags: Flags::default(), depth: 0, fuel };
     let regex = parser.alternation()?;
     if parser.rest.is_empty() { Ok(regex) } else { Err("an unopened group") }
 }
@@ -147,11 +151,16 @@ impl<'a> Parser<'a> {
         Some(counts)
     }
 
-    fn folded(&self, mut class: ClassUnicode) -> ClassUnicode {
+    /// A member's characters, in either case if the flags say so.
+    fn characters(&mut self, member: Member) -> Result<ClassUnicode> {
+        let mut class = member.into_class();
+        let mut cost = class.ranges().len();
         if self.flags.ignores_case {
+            cost += class.iter().map(ClassUnicodeRange::len).sum::<usize>() / CHARACTERS_FOLDED_PER_UNIT;
             class.case_fold_simple();
         }
-        class
+        *self.fuel = self.fuel.checked_sub(cost).ok_or("too many characters and classes")?;
+        Ok(class)
     }
 
     fn atom(&mut self) -> Result<Regex> {
@@ -172,7 +181,7 @@ impl<'a> Parser<'a> {
             '\\' => self.escape()?,
             ch => Member::CodePoint(ch.into()),
         };
-        Ok(Regex::Class(self.folded(member.into_class())))
+        self.characters(member).map(Regex::Class)
     }
 
     fn group(&mut self) -> Result<Regex> {
@@ -220,27 +229,24 @@ impl<'a> Parser<'a> {
 
     fn class(&mut self) -> Result<ClassUnicode> {
         let is_negated = self.eat("^");
-        let mut class = ClassUnicode::empty();
+        let mut ranges = Vec::new();
         while !self.eat("]") {
             let first = self.class_member()?;
-            if self.rest.starts_with("-]") || !self.eat("-") {
-                class.union(&first.into_class());
-                continue;
-            }
-            match (first, self.class_member()?) {
-                (Member::CodePoint(first), Member::CodePoint(last)) if first > last => {
-                    return Err("a range that is out of order");
-                }
-                (Member::CodePoint(first), Member::CodePoint(last)) => class.union(&code_points(first, last)),
+            let is_range = !self.rest.starts_with("-]") && self.eat("-");
+            let members = match (first, is_range.then(|| self.class_member()).transpose()?) {
+                (only, None) => vec![only],
+                (Member::CodePoint(first), Some(Member::CodePoint(last))) => match first <= last {
+                    true => vec![Member::Class(code_points(first, last))],
+                    false => return Err("a range that is out of order"),
+                },
                 // As in `[\w-.]`, where the hyphen is itself.
-                (first, last) => {
-                    for member in [first, Member::CodePoint('-'.into()), last] {
-                        class.union(&member.into_class());
-                    }
-                }
+                (first, Some(last)) => vec![first, Member::CodePoint('-'.into()), last],
+            };
+            for member in members {
+                ranges.extend_from_slice(self.characters(member)?.ranges());
             }
         }
-        Ok(negated_if(is_negated, self.folded(class)))
+        Ok(negated_if(is_negated, ClassUnicode::new(ranges)))
     }
 
     fn class_member(&mut self) -> Result<Member> {

@@ -18,6 +18,9 @@ use crate::pattern::Pattern;
 const MAX_PROPERTIES: usize = 1000;
 const MAX_PATTERN_PROPERTIES: usize = 64;
 
+/// The most ranges of characters in all of a schema's patterns. `\p{L}` alone has about 700.
+const PATTERN_FUEL: usize = 100_000;
+
 const TYPES: [(&str, Types); 7] = [
     ("null", types::NULL),
     ("boolean", types::TRUE | types::FALSE),
@@ -34,6 +37,9 @@ const SIZES: [(&str, &str, Types); 3] = [
     ("minProperties", "maxProperties", types::OBJECT),
 ];
 
+/// A variant of [`Keyword`], as the function that makes it.
+type Variant<T> = fn(T) -> Keyword;
+
 struct Parser<'a> {
     schema: Schema,
     references: References<'a>,
@@ -41,6 +47,7 @@ struct Parser<'a> {
     found: HashMap<*const Value, NodeId>,
     unread: Vec<(NodeId, &'a Value)>,
     patterns: HashMap<String, Arc<Pattern>>,
+    pattern_fuel: usize,
     /// The node that is being read, and its subschema.
     node: NodeId,
     json: &'a Value,
@@ -56,6 +63,7 @@ impl Schema {
             found: HashMap::new(),
             unread: Vec::new(),
             patterns: HashMap::new(),
+            pattern_fuel: PATTERN_FUEL,
             node: NEVER,
             json: document,
         };
@@ -154,9 +162,9 @@ impl<'a> Parser<'a> {
 
     fn pattern(&mut self, keyword: &str, source: &str) -> Result<Arc<Pattern>> {
         if !self.patterns.contains_key(source) {
-            let refusal =
-                |cause| self.error(keyword, &format!("cannot be enforced, as /{source}/ has {cause}"));
-            let pattern = Pattern::new(source).map_err(refusal)?;
+            let pattern = Pattern::new(source, &mut self.pattern_fuel).map_err(|cause| {
+                self.error(keyword, &format!("cannot be enforced, as a pattern has {cause}"))
+            })?;
             self.patterns.insert(source.into(), Arc::new(pattern));
         }
         Ok(Arc::clone(&self.patterns[source]))
@@ -214,7 +222,7 @@ impl<'a> Parser<'a> {
     }
 
     fn read_numbers(&mut self) -> Result<()> {
-        let sides: [(_, _, fn(Bound) -> Keyword); 2] = [
+        let sides: [(_, _, Variant<Bound>); 2] = [
             ("minimum", "exclusiveMinimum", Keyword::Minimum),
             ("maximum", "exclusiveMaximum", Keyword::Maximum),
         ];
@@ -335,7 +343,7 @@ impl<'a> Parser<'a> {
             let node = self.find(target, None, reference.trim_start_matches('#').into());
             self.add(keyword, Keyword::AllOf(vec![node]));
         }
-        let lists: [(_, fn(Vec<NodeId>) -> Keyword); 3] =
+        let lists: [(_, Variant<Vec<NodeId>>); 3] =
             [("allOf", Keyword::AllOf), ("anyOf", Keyword::AnyOf), ("oneOf", Keyword::OneOf)];
         for (name, keyword) in lists {
             if let Some(nodes) = self.subschema_list(name)? {
