@@ -2,71 +2,123 @@
 
 use std::{fs, io::Write};
 
-use minnow_engine::{ErrorCode::*, generation::FinishReason};
+use minnow_engine::{
+    ErrorCode::*,
+    generation::{Constraint, FinishReason},
+};
+use minnow_native::grammars::LocalCompiler;
 use serde_json::{Value, json};
 
 use super::{run_script, scripted_model};
 use crate::support::{assert_refused, data};
 
-fn keywords<'a>(schema: &'a Value, found: &mut Vec<&'a str>) {
-    for (key, value) in schema.as_object().into_iter().flatten() {
-        found.push(key);
-        keywords(value, found);
-    }
-    schema.as_array().into_iter().flatten().for_each(|item| keywords(item, found));
+/// Each group of the JSON Schema Test Suite, with the name of its file.
+fn test_suite() -> Vec<(String, Value)> {
+    let groups = |file: std::io::Result<fs::DirEntry>| {
+        let file = file.unwrap();
+        let groups: Vec<Value> = serde_json::from_slice(&fs::read(file.path()).unwrap()).unwrap();
+        groups.into_iter().map(move |group| (file.file_name().into_string().unwrap(), group))
+    };
+    fs::read_dir(data("json-schema")).unwrap().flat_map(groups).collect()
 }
 
 #[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
-fn each_schema_of_the_test_suite_is_refused_by_keyword_or_accepts_no_invalid_instance() {
-    let folder = data("json-schema");
+fn the_test_suites_instances_are_judged_as_it_says_and_no_invalid_one_is_generated() {
     let mut model = scripted_model(None);
+    let compiler = LocalCompiler::default();
     let mut failures = Vec::new();
-    let [mut enforced, mut refused, mut impossible, mut invalid, mut valid, mut accepted] = [0; 6];
-    for file in fs::read_dir(folder).unwrap() {
-        let groups: Vec<Value> = serde_json::from_slice(&fs::read(file.unwrap().path()).unwrap()).unwrap();
-        for group in groups {
-            let options = json!({ "schema": group["schema"] });
-            let tests = group["tests"].as_array().unwrap();
-            if let Err(error) = run_script(&mut model, "", &options) {
-                let mut used_keywords = Vec::new();
-                keywords(&group["schema"], &mut used_keywords);
-                let words: Vec<_> =
-                    error.message.split(|letter: char| !letter.is_alphanumeric() && letter != '$').collect();
+    let [mut enforced, mut refused, mut impossible, mut invalid, mut valid, mut writable] = [0; 6];
+    for (file, group) in test_suite() {
+        let (schema, tests) = (&group["schema"], group["tests"].as_array().unwrap());
+        let grammar = json!({ "frame": "start: \"a\"\n", "schemas": [{ "schema": schema }] }).to_string();
+        let mut grammar = match compiler.compile_grammar(&grammar, &|| model.grammar_vocabulary()) {
+            Ok(grammar) => grammar,
+            Err(error) => {
                 let is_impossible = error.message.contains("no value fits")
                     && tests.iter().all(|test| test["valid"] == false);
-                if error.code != Schema
-                    || !(is_impossible
-                        || used_keywords.iter().any(|keyword| keyword.len() > 1 && words.contains(keyword)))
-                {
-                    failures.push(format!("{}: {error}", group["schema"]));
+                let names_reference =
+                    ["\"$ref\"", "\"$dynamicRef\""].iter().any(|it| error.message.contains(it));
+                if error.code != Schema || !(is_impossible || names_reference) {
+                    failures.push(format!("{schema}: {error}"));
                 }
                 *if is_impossible { &mut impossible } else { &mut refused } += 1;
                 continue;
             }
-            enforced += 1;
-            for test in tests {
-                let reply = run_script(&mut model, &test["data"].to_string(), &options);
-                let json = reply.unwrap_or_else(|error| panic!("{options}: {error}")).map(|reply| reply.json);
-                assert!(json.iter().all(|json| json.as_ref() == Some(&test["data"])));
-                match (test["valid"] == true, json.is_some()) {
-                    (false, true) => failures.push(format!("{} accepts {}", group["schema"], test["data"])),
-                    (false, false) => invalid += 1,
-                    (true, is_accepted) => {
-                        valid += 1;
-                        accepted += usize::from(is_accepted);
-                    }
-                }
+        };
+        enforced += 1;
+        // The suite takes `format` as an annotation, and the other file needs a remote meta-schema.
+        let is_stricter = ["format.json", "vocabulary.json"].contains(&&file[..]);
+        for test in tests {
+            let (text, is_valid) = (test["data"].to_string(), test["valid"] == true);
+            if grammar.validate_json(0, &text).is_ok() != is_valid && !(is_stricter && is_valid) {
+                failures.push(format!("{schema} misjudges {text}"));
             }
+            let json = match run_script(&mut model, &text, &json!({ "schema": schema })) {
+                Err(error) if error.message.contains("does not fit its schema") => None,
+                reply => reply.unwrap_or_else(|error| panic!("{schema}: {error}")).map(|reply| reply.json),
+            };
+            assert!(json.iter().all(|json| json.as_ref() == Some(&test["data"])));
+            failures.extend((json.is_some() && !is_valid).then(|| format!("{schema} accepts {text}")));
+            *if is_valid { &mut valid } else { &mut invalid } += 1;
+            writable += usize::from(json.is_some());
         }
     }
     let summary = format!(
-        "{enforced} schemas enforced, {refused} refused by name, {impossible} refused as impossible; {invalid} invalid \
-         instances rejected, and {accepted} of {valid} valid ones accepted"
+        "{enforced} schemas enforced, {refused} refused for a reference, {impossible} refused as impossible; {invalid} \
+         invalid instances rejected, and {writable} of {valid} valid ones can be generated"
     );
     writeln!(std::io::stderr(), "{summary}").unwrap();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert!(enforced > 150 && 10 * accepted > 8 * valid, "{summary}");
+    assert!(enforced > 320 && 10 * writable > 8 * valid, "{summary}");
+}
+
+#[test]
+fn a_key_or_a_member_of_a_set_cannot_be_repeated() {
+    let mut model = scripted_model(None);
+    let set = |items: Value| json!({ "type": "array", "items": items, "uniqueItems": true });
+    let nested = json!({ "properties": { "list": { "type": "array" }, "set": set(json!({})) } });
+    let cases = [
+        (set(json!({ "type": "string" })), r#"["a", "a\"", "ab"]"#, r#"["a", "b", "a"]"#),
+        (set(json!({ "type": "integer" })), "[1,12,2]", "[1,12,1]"),
+        (set(json!({ "enum": ["ab", "ac"] })), r#"["ac","ab"]"#, r#"["ac","ab","ac"]"#),
+        (set(json!({})), r#"[[1],[1,1],{"a":1}]"#, "[[1],[1]]"),
+        (json!({ "type": "object" }), r#"{"a":"a","b":{"a":1}}"#, r#"{"a":1,"b":2,"a":3}"#),
+        (nested, r#"{"list":[1,1],"set":[1]}"#, r#"{"list":[1],"set":[1,1]}"#),
+    ];
+    for (schema, allowed, banned) in cases {
+        let options = json!({ "schema": schema });
+        assert!(run_script(&mut model, allowed, &options).unwrap().is_some(), "{allowed}");
+        // The mask turns the reply aside. It does not get as far as failing validation.
+        assert!(run_script(&mut model, banned, &options).unwrap().is_none(), "{banned}");
+    }
+}
+
+#[test]
+fn patterns_match_as_another_engine_says() {
+    let model = scripted_model(None);
+    let compiler = LocalCompiler::default();
+    let patterns = [
+        r"^(a|ab)*c?$",
+        r"(?i)a[^b]{2,3}$",
+        r"^(?=.*c)(?!ab).+",
+        r"(?<!a)b\b",
+        r"^((?!bc).)*$",
+        r"(^| )[[:upper:]\d]+?( |$)",
+        r"^(a*)*b{2}|\p{Lu}\x{31}",
+    ];
+    let mut random = minnow_engine::random::Random::new(1);
+    for pattern in patterns {
+        let grammar = json!({ "frame": "start: \"a\"\n", "schemas": [{ "schema": { "pattern": pattern } }] });
+        let mut grammar =
+            compiler.compile_grammar(&grammar.to_string(), &|| model.grammar_vocabulary()).unwrap();
+        let other = fancy_regex::Regex::new(pattern).unwrap();
+        for length in (0..6).cycle().take(600) {
+            let text: String = (0..length).map(|_| ['a', 'b', 'c', 'A', '1', ' '][random.below(6)]).collect();
+            let is_valid = grammar.validate_json(0, &json!(text).to_string()).is_ok();
+            assert_eq!(is_valid, other.is_match(&text).unwrap(), "{pattern} on {text:?}");
+        }
+    }
 }
 
 #[test]
@@ -130,13 +182,21 @@ fn the_longest_chains_of_references_do_not_overflow_the_stack() {
 fn what_cannot_be_enforced_is_refused() {
     let mut model = scripted_model(None);
     let cases = [
+        (json!({ "schema": { "items": { "pattern": r"(a)\1" } } }), Schema, "at /items cannot be enforced"),
+        (json!({ "schema": { "pattern": r"\p{L}".repeat(1000) } }), Schema, "too many characters"),
+        (json!({ "schema": { "$ref": "https://example.org/a" } }), Schema, "not in this schema"),
+        (json!({ "schema": { "$ref": "#" } }), Schema, "leads back to itself"),
         (
-            json!({ "schema": { "uniqueItems": true, "x-guidance": { "lenient": true } } }),
+            json!({ "schema": { "properties": { "a/b": { "type": "word" } } } }),
             Schema,
-            "uniqueItems",
+            "at /properties/a~1b must",
         ),
-        (json!({ "schema": { "properties": { "enum": { "minProperties": 2 } } } }), Schema, "minProperties"),
-        (json!({ "schema": { "type": "string", "format": "colour" } }), Schema, "colour"),
+        (
+            json!({ "schema": { "type": "array", "minItems": 1, "items": { "not": {} } } }),
+            Schema,
+            "no value fits the schema at /items",
+        ),
+        (json!({ "schema": {}, "showSchema": "no" }), InvalidArgument, "showSchema"),
         (json!({ "regex": "(a" }), Schema, "unclosed group"),
         (json!({ "grammar": "start: missing" }), Schema, "missing"),
         (json!({ "regex": "a", "logitBias": { "100": "-Infinity" } }), Schema, "no token that fits"),

@@ -38,6 +38,7 @@ fn tools() -> Value {
         "days": { "type": "integer", "minimum": 1, "maximum": 9 },
         "exact": { "type": "boolean" },
         "more": { "type": "object", "properties": { "step": { "$ref": "#/$defs/step" } } },
+        "set": { "type": "array", "items": { "type": "integer" }, "uniqueItems": true },
         "tags": { "type": "array", "items": { "type": "string" } },
         "unit": { "type": "string", "enum": ["c", "celsius"] },
     });
@@ -80,7 +81,7 @@ fn rendered_calls(model: &Model, (_, start, end): (&str, &str, &str), calls: &[(
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn calls_in_each_familys_format_are_held_to_their_schemas_and_read_back() {
     let full = json!({
-        "city": "A \"b\" <c>\né, {d}\\)", "days": 3, "exact": true, "more": { "step": -1.5 }, "tags": ["x]", ""], "unit": "celsius",
+        "city": "A \"b\" <c>\né, {d}\\)", "days": 3, "exact": true, "more": { "step": -1.5 }, "set": [1, 12], "tags": ["x]", ""], "unit": "celsius",
     });
     let good = [
         vec![("get_weather", full)],
@@ -93,12 +94,16 @@ fn calls_in_each_familys_format_are_held_to_their_schemas_and_read_back() {
         ("get_weather", json!({ "days": 1, "unit": "k" })),
         ("get_weather", json!({ "days": 1, "tags": [1] })),
         ("get_weather", json!({ "days": 1, "more": { "step": "a" } })),
+        ("get_weather", json!({ "days": 1, "set": [12, 12] })),
         ("get_weather", json!({ "days": 1, "zone": 1 })),
         ("set", json!({})),
     ];
     for family @ (name, ..) in FAMILIES {
         let mut model = published(name);
-        let options = |choice: Value| json!({ "tools": tools(), "toolChoice": choice, "thinking": false });
+        let options = |choice: Value| {
+            let most = choice.is_string().then_some(2);
+            json!({ "tools": tools(), "toolChoice": choice, "maxToolCalls": most, "thinking": false })
+        };
         let is_single = name.contains("meta-llama");
         for calls in good.iter().filter(|calls| calls.len() == 1 || !is_single) {
             let script = rendered_calls(&model, family, calls);
@@ -186,18 +191,44 @@ fn markup_may_be_control_tokens_and_arguments_never_are() {
 }
 
 #[test]
+fn a_model_that_never_stops_calling_is_ended_after_the_most_calls() {
+    let script = ["<tool_call>\n{\"name\": \"get\", \"arguments\": {}}\n</tool_call>"; 20].join("\n");
+    for (template, most, expected) in
+        [("<tool_call>", None, 16), ("<tool_call>", Some(2), 2), ("Hi", None, 1), ("Hi", Some(3), 3)]
+    {
+        let options =
+            json!({ "tools": tools(), "toolChoice": "required", "maxToolCalls": most, "maxTokens": 2000 });
+        let reply = run_script(&mut scripted_model(Some(template)), &script, &options).unwrap().unwrap();
+        assert_eq!((reply.finish_name(), reply.tool_calls.len()), ("tool_calls", expected));
+    }
+}
+
+#[test]
+fn arguments_in_tags_follow_references_and_are_validated_as_a_whole() {
+    let mut model = scripted_model(Some("<function="));
+    let properties = json!({ "a": { "type": "string" }, "b": { "$ref": "#/$defs/node" } });
+    let node = json!({ "type": "object", "properties": properties, "dependentRequired": { "b": ["a"] } });
+    let options = json!({ "tools": [{ "name": "f", "parameters": { "$ref": "#/$defs/node", "$defs": { "node": node } } }] });
+    let call = |a: &str| {
+        format!("<tool_call>\n<function=f>\n{a}<parameter=b>\n{{}}\n</parameter>\n</function>\n</tool_call>")
+    };
+    let reply = run_script(&mut model, &call("<parameter=a>\nx\n</parameter>\n"), &options).unwrap().unwrap();
+    assert_eq!(reply.tool_calls[0].arguments, json!({ "a": "x", "b": {} }));
+    assert_refused(run_script(&mut model, &call(""), &options), Schema, "the call of f does not fit");
+}
+
+#[test]
 fn bad_tools_are_refused() {
     let with = |parameters: Value| json!({ "tools": [{ "name": "f", "parameters": parameters }] });
     let cases = [
-        ("<tool_call>", with(json!({ "properties": { "a": { "not": {} } } })), Schema, "not"),
         (
-            "<function=",
-            with(json!({ "properties": { "a": { "type": "array", "uniqueItems": true } } })),
+            "<tool_call>",
+            with(json!({ "properties": { "a": false }, "required": ["a"] })),
             Schema,
-            "uniqueItems",
+            "the tool f: no value fits the schema at /properties/a",
         ),
-        ("<function=", with(json!({ "anyOf": [{}] })), Schema, "anyOf"),
-        ("<function=", with(json!({ "properties": { "a": { "$ref": "#" } } })), Schema, "$ref"),
+        ("<function=", with(json!({ "anyOf": [{}] })), Schema, "the tool f: this model's format"),
+        ("", json!({ "tools": tools(), "maxToolCalls": 0 }), InvalidArgument, "maxToolCalls"),
         ("", with(json!({ "type": "string" })), InvalidArgument, "tools[0]: parameters"),
         ("", json!({ "tools": [{ "name": "a\"b" }] }), InvalidArgument, "name"),
         ("", json!({ "tools": [{ "name": "f" }, { "name": "f" }] }), InvalidArgument, "two tools"),
