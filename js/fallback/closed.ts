@@ -33,7 +33,7 @@ function close(schema: unknown): unknown {
     isFields(properties) &&
     [required ?? []].flat().every((name) => Object.hasOwn(properties, `${name}`)) &&
     !("minProperties" in schema || "propertyNames" in schema);
-  return listsAll ? { additionalProperties: false, ...closed } : closed;
+  return listsAll ? { ...closed, additionalProperties: closed.additionalProperties ?? false } : closed;
 }
 
 /**
