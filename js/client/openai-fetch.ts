@@ -9,7 +9,7 @@ import { createEmbeddings } from "./openai-embeddings.js";
 import { sendRequest } from "./requests.js";
 
 /** Only a URL's path matters, so a relative one works also where there is no page. */
-const BASE_URL = "http://localhost";
+const BASE_URL = "file:///";
 
 function respond(body: BodyInit, contentType: string, status = 200): Response {
   return new Response(body, {

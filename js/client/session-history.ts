@@ -65,10 +65,10 @@ export class SessionHistory {
     this.#take({ ...next, system: this.#system ?? next.system, tools: this.#tools ?? next.tools });
   }
 
-  /** The history with other messages. If they have no system message, the session's own stays. */
+  /** The history with other messages. If they have no system message, the present one stays. */
   edited(messages: readonly Message[]): History {
     const next = withMessages(this.current, messages);
-    return next.system.length > 0 ? next : { ...next, system: this.#system ?? [] };
+    return next.system.length > 0 ? next : { ...next, system: this.current.system };
   }
 
   /** Takes a change that this session has made. */

@@ -174,7 +174,10 @@ export function openSession(
       const message = `${error.message}; the reply is in its messages, and the next turn tries again`;
       throw new MinnowError(error.code, message);
     });
-    await saveKvCache();
+    // The turn is saved by now, even if the model is disposed before its KV cache is.
+    await saveKvCache().catch((error: unknown) => {
+      if (!(error instanceof MinnowError && error.code === "disposed")) throw error;
+    });
   }
 
   async function runTurn(
@@ -247,8 +250,12 @@ export function openSession(
     // A list is copied now, since the caller may change it while this waits.
     const given = typeof messages === "function" ? messages : copyMessages(messages);
     await change([disposal.signal], async () => {
-      const list = typeof given === "function" ? copyMessages(given(history.messages)) : given;
-      const next = await counted(history.edited(list));
+      const list = typeof given === "function" ? given(history.messages) : given;
+      if (list === history.messages) return;
+      // A function is given the system message, so leaving that out is a choice.
+      const next = await counted(
+        list === given ? history.edited(list) : withMessages(history.current, copyMessages(list)),
+      );
       await history.save(next);
       history.set(next);
       // The next prompt will start at a turn that is not yet known.

@@ -92,6 +92,8 @@ export class ChatStore extends Store<ChatState> {
   /** The session's messages, or with no session the last that are known. `undefined` until they are read. */
   #history: readonly Message[] | undefined;
   #queued: QueuedTurn[] = [];
+  /** Ends the waits of edits for a model. */
+  #edits = new AbortController();
   /** While a turn runs, the history is updated together with it, so that its messages never show twice. */
   #isInTurn = false;
   #outcome: Partial<Pick<ChatState, "error" | "unsent" | "reply">> = {};
@@ -197,12 +199,12 @@ export class ChatStore extends Store<ChatState> {
   }
 
   /** Waits for a model. If there is one, an abort is left to the session, which may keep the turn. */
-  async #session(signal?: AbortSignal): Promise<Session> {
+  async #session(signal: AbortSignal): Promise<Session> {
     while (!this.#model) {
       const arrival = new Promise<void>((resolve) => {
         this.#onModel = resolve;
       });
-      await Promise.race([arrival, ...(signal ? [whenAborted(signal)] : [])]);
+      await Promise.race([arrival, whenAborted(signal)]);
     }
     return this.#connect(this.#model);
   }
@@ -296,6 +298,8 @@ export class ChatStore extends Store<ChatState> {
 
   stop(): void {
     for (const { controller } of this.#queued) controller.abort();
+    this.#edits.abort();
+    this.#edits = new AbortController();
   }
 
   async setMessages(given: Parameters<Session["setMessages"]>[0]): Promise<void> {
@@ -306,13 +310,14 @@ export class ChatStore extends Store<ChatState> {
     };
     // A function waits for the turns in progress, since it is given their messages.
     if (typeof given !== "function") this.stop();
+    const { signal } = this.#edits;
     try {
-      await this.#queue.run([], async () => (await this.#session()).setMessages(keepSystem));
+      await this.#queue.run([], async () => (await this.#session(signal)).setMessages(keepSystem));
       this.#outcome = {};
       this.#failed = undefined;
       this.#update();
     } catch (thrown) {
-      this.#fail(thrown);
+      if (thrown !== signal.reason) this.#fail(thrown);
     }
   }
 }

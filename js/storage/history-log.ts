@@ -92,7 +92,9 @@ export class HistoryLog {
       const file = await openSessionFile(this.folder, name);
       const saved = parseFrozen<Saved>((file && (await ifPresent(file.text()))) ?? "");
       if (saved?.version !== 1 || !Array.isArray(saved.messages)) continue;
-      this.history = { ...splitMessages(saved.messages), tools: saved.tools, tokenCount: saved.tokenCount };
+      // A new object would say that another session has changed the history.
+      if (!this.history || saved.savedAt !== this.savedAt)
+        this.history = { ...splitMessages(saved.messages), tools: saved.tools, tokenCount: saved.tokenCount };
       this.name = saved.name;
       this.savedAt = saved.savedAt;
       return;

@@ -24,6 +24,7 @@ function forTakeover(request: LoadRequest, { contextLength }: ModelInfo): LoadRe
   const asStored = (source: SourceConfig) => ({ ...source, refresh: false });
   return {
     ...request,
+    isTakeover: true,
     model: asStored(request.model),
     draft: request.draft && asStored(request.draft),
     adapters: request.adapters.map(asStored),
@@ -129,7 +130,10 @@ class SharedModelClient extends RpcClient {
           if (++call.crashes >= MAX_CRASHES) this.#deliver({ ...message, type: "error", id });
         return;
       case "info":
-        this.handleResponse(message);
+        // An owner sends this before any result.
+        if (this.#firstInfo && message.info.fingerprint !== this.#firstInfo.fingerprint)
+          this.#fail(new MinnowError("disposed", "the model's file has changed; load it again"));
+        else this.handleResponse(message);
         return;
       default:
         this.#deliver(message);

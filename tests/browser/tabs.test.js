@@ -295,6 +295,30 @@ test("an owner whose load is aborted or refused fails alone", LIMIT, async (t) =
   await untilWorkers(tabs, [0, 0, 1]);
 });
 
+test("a takeover never changes the weights in silence", LIMIT, async (t) => {
+  let served = MODEL;
+  const { newTab } = await openOrigin(t, {
+    "/tiny.gguf": (response) => !!response.writeHead(200, { ETag: `"${served.length}"` }).end(served),
+  });
+  const [owner, client] = await sharingTabs(newTab, 2);
+  const ask = () => client.evaluate(() => failure(model.generate("Hi", LETTERS)));
+  const { fingerprint } = await owner.evaluate(() => model.info);
+  served = tinyGguf();
+  await owner.evaluate(async () => {
+    await store.prefetch("/tiny.gguf", { refresh: true });
+    await model.dispose();
+  });
+  assert.deepEqual(
+    [await ask(), await client.evaluate(() => model.info.fingerprint)],
+    ["it worked", fingerprint],
+  );
+
+  await owner.evaluate(async () => (await load("/tiny.gguf", { threads: 1 })).dispose());
+  await owner.evaluate(() => join());
+  await client.evaluate(() => document.dispatchEvent(new Event("freeze")));
+  assert.match(await owner.evaluate(() => failure(model.tokenize("Hi"))), /^disposed: .*has changed/);
+});
+
 test("only the same files, options and build are shared", LIMIT, async (t) => {
   let build = "first";
   const { newTab } = await openOrigin(t, {

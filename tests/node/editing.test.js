@@ -70,6 +70,21 @@ test("the session's own system message stays unless the messages bring another",
   assertSameReply(await session.generate([], SHORT), await cold(other));
 });
 
+test("so does a saved or inherited one, until a function removes it", async () => {
+  await model.session({ messages: HISTORY, persist: "system" });
+  const reopened = await model.session({ persist: "system" });
+  for (const session of [reopened.clone(), reopened]) {
+    await session.generate("a", { ...SHORT, replaceFrom: 0 });
+    await session.setMessages([]);
+    assert.deepEqual(session.messages, [SYSTEM]);
+    await session.setMessages(() => []);
+    assert.deepEqual(session.messages, []);
+  }
+  await sessions.remove("system");
+  await reopened.setMessages((latest) => latest);
+  assert.equal(await sessions.read("system"), undefined);
+});
+
 test("replaceFrom edits or regenerates in one change, or not at all", async () => {
   const messages = HISTORY.map((message, index) => ({ ...message, id: `m${index}` }));
   const session = await model.session({ messages, persist: "replace" });
@@ -164,7 +179,7 @@ test("bad input is refused by name, and changes nothing", async () => {
   for (const [attempt, message] of [
     [() => session.setMessages("hello"), /must be a list/],
     [() => session.setMessages([null]), /message 0: it must be an object/],
-    [() => session.setMessages([user("a"), { role: "robot", content: "" }]), /message 1: role/],
+    [() => session.setMessages([SYSTEM, { role: "robot", content: "" }]), /message 1: role/],
     [() => session.setMessages([user("a", { id: 1 })]), /id must be a string/],
     [() => session.setMessages([assistant("a", { prefix: true }), user("b")]), /prefix/],
     [() => session.setMessages(() => undefined), /must be a list/],
@@ -228,7 +243,7 @@ test("deleted text leaves the disk, and the rest keeps its saved KV cache throug
   await renamed.setMessages([]);
   assert.deepEqual(
     [readdirSync(pathOf("new name")), await sessions.read("new name")],
-    [["history.jsonl"], []],
+    [["history.jsonl"], [SYSTEM]],
   );
 });
 

@@ -86,6 +86,7 @@ impl Engine {
         let info = json!({
             "architecture": loaded.architecture,
             "parameters": loaded.parameters,
+            "fingerprint": loaded.fingerprints.iter().map(|hash| format!("{hash:016x}")).collect::<String>(),
             "contextLength": placement.context_length,
             "backend": placement.name(),
             "gpuLayers": placement.gpu_layers,

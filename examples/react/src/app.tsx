@@ -31,7 +31,11 @@ export function App() {
 
   return (
     <>
-      <ChatList current={name} onOpen={(other) => setName(other ?? newName())} />
+      <ChatList
+        current={name}
+        onDelete={async () => (waitingFor ? chat.stop() : chat.setMessages([]))}
+        onOpen={(other) => setName(other ?? newName())}
+      />
       <main>
         <h1>{name}</h1>
         {waitingFor?.error ? (

@@ -3,13 +3,15 @@ import { useSessions } from "minnow-llm/react";
 
 interface Props {
   current: string;
+  /** Ends the current chat's turns, so that none saves it again afterwards. */
+  onDelete(): Promise<void>;
   /** With no name, opens a new chat. */
   onOpen(name?: string): void;
 }
 
 const report = (error: Error) => alert(error.message);
 
-export function ChatList({ current, onOpen }: Props) {
+export function ChatList({ current, onDelete, onOpen }: Props) {
   const { list } = useSessions();
 
   async function rename() {
@@ -21,6 +23,7 @@ export function ChatList({ current, onOpen }: Props) {
 
   async function remove() {
     if (!confirm(`Delete "${current}"?`)) return;
+    await onDelete();
     onOpen();
     await sessions.remove(current);
   }

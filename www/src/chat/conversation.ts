@@ -179,7 +179,7 @@ export class Conversation extends EventTarget {
       const saved = await session;
       // There may be room for it by now.
       if (this.isUnsaved) await saved.setMessages(messages);
-      else if (!system && saved.messages[0]?.role === "system") await saved.setMessages(withoutSystem);
+      if (!system && saved.messages[0]?.role === "system") await saved.setMessages(withoutSystem);
       this.isUnsaved = false;
       return saved;
     } catch (error) {
