@@ -54,6 +54,15 @@ test("a Standard Schema constrains and validates an answer or a call, wherever a
   isFish(JSON.parse(choices[0].message.content));
 });
 
+test("a range beyond the integers that a double holds exactly is still a range", async (t) => {
+  const model = await using(t, tinyFile());
+  const { json } = await model.generate("Hi", {
+    ...SHORT,
+    schema: { type: "integer", minimum: 1e18, maximum: 2e18 },
+  });
+  assert.ok(json >= 1e18 && json <= 2e18, `${json}`);
+});
+
 test("any other instance in a schema's place is refused", async (t) => {
   const model = await using(t, tinyFile());
   const wrong = [

@@ -111,12 +111,14 @@ impl NumberRange {
             (self.lower, -1.0, "minimum", "exclusiveMinimum"),
             (self.upper, 1.0, "maximum", "exclusiveMaximum"),
         ];
+        let has_safe_integers = sides.iter().all(|(bound, outwards, ..)| {
+            bound.is_none_or(|bound| outwards * bound.limit > -MAX_SAFE_INTEGER)
+        });
+        let max_reach = if has_safe_integers { MAX_SAFE_INTEGER } else { f64::INFINITY };
         for (bound, outwards, inclusive, exclusive) in sides {
             let Some(Bound { limit, is_exclusive }) = bound else { continue };
             let (reach, is_exclusive) = match outwards * limit {
-                reach if reach == 0.0 || reach.abs() >= MIN_MAGNITUDE => {
-                    (reach.min(MAX_SAFE_INTEGER), is_exclusive)
-                }
+                reach if reach == 0.0 || reach.abs() >= MIN_MAGNITUDE => (reach.min(max_reach), is_exclusive),
                 0.0.. => (0.0, false),
                 _ => (-MIN_MAGNITUDE, false),
             };
