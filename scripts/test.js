@@ -10,9 +10,9 @@ import { hasRustTest } from "./lib/rust-tests.js";
 import { fail, together } from "./lib/shell.js";
 import { useSoftwareGpu } from "./lib/software-gpu.js";
 
-/** These take about one core, or wait for time limits, so they can run beside the rest. */
+/** These mostly take one core, or wait for time limits, so they run beside the rest, and for about as long. */
 const LIGHT =
-  /(gpu|neon|frozen|resuming|downloads|files|stored|metadata|schemas|consistency|tiny)\.test\.js$/;
+  /(gpu|neon|frozen|resuming|downloads|files|stored|metadata|schemas|consistency|tiny|tuning|accuracy|structured-output|prompts)\.test\.js$/;
 
 const setup = new URL("lib/test-setup.js", import.meta.url);
 const jsTests = new URL("lib/js-tests.js", import.meta.url);

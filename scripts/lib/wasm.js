@@ -67,7 +67,7 @@ export function compileWasm({ crate, relaxed, threads }) {
   const args = ["rustc", "--locked", "--package", crate, "--lib", "--crate-type", "cdylib"];
   args.push("--profile", "wasm", "--target", WASM_TARGET, "--target-dir", folder);
   if (relaxed) args.push("--features", "relaxed");
-  // Threads need a standard library with atomics, and one built for size keeps each module under a megabyte.
+  // Threads need a standard library with atomics, and one built for size keeps each module small.
   args.push("-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size");
   // Loop strength reduction keeps constant offsets out of loads, which costs the kernels a few percent.
   args.push("--", "-Cllvm-args=-disable-lsr");

@@ -1,17 +1,8 @@
-// The wasm modules' sizes, and every build's CPU kernels against the reference back end, in Chromium.
+// Every build's CPU kernels against the reference back end, in Chromium.
 
 import assert from "node:assert/strict";
-import { readdirSync, statSync } from "node:fs";
 import { test } from "node:test";
 import { openPage } from "./support.js";
-
-test("each of the four builds, and the GPU's module, is under a megabyte", () => {
-  const folder = new URL("../../dist/wasm/", import.meta.url);
-  // The grammars' module is fetched only for a schema, a regex, a grammar or tools.
-  const modules = readdirSync(folder).filter((name) => name.endsWith(".wasm") && name !== "grammar.wasm");
-  assert.equal(modules.length, 5);
-  for (const name of modules) assert.ok(statSync(new URL(name, folder)).size < 1e6, name);
-});
 
 for (const build of ["simd128", "relaxed"]) {
   test(`every ${build} kernel agrees with the reference in Chromium`, async (t) => {

@@ -5,6 +5,7 @@ import { execFileSync } from "node:child_process";
 import { cpSync, mkdirSync, readdirSync, readFileSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
+import { gzipSync } from "node:zlib";
 import { buildSync } from "esbuild";
 import { serve } from "../../scripts/lib/server.js";
 import { root } from "../../scripts/lib/shell.js";
@@ -99,7 +100,18 @@ for (const [version, name] of [
 
   test(`Vite ${version} builds it, under a base path`, async (t) => {
     run(join(apps, "vite"), process.execPath, vite, "build", "--base", "/base/");
-    await assertSiteChats(t, "vite/dist");
+    const paths = new Set(await assertSiteChats(t, "vite/dist"));
+    // The app also uses a schema, which a chat does not.
+    const files = [...paths].filter(
+      (path) => path.startsWith("/base/assets/") && !/grammar.*wasm/.test(path),
+    );
+    const gzipped = (path) => gzipSync(readFileSync(join(apps, "vite", "dist", path.slice("/base/".length))));
+    const bytes = files.reduce((sum, path) => sum + gzipped(path).length, 0);
+    t.diagnostic(`a chat on the CPU fetches ${Math.round(bytes / 1000)} kB gzipped`);
+    assert.ok(
+      bytes <= 550_000 && files.some((path) => /relaxed-threads.*wasm/.test(path)),
+      `${bytes} in ${files}`,
+    );
   });
 
   test(`Vite ${version}'s development server runs it`, async (t) => {
