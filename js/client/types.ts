@@ -6,3 +6,4 @@ export type * from "./types/model.js";
 export type * from "./types/schema.js";
 export type * from "./types/session.js";
 export type * from "./types/store.js";
+export type * from "./types/tuning.js";

@@ -9,8 +9,14 @@ import { compile } from "./module.js";
 /** Some drivers never answer. */
 const OPEN_TIMEOUT_MS = 15_000;
 
+export interface OpenGpu {
+  device: gpu.Device;
+  /** As much of the adapter's name as the browser gives. */
+  adapter: string;
+}
+
 /** A device, or the reason that there is none. */
-export type DeviceOrReason = gpu.Device | string;
+export type GpuOrReason = OpenGpu | string;
 
 /** Wakes the worker's loop when a GPU callback fires. */
 export class GpuWaker {
@@ -50,25 +56,49 @@ export async function findAdapter(allowsSoftware: boolean): Promise<GPUAdapter |
   return adapter;
 }
 
-async function open(allowsSoftware: boolean, waker: GpuWaker): Promise<DeviceOrReason> {
+/** wgpu asks for every limit that it knows, and a browser rejects one that it does not, as Firefox before 151 does. */
+function askOnlyForKnownLimits(): void {
+  const { requestDevice } = GPUAdapter.prototype;
+  GPUAdapter.prototype.requestDevice = function (descriptor) {
+    const known = Object.entries(descriptor?.requiredLimits ?? {}).filter(([name]) => name in this.limits);
+    return requestDevice.call(this, { ...descriptor, requiredLimits: Object.fromEntries(known) });
+  };
+}
+
+let started: Promise<void> | undefined;
+
+async function startModule(): Promise<void> {
+  await gpu.default({ module_or_path: await compile(new URL("../wasm/gpu.wasm", import.meta.url)) });
+  askOnlyForKnownLimits();
+}
+
+async function open(allowsSoftware: boolean, losses: number, waker: GpuWaker): Promise<GpuOrReason> {
   const adapter = await findAdapter(allowsSoftware);
   if (typeof adapter === "string") return adapter;
-  await gpu.default({ module_or_path: await compile(new URL("../wasm/gpu.wasm", import.meta.url)) });
+  started = started?.catch(startModule) ?? startModule();
+  await started;
+  const { vendor, architecture, device: model, description } = adapter.info;
+  const name = [vendor, architecture, model, description].filter(Boolean).join(" ");
   // Metal has no packed int8 dot product, and its emulation is slower than floats.
-  const opening = new gpu.Opening(!/^(Mac|iP)/.test(navigator.platform), () => waker.wake());
+  const opening = new gpu.Opening(!/^(Mac|iP)/.test(navigator.platform), losses, () => waker.wake());
   for (;;) {
     const device = opening.poll();
-    if (device) return device;
+    if (device) return { device, adapter: name };
     await waker.wait();
   }
 }
 
-export async function openGpu(allowsSoftware: boolean, waker: GpuWaker): Promise<DeviceOrReason> {
+/** `losses` is how many devices have been lost, after which submissions are shorter. */
+export async function openGpu(
+  allowsSoftware: boolean,
+  losses: number,
+  waker: GpuWaker,
+): Promise<GpuOrReason> {
   let timer: ReturnType<typeof setTimeout> | undefined;
   const timeout = new Promise<string>((resolve) => {
     timer = setTimeout(() => resolve("WebGPU did not answer"), OPEN_TIMEOUT_MS);
   });
-  return Promise.race([open(allowsSoftware, waker).catch(messageOf), timeout]).finally(() =>
+  return Promise.race([open(allowsSoftware, losses, waker).catch(messageOf), timeout]).finally(() =>
     clearTimeout(timer),
   );
 }
@@ -77,10 +107,9 @@ export async function openGpu(allowsSoftware: boolean, waker: GpuWaker): Promise
  * Drops this reference to the device. A back end that uses the device keeps it alive; otherwise it is
  * destroyed.
  */
-export async function releaseDevice(opening: Promise<DeviceOrReason> | string): Promise<void> {
-  const device = await opening;
+export function releaseDevice(opened: GpuOrReason): void {
   try {
-    if (typeof device !== "string") device.free();
+    if (typeof opened !== "string") opened.device.free();
   } catch {
     // After a trap wasm-bindgen still counts it as borrowed, and only terminating the worker frees it.
   }

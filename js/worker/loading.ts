@@ -1,7 +1,7 @@
 // Turns a load request into a running engine: fetches the files, opens the GPU, starts the threads, and
 // streams the weights into wasm memory. It also serves `inspect` and `prefetch`.
 
-import type { Inspection, ModelInfo, Progress } from "../client/types.js";
+import type { Inspection, ModelInfo, Progress, Tuning } from "../client/types.js";
 import { MinnowError } from "../rpc/errors.js";
 import { type LoadRequest, type SharedModule, type SourceConfig, WASM_BYTES } from "../rpc/protocol.js";
 import type { Engine, Loader, Options } from "../wasm/plain.js";
@@ -12,8 +12,9 @@ import { openStore } from "./delivery/model-folder.js";
 import { Replacements } from "./delivery/replacements.js";
 import { detach, type ProgressCallback, type Shard, totalSize } from "./delivery/shard.js";
 import { toMinnowError } from "./errors.js";
-import { type DeviceOrReason, GpuWaker, openGpu, releaseDevice } from "./gpu.js";
+import { GpuWaker } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
+import { GpuContext, GpuSetup } from "./tuning.js";
 
 const REPORT_EVERY_MS = 50;
 
@@ -104,12 +105,13 @@ interface LoadDetails {
   fewerThreadsReason: string | false;
   /** Why a stored file is used, and not the server's. */
   storedVersionReasons: string[];
+  tuning: Tuning | undefined;
 }
 
 function describe(
   engine: Engine,
   request: LoadRequest,
-  { threads, fewerThreadsReason, storedVersionReasons }: LoadDetails,
+  { threads, fewerThreadsReason, storedVersionReasons, tuning }: LoadDetails,
 ): ModelInfo {
   const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<ModelInfo, "threads" | "simd">;
   const { files } = request.model;
@@ -126,6 +128,7 @@ function describe(
     simd: request.simd,
     ...(release && { version: release.version }),
     ...(reasons.length > 0 && { fallbackReason: reasons.join(" ") }),
+    ...(tuning && { tuning }),
   };
 }
 
@@ -163,49 +166,47 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
   // The helper threads start while the files are fetched.
   const helpers = sharedBytes ? host.startHelpers(wantedThreads - 1, { module, memory }) : 0;
 
-  /** Runs `finish` on a loader that has all of `shards`. */
-  async function loadShards<T>(
-    shards: Shard[],
-    settings: Options,
-    gpu: DeviceOrReason,
-    finish: (loader: Loader) => T,
-  ): Promise<T> {
-    const sizes = Float64Array.from(shards, (shard) => shard.size);
-    const [device, noGpuReason] = typeof gpu === "string" ? [undefined, gpu] : [gpu, ""];
-    const loader = new bindings.Loader(sizes, settings, 1 + (await helpers), device, noGpuReason);
-    await feed(loader, shards, { memory, waker }, reporter(host, "load"));
-    return finish(loader);
-  }
-
+  const gpuContext = new GpuContext(bindings, waker, async () => 1 + (await helpers));
   let adapters: Shard[] = [];
+  let tuning: Tuning | undefined;
 
   /**
-   * Fetches the model and loads its weights. `finish` gets the loader, and whether the files are to replace a
-   * stored version.
+   * Fetches a model, tunes the GPU for it meanwhile, and loads its weights. `finish` gets the loader, and whether
+   * the files are to replace a stored version.
    */
   async function fetchAndLoad<T>(
     source: SourceConfig,
+    settings: Options,
     context: DownloadContext,
-    opening: Promise<DeviceOrReason> | string,
+    noGpuReason: string | undefined,
     finish: (loader: Loader, isReplacement: boolean) => T,
   ): Promise<T> {
-    // The download waits for the GPU only if the app required it.
-    const early = options.needsGpu && (await opening);
-    if (typeof early === "string")
-      throw new MinnowError("backend-unavailable", `${early}; use the back end "auto" or "cpu"`);
+    const isDraft = settings !== options;
+    const setup = new GpuSetup(gpuContext, settings, noGpuReason);
+    const use = async (shards: Shard[], { replaced }: { replaced?: Shard[] }) => {
+      if (replaced && !isDraft && !options.hasTemplate)
+        await ensureTemplateStillWorks(shards, replaced, bindings);
+      const gpu = await setup.finish(shards);
+      if (!isDraft) tuning = setup.report;
+      const [device, reason] = typeof gpu === "string" ? [undefined, gpu] : [gpu.device, ""];
+      const files = isDraft ? shards : [...shards, ...adapters];
+      const sizes = Float64Array.from(files, (file) => file.size);
+      const loader = new bindings.Loader(sizes, settings, await gpuContext.threads(), device, reason);
+      await feed(loader, files, { memory, waker }, reporter(host, "load"));
+      return finish(loader, replaced !== undefined);
+    };
     try {
-      return await withShards(source, options.sha256, context, async (shards, { replaced }) => {
-        if (replaced && !options.hasTemplate) await ensureTemplateStillWorks(shards, replaced, bindings);
-        return loadShards([...shards, ...adapters], options, await opening, (loader) =>
-          finish(loader, replaced !== undefined),
-        );
-      });
+      await setup.ensurePossible();
+      return await withShards(
+        source,
+        settings.sha256,
+        { ...context, onHeader: (header) => setup.begin(header) },
+        use,
+      );
     } finally {
-      void releaseDevice(opening);
+      void setup.release();
     }
   }
-
-  const openDevice = () => (options.wantsGpu ? openGpu(options.needsGpu, waker) : "");
 
   async function loadAll(replacements: Replacements): Promise<Engine> {
     const attempt = { ...context, replacements };
@@ -219,8 +220,9 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
       adapters.push(await withShards(sourceOf(adapter), [], attempt, takeAdapter));
     const engine = await fetchAndLoad(
       sourceOf(request.model),
+      options,
       attempt,
-      openDevice(),
+      undefined,
       (loader, isReplacement) => {
         const engine = loader.finish();
         if (!(isReplacement && engine.hasOverflowed())) return engine;
@@ -230,8 +232,8 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     );
     try {
       if (request.draft) {
-        await withShards(sourceOf(request.draft), [], attempt, (shards) =>
-          loadShards(shards, options.forDraft(engine), "", (loader) => loader.draftFor(engine)),
+        await fetchAndLoad(sourceOf(request.draft), options.forDraft(engine), attempt, undefined, (loader) =>
+          loader.draftFor(engine),
         );
       }
     } catch (error) {
@@ -242,14 +244,14 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     return engine;
   }
 
-  const newest = new Replacements(true);
+  const newest = new Replacements(!request.isTakeover);
   const engine = await loadAll(newest).catch((thrown: unknown) => {
     const error = toMinnowError(thrown);
     if (!error || !newest.hasOptional) throw thrown;
     newest.reasons.push(`The stored file is used, since the newer one did not load (${error.message}).`);
     return loadAll(new Replacements(false));
   });
-  const threads = 1 + (await helpers);
+  const threads = await gpuContext.threads();
   const unsharedReason =
     request.unsharedReason ??
     (request.shared ? "The browser refused a shared memory" : "The page is not cross-origin isolated");
@@ -258,16 +260,22 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     (sharedBytes
       ? `Only ${threads} of ${wantedThreads} threads started.`
       : `${unsharedReason}, so there is one thread.`);
-  options.keepContext(engine);
   return {
     engine,
     memory,
     waker,
     info: () =>
-      describe(engine, request, { threads, fewerThreadsReason, storedVersionReasons: newest.reasons }),
-    rebuild: (noGpuReason) =>
-      fetchAndLoad({ ...request.model, refresh: false }, context, noGpuReason ?? openDevice(), (loader) =>
-        loader.restore(engine),
-      ),
+      describe(engine, request, {
+        threads,
+        fewerThreadsReason,
+        storedVersionReasons: newest.reasons,
+        tuning,
+      }),
+    rebuild(noGpuReason) {
+      gpuContext.losses++;
+      options.prepareReload(engine);
+      const source = { ...request.model, refresh: false };
+      return fetchAndLoad(source, options, context, noGpuReason, (loader) => loader.restore(engine));
+    },
   };
 }

@@ -1,4 +1,4 @@
-// Flash attention (Dao et al., 2022) over the paged KV cache: an online softmax takes THREADS positions at a time,
+// Flash attention (Dao et al., 2022) over the paged KV cache: an online softmax takes CHUNK positions at a time,
 // so the scores are never stored. It handles GQA, and the causal mask, sliding window and bidirectional mask.
 //
 // A workgroup computes four or eight queries that share a KV head. Four queries occupy the components of a vec4,
@@ -9,6 +9,9 @@
 // - In prefill they are consecutive rows of one query head, from one query tile.
 //   Grid: [kv_heads * gqa_group, query tiles, workgroups per query tile].
 
+const THREADS = 64u;
+// KEY_LANES threads share a position's key. More of them make for more workgroups, where there are few KV heads.
+const CHUNK = THREADS / KEY_LANES;
 const PADDED_HEAD_SIZE = 8 * HEAD_VEC8S;
 // The score of a masked position. It is finite, since WGSL leaves infinity undefined.
 const MASKED = -1e30f;
@@ -21,20 +24,20 @@ const MASKED = -1e30f;
 // of exponentials.
 @group(0) @binding(#) var<storage, read_write> partials: array<f32>;
 
-#repeat query_vec
+#repeat vec
 // [PADDED_HEAD_SIZE] Already multiplied by the softmax scale.
-var<workgroup> queries$: array<vec4f, PADDED_HEAD_SIZE>;
-// [THREADS] exp(score - max_score) for each position in this iteration.
-var<workgroup> probs$: array<vec4f, THREADS>;
+var<workgroup> queries$vec: array<vec4f, PADDED_HEAD_SIZE>;
+// [CHUNK] exp(score - max_score) for each position in this iteration.
+var<workgroup> probs$vec: array<vec4f, CHUNK>;
 #end
-// [THREADS] The KV cache slot of each position in this iteration.
-var<workgroup> slots: array<u32, THREADS>;
+// [CHUNK] The KV cache slot of each position in this iteration.
+var<workgroup> slots: array<u32, CHUNK>;
 
-// The row and head of four queries. Components past the end repeat the last query, and are not valid.
+// The row and head of four queries. Only the first `count` exist, and the others repeat the last query.
 struct QueryVec {
     rows: vec4u,
     heads: vec4u,
-    is_valid: vec4<bool>,
+    count: u32,
 }
 
 fn locate_queries(index: u32, id: vec3u) -> QueryVec {
@@ -45,12 +48,13 @@ fn locate_queries(index: u32, id: vec3u) -> QueryVec {
         return QueryVec(
             vec4u(id.y),
             first_head + min(heads, vec4u(params.gqa_group - 1)),
-            heads < vec4u(params.gqa_group),
+            min(params.gqa_group - min(heads.x, params.gqa_group), 4),
         );
     }
     let tile = batch.rows[id.y];
     let rows = tile.tile_start + min(indices, vec4u(tile.tile_rows - 1));
-    return QueryVec(rows, vec4u(first_head + id.x % params.group_tiles), indices < vec4u(tile.tile_rows));
+    let count = min(tile.tile_rows - min(indices.x, tile.tile_rows), 4);
+    return QueryVec(rows, vec4u(first_head + id.x % params.group_tiles), count);
 }
 
 fn load_queries(query_vec: QueryVec, dimension: u32) -> vec4f {
@@ -61,13 +65,26 @@ fn load_queries(query_vec: QueryVec, dimension: u32) -> vec4f {
     return params.scale * vec4f(query[at.x], query[at.y], query[at.z], query[at.w]);
 }
 
-#repeat query_vec
+#repeat vec
 // Adds four dimensions, from `at` on, to the dot products of one key with four queries.
-fn add_scores$(sums: vec4f, at: u32, key: vec4f) -> vec4f {
-    return sums + queries$[at] * key.x + queries$[at + 1] * key.y + queries$[at + 2] * key.z
-        + queries$[at + 3] * key.w;
+fn add_scores$vec(sums: vec4f, at: u32, key: vec4f) -> vec4f {
+    return multiply_add(sums, mat4x4f(queries$vec[at], queries$vec[at + 1], queries$vec[at + 2], queries$vec[at + 3]), key);
 }
 #end
+
+// sums * rescale, for four dimensions (columns) of four queries.
+fn rescale_sums(sums: mat4x4f, rescale: vec4f) -> mat4x4f {
+    return mat4x4f(sums[0] * rescale, sums[1] * rescale, sums[2] * rescale, sums[3] * rescale);
+}
+
+fn add_values(sums: mat4x4f, probs: vec4f, value: vec4f) -> mat4x4f {
+    return mat4x4f(
+        fma(probs, value.xxxx, sums[0]),
+        fma(probs, value.yyyy, sums[1]),
+        fma(probs, value.zzzz, sums[2]),
+        fma(probs, value.wwww, sums[3]),
+    );
+}
 
 // Logit soft-capping. The argument is clamped, since some drivers' tanh overflows on large inputs.
 fn softcap(scores: vec4f) -> vec4f {
@@ -79,13 +96,13 @@ fn softcap(scores: vec4f) -> vec4f {
 
 // Writes one dimension of four queries: to `partials` if the positions are split, and otherwise to `output`.
 fn write_output(query_vec: QueryVec, split: u32, dimension: u32, sums: vec4f, max_score: vec4f, exp_sum: vec4f) {
-    for (var component = 0u; component < 4; component++) {
-        if !query_vec.is_valid[component] || dimension >= params.head_size {
-            continue;
-        }
-        if IS_DECODE && batch.kv_splits > 1 {
+    if dimension >= params.head_size {
+        return;
+    }
+    for (var component = 0u; component < query_vec.count; component++) {
+        if IS_DECODE && kv_splits() > 1 {
             let head = query_vec.rows[component] * params.query_heads + query_vec.heads[component];
-            let at = (head * batch.kv_splits + split) * (params.head_size + 2);
+            let at = (head * kv_splits() + split) * (params.head_size + 2);
             partials[at + dimension] = sums[component];
             if dimension == 0 {
                 partials[at + params.head_size] = max_score[component];
@@ -99,7 +116,8 @@ fn write_output(query_vec: QueryVec, split: u32, dimension: u32, sums: vec4f, ma
 }
 
 @compute @workgroup_size(THREADS)
-fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(group: Workgroup, invocation: Invocation) {
+    let thread = thread_index(group, invocation);
     let id = group.id;
     let tile = batch.rows[id.y];
     let last_row = select(tile.tile_start + tile.tile_rows - 1, id.y, IS_DECODE);
@@ -109,79 +127,89 @@ fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
     var begin = first_end - min(first_end, params.sliding_window);
     var end = select(last.position + 1, last.end, params.is_bidirectional != 0);
     if IS_DECODE {
-        let split_size =
-            min(batch.split_size, ((min(end, params.sliding_window) - 1) / batch.kv_splits / THREADS + 1) * THREADS);
+        let split_size = ((end - begin - 1) / kv_splits() / CHUNK + 1) * CHUNK;
         begin += id.z * split_size;
         end = min(end, begin + split_size);
     }
-    // In the weighted sum of values, THREADS_PER_VEC4 threads share four dimensions and divide the positions.
-    let vec4_index = thread / THREADS_PER_VEC4;
+    // In the weighted sum of values, VALUE_LANES threads share eight dimensions and divide the positions.
+    let value_vec8 = thread / VALUE_LANES;
 
-    #repeat query_vec
-    let query_vec$ = locate_queries($, id);
+    #repeat vec
+    let query_vec$vec = locate_queries($vec, id);
     // The last position that each query can see.
-    let positions$ = select(last.position - (last_row - query_vec$.rows), vec4u(end - 1), params.is_bidirectional != 0);
+    let positions$vec =
+        select(last.position - (last_row - query_vec$vec.rows), vec4u(end - 1), params.is_bidirectional != 0);
     for (var dimension = thread; dimension < PADDED_HEAD_SIZE; dimension += THREADS) {
-        queries$[dimension] = load_queries(query_vec$, dimension);
+        queries$vec[dimension] = load_queries(query_vec$vec, dimension);
     }
-    var max_score$ = vec4f(MASKED);
-    var exp_sum$ = vec4f();
-    // The unnormalised output: a column for each of four dimensions, and a row for each query.
-    var sums$ = mat4x4f();
+    var max_score$vec = vec4f(MASKED);
+    var exp_sum$vec = vec4f();
+    // The unnormalised output: a column for each of eight dimensions, and a row for each query.
+    var low_sums$vec = mat4x4f();
+    var high_sums$vec = mat4x4f();
     #end
 
-    for (var first = begin; first < end; first += THREADS) {
+    for (var first = begin; first < end; first += CHUNK) {
         workgroupBarrier();
-        // Scores: each thread takes one position.
-        let position = first + thread;
-        #repeat query_vec
-        var scores$ = vec4f();
+        let position = first + thread / KEY_LANES;
+        let is_first_lane = thread % KEY_LANES == 0;
+        #repeat vec
+        var scores$vec = vec4f();
         #end
         if position < end {
             let slot = find_slot(last, position, id.x / params.group_tiles);
-            slots[thread] = slot;
-            for (var vec8_index = 0u; vec8_index < HEAD_VEC8S; vec8_index++) {
+            if is_first_lane {
+                slots[thread / KEY_LANES] = slot;
+            }
+            // With a constant bound, a compiler would unroll the loop, hoist its loads and spill.
+            for (var vec8_index = thread % KEY_LANES; 8 * vec8_index < params.head_size; vec8_index += KEY_LANES) {
                 let key = read_key(slot, vec8_index);
-                #repeat query_vec
-                scores$ = add_scores$(add_scores$(scores$, 8 * vec8_index, key[0]), 8 * vec8_index + 4, key[1]);
+                #repeat vec
+                scores$vec = add_scores$vec(add_scores$vec(scores$vec, 8 * vec8_index, key[0]), 8 * vec8_index + 4, key[1]);
                 #end
             }
         }
-        #repeat query_vec
+        #repeat vec
         {
             // Mask, then update the online softmax.
-            let causal_mask = vec4u(position) <= min(positions$, vec4u(end - 1));
-            let is_visible = causal_mask & (positions$ - position < vec4u(params.sliding_window));
-            let scores = select(vec4f(MASKED), softcap(scores$), is_visible);
-            let max_score = max(max_score$, reduce(group, thread, scores, THREADS, true));
-            let probs = select(vec4f(), exp(scores - max_score), is_visible);
-            let rescale = exp(max_score$ - max_score);
-            probs$[thread] = probs;
-            max_score$ = max_score;
-            exp_sum$ = exp_sum$ * rescale + probs;
-            sums$ = mat4x4f(sums$[0] * rescale, sums$[1] * rescale, sums$[2] * rescale, sums$[3] * rescale);
+            let causal_mask = vec4u(position) <= min(positions$vec, vec4u(end - 1));
+            let is_visible = causal_mask & (positions$vec - position < vec4u(params.sliding_window));
+            let scores = select(vec4f(MASKED), softcap(reduce(group, thread, scores$vec, KEY_LANES, false)), is_visible);
+            let max_score = max(max_score$vec, reduce(group, thread, scores, THREADS, true));
+            let rescale = exp(max_score$vec - max_score);
+            max_score$vec = max_score;
+            exp_sum$vec *= rescale;
+            low_sums$vec = rescale_sums(low_sums$vec, rescale);
+            high_sums$vec = rescale_sums(high_sums$vec, rescale);
+            if is_first_lane {
+                let probs = select(vec4f(), exp(scores - max_score), is_visible);
+                probs$vec[thread / KEY_LANES] = probs;
+                exp_sum$vec += probs;
+            }
         }
         #end
         workgroupBarrier();
-        // Accumulate the values.
-        if vec4_index < 2 * HEAD_VEC8S {
-            for (var index = thread % THREADS_PER_VEC4; index < min(THREADS, end - first); index += THREADS_PER_VEC4) {
-                let value = read_value(slots[index], vec4_index);
-                #repeat query_vec
-                let prob$ = probs$[index];
-                sums$ += mat4x4f(prob$ * value.x, prob$ * value.y, prob$ * value.z, prob$ * value.w);
+        if value_vec8 < HEAD_VEC8S {
+            for (var index = thread % VALUE_LANES; index < min(CHUNK, end - first); index += VALUE_LANES) {
+                let value = read_value(slots[index], value_vec8);
+                #repeat vec
+                let prob$vec = probs$vec[index];
+                low_sums$vec = add_values(low_sums$vec, prob$vec, value[0]);
+                high_sums$vec = add_values(high_sums$vec, prob$vec, value[1]);
                 #end
             }
         }
     }
 
-    #repeat query_vec
-    exp_sum$ = reduce(group, thread, exp_sum$, THREADS, false);
-    for (var column = 0u; column < 4; column++) {
-        let sums = reduce(group, thread, sums$[0], THREADS_PER_VEC4, false);
-        sums$ = rotate_columns(sums$);
-        if thread % THREADS_PER_VEC4 == 0 {
-            write_output(query_vec$, id.z, 4 * vec4_index + column, sums, max_score$, exp_sum$);
+    #repeat vec
+    exp_sum$vec = reduce(group, thread, exp_sum$vec, THREADS, false);
+    for (var column = 0u; column < 8; column++) {
+        let sums = reduce(group, thread, low_sums$vec[0], VALUE_LANES, false);
+        // The columns move down one place, since indexing them would spill them out of registers.
+        low_sums$vec = mat4x4f(low_sums$vec[1], low_sums$vec[2], low_sums$vec[3], high_sums$vec[0]);
+        high_sums$vec = mat4x4f(high_sums$vec[1], high_sums$vec[2], high_sums$vec[3], vec4f());
+        if thread % VALUE_LANES == 0 {
+            write_output(query_vec$vec, id.z, 8 * value_vec8 + column, sums, max_score$vec, exp_sum$vec);
         }
     }
     #end

@@ -1,21 +1,22 @@
 // Reads and writes an f16 KV cache. Each head is padded to HEAD_VEC8S * 8 dimensions.
 //
 // Keys and values have different layouts, so that both reads coalesce: attention has a thread per position for the
-// keys, and a thread per four dimensions for the values.
+// keys, and a thread per eight dimensions for the values.
 
 #if reads_cache
 // [pages, kv_heads, HEAD_VEC8S, PAGE_TOKENS] Eight f16 each.
 @group(0) @binding(#) var<storage, read> key_cache: array<vec4u>;
-// [pages, kv_heads, PAGE_TOKENS, 2 * HEAD_VEC8S] Four f16 each.
-@group(0) @binding(#) var<storage, read> value_cache: array<vec2u>;
+// [pages, kv_heads, PAGE_TOKENS, HEAD_VEC8S] Eight f16 each.
+@group(0) @binding(#) var<storage, read> value_cache: array<vec4u>;
 
 fn read_key(slot: u32, vec8_index: u32) -> mat2x4f {
     let key = key_cache[(slot / PAGE_TOKENS * HEAD_VEC8S + vec8_index) * PAGE_TOKENS + slot % PAGE_TOKENS];
     return mat2x4f(unpack_4xf16(key.xy), unpack_4xf16(key.zw));
 }
 
-fn read_value(slot: u32, vec4_index: u32) -> vec4f {
-    return unpack_4xf16(value_cache[2 * HEAD_VEC8S * slot + vec4_index]);
+fn read_value(slot: u32, vec8_index: u32) -> mat2x4f {
+    let value = value_cache[HEAD_VEC8S * slot + vec8_index];
+    return mat2x4f(unpack_4xf16(value.xy), unpack_4xf16(value.zw));
 }
 #end
 

@@ -27,9 +27,10 @@ fn read_key(slot: u32, vec8_index: u32) -> mat2x4f {
     return mat2x4f(low, high) * unpack_f16(key_cache[key_word(slot, WORDS + vec8_index / 4)]);
 }
 
-fn read_value(slot: u32, vec4_index: u32) -> vec4f {
-    let scale = unpack_f16(key_cache[key_word(slot, WORDS + vec4_index / 8)] >> 16);
-    return unpack_codes(value_cache[slot * WORDS + 4 * vec4_index / CODES_PER_WORD], vec4_index) * scale;
+fn read_value(slot: u32, vec8_index: u32) -> mat2x4f {
+    let low = unpack_codes(value_cache[slot * WORDS + 8 * vec8_index / CODES_PER_WORD], 0);
+    let high = unpack_codes(value_cache[slot * WORDS + (8 * vec8_index + 4) / CODES_PER_WORD], 1);
+    return mat2x4f(low, high) * unpack_f16(key_cache[key_word(slot, WORDS + vec8_index / 4)] >> 16);
 }
 #end
 

@@ -10,8 +10,8 @@
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let start = (id.y * params.query_heads + id.x) * batch.kv_splits * (params.head_size + 2);
-    let end = start + batch.kv_splits * (params.head_size + 2);
+    let start = (id.y * params.query_heads + id.x) * kv_splits() * (params.head_size + 2);
+    let end = start + kv_splits() * (params.head_size + 2);
     var max_score = partials[start + params.head_size];
     for (var at = start; at < end; at += params.head_size + 2) {
         max_score = max(max_score, partials[at + params.head_size]);

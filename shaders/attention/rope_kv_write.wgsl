@@ -106,7 +106,8 @@ fn write_kv(group: Workgroup, thread: u32, start: u32, row: Row) {
 #end
 
 @compute @workgroup_size(THREADS)
-fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(group: Workgroup, invocation: Invocation) {
+    let thread = thread_index(group, invocation);
     let row = batch.rows[group.id.y];
     let head = params.first_kv_head + group.id.x;
     #if has_query

@@ -22,11 +22,11 @@ struct Row {
 struct Batch {
     // The number of rows.
     count: u32,
-    // In decode, attention divides the positions into this many splits, of at most `split_size` each.
-    kv_splits: u32,
-    split_size: u32,
-    is_chained: u32,
-    rows: array<Row, MAX_ROWS>,
+    // The most positions in any sequence.
+    longest: u32,
+    // How many batches come before this one in its chain. It is 0 unless this one is chained.
+    chain_index: u32,
+    @align(16) rows: array<Row, MAX_ROWS>,
 }
 
 // A header, then [MAX_ROWS] rows.

@@ -3,8 +3,7 @@
 // Marks an optional offset, state or window as missing.
 const NONE = 0xffffffffu;
 
-// Converts the low 16 bits. Unlike `unpack2x16float`, this never flushes a subnormal, which a block's scale often
-// is.
+// Converts the low 16 bits. Unlike `unpack2x16float`, this never flushes a subnormal, which a block's scale can be.
 fn unpack_f16(bits: u32) -> f32 {
     let magnitude = bits & 0x7fff;
     let normal = bitcast<f32>((magnitude << 13) + (112u << 23));
@@ -29,12 +28,7 @@ fn sum4(x: vec4f) -> f32 {
     return (x.x + x.y) + (x.z + x.w);
 }
 
-fn sum32(low: mat4x4f, high: mat4x4f) -> f32 {
-    let both = low + high;
-    return sum4((both[0] + both[1]) + (both[2] + both[3]));
-}
-
-// Moves the next column to the front. Dynamic indexing would spill the matrix out of registers.
-fn rotate_columns(columns: mat4x4f) -> mat4x4f {
-    return mat4x4f(columns[1], columns[2], columns[3], columns[0]);
+// sums + columns × x, written out so that it compiles to one multiply-add for each product.
+fn multiply_add(sums: vec4f, columns: mat4x4f, x: vec4f) -> vec4f {
+    return fma(columns[3], x.wwww, fma(columns[2], x.zzzz, fma(columns[1], x.yyyy, fma(columns[0], x.xxxx, sums))));
 }

@@ -31,7 +31,8 @@ fn moments(group: Workgroup, thread: u32, start: u32, mean: f32) -> vec4f {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(group: Workgroup, invocation: Invocation) {
+    let thread = thread_index(group, invocation);
     let start = group.id.y * params.stride + group.id.x * params.norm_size;
     var mean = 0.0;
     if params.is_layer_norm != 0 {

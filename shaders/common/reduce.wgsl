@@ -1,5 +1,5 @@
 // Sum and max reductions across a workgroup. They follow the same binary tree for every subgroup size, so the
-// result is the same to the bit with or without subgroups.
+// result is the same to the bit with or without subgroups. `thread` must come from `thread_index`.
 
 var<workgroup> scratch: array<vec4f, THREADS>;
 
@@ -12,7 +12,7 @@ fn reduce(group: Workgroup, thread: u32, input: vec4f, width: u32, is_max: bool)
     var value = input;
     let shuffle_width = min(subgroup_width(group), width);
     for (var distance = 1u; distance < shuffle_width; distance *= 2) {
-        value = combine(value, shuffle_xor(value, distance), is_max);
+        value = combine(value, shuffle_xor4(value, distance), is_max);
     }
     // The remaining levels go through workgroup memory, two for each pair of barriers.
     for (var distance = shuffle_width; distance < width; distance *= 4) {

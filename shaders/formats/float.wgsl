@@ -1,28 +1,34 @@
-// Reads matrix `$` when it is F32, F16 or BF16.
+// Reads a matrix of F32, F16 or BF16. Plane n holds the nth word of every sub-block.
 
-// [rows, planes, sub_blocks] Plane n holds the nth 16 bytes of every sub-block: 8 planes for F32, and otherwise 4.
-@group(0) @binding(#) var<storage, read> matrix$: array<vec4u>;
+const VALUE_ZERO = 0f;
 
-fn unpack4_$(words: vec2u) -> vec4f {
-    if IS_BF16$ {
-        return bitcast<vec4f>((words.xxyy << vec4u(16, 0, 16, 0)) & vec4u(0xffff0000));
-    }
-    return unpack_4xf16(words);
-}
+fn load_levels(thread: u32) {}
 
-fn read16_$(at: u32) -> mat4x4f {
-    let a = matrix$[at];
-    let b = matrix$[at + params.sub_blocks];
-    if BITS$ == 32 {
-        let c = matrix$[at + 2 * params.sub_blocks];
-        let d = matrix$[at + 3 * params.sub_blocks];
+fn read_values(panel: u32, sub_block: u32, quad: u32) -> mat4x4f {
+    let a = read_plane(panel, sub_block, quad * BITS / 8);
+    let b = read_plane(panel, sub_block, quad * BITS / 8 + 1);
+    if BITS == 32 {
+        let c = read_plane(panel, sub_block, 4 * quad + 2);
+        let d = read_plane(panel, sub_block, 4 * quad + 3);
         return mat4x4f(bitcast<vec4f>(a), bitcast<vec4f>(b), bitcast<vec4f>(c), bitcast<vec4f>(d));
     }
-    return mat4x4f(unpack4_$(a.xy), unpack4_$(a.zw), unpack4_$(b.xy), unpack4_$(b.zw));
+    if IS_BF16 {
+        return mat4x4f(
+            bitcast<vec4f>(a << vec4u(16)),
+            bitcast<vec4f>(a & vec4u(0xffff0000)),
+            bitcast<vec4f>(b << vec4u(16)),
+            bitcast<vec4f>(b & vec4u(0xffff0000)),
+        );
+    }
+    let low = unpack_pairs(a);
+    let high = unpack_pairs(b);
+    return mat4x4f(low[0], low[1], high[0], high[1]);
 }
 
-// Reads 32 weights. A row past the end is clamped to the last.
-fn weights$(row: u32, sub_block: u32) -> Weights {
-    let at = min(row, params.rows$ - 1) * params.row_vec4s$ + sub_block;
-    return Weights(read16_$(at), read16_$(at + params.row_vec4s$ / 2), vec2f(1.0), vec2f());
+fn read_scales(panel: u32, sub_block: u32, group: u32) -> Scales {
+    return Scales(vec4f(1.0), vec4f());
+}
+
+fn row_factors(panel: u32) -> vec4f {
+    return vec4f(1.0);
 }

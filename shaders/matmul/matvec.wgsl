@@ -1,94 +1,151 @@
-// Matrix-vector product, for decode: output[token, rows] = matrix[rows, columns] × input[token, columns]. A
-// workgroup computes 16 matrix rows for one token. The bindings are in `fused_io.wgsl`.
+// Matrix-vector product, for decode: output[tokens, rows] = input[tokens, columns] × matrix[rows, columns]ᵀ.
 //
-// LANES threads share four matrix rows and take 32 columns each, so that their reads coalesce.
+// `lanes` threads share one or two panels of four matrix rows, and one or four tokens. Each takes every `lanes`-th
+// sub-block, so that their loads coalesce, and nothing is staged in workgroup memory. The inner loop is in
+// `dot_float.wgsl` or `dot_int8.wgsl`, and the outputs in `epilogue.wgsl`.
 //
-// Grid: [tokens, tiles of 16 matrix rows over y and z].
+// Grid: [tokens / TOKENS, workgroups of 64 / lanes * PANELS slots over y and z].
 
-const LANES = 32u;
-const THREADS = 4 * LANES;
+const THREADS = 64u;
 
-// [LANES, 9] 32 input values for each lane. The ninth vec4 is padding, which avoids bank conflicts.
-var<workgroup> staged: array<vec4f, 9 * LANES>;
+// [tokens, 2] For MoE, each route's expert and the bits of its router logit.
+@group(0) @binding(#) var<storage, read> routes: array<u32>;
 
-// 32 input values, and their sum.
-struct Inputs {
-    low: mat4x4f,
-    high: mat4x4f,
-    sum: f32,
-}
-
-fn stage_input(token: u32, first_sub_block: u32, vec4_index: u32) {
-    if first_sub_block + vec4_index / 8 < params.sub_blocks {
-        staged[vec4_index + vec4_index / 8] = read_input(token, 8 * first_sub_block + vec4_index);
-    }
-}
-
-fn staged_inputs(lane: u32) -> Inputs {
-    let at = 9 * lane;
-    let low = mat4x4f(staged[at], staged[at + 1], staged[at + 2], staged[at + 3]);
-    let high = mat4x4f(staged[at + 4], staged[at + 5], staged[at + 6], staged[at + 7]);
-    return Inputs(low, high, sum32(low, high));
-}
-
-fn dot16(w: mat4x4f, x: mat4x4f) -> f32 {
-    return sum4(w[0] * x[0] + w[1] * x[1] + w[2] * x[2] + w[3] * x[3]);
-}
-
-#repeat matrix
-fn dot32_$(row: u32, sub_block: u32, x: Inputs) -> f32 {
-    let w = weights$(row, sub_block);
-    let sum = w.scales.x * dot16(w.low, x.low) + w.scales.y * dot16(w.high, x.high);
-    if HAS_MIN_PER_HALF$ {
-        return sum - w.mins.x * sum16(x.low) - w.mins.y * sum16(x.high);
-    }
-    return select(sum, sum - w.mins.x * x.sum, HAS_MIN$);
-}
-
+#repeat token
+// Where the token's input starts.
+var<private> input$token: u32;
+#end
+#repeat panel
+// Where the panel starts.
+var<private> panel$panel: u32;
+#repeat token
+var<private> sums$panel_$token: vec4f;
+#end
 #end
 
-// This thread's partial sums for four matrix rows, from `row` on.
-fn multiply(matrix: u32, token: u32, thread: u32, row: u32) -> vec4f {
-    var sums = vec4f();
-    for (var first = 0u; first < params.sub_blocks; first += LANES) {
-        workgroupBarrier();
-        stage_input(token, first, thread);
-        stage_input(token, first, thread + THREADS);
-        workgroupBarrier();
-        let sub_block = first + thread % LANES;
-        if sub_block < params.sub_blocks {
-            let x = staged_inputs(thread % LANES);
-            #repeat matrix
-            if matrix == $ {
-                sums += vec4f(
-                    dot32_$(row, sub_block, x),
-                    dot32_$(row + 1, sub_block, x),
-                    dot32_$(row + 2, sub_block, x),
-                    dot32_$(row + 3, sub_block, x),
-                );
-            }
-            #end
-        }
+#if is_prepared
+// [input rows, planes, sub_blocks] From `prepare_input.wgsl`.
+@group(0) @binding(#) var<storage, read> input: array<vec4u>;
+
+fn read_prepared(start: u32, sub_block: u32, plane: u32) -> vec4u {
+    return input[start + sub_block + plane * params.sub_blocks];
+}
+#else
+// [input rows, 8 * sub_blocks]
+@group(0) @binding(#) var<storage, read> input: array<vec4f>;
+
+// The sum of squares of the inputs that this thread has read. RMSNorm's scale is applied to the dot products
+// afterwards, so the norm needs no pass of its own.
+var<private> squares: vec4f;
+
+fn read_input(start: u32, index: u32) -> vec4f {
+    let x = input[start + index];
+    #if has_norm
+    squares = fma(x, x, squares);
+    return x * vectors[params.norm_weight / 4 + index];
+    #else
+    return x;
+    #end
+}
+#end
+
+#if is_int8
+fn weight_bytes(panel: u32, sub_block: u32, quad: u32) -> vec4u {
+    return read_bytes(panel, sub_block, quad);
+}
+
+fn weight_scales(panel: u32, sub_block: u32, group: u32) -> Scales {
+    return read_scales(panel, sub_block, group);
+}
+#end
+
+var<workgroup> scratch: array<f32, THREADS>;
+
+// Swaps a value with the thread whose index differs by the bit `distance`.
+fn exchange(group: Workgroup, thread: u32, value: f32, distance: u32) -> f32 {
+    if distance < subgroup_width(group) {
+        return shuffle_xor(value, distance);
     }
-    return sums;
+    workgroupBarrier();
+    scratch[thread] = value;
+    workgroupBarrier();
+    return scratch[thread ^ distance];
+}
+
+// Sums a value over the lanes whose indexes differ by `first_distance` or more.
+fn sum_lanes(group: Workgroup, thread: u32, input: f32, first_distance: u32) -> f32 {
+    var value = input;
+    for (var distance = first_distance; distance < params.lanes; distance *= 2) {
+        value += exchange(group, thread, value, distance);
+    }
+    return value;
+}
+
+// Sums a panel's rows over the lanes, and returns that of row `thread % 4`. At each of the first two levels a
+// thread keeps half of its rows and hands over the rest, so later levels exchange one value and not four.
+fn sum_rows(group: Workgroup, thread: u32, sums: vec4f) -> f32 {
+    let kept = select(sums.xy, sums.zw, (thread & 2) != 0);
+    let given = select(sums.zw, sums.xy, (thread & 2) != 0);
+    let pair = kept + vec2f(exchange(group, thread, given.x, 2), exchange(group, thread, given.y, 2));
+    let ordered = select(pair, pair.yx, (thread & 1) != 0);
+    return sum_lanes(group, thread, ordered.x + exchange(group, thread, ordered.y, 1), 4);
 }
 
 @compute @workgroup_size(THREADS)
-fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
-    let work = find_work(group.id);
-    let row = work.tile * 16 + thread / LANES * 4;
-    var gate_sums = vec4f();
-    var sums = vec4f();
-    for (var matrix = work.first; matrix <= work.last; matrix++) {
-        gate_sums = sums;
-        squares = vec4f();
-        sums = reduce(group, thread, multiply(matrix, group.id.x, thread, row), LANES, false);
+fn main(group: Workgroup, invocation: Invocation) {
+    let thread = thread_index(group, invocation);
+    load_levels(thread);
+    let lane = thread & (params.lanes - 1);
+    let first_slot = (((group.id.z * params.grid_height + group.id.y) * THREADS + thread) >> params.lane_bits) * PANELS;
+    let first_token = group.id.x * TOKENS;
+    let tokens = batch.count * params.tokens_per_row;
+    var expert = 0u;
+    if params.is_moe != 0 {
+        expert = routes[2 * first_token];
     }
+    var end = 0u;
+    #repeat panel
+    let index$panel = find_panel(first_slot + $panel, expert);
+    panel$panel = panel_start(index$panel);
+    end = select(params.sub_blocks, end, index$panel == NONE);
+    #end
+    #repeat token
+    input$token = min(first_token + $token, tokens - 1) / params.tokens_per_input * params.token_stride;
+    #end
+
+    for (var sub_block = lane; sub_block < end; sub_block += params.lanes) {
+        accumulate(sub_block);
+    }
+
     var scale = 1.0;
-    if params.has_norm != 0 {
-        scale = norm_scale(sum4(reduce(group, thread, squares, THREADS, false)));
+    #if has_norm
+    scale = inverseSqrt(sum_lanes(group, thread, sum4(squares), 1) / f32(params.columns) + params.epsilon);
+    #end
+    let row = thread % 4;
+    #repeat panel
+    let factor$panel = row_factors(panel$panel)[row] * scale;
+    var destination$panel = find_destination(first_slot + $panel, index$panel);
+    if lane >= 4 || (params.is_gated != 0 && (first_slot + $panel) % 2 == 0) {
+        destination$panel.rows = 0;
     }
-    if thread % LANES == 0 {
-        write_output(work.last, group.id.x, row, sums * scale, gate_sums * scale);
+    #end
+    #repeat token
+    {
+        #repeat panel
+        var result$panel = sum_rows(group, thread, sums$panel_$token) * factor$panel;
+        #end
+        if params.is_gated != 0 {
+            #if has_two_panels
+            result1 *= activate(vec4f(result0)).x;
+            #else
+            result0 *= activate(vec4f(exchange(group, thread, result0, params.lanes))).x;
+            #end
+        }
+        if first_token + $token < tokens {
+            #repeat panel
+            write_output(destination$panel, first_token + $token, row, result$panel);
+            #end
+        }
     }
+    #end
 }

@@ -24,7 +24,8 @@ const HEAD_SIZE = SLICES * LANES;
 @group(0) @binding(#) var<storage, read_write> output: array<vec4f>;
 
 @compute @workgroup_size(THREADS)
-fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(group: Workgroup, invocation: Invocation) {
+    let thread = thread_index(group, invocation);
     let head = group.id.y;
     let sequence = sequences[group.id.z];
     let lane = thread % LANES;
@@ -34,9 +35,9 @@ fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let state_offset = (head * HEAD_SIZE / 4 + vec4_index) * HEAD_SIZE + lane;
     let state_size = params.value_heads * HEAD_SIZE * HEAD_SIZE / 4;
     #repeat slice
-    var state$ = vec4f();
+    var state$slice = vec4f();
     if sequence.state_in != NONE && is_inside {
-        state$ = states[sequence.state_in * state_size + state_offset + $ * LANES];
+        state$slice = states[sequence.state_in * state_size + state_offset + $slice * LANES];
     }
     #end
 
@@ -47,10 +48,10 @@ fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
         var squares = vec4f();
         var state_key = vec4f();
         #repeat slice
-        let query$ = qkv[query_at + $ * LANES];
-        let key$ = qkv[key_at + $ * LANES];
-        squares += vec4f(query$ * query$, key$ * key$, 0.0, 0.0);
-        state_key += state$ * key$;
+        let query$slice = qkv[query_at + $slice * LANES];
+        let key$slice = qkv[key_at + $slice * LANES];
+        squares += vec4f(query$slice * query$slice, key$slice * key$slice, 0.0, 0.0);
+        state_key += state$slice * key$slice;
         #end
         let inverse_norms = inverseSqrt(reduce(group, thread, squares, LANES, false).xy + params.epsilon);
         state_key = reduce(group, thread, state_key, LANES, false);
@@ -63,8 +64,8 @@ fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let delta = (value - alpha * inverse_norms.y * state_key) * update_rate * inverse_norms.y;
         var sums = vec4f();
         #repeat slice
-        state$ = alpha * state$ + delta * key$;
-        sums += state$ * query$;
+        state$slice = alpha * state$slice + delta * key$slice;
+        sums += state$slice * query$slice;
         #end
         sums = reduce(group, thread, sums, LANES, false);
         if lane == 0 && is_inside {
@@ -75,7 +76,7 @@ fn main(group: Workgroup, @builtin(local_invocation_index) thread: u32) {
 
     if is_inside {
         #repeat slice
-        states[sequence.state_out * state_size + state_offset + $ * LANES] = state$;
+        states[sequence.state_out * state_size + state_offset + $slice * LANES] = state$slice;
         #end
     }
 }

@@ -4,8 +4,10 @@
 //! stripped at compile time.
 
 macro_rules! files {
-    ($($name:ident = $file:literal,)+) => {$(
-        pub const $name: &str = {
+    ($($name:ident = $file:literal,)+) => {
+        /// Changes whenever any of the files does.
+        pub const DIGEST: u64 = digest(&[$($name),+]);
+        $(pub const $name: &str = {
             const SOURCE: &[u8] = include_bytes!(concat!("../", $file, ".wgsl"));
             const STRIPPED: ([u8; SOURCE.len()], usize) = strip(SOURCE);
             // A copy of the exact length, so that the unused end of the array is not embedded.
@@ -14,8 +16,8 @@ macro_rules! files {
                 Ok(text) => text,
                 Err(_) => panic!("a WGSL file is not UTF-8"),
             }
-        };
-    )+};
+        };)+
+    };
 }
 
 files! {
@@ -23,6 +25,7 @@ files! {
     KV_CACHE = "attention/kv_cache",
     KV_CACHE_F16 = "attention/kv_cache_f16",
     KV_CACHE_QUANT = "attention/kv_cache_quant",
+    KV_SPLITS = "attention/kv_splits",
     MERGE_SPLITS = "attention/merge_splits",
     ROPE_KV_WRITE = "attention/rope_kv_write",
     ACTIVATION = "common/activation",
@@ -36,23 +39,39 @@ files! {
     REDUCE = "common/reduce",
     SUBGROUPS = "common/subgroups",
     VECTORS = "common/vectors",
-    DEQUANTIZE = "formats/dequantize",
     FLOAT = "formats/float",
+    MATRIX = "formats/matrix",
     QUANT = "formats/quant",
-    FUSED_IO = "matmul/fused_io",
+    DOT_FLOAT = "matmul/dot_float",
+    DOT_INT8 = "matmul/dot_int8",
+    EPILOGUE = "matmul/epilogue",
     LORA_ADD = "matmul/lora_add",
     MATMUL = "matmul/matmul",
     MATVEC = "matmul/matvec",
     MOE_COMBINE = "matmul/moe_combine",
+    MOE_GROUP = "matmul/moe_group",
     MOE_ROUTER = "matmul/moe_router",
-    TILE_FLOAT = "matmul/tile_float",
-    TILE_INT8 = "matmul/tile_int8",
+    PREPARE_INPUT = "matmul/prepare_input",
     CAUSAL_CONV1D = "recurrent/causal_conv1d",
     GATED_DELTA_NET = "recurrent/gated_delta_net",
     SEQUENCES = "recurrent/sequences",
     ARGMAX = "sampling/argmax",
     SAMPLE = "sampling/sample",
     TOP_K = "sampling/top_k",
+}
+
+/// FNV-1a.
+const fn digest(mut files: &[&str]) -> u64 {
+    let mut hash = 0xcbf2_9ce4_8422_2325_u64;
+    while let [file, later @ ..] = files {
+        let mut bytes = file.as_bytes();
+        while let [byte, rest @ ..] = bytes {
+            hash = (hash ^ *byte as u64).wrapping_mul(0x0100_0000_01b3);
+            bytes = rest;
+        }
+        files = later;
+    }
+    hash
 }
 
 /// Copies `source` without its comment lines, blank lines and indentation. Returns the copy and its length.

@@ -8,6 +8,10 @@ export function spyOnGpu(settings) {
     dispatches: 0,
     objects: 0,
     readBytes: 0,
+    allocatedBytes: 0,
+    blockingCompiles: 0,
+    // The most readbacks that were pending at once, since the last message.
+    mostInFlight: 0,
   };
   let device;
 
@@ -15,6 +19,7 @@ export function spyOnGpu(settings) {
     Object.assign(settings, data);
     if (data.destroy) device.destroy();
     channel.postMessage(counts);
+    counts.mostInFlight = 0;
   };
 
   function wrap(type, name, around) {
@@ -33,14 +38,22 @@ export function spyOnGpu(settings) {
 
   count(GPUCommandEncoder, "beginComputePass", "passes");
   count(GPUComputePassEncoder, "dispatchWorkgroups", "dispatches");
-  for (const name of ["createBuffer", "createBindGroup", "createComputePipeline"])
+  for (const name of ["createBuffer", "createBindGroup", "createShaderModule"])
     count(GPUDevice, name, "objects");
+  count(GPUDevice, "createComputePipeline", "blockingCompiles");
 
   wrap(GPU, "requestAdapter", (call) => (settings.noAdapter ? Promise.resolve(null) : call()));
   if (settings.poseAsHardware)
     Object.defineProperty(GPUAdapterInfo.prototype, "isFallbackAdapter", { value: false });
 
-  wrap(GPUAdapter, "requestDevice", async (call) => {
+  // Like Firefox before 151, which does not know the limits for each stage.
+  const isPerStage = (name) => /In(Vertex|Fragment)Stage$/.test(name);
+  for (const name of Object.getOwnPropertyNames(GPUSupportedLimits.prototype).filter(isPerStage))
+    delete GPUSupportedLimits.prototype[name];
+
+  wrap(GPUAdapter, "requestDevice", async (call, [{ requiredLimits }]) => {
+    if (Object.keys(requiredLimits).some(isPerStage))
+      throw new DOMException("unknown limit", "OperationError");
     counts.devices++;
     isPrompt = false;
     device = await call();
@@ -49,13 +62,15 @@ export function spyOnGpu(settings) {
 
   wrap(GPUDevice, "createShaderModule", (call, [descriptor]) => {
     if (settings.trap) throw new WebAssembly.RuntimeError("unreachable");
+    if (settings.destroyOn && descriptor.label.startsWith(settings.destroyOn)) device.destroy();
     if (settings.edit) descriptor.code = descriptor.code.replace(...settings.edit);
     return call();
   });
 
   // Simulates a device with memory for `roomForLayers` layers. Each layer's KV cache is two buffers.
   let layers = 0;
-  wrap(GPUDevice, "createBuffer", (call, [{ label }]) => {
+  wrap(GPUDevice, "createBuffer", (call, [{ label, size }]) => {
+    counts.allocatedBytes += size;
     if (label === "a KV head's pages") layers += 0.5;
     return call();
   });
@@ -71,10 +86,10 @@ export function spyOnGpu(settings) {
     return call();
   });
 
-  // The batch uniform starts with its number of rows. Batches during a load have 16 or fewer.
+  // The batch uniform starts with its number of rows. No batch during a load has 20.
   let isPrompt = false;
   wrap(GPUQueue, "writeBuffer", (call, [{ label }, , bytes]) => {
-    if (label === "batch rows") isPrompt ||= bytes[0] > 16;
+    if (label === "batch rows") isPrompt ||= bytes[0] === 20;
     return call();
   });
   wrap(GPUQueue, "submit", (call) => {
@@ -83,8 +98,10 @@ export function spyOnGpu(settings) {
     return call();
   });
 
+  let inFlight = 0;
   wrap(GPUBuffer, "mapAsync", (call, [, , bytes]) => {
     counts.readBytes += bytes;
-    return call();
+    counts.mostInFlight = Math.max(counts.mostInFlight, ++inFlight);
+    return call().finally(() => inFlight--);
   });
 }

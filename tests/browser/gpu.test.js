@@ -4,39 +4,11 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { needsData } from "../support.js";
 import { assertAdapts, assertAgrees, assertEmbeds, serveTiny } from "./architectures.js";
-import { spyOnGpu } from "./gpu-spy.js";
+import { addGpuHelpers, openSpied, STORY } from "./gpu-support.js";
 import { openPage } from "./support.js";
 import { addTelemetry } from "./telemetry.js";
 
 const LAYERS = 5;
-
-/** Runs in the page. */
-function addGpuHelpers() {
-  globalThis.loadStories = (options) => load("/data/stories260K.gguf", options);
-  globalThis.tellStory = (model, options) =>
-    model.generate({ prompt: "Once upon a time" }, { temperature: 0, maxTokens: 4, ...options });
-  globalThis.spy = (settings = {}) =>
-    new Promise((resolve) => {
-      const channel = new BroadcastChannel("gpu-spy");
-      channel.onmessage = ({ data }) => {
-        channel.close();
-        resolve(data);
-      };
-      channel.postMessage(settings);
-    });
-}
-
-const STORY = /^, there was a$/;
-
-/** With one thread, so that only one worker answers `spy`. */
-function openSpied(t, settings = {}) {
-  return openPage(t, {
-    withGpu: true,
-    isolated: false,
-    setUp: addGpuHelpers,
-    inWorker: `(${spyOnGpu})(${JSON.stringify(settings)})`,
-  });
-}
 
 test("webgpu and a hybrid split give the CPU's log-probabilities", needsData, async (t) => {
   const { page } = await openPage(t, { withGpu: true, setUp: addGpuHelpers });
@@ -103,7 +75,7 @@ test(
     assert.ok(each("dispatches") > LAYERS && each("dispatches") <= 8 * LAYERS);
     assert.deepEqual([each("submits"), each("passes"), each("readBytes")], [1, 1, 4]);
     assert.ok(start.objects > 0);
-    assert.equal(long.objects, start.objects);
+    assert.deepEqual([long.objects, long.blockingCompiles], [start.objects, 0]);
   },
 );
 
@@ -142,7 +114,8 @@ test(
   async (t) => {
     const run = async (backend) =>
       (await openSpied(t, { poseAsHardware: true })).page.evaluate(async (backend) => {
-        const model = await loadStories({ backend });
+        // With `gpuLayers`, auto takes the GPU however slow it is.
+        const model = await loadStories({ backend, gpuLayers: 99 });
         const before = model.info.backend;
         // One is lost in mid-reply, and the other while it is idle.
         await spy({ noAdapter: true, ...(backend === "auto" ? { destroyIn: 3 } : { destroy: true }) });
@@ -167,7 +140,7 @@ test(
 test("a prompt that always resets the device ends on the CPU", needsData, async (t) => {
   const { page } = await openSpied(t, { poseAsHardware: true, destroyPrompts: true });
   const [reply, info] = await page.evaluate(async () => {
-    const model = await loadStories();
+    const model = await loadStories({ gpuLayers: 99 });
     return [await model.generate({ tokens: new Array(20).fill(300) }, GREEDY), model.info];
   });
   assert.equal(reply.tokens.length, 12);
@@ -244,7 +217,7 @@ test(
 );
 
 test("faulty subgroups fall back to the baseline, and low memory to a split", needsData, async (t) => {
-  const edit = ["return subgroupShuffleXor(value, distance)", "return value"];
+  const edit = ["return subgroupBroadcast(first, 0u) + invocation.lane", "return 0u"];
   const { page } = await openSpied(t, { edit, roomForLayers: 3 });
   const [info, text] = await page.evaluate(async () => {
     const model = await loadStories({ backend: "webgpu" });
@@ -255,8 +228,26 @@ test("faulty subgroups fall back to the baseline, and low memory to a split", ne
     info.fallbackReason,
     /3 of its 5 layers: the GPU has too little memory.*optional features.*wrong answer/,
   );
+  assert.equal(info.tuning.kernels[0].candidates[0].check, "wrong");
   assert.match(text, STORY);
 });
+
+test(
+  "a KV cache that outgrows the GPU moves layers to the CPU, and the reply goes on",
+  needsData,
+  async (t) => {
+    const { page } = await openSpied(t);
+    const [before, info, tokens] = await page.evaluate(async () => {
+      const model = await loadStories({ backend: "webgpu", contextLength: 512 });
+      const before = model.info.backend;
+      await spy({ roomForLayers: 4 });
+      const reply = await model.generate({ tokens: Array(257).fill(100) }, { maxTokens: 2, ignoreEos: true });
+      return [before, model.info, reply.tokens];
+    });
+    assert.deepEqual([before, info.gpuLayers, tokens.length], ["webgpu", 3, 2]);
+    assert.match(info.fallbackReason, /too little memory for a longer KV cache/);
+  },
+);
 
 test("a validation error rejects the request, and an abort or a dispose ends one", needsData, async (t) => {
   const { page } = await openSpied(t);

@@ -1,9 +1,10 @@
 // The `minnow` command on the GPU back end, and without an adapter.
 
 import assert from "node:assert/strict";
+import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { dataFolder, needs, needsData, testFiles } from "../support.js";
+import { dataFolder, needs, needsData, scratchFolder, testFiles } from "../support.js";
 import { minnowJson, start } from "./support.js";
 
 const stories = join(dataFolder, "gguf", "stories260K.gguf");
@@ -48,14 +49,54 @@ test("bench times each kernel against the GPU's copy bandwidth", needsGpu, async
   );
   assert.equal(backend, "webgpu");
   const dispatches = gpu.decode.kernels.reduce((sum, kernel) => sum + kernel.dispatches, 0);
-  // Seven for each of five layers, then the embedding, the logits, top-k and sampling.
-  assert.equal(dispatches, 7 * 5 + 4);
+  // Seven for each of five layers, then the embedding, the logits, top-k and sampling. The tuner may choose to
+  // prepare a matvec's input in a pass of its own.
+  const preparing = gpu.decode.kernels.find(({ name }) => name === "prepare input")?.dispatches ?? 0;
+  assert.equal(dispatches - preparing, 7 * 5 + 4);
   const reading = [...gpu.decode.kernels, ...gpu.prefill.kernels].filter(({ name }) =>
     /mat(vec|mul)/.test(name),
   );
   assert.ok(
     reading.length > 8 && reading.every(({ shareOfCopy }) => shareOfCopy > 0) && gpu.decodeShareOfCopy > 0,
   );
+});
+
+test(
+  "tune checks and times every candidate, and finds a software adapter slower than the CPU",
+  needsGpu,
+  async () => {
+    const { kernels, isSoftware, faster } = await minnowJson("tune", stories);
+    assert.ok(kernels.some(({ kernel }) => kernel === "matmul F32"));
+    for (const { candidates, chosen } of kernels) {
+      assert.ok(candidates.length > 1 && candidates.every(({ check, ms }) => check === "ok" && ms > 0));
+      assert.ok(candidates.every(({ ms }) => ms >= 0.97 * candidates[chosen].ms));
+    }
+    if (isSoftware) assert.equal(faster, "cpu");
+  },
+);
+
+test("shaders writes every candidate with no adapter, and each matvec keeps to 512 bytes", async () => {
+  const folder = scratchFolder();
+  const { status } = await withoutGpu("shaders", "--shape", "llama-3.2-1b", "--type", "iq4_xs", "-o", folder);
+  const names = readdirSync(folder);
+  assert.equal(status, 0);
+  for (const start of [
+    "matvec-iq4_xs-uint8",
+    "matvec4-iq4_xs-float",
+    "matmul-iq4_xs-int8",
+    "attention",
+    "top-k",
+  ])
+    assert.ok(
+      names.some((name) => name.startsWith(start)),
+      start,
+    );
+  for (const name of names.filter((name) => name.startsWith("matvec"))) {
+    const source = readFileSync(join(folder, name), "utf8").replaceAll("THREADS>", "64>");
+    const types = Array.from(source.matchAll(/var<workgroup> \w+: (.*);/g), (match) => match[1]);
+    const words = (type) => (type === "atomic<u32>" ? 1 : Number(/^array<[fu]32, (\d+)>$/.exec(type)[1]));
+    assert.ok(types.length > 0 && 4 * types.reduce((sum, type) => sum + words(type), 0) <= 512, name);
+  }
 });
 
 test("with no adapter, gpu fails, auto falls back, and parity says what it skipped", needsData, async () => {

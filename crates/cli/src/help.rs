@@ -27,6 +27,8 @@ const EXAMPLES: &[&str] = &[
     "bench model.gguf --prompt 512,2048",
     "bench --shape llama-3.2-1b --type q4_0 --backend gpu",
     "parity model.gguf",
+    "tune model.gguf",
+    "shaders --shape llama-3.2-1b --type q4_k -o shaders",
     "split model.gguf -o site/model --max-bytes 100M",
     "keygen -o key.pem",
     "sign site/releases.json --key key.pem",

@@ -1,26 +1,27 @@
 //! The `minnow` command. It parses arguments and prints results; `minnow-native` and `minnow-toolkit` do the work.
 //! Results go to standard output, and progress to standard error.
 
+#[cfg(feature = "linalg")]
+mod adapt;
 mod args;
 mod eval;
 mod flag_names;
+mod gpu_report;
 mod help;
 mod load;
 mod report;
 mod run;
 mod serve;
 mod terminal;
-#[cfg(feature = "linalg")]
-mod tune;
 
 use std::{num::NonZero, path::Path, process::ExitCode};
 
 use clap::FromArgMatches;
-use minnow_engine::{Result, ensure, error, format::TensorType, tokenizer::Tokenizer};
+use minnow_engine::{Result, ensure, error, format::TensorType, gguf::Header, tokenizer::Tokenizer};
 use minnow_native::{
     Progress,
-    bench::{Benchmark, synthetic_model},
-    devices::thread_count,
+    bench::{Benchmark, synthetic_header, synthetic_model},
+    devices::{thread_count, tune, write_shaders},
     files::{AtomicFile, read_text, remove_partial_files_and_exit},
     inspect::{inspect, tensor_types},
     open::ModelFiles,
@@ -96,13 +97,17 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             (result, report::conversion)
         }
         #[cfg(feature = "linalg")]
-        Command::Tune(command) => command.run(progress)?,
+        Command::Adapt(command) => command.run(progress)?,
         Command::Eval(args) => (args.run(progress)?, report::scores),
         Command::Bench(args) => (bench(&args, progress)?, report::benchmark),
         Command::Parity(args) => {
             let (files, _temporary) = find_or_synthesize(&args.source, progress)?;
             let threads = thread_count(&LoadOptions::default());
             (parity(&files, args.tokens.into(), threads, progress)?, report::parity)
+        }
+        Command::Tune(source) => (tune(&header_of(&source, progress)?)?, gpu_report::tuning),
+        Command::Shaders(args) => {
+            (write_shaders(&header_of(&args.source, progress)?, &args.output)?, gpu_report::shaders)
         }
         Command::Split { model, output, max_bytes, force } => {
             let files = model.find(progress)?;
@@ -144,6 +149,14 @@ fn find_or_synthesize(
         None => args.model.clone().unwrap_or_default(),
     };
     Ok((ModelFiles::find_verified(&name, &args.sha256, progress)?, synthetic))
+}
+
+/// The header of the named model, or of one with the dimensions of `--shape`.
+fn header_of(args: &args::ModelOrShape, progress: Progress) -> Result<Header> {
+    match &args.shape {
+        Some(shape) => synthetic_header(shape, args.kind),
+        None => find_or_synthesize(args, progress)?.0.header(),
+    }
 }
 
 fn bench(args: &args::Bench, progress: Progress) -> Result<Value> {

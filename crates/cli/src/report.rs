@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::gpu_report;
+
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or(f64::NAN)
 }
@@ -205,36 +207,9 @@ pub fn benchmark(result: &Value) -> String {
         ));
     }
     if !result["gpu"].is_null() {
-        lines.extend(gpu_profile(&result["gpu"]));
+        lines.extend(gpu_report::profile(&result["gpu"]));
     }
     lines.join("\n")
-}
-
-fn gpu_profile(gpu: &Value) -> Vec<String> {
-    let reads = |rate: &Value, fraction: &Value| {
-        format!("{:.1} GB/s, {:.0}%", number(rate) / 1e9, 100.0 * number(fraction))
-    };
-    let mut lines = vec![
-        format!("\nGPU copy, read plus write: {:.1} GB/s", number(&gpu["copyBytesPerSecond"]) / 1e9),
-        format!("Decode reads {} of that", reads(&gpu["decodeBytesPerSecond"], &gpu["decodeShareOfCopy"])),
-    ];
-    for step in [&gpu["decode"], &gpu["prefill"]] {
-        lines.push(format!(
-            "\n      ms  dispatches  {:<18}  kernel, in a step of {} row(s)",
-            "weights read", step["rows"]
-        ));
-        for kernel in items(&step["kernels"]) {
-            let rate = &kernel["bytesPerSecond"];
-            let read = if rate.is_null() { String::new() } else { reads(rate, &kernel["shareOfCopy"]) };
-            let ms = number(&kernel["ms"]);
-            let dispatches = number(&kernel["dispatches"]);
-            lines.push(format!("{ms:>8.3}{dispatches:>12}  {read:<18}  {}", text(&kernel["name"])));
-        }
-    }
-    if gpu["isSoftware"] == true {
-        lines.push("\nThis adapter is software, so these figures say nothing about a GPU.".into());
-    }
-    lines
 }
 
 pub fn parity(result: &Value) -> String {

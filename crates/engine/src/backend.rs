@@ -8,15 +8,19 @@ use core::{
 };
 
 use crate::{
-    Result, Token, bail,
+    Result, bail,
     batch::Batch,
     ensure,
     kv_cache::{CacheSlot, KvCacheSize},
     plan::Plan,
+    sampling::Sample,
     weights::WeightId,
 };
 
-/// The limits on a batch, for a back end that allocates everything at load.
+/// The message of a device loss that only fewer layers on the GPU can prevent.
+pub const NO_MEMORY_TO_GROW: &str = "the GPU has too little memory for a longer KV cache";
+
+/// The limits on a batch, for a back end that sizes its buffers at load.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Capacity {
@@ -79,11 +83,15 @@ pub trait Backend: Any {
         SamplingSupport::Logits
     }
 
-    /// What the back end sampled for each output of the finished batch: a token,
-    /// [`NOT_FINITE`](crate::batch::SamplingParams::NOT_FINITE) or
-    /// [`NO_CANDIDATE`](crate::batch::SamplingParams::NO_CANDIDATE).
-    fn sampled_tokens(&self) -> &[Token] {
+    /// What the back end sampled for each output of the finished batch.
+    fn samples(&self) -> &[Sample] {
         &[]
+    }
+
+    /// Starts to read back the logits of the finished batch, which it sampled from, while no other is in flight.
+    /// Once `poll` is ready, [`logits`](Self::logits) returns them.
+    fn fetch_logits(&mut self) -> Result<()> {
+        Ok(())
     }
 
     /// The bytes allocated for the KV cache so far.

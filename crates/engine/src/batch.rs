@@ -10,6 +10,7 @@ use crate::{
     kv_cache::{KvCacheSize, PAGE_TOKENS, PageId},
     lora::AdapterId,
     plan::EmbedIndex,
+    sampling::SamplingParams,
     spec::AttentionMask,
 };
 
@@ -161,30 +162,4 @@ impl Batch {
             states: size.states.max(count(&[block_table.state_in.unwrap_or(0), block_table.state_out])),
         })
     }
-}
-
-/// The parameters for sampling one token on a back end, so that the logits need not be read back. It does
-/// what [`Sampler`](crate::generation::Sampler) does when there are no penalties.
-#[derive(Clone, Debug)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct SamplingParams {
-    /// Logits from this index on are padding.
-    pub vocab_size: usize,
-    pub logit_bias: Vec<(Token, f32)>,
-    /// It is 1 for greedy sampling.
-    pub top_k: usize,
-    pub temperature: f32,
-    pub top_p: f32,
-    pub min_p: f32,
-    /// A uniform random number from 0 to 1, which selects the token from the cumulative distribution.
-    pub uniform_draw: f32,
-}
-
-impl SamplingParams {
-    pub const MAX_BIASES: usize = 32;
-    pub const MAX_TOP_K: usize = 64;
-    /// Returned in place of a token if any logit is not finite.
-    pub const NOT_FINITE: Token = Token::MAX;
-    /// Returned in place of a token if every token is banned.
-    pub const NO_CANDIDATE: Token = Token::MAX - 1;
 }

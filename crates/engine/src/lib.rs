@@ -39,9 +39,11 @@ pub mod plan;
 pub mod random;
 pub mod reference;
 pub mod rope;
+pub mod sampling;
 pub mod scheduler;
 pub mod spec;
 pub mod tokenizer;
+pub mod tuning;
 pub mod weights;
 
 pub use error::{Error, ErrorCode, Result, try_filled};

@@ -1,14 +1,17 @@
-//! Opens a GPU adapter, negotiates its optional features and limits, and compiles and caches pipelines.
+//! Opens a GPU adapter, and negotiates its optional features and limits.
 
 use std::{
-    cell::RefCell,
-    collections::BTreeMap,
+    cell::{Cell, RefCell},
     rc::Rc,
     sync::{Arc, OnceLock},
 };
 
-use minnow_engine::{Result, ensure, error};
-use minnow_shaders::{Access, Shader};
+use minnow_engine::{Result, ensure, error, tuning::KernelTuning};
+
+use crate::{
+    candidates::{Forced, Form, Target},
+    compile::Pipelines,
+};
 
 /// Matrices and KV caches are split at this size at most. A buffer at the device's very limit can still fail,
 /// since browsers pad it.
@@ -17,11 +20,17 @@ const MAX_SLICE_BYTES: u64 = 512 << 20;
 /// Larger bindings would gain nothing, and their indexes could pass 32 bits.
 const MAX_BINDING_BYTES: u64 = 1 << 30;
 
+/// The page needs the GPU to draw, and a watchdog resets it after two seconds, but a submission cannot be
+/// interrupted.
+const SUBMISSION_MS: f64 = 50.0;
+
+/// The multiply-adds in a millisecond that a weak integrated GPU manages.
+const UNTUNED_RATE: f64 = 5e7;
+
 /// The optional features to use, beyond WebGPU's baseline.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Features {
     pub subgroups: bool,
-    pub f16: bool,
     /// The int8 dot product, `dot4I8Packed` (DP4a).
     pub packed_dot: bool,
     /// Storage bindings over the default limit of 128 MiB.
@@ -29,7 +38,7 @@ pub struct Features {
 }
 
 impl Features {
-    pub const ALL: Self = Self { subgroups: true, f16: true, packed_dot: true, large_bindings: true };
+    pub const ALL: Self = Self { subgroups: true, packed_dot: true, large_bindings: true };
 
     /// These features, without the ones that change the shaders.
     pub(crate) fn baseline(self) -> Self {
@@ -37,16 +46,10 @@ impl Features {
     }
 
     pub fn describe(self) -> String {
-        let names = [(self.subgroups, "subgroups"), (self.f16, "f16"), (self.packed_dot, "packed dot")];
+        let names = [(self.subgroups, "subgroups"), (self.packed_dot, "packed dot")];
         let names: Vec<_> = names.iter().filter(|name| name.0).map(|name| name.1).collect();
         if names.is_empty() { "baseline".into() } else { names.join(", ") }
     }
-}
-
-#[derive(Clone)]
-pub struct Pipeline {
-    pub compiled: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
 }
 
 /// The wgpu objects that all clones of a [`Device`] share.
@@ -57,13 +60,17 @@ pub struct Handles {
     pub uncaptured_error: Arc<OnceLock<String>>,
     pub binding_bytes: u64,
     info: wgpu::AdapterInfo,
-    /// Keyed by WGSL source, so layers of the same form share a pipeline.
-    pipelines: RefCell<BTreeMap<String, Pipeline>>,
+    pub pipelines: Pipelines,
+    /// What the tuner has found.
+    pub tuning: RefCell<Rc<[KernelTuning]>>,
+    /// The multiply-adds in a millisecond of decode, and of prefill.
+    pub rates: Cell<[f64; 2]>,
 }
 
 impl Drop for Handles {
     /// A browser would otherwise keep its memory until a garbage collection.
     fn drop(&mut self) {
+        self.pipelines.finish();
         self.device.destroy();
     }
 }
@@ -75,6 +82,9 @@ pub struct Device {
     pub features: Features,
     /// A larger matrix or KV cache is split into slices. This is within the device's limit.
     pub binding_bytes: u64,
+    /// About how long one submission may take.
+    pub submission_ms: f64,
+    forced: Option<Form>,
 }
 
 impl Device {
@@ -99,14 +109,13 @@ impl Device {
             .contains(wgpu::WgslLanguageFeatures::Packed4x8IntegerDotProduct);
         let features = Features {
             subgroups: wanted.subgroups && adapter.features().contains(wgpu::Features::SUBGROUP),
-            f16: wanted.f16 && adapter.features().contains(wgpu::Features::SHADER_F16),
             // Metal has no such instruction, and its emulation is slower than floats.
             packed_dot: wanted.packed_dot && has_packed_dot && info.backend != wgpu::Backend::Metal,
             large_bindings: wanted.large_bindings,
         };
         let mut request = wgpu::DeviceDescriptor::default();
         request.required_features.set(wgpu::Features::SUBGROUP, features.subgroups);
-        request.required_features.set(wgpu::Features::SHADER_F16, features.f16);
+        request.required_features |= adapter.features() & wgpu::Features::TIMESTAMP_QUERY;
         let limits = &mut request.required_limits;
         if features.large_bindings {
             limits.max_buffer_size = adapter.limits().max_buffer_size.min(MAX_BINDING_BYTES);
@@ -128,17 +137,57 @@ impl Device {
             uncaptured_error,
             binding_bytes,
             info,
-            pipelines: RefCell::default(),
+            pipelines: Pipelines::default(),
+            tuning: RefCell::default(),
+            rates: Cell::new([UNTUNED_RATE; 2]),
         });
-        Ok(Self { handles, features, binding_bytes: binding_bytes.min(MAX_SLICE_BYTES) })
+        let binding_bytes = binding_bytes.min(MAX_SLICE_BYTES);
+        Ok(Self { handles, features, binding_bytes, submission_ms: SUBMISSION_MS, forced: None })
     }
 
-    /// This device with the baseline features, and then with each feature set that selects different shaders.
+    /// This device with the baseline features, and then with all of them and each form of matmul in turn.
     pub fn variants(&self) -> Vec<Self> {
-        let all = self.features;
-        let mut sets = vec![all.baseline(), Features { packed_dot: false, ..all }, all];
-        sets.dedup();
-        sets.into_iter().map(|features| Self { features, ..self.clone() }).collect()
+        let forms = [Form::Float, Form::Int8, Form::Uint8];
+        let forms = forms.into_iter().filter(|form| self.features.packed_dot || !form.is_packed());
+        let baseline = Self { features: self.features.baseline(), ..self.clone() };
+        [baseline].into_iter().chain(forms.map(|form| Self { forced: Some(form), ..self.clone() })).collect()
+    }
+
+    /// Says which of the [`variants`](Self::variants) this is.
+    pub fn variant_name(&self) -> String {
+        self.forced.map_or_else(|| self.features.describe(), |form| form.to_string())
+    }
+
+    /// Whether this variant quantises the activations of every quantised matmul to int8.
+    pub fn quantises_activations(&self) -> bool {
+        self.forced.is_some_and(Form::is_packed)
+    }
+
+    /// Makes submissions shorter after so many devices were lost, in case a watchdog reset them.
+    #[must_use]
+    pub fn after_losses(self, losses: u32) -> Self {
+        Self { submission_ms: SUBMISSION_MS / f64::from(1 << (2 * losses.min(3))), ..self }
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        Target {
+            features: self.features,
+            binding_bytes: self.handles.binding_bytes,
+            slice_bytes: self.binding_bytes,
+            tuning: Rc::clone(&self.handles.tuning.borrow()),
+            forced: self.forced.map(Forced::Form),
+        }
+    }
+
+    /// What stored tuning depends on: the adapter and its driver, which browsers withhold, and this build.
+    pub fn identity(&self) -> String {
+        let wgpu::AdapterInfo { vendor, device, driver, driver_info, .. } = &self.handles.info;
+        let build = format_args!("{} {:016x}", env!("CARGO_PKG_VERSION"), minnow_shaders::DIGEST);
+        format!(
+            "{} {vendor:x}:{device:x} {driver} {driver_info}, {}, build {build}",
+            self.name(),
+            self.features.describe()
+        )
     }
 
     /// The names of the adapter and of the graphics API. Browsers withhold the adapter's.
@@ -157,57 +206,6 @@ impl Device {
 
     /// The source of every shader that has been compiled.
     pub fn shaders(&self) -> Vec<String> {
-        self.handles.pipelines.borrow().keys().cloned().collect()
-    }
-
-    pub(crate) fn pipeline(&self, name: &str, shader: &Shader) -> Pipeline {
-        let mut pipelines = self.handles.pipelines.borrow_mut();
-        pipelines.entry(shader.text().into()).or_insert_with(|| self.compile(name, shader)).clone()
-    }
-
-    fn compile(&self, name: &str, shader: &Shader) -> Pipeline {
-        let device = &self.handles.device;
-        let label = Some(name);
-        let entry = |(binding, &(_, access)): (u32, &(String, Access))| wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer {
-                ty: match access {
-                    Access::Uniform => wgpu::BufferBindingType::Uniform,
-                    _ => wgpu::BufferBindingType::Storage { read_only: access == Access::Read },
-                },
-                has_dynamic_offset: false,
-                min_binding_size: None,
-            },
-            count: None,
-        };
-        let entries: Vec<_> = (0..).zip(shader.bindings()).map(entry).collect();
-        let layout =
-            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-        let source = wgpu::ShaderSource::Wgsl(shader.text().into());
-        let checks =
-            wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
-        #[expect(unsafe_code, reason = "a counter in every loop would keep native drivers from unrolling it")]
-        // SAFETY: each loop in the shaders counts up to a constant, or to a number that `BatchInputs` has bounded.
-        let module = unsafe {
-            device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
-        };
-        let compiled = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label,
-            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                label,
-                bind_group_layouts: &[Some(&layout)],
-                immediate_size: 0,
-            })),
-            module: &module,
-            entry_point: Some("main"),
-            // Every shader writes its workgroup memory before it reads it.
-            compilation_options: wgpu::PipelineCompilationOptions {
-                zero_initialize_workgroup_memory: false,
-                ..Default::default()
-            },
-            cache: None,
-        });
-        Pipeline { compiled, layout }
+        self.handles.pipelines.sources()
     }
 }

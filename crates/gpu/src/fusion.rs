@@ -15,12 +15,13 @@ use minnow_engine::{
     weights::WeightId,
 };
 
-/// The most matrices in one fused matmul. Three matrices, their three outputs, the input and the vectors use
-/// all eight of WebGPU's storage bindings.
+use crate::memory::matrix_bytes;
+
+/// The most matrices in one fused matmul: Q, K and V. Each has an output binding, and WebGPU has eight in all.
 pub const MAX_MATRICES: usize = 3;
 
 /// What a fused matmul does with its results.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Epilogue {
     Store,
     /// `out += factor × result`: a residual add.
@@ -30,6 +31,7 @@ pub enum Epilogue {
 }
 
 /// One matrix of a fused matmul, and where its result goes.
+#[derive(Clone, Copy)]
 pub struct Output {
     pub weight: WeightId,
     pub bias: Option<WeightId>,
@@ -40,7 +42,8 @@ pub struct Output {
 pub struct FusedMatMul {
     pub input: BufferId,
     pub norm: Option<Norm>,
-    pub outputs: Vec<Output>,
+    /// Each has matrices of one type, which share a buffer and a dispatch.
+    pub stacks: Vec<Vec<Output>>,
     pub epilogue: Epilogue,
 }
 
@@ -80,12 +83,16 @@ pub enum Stage {
 
 struct Fuser<'a> {
     plan: &'a Plan,
-    /// Whether a matrix fits one binding. One that is split into slices cannot share a dispatch.
-    is_unsplit: &'a dyn Fn(WeightId) -> bool,
+    /// The most bytes of matrices that may share a buffer.
+    slice_bytes: u64,
+    /// How many operations use each weight.
+    uses: Vec<usize>,
 }
 
-pub fn stages(plan: &Plan, is_unsplit: &dyn Fn(WeightId) -> bool) -> Vec<Stage> {
-    let fuser = Fuser { plan, is_unsplit };
+pub fn stages(plan: &Plan, slice_bytes: u64) -> Vec<Stage> {
+    let mut uses = vec![0; plan.weights.len()];
+    plan.ops.iter().flat_map(|op| op.weights()).for_each(|id| uses[id] += 1);
+    let fuser = Fuser { plan, slice_bytes, uses };
     let mut rest = &plan.ops[..];
     let mut stages = Vec::new();
     while let [op, after @ ..] = rest {
@@ -171,40 +178,49 @@ impl Fuser<'_> {
         }
     }
 
+    /// Whether a matrix can join others in one buffer. One that another operation uses needs its own.
+    fn can_stack(&self, stack: &[Output], next: WeightId) -> bool {
+        let weights = &self.plan.weights;
+        let ids = || stack.iter().map(|output| output.weight).chain([next]);
+        ids().all(|id| weights[id].kind == weights[next].kind && self.uses[id] == 1)
+            && ids().map(|id| matrix_bytes(&weights[id])).sum::<u64>() <= self.slice_bytes
+    }
+
     /// Fuses the matmuls of `input` at the start of `ops` with their epilogue. Also returns the remaining
     /// operations.
     fn matmuls<'a>(&self, input: BufferId, mut ops: &'a [Op]) -> (FusedMatMul, &'a [Op]) {
-        let mut outputs: Vec<Output> = Vec::new();
+        let mut stacks: Vec<Vec<Output>> = Vec::new();
         while let &[Op::MatMul { input: next, weight, bias, out }, ref after @ ..] = ops
             && next == input
-            && outputs.len() < MAX_MATRICES
-            && outputs
-                .iter()
-                .all(|other| other.out != out && (self.is_unsplit)(other.weight) && (self.is_unsplit)(weight))
+            && stacks.iter().flatten().count() < MAX_MATRICES
+            && stacks.iter().flatten().all(|other| other.out != out)
         {
-            outputs.push(Output { weight, bias, out });
+            let output = Output { weight, bias, out };
+            match stacks.iter_mut().find(|stack| self.can_stack(stack, weight)) {
+                Some(stack) => stack.push(output),
+                None => stacks.push(vec![output]),
+            }
             ops = after;
         }
         let mut epilogue = Epilogue::Store;
-        if let [only] = &mut outputs[..]
-            && let Some((factor, sum, after)) = self.residual_add_after(input, only.out, ops)
-        {
-            only.out = sum;
-            epilogue = Epilogue::Add(factor);
-            ops = after;
-        } else if let [first @ Output { bias: None, .. }, second @ Output { bias: None, .. }] =
-            &mut outputs[..]
-            && let &[Op::Activate { buffer, activation, multiplier: Some((up, 0)) }, ref after @ ..] = ops
-            && (first.out, second.out) == (buffer, up)
-            && self.is_dead(up, after)
-        {
-            // The shader writes the result through the second matrix's output.
-            first.out = up;
-            second.out = buffer;
-            epilogue = Epilogue::Gate(activation);
-            ops = after;
+        if let [stack] = &mut stacks[..] {
+            if let [only] = &mut stack[..]
+                && let Some((factor, sum, after)) = self.residual_add_after(input, only.out, ops)
+            {
+                only.out = sum;
+                epilogue = Epilogue::Add(factor);
+                ops = after;
+            } else if let [first @ Output { bias: None, .. }, second @ Output { bias: None, .. }] = stack[..]
+                && let &[Op::Activate { buffer, activation, multiplier: Some((up, 0)) }, ref after @ ..] = ops
+                && (first.out, second.out) == (buffer, up)
+                && self.plan.buffers[buffer] == self.plan.buffers[up]
+                && self.is_dead(up, after)
+            {
+                epilogue = Epilogue::Gate(activation);
+                ops = after;
+            }
         }
-        (FusedMatMul { input, norm: None, outputs, epilogue }, ops)
+        (FusedMatMul { input, norm: None, stacks, epilogue }, ops)
     }
 
     fn norm_and_matmuls<'a>(
@@ -215,9 +231,9 @@ impl Fuser<'_> {
         ops: &'a [Op],
     ) -> Option<(Stage, &'a [Op])> {
         let (matmuls, after) = self.matmuls(normed, ops);
-        let writes_input = matmuls.outputs.iter().any(|output| output.out == input);
+        let writes_input = matmuls.stacks.iter().flatten().any(|output| output.out == input);
         let can_fuse = is_rms_norm(norm, self.plan.buffers[input]) && norm.weight.is_some();
-        (can_fuse && !matmuls.outputs.is_empty() && !writes_input && self.is_dead(normed, after))
+        (can_fuse && !matmuls.stacks.is_empty() && !writes_input && self.is_dead(normed, after))
             .then_some((Stage::MatMul(FusedMatMul { input, norm: Some(norm), ..matmuls }), after))
     }
 

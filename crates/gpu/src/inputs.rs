@@ -1,21 +1,21 @@
 //! The small buffers that describe a batch to the shaders, which are rewritten at every step: its rows, block
 //! tables, RoPE angles, sampling parameters, recurrent states and LoRA adapters.
 
-use bytemuck::cast_slice;
 use minnow_engine::{
     Result,
     backend::Capacity,
-    batch::{Batch, Row, SamplingParams},
+    batch::{Batch, Row},
     ensure,
     kv_cache::KvCacheNeeds,
     lora::NO_ADAPTER,
     plan::{Op, Plan},
     rope::Rope,
+    sampling::SamplingParams,
     weights::WeightId,
 };
-use wgpu::{Buffer, BufferUsages};
+use wgpu::BufferUsages;
 
-use crate::memory::Allocator;
+use crate::buffers::{Allocator, Buffer};
 
 /// The length of `Batch.rows` in `batch.wgsl`.
 pub const MAX_ROWS: usize = 512;
@@ -23,14 +23,12 @@ pub const MAX_ROWS: usize = 512;
 const HEADER_WORDS: usize = 4;
 const ROW_WORDS: usize = 8;
 /// The size of `SamplingParams` in `argmax.wgsl`.
-const SAMPLING_WORDS: usize = 7 + 2 * SamplingParams::MAX_BIASES;
+const SAMPLING_WORDS: usize = 15;
+/// Enough for the adjustments of most replies, or for a mask of 32,768 tokens. It grows when a batch needs more.
+const FIRST_TOKEN_DATA_WORDS: usize = 1024;
 
-/// A batch of up to this many rows uses the decode kernels, and a larger one the prefill kernels.
+/// A batch of up to this many rows uses decode's attention kernel, and a larger one prefill's.
 pub const MAX_DECODE_ROWS: usize = 8;
-/// In decode, attention divides a sequence's positions among at most this many workgroups.
-pub const MAX_KV_SPLITS: usize = 32;
-/// The positions in a split are a multiple of this, the number that attention takes at a time.
-const KV_SPLIT_MULTIPLE: usize = 64;
 /// The most rows in a query tile: consecutive rows of a sequence, whose attention prefill computes together.
 pub const QUERY_TILE_ROWS: usize = 8;
 
@@ -39,19 +37,15 @@ pub const QUERY_TILE_ROWS: usize = 8;
 pub struct BatchSize {
     pub rows: usize,
     pub query_tiles: usize,
-    pub kv_splits: usize,
+    /// The most positions in any sequence.
+    pub longest: usize,
     /// Whether dropping the rows that need no logits changed the index of any other.
     pub needs_gather: bool,
     pub sampled_rows: usize,
+    pub wants_logprobs: bool,
     pub sequences: usize,
     /// A bit for each LoRA adapter that some row uses. The lowest, for the base model, is always set.
     pub adapters: u32,
-}
-
-impl BatchSize {
-    pub fn is_decode(&self) -> bool {
-        self.rows <= MAX_DECODE_ROWS
-    }
 }
 
 /// The cosines and sines for one RoPE configuration, which the host computes: `[rows, dimensions / 2, 2]`.
@@ -61,12 +55,21 @@ struct RopeTable {
     buffer: Buffer,
 }
 
+pub struct EncodedBatch {
+    /// What to write at the start of each buffer.
+    pub writes: Vec<(Buffer, Vec<u32>)>,
+    /// With all rows, and with only those that need logits.
+    pub sizes: [BatchSize; 2],
+}
+
 pub struct BatchInputs {
     capacity: Capacity,
     /// The `Batch` uniforms: one with all rows, and one with only those that need logits.
     pub rows: [Buffer; 2],
     pub block_tables: Buffer,
     pub sampling_params: Buffer,
+    /// The outputs' adjustments and masks: see `top_k.wgsl`.
+    pub token_data: Buffer,
     /// For recurrent layers: each sequence's rows and states.
     pub sequences: Buffer,
     /// Each row's LoRA adapter.
@@ -108,12 +111,13 @@ impl BatchInputs {
                 capacity.outputs,
                 4 * SAMPLING_WORDS,
             )?,
+            token_data: allocator.storage("the penalties and masks", FIRST_TOKEN_DATA_WORDS, 4)?,
             rope_tables,
         })
     }
 
-    pub fn rope_table(&self, rope: Rope) -> Option<&Buffer> {
-        self.rope_tables.iter().find(|table| table.rope == rope).map(|table| &table.buffer)
+    pub fn rope_table(&self, rope: Rope) -> Option<Buffer> {
+        self.rope_tables.iter().find(|table| table.rope == rope).map(|table| table.buffer)
     }
 
     /// Sees each vector as it loads. If it holds a RoPE's frequency factors, that RoPE's frequencies are
@@ -124,8 +128,8 @@ impl BatchInputs {
         }
     }
 
-    /// Checks and uploads a batch. Returns its size with all rows, and with only those that need logits.
-    pub fn write(&self, queue: &wgpu::Queue, batch: &Batch) -> Result<[BatchSize; 2]> {
+    /// Checks and encodes a batch that has `chain_index` batches before it in its chain.
+    pub fn encode(&self, batch: &Batch, chain_index: usize) -> Result<EncodedBatch> {
         let all: Vec<_> = batch.rows.iter().enumerate().collect();
         let kept: Vec<_> = all.iter().copied().filter(|(_, row)| row.wants_logits).collect();
         let Capacity { rows, outputs, cache, .. } = self.capacity;
@@ -143,7 +147,8 @@ impl BatchInputs {
         }
         let is_bounded = |params: &SamplingParams| {
             (1..=SamplingParams::MAX_TOP_K).contains(&params.top_k)
-                && params.logit_bias.len() <= SamplingParams::MAX_BIASES
+                && params.top_logprobs.unwrap_or(0) <= SamplingParams::MAX_TOP_K
+                && params.pending_tokens <= chain_index
         };
         ensure!(
             all.len() <= rows
@@ -152,24 +157,19 @@ impl BatchInputs {
                 && required.pages <= cache.pages
                 && (self.needs.window.is_none() || required.window_pages <= cache.window_pages)
                 && (!self.needs.has_state || required.states <= cache.states)
-                && 4 * pages.len() as u64 <= self.block_tables.size()
+                && pages.len() <= 2 * outputs * cache.pages
                 && [0, kept.len()].contains(&batch.sampling_params.len())
                 && batch.sampling_params.iter().all(is_bounded),
             Internal,
             "the batch is larger than the GPU's buffers"
         );
-        let write = |buffer: &Buffer, words: &[u32]| {
-            if !words.is_empty() {
-                queue.write_buffer(buffer, 0, cast_slice(words));
-            }
-        };
-        write(&self.block_tables, &pages);
-        write(
-            &self.sampling_params,
-            &batch.sampling_params.iter().flat_map(sampling_words).collect::<Vec<_>>(),
-        );
+        let mut token_data = Vec::new();
+        let sampling =
+            batch.sampling_params.iter().flat_map(|params| sampling_words(params, &mut token_data));
+        let mut writes = vec![(self.block_tables, pages), (self.sampling_params, sampling.collect())];
+        writes.push((self.token_data, token_data));
         if batch.sequences.iter().any(|block_table| block_table.adapter != NO_ADAPTER) {
-            write(&self.adapters, &batch.rows.iter().map(|row| batch.adapter(row)).collect::<Vec<_>>());
+            writes.push((self.adapters, batch.rows.iter().map(|row| batch.adapter(row)).collect()));
         }
         if self.needs.has_state {
             let words = batch.sequence_rows().into_iter().flat_map(|(block_table, rows)| {
@@ -180,41 +180,42 @@ impl BatchInputs {
                     block_table.state_out,
                 ]
             });
-            write(&self.sequences, &words.collect::<Vec<_>>());
+            writes.push((self.sequences, words.collect()));
         }
         for RopeTable { rope, frequencies, buffer } in &self.rope_tables {
             let of_row = |row: &Row| {
                 let position = row.position;
                 frequencies.iter().flat_map(move |&frequency| rope.rotation(frequency, position))
             };
-            write(buffer, &batch.rows.iter().flat_map(of_row).map(f32::to_bits).collect::<Vec<_>>());
+            writes.push((*buffer, batch.rows.iter().flat_map(of_row).map(f32::to_bits).collect()));
         }
-        Ok([(&all, &self.rows[0]), (&kept, &self.rows[1])].map(|(rows, buffer)| {
-            let (words, batch_size) = row_words(batch, rows, &starts);
-            write(buffer, &words);
+        let sizes = [(&all, self.rows[0]), (&kept, self.rows[1])].map(|(rows, buffer)| {
+            let (words, batch_size) = row_words(batch, rows, &starts, chain_index);
+            writes.push((buffer, words));
             batch_size
-        }))
+        });
+        writes.retain(|(_, words)| !words.is_empty());
+        Ok(EncodedBatch { writes, sizes })
     }
 }
 
 /// Encodes a `Batch` uniform. Each of `rows` comes with its index in the whole batch.
-fn row_words(batch: &Batch, rows: &[(usize, &Row)], table_starts: &[[u32; 2]]) -> (Vec<u32>, BatchSize) {
-    let longest = rows.iter().map(|(_, row)| batch.sequences[row.sequence].end).max().unwrap_or(1);
-    let split_size = longest.div_ceil(MAX_KV_SPLITS).next_multiple_of(KV_SPLIT_MULTIPLE);
+fn row_words(
+    batch: &Batch,
+    rows: &[(usize, &Row)],
+    table_starts: &[[u32; 2]],
+    chain_index: usize,
+) -> (Vec<u32>, BatchSize) {
     let mut batch_size = BatchSize {
         rows: rows.len(),
-        kv_splits: 1,
+        longest: rows.iter().map(|(_, row)| batch.sequences[row.sequence].end).max().unwrap_or(1),
         sampled_rows: batch.sampling_params.len(),
+        wants_logprobs: batch.sampling_params.iter().any(|params| params.top_logprobs.is_some()),
         sequences: batch.sequences.len(),
         adapters: rows.iter().fold(1, |set, (_, row)| set | 1 << batch.adapter(row)),
         ..BatchSize::default()
     };
-    if batch_size.is_decode() {
-        batch_size.kv_splits = longest.div_ceil(split_size);
-    }
-
-    let mut words =
-        vec![rows.len() as u32, batch_size.kv_splits as u32, split_size as u32, batch.is_chained.into()];
+    let mut words = vec![rows.len() as u32, batch_size.longest as u32, chain_index as u32, 0];
     for (index, &(source_row, row)) in rows.iter().enumerate() {
         let [pages, window_pages] = table_starts[row.sequence];
         let end = batch.sequences[row.sequence].end as u32;
@@ -232,10 +233,39 @@ fn row_words(batch: &Batch, rows: &[(usize, &Row)], table_starts: &[[u32; 2]]) -
     (words, batch_size)
 }
 
-fn sampling_words(params: &SamplingParams) -> Vec<u32> {
-    let mut words = vec![params.vocab_size as u32, params.top_k as u32, params.logit_bias.len() as u32];
-    words.extend([params.temperature, params.top_p, params.min_p, params.uniform_draw].map(f32::to_bits));
-    words.extend(params.logit_bias.iter().flat_map(|&(token, amount)| [token, amount.to_bits()]));
-    words.resize(SAMPLING_WORDS, 0);
-    words
+/// Encodes a `SamplingParams`, and appends its adjustments and mask to `token_data`.
+fn sampling_words(params: &SamplingParams, token_data: &mut Vec<u32>) -> [u32; SAMPLING_WORDS] {
+    let adjustments = token_data.len() as u32;
+    for entry in &params.adjustments {
+        token_data.extend([
+            entry.token,
+            entry.bias.to_bits(),
+            entry.count | u32::from(entry.is_recent) << 31,
+        ]);
+    }
+    let mask = params.mask.as_ref().map_or(u32::MAX, |mask| {
+        let start = token_data.len();
+        token_data.extend(mask);
+        // As on the host, a token past the end of the mask is allowed.
+        token_data.resize(start + params.vocab_size.div_ceil(32), u32::MAX);
+        start as u32
+    });
+    [
+        params.vocab_size as u32,
+        params.top_k as u32,
+        // Even a token's own log-probability needs the largest logit.
+        params.top_logprobs.map_or(0, |count| count.max(1) as u32),
+        adjustments,
+        params.adjustments.len() as u32,
+        mask,
+        params.pending_tokens as u32,
+        params.recent_pending_tokens as u32,
+        params.penalties.repeat.to_bits(),
+        params.penalties.presence.to_bits(),
+        params.penalties.frequency.to_bits(),
+        params.temperature.to_bits(),
+        params.top_p.to_bits(),
+        params.min_p.to_bits(),
+        params.uniform_draw.to_bits(),
+    ]
 }

@@ -1,46 +1,51 @@
 //! The layout of a matrix on the GPU, and the repacking of GGUF rows into it.
 //!
-//! A row is a structure of arrays. Each array is a plane, and the planes of scales are aligned to 16 bytes. A
-//! quantised row has these, with an entry for each sub-block of 32 weights, except in the last:
+//! A matrix is a series of panels of four rows, which a thread multiplies together. A panel is a structure of
+//! arrays. Each array is a plane, with an entry for each sub-block of 32 weights, and each entry has the four
+//! rows side by side. Neighbouring threads therefore read neighbouring 16 bytes. A quantised panel has:
 //!
 //! ```text
-//! nibbles     16 bytes: code i in the low half of byte i, and code 16 + i in the high half
-//! other bits  8 bytes for two more bits, then 4 bytes for one more. Codes under four bits have only these.
-//!             8-bit codes are plain bytes, 16 in each of two planes
-//! sub-blocks  2 bytes: the scale, or in a super-block the integer sub-scales. 4 bytes for a scale and a min
-//! blocks      4 bytes for each super-block: its scale as f32, or its scale and min as f16
+//! codes       a plane of one word for each bit of a code. Four planes hold the low nibbles: code i in the low
+//!             half of byte i, and code 16 + i in the high half. Two planes hold two more bits, and one holds
+//!             one more. 8-bit codes are plain bytes
+//! sub-blocks  2 bytes a row: the scale, or in a super-block the integer sub-scales. 4 for a scale and a min
+//! blocks      4 bytes a row for each super-block: its scale as f32, or its scale and min as f16
+//! factors     an f32 for each row, which multiplies all of its weights
 //! ```
 //!
-//! Neighbouring threads therefore read neighbouring words. A row takes about as many bytes as in the file,
-//! unless the format stores indexes into a grid, which are expanded. A row of floats has a plane for every 16
-//! bytes of a sub-block.
+//! A row takes about as many bytes as in the file, unless the format stores indexes into a grid, which are
+//! expanded. A panel of floats has a plane for each word of a sub-block.
 
 use minnow_engine::{
     format::{BlockFormat, Float, FloatKind, Format, FormatVisitor, QuantShape, SUB_BLOCK, ScaleKind},
     weights::Weight,
 };
-use minnow_shaders::{FLOAT, QUANT, Shader};
+use minnow_shaders::{FLOAT, MATRIX, QUANT, Shader};
+
+pub const PANEL_ROWS: usize = 4;
 
 /// The size of a `vec4u`, in which shaders read a matrix.
 const VEC4_BYTES: usize = 16;
 
-/// The layout of one matrix's rows.
+/// Multiplying by 2¹⁰ makes every subnormal f16 normal.
+const BOOST_BITS: u16 = 10;
+/// The bits of 64.0, the least f16 that this would overflow.
+const MIN_UNBOOSTED: u16 = 0x5400;
+const F16_SIGN: u16 = 0x8000;
+
+/// The layout of one matrix's panels.
 #[derive(Clone, Copy)]
 pub struct Layout {
-    pub row_bytes: usize,
-    pub is_quantised: bool,
-    /// Whether f16 holds its codes or weights exactly.
-    pub fits_f16: bool,
-    pub has_min: bool,
+    pub panel_bytes: usize,
     sub_blocks: usize,
     bits: usize,
     is_bf16: bool,
     format: Option<&'static Format>,
-    /// Where the two planes of scales start in a row, in bytes.
+    /// Where the two planes of scales start in a panel, in bytes.
     sub_block_plane: usize,
     block_plane: usize,
-    /// Repacks a row into a zeroed slice, and returns whether its values are finite.
-    pack: fn(&Self, &[u8], &mut [u8]) -> bool,
+    /// Repacks a row into a zeroed panel, as the row with that index. Returns whether its values are finite.
+    pack_row: fn(&Self, &[u8], usize, &mut [u8]) -> bool,
 }
 
 struct LayoutVisitor {
@@ -52,17 +57,14 @@ impl FormatVisitor for LayoutVisitor {
 
     fn float<F: Float>(self) -> Layout {
         Layout {
-            row_bytes: self.sub_blocks * SUB_BLOCK * F::BYTES,
-            is_quantised: false,
-            fits_f16: F::KIND == FloatKind::F16,
+            panel_bytes: PANEL_ROWS * self.sub_blocks * SUB_BLOCK * F::BYTES,
             sub_blocks: self.sub_blocks,
             bits: 8 * F::BYTES,
             is_bf16: F::KIND == FloatKind::BF16,
             format: None,
-            has_min: false,
             sub_block_plane: 0,
             block_plane: 0,
-            pack: Layout::pack_floats::<F>,
+            pack_row: Layout::pack_floats::<F>,
         }
     }
 
@@ -75,29 +77,38 @@ impl FormatVisitor for LayoutVisitor {
             assert!(matches!(shape.bits, 2..=6 | 8), "quant.wgsl has no planes for this width");
         };
         let shape = B::FORMAT.shape;
-        let sub_block_plane = (self.sub_blocks * 4 * shape.bits).next_multiple_of(VEC4_BYTES);
-        let block_plane =
-            sub_block_plane + (self.sub_blocks * sub_block_entry_bytes(shape)).next_multiple_of(VEC4_BYTES);
-        let block_bytes = if shape.has_sub_scales() { self.sub_blocks / shape.sub_blocks() * 4 } else { 0 };
+        let sub_block_plane = self.sub_blocks * shape.bits * VEC4_BYTES;
+        let block_plane = sub_block_plane
+            + (self.sub_blocks * PANEL_ROWS * sub_block_entry_bytes(shape)).next_multiple_of(VEC4_BYTES);
+        let blocks = if shape.has_sub_scales() { self.sub_blocks / shape.sub_blocks() } else { 0 };
         Layout {
-            row_bytes: block_plane + block_bytes.next_multiple_of(VEC4_BYTES),
-            is_quantised: true,
-            fits_f16: true,
+            panel_bytes: block_plane + (blocks + 1) * VEC4_BYTES,
             sub_blocks: self.sub_blocks,
             bits: shape.bits,
             is_bf16: shape.scales == ScaleKind::BF16,
             format: Some(B::FORMAT),
-            has_min: shape.has_min,
             sub_block_plane,
             block_plane,
-            pack: Layout::pack_codes::<B>,
+            pack_row: Layout::pack_codes::<B>,
         }
     }
 }
 
-/// The size of an entry in the sub-block plane.
+/// The size of one row's entry in the sub-block plane.
 const fn sub_block_entry_bytes(shape: QuantShape) -> usize {
     if shape.has_min && !shape.has_sub_scales() { 4 } else { 2 }
+}
+
+/// Multiplies an f16 under 64 by 2¹⁰, exactly.
+fn boost(bits: u16) -> u16 {
+    let magnitude = bits & !F16_SIGN;
+    let boosted = match magnitude {
+        0 => 0,
+        // A subnormal's leading one becomes the implicit bit, which adds one to the exponent.
+        1..0x400 => (magnitude << (10 - magnitude.ilog2())) + ((magnitude.ilog2() as u16) << 10),
+        _ => magnitude + (BOOST_BITS << 10),
+    };
+    bits & F16_SIGN | boosted
 }
 
 impl Layout {
@@ -105,85 +116,113 @@ impl Layout {
         weight.kind.visit(LayoutVisitor { sub_blocks: weight.columns.div_ceil(SUB_BLOCK) })
     }
 
-    /// Repacks a row of the file, and appends it to `out`. Returns whether its values are finite.
-    pub fn pack(&self, row: &[u8], out: &mut Vec<u8>) -> bool {
-        let start = out.len();
-        out.resize(start + self.row_bytes, 0);
-        (self.pack)(self, row, &mut out[start..])
+    /// Repacks rows of the file, which start a panel, into `out`. Returns whether their values are finite.
+    pub fn pack(&self, rows: &[u8], row_bytes: usize, out: &mut Vec<u8>) -> bool {
+        out.clear();
+        out.resize(rows.len().div_ceil(PANEL_ROWS * row_bytes) * self.panel_bytes, 0);
+        rows.chunks_exact(row_bytes).enumerate().all(|(index, row)| {
+            let panel = &mut out[index / PANEL_ROWS * self.panel_bytes..][..self.panel_bytes];
+            (self.pack_row)(self, row, index % PANEL_ROWS, panel)
+        })
     }
 
-    fn pack_floats<F: Float>(&self, row: &[u8], out: &mut [u8]) -> bool {
-        for (sub_block, bytes) in row.chunks(SUB_BLOCK * F::BYTES).enumerate() {
-            for (plane, vector) in bytes.chunks(VEC4_BYTES).enumerate() {
-                out[(plane * self.sub_blocks + sub_block) * VEC4_BYTES..][..vector.len()]
-                    .copy_from_slice(vector);
+    /// Where a row's word of a plane of codes or floats is in a panel.
+    fn word_offset(&self, plane: usize, sub_block: usize, row: usize) -> usize {
+        (plane * self.sub_blocks + sub_block) * VEC4_BYTES + 4 * row
+    }
+
+    fn pack_floats<F: Float>(&self, bytes: &[u8], row: usize, panel: &mut [u8]) -> bool {
+        for (sub_block, weights) in bytes.chunks(SUB_BLOCK * F::BYTES).enumerate() {
+            let (words, rest) = weights.as_chunks::<4>();
+            for (plane, word) in words.iter().enumerate() {
+                panel[self.word_offset(plane, sub_block, row)..][..4].copy_from_slice(word);
+            }
+            if !rest.is_empty() {
+                panel[self.word_offset(words.len(), sub_block, row)..][..rest.len()].copy_from_slice(rest);
             }
         }
-        row.chunks_exact(F::BYTES).fold(true, |finite, bytes| finite & F::decode(bytes).is_finite())
+        bytes.chunks_exact(F::BYTES).fold(true, |finite, bytes| finite & F::decode(bytes).is_finite())
     }
 
-    fn pack_codes<B: BlockFormat>(&self, row: &[u8], out: &mut [u8]) -> bool {
-        let mut put = |at: usize, bytes: &[u8]| out[at..at + bytes.len()].copy_from_slice(bytes);
+    fn pack_codes<B: BlockFormat>(&self, bytes: &[u8], row: usize, panel: &mut [u8]) -> bool {
+        let mut put = |at: usize, bytes: &[u8]| panel[at..at + bytes.len()].copy_from_slice(bytes);
         let format = B::FORMAT;
         let shape = B::FORMAT.shape;
+        let blocks = bytes.chunks_exact(format.bytes);
+        // A shader may flush subnormal f16 scales to zero, and avoiding that costs it several instructions for
+        // each. So they are made normal here. Beside a scale too large for that, a subnormal one is negligible.
+        let is_small = |block| format.scale_bits(block).iter().all(|bits| bits & !F16_SIGN < MIN_UNBOOSTED);
+        let is_boosted = (shape.has_min || shape.scales == ScaleKind::F16) && blocks.clone().all(is_small);
+        let factor = if is_boosted { 1.0 / f32::from(1u16 << BOOST_BITS) } else { 1.0 };
+        put(self.panel_bytes - VEC4_BYTES + 4 * row, &factor.to_le_bytes());
+
         let mut finite = true;
-        for (index, block) in row.chunks_exact(format.bytes).enumerate() {
+        for (index, block) in blocks.enumerate() {
             let scale_bits = format.scale_bits(block);
             finite &= format.are_finite(scale_bits);
-            let scale_and_min = (u32::from(scale_bits[0]) | u32::from(scale_bits[1]) << 16).to_le_bytes();
-            if shape.has_sub_scales() {
-                let scales = if shape.has_min {
-                    scale_and_min
-                } else {
-                    format.scale_to_f32(scale_bits[0]).to_le_bytes()
-                };
-                put(self.block_plane + 4 * index, &scales);
+            let [scale, min] =
+                scale_bits.map(|bits| if is_boosted { boost(bits) } else { bits }.to_le_bytes());
+            let plane = if shape.has_sub_scales() { self.block_plane } else { self.sub_block_plane };
+            if shape.has_min {
+                put(plane + index * VEC4_BYTES + 2 * row, &scale);
+                put(plane + index * VEC4_BYTES + 2 * (PANEL_ROWS + row), &min);
+            } else if shape.has_sub_scales() {
+                put(plane + index * VEC4_BYTES + 4 * row, &format.scale_to_f32(scale_bits[0]).to_le_bytes());
+            } else {
+                put(plane + 2 * (index * PANEL_ROWS + row), &scale);
             }
             for within in 0..shape.sub_blocks() {
                 let sub_block = (B::FORMAT.unpack)(block, within);
                 let at = index * shape.sub_blocks() + within;
-                let words = split_planes(shape.bits, sub_block.codes).map(u32::to_le_bytes);
-                // A plane of n-bit fields has n words for each sub-block.
-                let mut done = 0;
-                for bits in plane_bits(shape.bits) {
-                    put(4 * (self.sub_blocks * done + at * bits), words[done..done + bits].as_flattened());
-                    done += bits;
+                for (plane, word) in
+                    split_planes(shape.bits, sub_block.codes)[..shape.bits].iter().enumerate()
+                {
+                    put(self.word_offset(plane, at, row), &word.to_le_bytes());
                 }
-                let sub_scales = sub_block.sub_scale_bytes(shape);
-                let entry = if shape.has_sub_scales() {
-                    &sub_scales
-                } else {
-                    &scale_and_min[..sub_block_entry_bytes(shape)]
-                };
-                put(self.sub_block_plane + entry.len() * at, entry);
+                if shape.has_sub_scales() {
+                    for (half, byte) in sub_block.sub_scale_bytes(shape).into_iter().enumerate() {
+                        put(self.sub_block_plane + (2 * at + half) * PANEL_ROWS + row, &[byte]);
+                    }
+                }
             }
         }
         finite
     }
 
-    /// Adds the constants and functions that read this layout, as the shader's matrix number `slot`.
-    pub fn include(&self, shader: &mut Shader, slot: usize) {
+    /// How many groups of weights in a sub-block have a scale of their own.
+    pub fn groups(&self) -> usize {
+        self.format.map_or(1, |format| format.shape.groups())
+    }
+
+    /// Adds the constants and functions that read this layout. `has_signed_bytes` says which packed dot product
+    /// `read_bytes` is for.
+    pub fn include(&self, shader: &mut Shader, has_signed_bytes: bool) {
         shader
-            .param_u32(format_args!("row_vec4s{slot}"), self.row_bytes / VEC4_BYTES)
-            .param_u32(format_args!("sub_block_plane{slot}"), self.sub_block_plane / VEC4_BYTES)
-            .param_u32(format_args!("block_plane{slot}"), self.block_plane / VEC4_BYTES)
-            .constant(format_args!("BITS{slot}"), self.bits)
-            .flag(format_args!("HAS_MIN{slot}"), self.has_min)
-            .flag(
-                format_args!("HAS_MIN_PER_HALF{slot}"),
-                self.format.is_some_and(|format| format.shape.has_min_per_half()),
-            )
-            .flag(format_args!("IS_BF16{slot}"), self.is_bf16);
-        if let Some(format @ Format { shape, .. }) = self.format {
-            shader
-                .constant(format_args!("VALUE_BITS{slot}"), shape.value_bits)
-                .constant(format_args!("OFFSET{slot}"), shape.offset() as usize)
-                .constant(format_args!("SUB_BLOCKS_PER_BLOCK{slot}"), shape.sub_blocks());
-            let table = if shape.has_table() { format.table() } else { [0; 16] };
+            .param_u32("sub_blocks", self.sub_blocks)
+            .param_u32("panel_vec4s", self.panel_bytes / VEC4_BYTES)
+            .constant("BITS", self.bits)
+            .constant("GROUPS", self.groups())
+            .flag("HAS_MIN", self.format.is_some_and(|format| format.shape.has_min))
+            .flag("IS_BF16", self.is_bf16)
+            .include(MATRIX);
+        let Some(format @ Format { shape, .. }) = self.format else {
+            shader.include(FLOAT);
+            return;
+        };
+        shader
+            .param_u32("sub_block_plane", self.sub_block_plane / VEC4_BYTES)
+            .param_u32("block_plane", self.block_plane / VEC4_BYTES)
+            .constant("VALUE_BITS", shape.value_bits)
+            .constant("OFFSET", shape.offset() as usize)
+            .flag("HAS_SUB_SCALES", shape.has_sub_scales())
+            .flag("HAS_SIGNED_BYTES", has_signed_bytes)
+            .enable_if("has_signed_bytes", has_signed_bytes)
+            .include(QUANT);
+        if shape.has_table() {
+            let table = format.table();
             let [a, b, c, d] = [0, 1, 2, 3].map(|word| u32::from_le_bytes(table.as_chunks().0[word]));
-            shader.line(format_args!("const TABLE{slot} = vec4u({a}, {b}, {c}, {d});"));
+            shader.enable("has_table").line(format_args!("const TABLE = vec4u({a}, {b}, {c}, {d});"));
         }
-        shader.include_as(if self.is_quantised { QUANT } else { FLOAT }, slot);
     }
 }
 

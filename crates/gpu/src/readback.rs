@@ -2,6 +2,7 @@
 //! buffer that holds the result.
 
 use std::{
+    fmt::Display,
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     task::{Context, Poll, Waker, ready},
@@ -13,18 +14,47 @@ use wgpu::{Buffer, ErrorFilter};
 use crate::Device;
 
 /// The result of an error scope, which resolves once the device has checked the work in it.
-pub type PendingError = Pin<Box<dyn Future<Output = Option<wgpu::Error>>>>;
+pub type PendingError = Pin<Box<dyn Future<Output = Result<()>>>>;
+
+/// A failed allocation invalidates everything that uses it, so it is reported first, as the cause.
+pub const ALL_ERRORS: [ErrorFilter; 3] =
+    [ErrorFilter::OutOfMemory, ErrorFilter::Internal, ErrorFilter::Validation];
+
+pub fn refusal(cause: &dyn Display) -> Error {
+    error!(Internal, "WebGPU refused the work: {cause}")
+}
+
+pub fn to_result(error: Option<wgpu::Error>) -> Result<()> {
+    match error {
+        None => Ok(()),
+        Some(wgpu::Error::OutOfMemory { .. }) => Err(error!(OutOfMemory, "the GPU has too little memory")),
+        Some(cause) => Err(refusal(&cause)),
+    }
+}
+
+/// Ready with the first error, or when there has been none.
+pub fn poll_errors(pending: &mut Vec<PendingError>, waker: &Waker) -> Poll<Result<()>> {
+    while let Some(scope) = pending.first_mut() {
+        let outcome = ready!(scope.as_mut().poll(&mut Context::from_waker(waker)));
+        drop(pending.remove(0));
+        outcome?;
+    }
+    Poll::Ready(Ok(()))
+}
 
 /// Runs `work` inside an error scope of each kind. Their results come in the same order as `kinds`.
 pub fn with_error_scopes<T>(
-    device: &Device,
+    device: &wgpu::Device,
     kinds: &[ErrorFilter],
     work: impl FnOnce() -> T,
 ) -> (T, Vec<PendingError>) {
-    let scopes: Vec<_> =
-        kinds.iter().rev().map(|&kind| device.handles.device.push_error_scope(kind)).collect();
+    let scopes: Vec<_> = kinds.iter().rev().map(|&kind| device.push_error_scope(kind)).collect();
     let result = work();
-    (result, scopes.into_iter().rev().map(|scope| Box::pin(scope.pop()) as PendingError).collect())
+    let pop = |scope: wgpu::ErrorScopeGuard| {
+        let error = scope.pop();
+        Box::pin(async { to_result(error.await) }) as PendingError
+    };
+    (result, scopes.into_iter().rev().map(pop).collect())
 }
 
 /// Shared with the callback of `map_async`.
@@ -82,17 +112,7 @@ impl PendingReadback {
                 lock(&self.mapping).has_succeeded.get_or_insert(false);
             }
         }
-        while let Some(scope) = self.pending_errors.first_mut() {
-            let error = ready!(scope.as_mut().poll(&mut Context::from_waker(waker)));
-            drop(self.pending_errors.remove(0));
-            match error {
-                None => {}
-                Some(wgpu::Error::OutOfMemory { .. }) => {
-                    return Poll::Ready(Err(error!(OutOfMemory, "the GPU has too little memory")));
-                }
-                Some(cause) => return Poll::Ready(Err(error!(Internal, "WebGPU refused the work: {cause}"))),
-            }
-        }
+        ready!(poll_errors(&mut self.pending_errors, waker))?;
         let mut mapping = lock(&self.mapping);
         let Some(has_succeeded) = mapping.has_succeeded else {
             mapping.waker = Some(waker.clone());

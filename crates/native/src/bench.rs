@@ -10,6 +10,7 @@ use minnow_engine::{
     ensure, error,
     format::TensorType,
     generation::GenerationConfig,
+    gguf::Header,
     try_filled,
 };
 use minnow_runtime::{Input, LoadOptions, Model, Request};
@@ -39,13 +40,19 @@ pub struct Benchmark {
 
 /// Writes a GGUF with random weights and a known model's dimensions. Dropping the result deletes the file.
 pub fn synthetic_model(shape: &str, kind: TensorType) -> Result<AtomicFile> {
+    let header = synthetic_header(shape, kind)?;
+    let mut output = AtomicFile::create(&env::temp_dir().join("minnow-shape.gguf"))?;
+    synthetic::write(header, 0, |bytes| output.write(bytes))?;
+    Ok(output)
+}
+
+/// The header of such a file.
+pub fn synthetic_header(shape: &str, kind: TensorType) -> Result<Header> {
     let known = synthetic::SHAPES.iter().find(|(name, _)| name.eq_ignore_ascii_case(shape));
     let names = || synthetic::SHAPES.iter().map(|shape| shape.0).collect::<Vec<_>>().join(", ");
     let (_, dimensions) = known
         .ok_or_else(|| error!(InvalidArgument, "unknown shape \"{shape}\"; the choices are {}", names()))?;
-    let mut output = AtomicFile::create(&env::temp_dir().join("minnow-shape.gguf"))?;
-    synthetic::write(synthetic::header(dimensions, kind)?, 0, |bytes| output.write(bytes))?;
-    Ok(output)
+    synthetic::header(dimensions, kind)
 }
 
 /// Read bandwidth in bytes a second: the best of several passes over a buffer far larger than any CPU cache. Each

@@ -4,11 +4,13 @@ use std::{num::NonZero, thread};
 
 pub use minnow_cpu::Pool;
 use minnow_cpu::{Cpu, Isa};
-use minnow_runtime::{BackendChoice, Devices, LoadOptions};
+use minnow_engine::Result;
+use minnow_runtime::{CpuFactory, Devices, LoadOptions};
 
-use crate::gpu;
 #[cfg(feature = "gpu")]
 pub use crate::gpu::{gpu_factory, wait};
+pub use crate::gpu::{tune, write_shaders};
+use crate::{gpu, open::ModelFiles};
 
 /// Decode is limited by memory bandwidth, which this many cores saturate on most machines.
 pub const MAX_DEFAULT_THREADS: usize = 8;
@@ -20,13 +22,15 @@ pub fn thread_count(options: &LoadOptions) -> usize {
         .unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS))
 }
 
-/// The back ends that a load may use. The GPU is opened only if the options ask for it, and a software adapter is
-/// accepted only if they insist on the GPU.
-pub fn devices(options: &LoadOptions, pool: Pool) -> Devices {
-    let mut devices =
-        Devices::cpu_only(Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), pool.clone())?))));
+pub fn cpu_factory(pool: Pool) -> CpuFactory {
+    Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), pool.clone())?)))
+}
+
+/// The back ends that a load may use. The GPU is opened, and tuned for the model, only if the options ask for it.
+pub fn devices(files: &ModelFiles, options: &LoadOptions, pool: Pool) -> Result<Devices> {
+    let mut devices = Devices::cpu_only(cpu_factory(pool.clone()));
     if options.wants_gpu() {
-        devices.gpu = gpu::open(options.backend == BackendChoice::Gpu);
+        devices.gpu = gpu::open(&files.header()?, options, &pool);
     }
-    devices
+    Ok(devices)
 }

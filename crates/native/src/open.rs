@@ -127,7 +127,7 @@ impl ModelFiles {
         if let Some(draft) = draft {
             model.use_draft(draft.load_with(
                 &[],
-                &options.for_draft(model.loaded.placement.context_length),
+                &options.for_draft(&model.loaded.placement),
                 pool.clone(),
             )?)?;
         }
@@ -146,7 +146,7 @@ impl ModelFiles {
             files.extend(adapter.map()?);
         }
         let shards: Vec<_> = files.iter().map(MappedFile::bytes).collect();
-        Loader::load_slices(&shards, options.clone(), devices(options, pool), |read| {
+        Loader::load_slices(&shards, options.clone(), devices(self, options, pool)?, |read| {
             files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
         })
         .map_err(|error| self.on_load_error(error))

@@ -64,6 +64,6 @@ pub use load::{
     loader::{Loader, ReadRequest},
     memory::{DEFAULT_CONTEXT, MemoryPlan},
     placement::{CpuFactory, Devices, GpuFactory, Placement},
-    urls,
+    tuning, urls,
 };
 pub use options::{BackendChoice, DraftSource, EmbedOptions, LoadOptions, TokenizeOptions};

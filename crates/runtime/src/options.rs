@@ -3,13 +3,16 @@
 use minnow_engine::{Result, ensure, kv_type::KvCacheType, limits::MAX_DRAFT_TOKENS, lora::MAX_ADAPTERS};
 use serde_json::Value;
 
-use crate::fields::{Fields, UNBOUNDED, one_or_more};
+use crate::{
+    Placement,
+    fields::{Fields, UNBOUNDED, one_or_more},
+};
 
 const DEFAULT_CONCURRENT: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum BackendChoice {
-    /// The GPU if it is a real one and works, and otherwise the CPU.
+    /// The GPU if it works and is the faster, and otherwise the CPU.
     Auto,
     #[default]
     Cpu,
@@ -29,12 +32,16 @@ pub enum DraftSource {
 pub struct LoadOptions {
     pub backend: BackendChoice,
     pub gpu_layers: Option<usize>,
+    /// A number of layers whose KV cache is known not to fit the GPU.
+    pub too_many_gpu_layers: Option<usize>,
     pub threads: Option<usize>,
     pub context_length: Option<usize>,
     /// Overrides the cap on the context length that applies when `context_length` is not given.
     pub default_context: Option<usize>,
     pub cache_type: KvCacheType,
     pub draft: Option<DraftSource>,
+    /// Whether this is another model's draft model.
+    pub is_draft: bool,
     /// The names of the LoRA adapters. Their files follow the model's, in this order.
     pub adapters: Vec<String>,
     pub max_concurrent: Option<usize>,
@@ -51,26 +58,34 @@ impl LoadOptions {
         self.backend != BackendChoice::Cpu && self.gpu_layers != Some(0)
     }
 
+    /// Only a caller that insists on the GPU gets a software adapter.
+    pub fn allows_software_gpu(&self) -> bool {
+        self.backend == BackendChoice::Gpu || (self.is_draft && self.gpu_layers.is_some())
+    }
+
     pub fn concurrency(&self) -> usize {
         self.max_concurrent.unwrap_or(DEFAULT_CONCURRENT)
     }
 
-    /// The most rows with logits in one batch.
+    /// The most rows with logits in one batch. Draft tokens and scoring both take several for one sequence.
     pub fn outputs(&self) -> usize {
-        self.outputs.unwrap_or(self.concurrency()).max(self.draft.map_or(0, |_| 1 + MAX_DRAFT_TOKENS))
+        self.outputs.unwrap_or(self.concurrency()).max(1 + MAX_DRAFT_TOKENS)
     }
 
-    /// The options for the draft model of a target with this context length. A draft model runs on the CPU,
-    /// to avoid a GPU round trip for each draft token.
-    pub fn for_draft(&self, context_length: usize) -> Self {
+    /// The options for the draft model of a target that was loaded with these. It may use the GPU if the target
+    /// is wholly there, and falls back to the CPU even if the target may not.
+    pub fn for_draft(&self, target: &Placement) -> Self {
         let Self { threads, cache_type, memory_limit, .. } = *self;
-        let default_context = Some(context_length);
+        let is_on_gpu = target.gpu_layers == target.layers;
         Self {
+            backend: if is_on_gpu { BackendChoice::Auto } else { BackendChoice::Cpu },
+            gpu_layers: (is_on_gpu && self.backend == BackendChoice::Gpu).then_some(usize::MAX),
             threads,
             cache_type,
             memory_limit,
-            default_context,
+            default_context: Some(target.context_length),
             max_concurrent: Some(1),
+            is_draft: true,
             ..Self::default()
         }
     }
@@ -106,6 +121,7 @@ impl LoadOptions {
         let options = Self {
             backend,
             gpu_layers,
+            too_many_gpu_layers: None,
             threads: fields.count("threads", 1..=256)?,
             context_length: fields.count("contextLength", 2..=UNBOUNDED)?,
             max_concurrent: fields.count("maxConcurrent", 1..=256)?,
@@ -113,6 +129,7 @@ impl LoadOptions {
             default_context: None,
             cache_type,
             draft: draft.map(|kind| if kind == "lookup" { DraftSource::Lookup } else { DraftSource::Model }),
+            is_draft: false,
             adapters,
             outputs: None,
             chat_template: fields.text("chatTemplate")?.map(str::to_owned),

@@ -13,9 +13,19 @@ use std::{
     task::{Context, Poll, Wake, Waker},
 };
 
-use minnow_engine::{Error, Token, backend::Backend as _, error};
+use minnow_engine::{Error, backend::Backend as _, error, tuning::GpuTuner as _};
 use minnow_gpu::{Features, Gpu};
+use minnow_wasm_heap::Heap;
 use wasm_bindgen::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: Heap = Heap;
+
+#[wasm_bindgen]
+extern "C" {
+    #[wasm_bindgen(js_namespace = performance)]
+    fn now() -> f64;
+}
 
 /// An error that is thrown to JavaScript as postcard bytes.
 pub struct Thrown(Error);
@@ -62,11 +72,13 @@ pub struct Opening(Pin<Box<dyn Future<Output = minnow_engine::Result<minnow_gpu:
 
 #[wasm_bindgen]
 impl Opening {
-    /// From now on, `wake` is called whenever anything in this module should be polled again.
+    /// From now on, `wake` is called whenever anything in this module should be polled again. `losses` is how
+    /// many devices the worker has lost.
     #[wasm_bindgen(constructor)]
-    pub fn new(packed_dot: bool, wake: js_sys::Function) -> Self {
+    pub fn new(packed_dot: bool, losses: u32, wake: js_sys::Function) -> Self {
         ON_WAKE.set(Some(wake));
-        Self(Box::pin(minnow_gpu::Device::open(Features { packed_dot, ..Features::ALL }, true)))
+        let opening = minnow_gpu::Device::open(Features { packed_dot, ..Features::ALL }, true);
+        Self(Box::pin(async move { Ok(opening.await?.after_losses(losses)) }))
     }
 
     pub fn poll(&mut self) -> Result<Option<Device>, JsError> {
@@ -87,6 +99,31 @@ impl Device {
     pub fn start(&self, job: &[u8]) -> Result<Backend, Thrown> {
         Ok(Backend(Gpu::start(&self.0, postcard::from_bytes(job)?)?))
     }
+
+    pub fn tune(&self, job: &[u8]) -> Result<Tuner, Thrown> {
+        Ok(Tuner(minnow_gpu::Tuner::start(&self.0, postcard::from_bytes(job)?, now)))
+    }
+
+    /// All that this module knows of what stored tuning depends on.
+    pub fn identity(&self) -> String {
+        self.0.identity()
+    }
+}
+
+#[wasm_bindgen]
+pub struct Tuner(minnow_gpu::Tuner);
+
+#[wasm_bindgen]
+impl Tuner {
+    pub fn hurry(&mut self) {
+        self.0.hurry();
+    }
+
+    /// What it found, serialised, once it has finished.
+    pub fn poll(&mut self) -> Result<Option<Vec<u8>>, Thrown> {
+        let Poll::Ready(found) = self.0.poll(&waker())? else { return Ok(None) };
+        Ok(Some(postcard::to_allocvec(&found)?))
+    }
 }
 
 #[wasm_bindgen]
@@ -94,9 +131,14 @@ pub struct Backend(Gpu);
 
 #[wasm_bindgen]
 impl Backend {
-    /// Its `SamplingSupport` and the size of its KV cache in bytes, serialised.
-    pub fn facts(&self) -> Result<Vec<u8>, Thrown> {
-        Ok(postcard::to_allocvec(&(self.0.sampling_support(), self.0.cache_bytes()))?)
+    #[wasm_bindgen(js_name = samplingSupport)]
+    pub fn sampling_support(&self) -> Result<Vec<u8>, Thrown> {
+        Ok(postcard::to_allocvec(&self.0.sampling_support())?)
+    }
+
+    #[wasm_bindgen(js_name = cacheBytes)]
+    pub fn cache_bytes(&self) -> f64 {
+        self.0.cache_bytes() as f64
     }
 
     pub fn load(&mut self, weight: usize, first_row: usize, bytes: &[u8]) -> Result<(), Thrown> {
@@ -107,9 +149,14 @@ impl Backend {
         Ok(self.0.submit(postcard::from_bytes(batch)?)?)
     }
 
-    /// The sampled tokens, once the oldest batch has finished.
-    pub fn poll(&mut self) -> Result<Option<Vec<Token>>, Thrown> {
-        Ok(self.0.poll(&waker())?.is_ready().then(|| self.0.sampled_tokens().to_vec()))
+    /// The samples, serialised, once the oldest batch has finished.
+    pub fn poll(&mut self) -> Result<Option<Vec<u8>>, Thrown> {
+        Ok(self.0.poll(&waker())?.is_ready().then(|| postcard::to_allocvec(self.0.samples())).transpose()?)
+    }
+
+    #[wasm_bindgen(js_name = fetchLogits)]
+    pub fn fetch_logits(&mut self) -> Result<(), Thrown> {
+        Ok(self.0.fetch_logits()?)
     }
 
     #[wasm_bindgen(js_name = copyOut)]

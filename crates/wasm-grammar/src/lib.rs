@@ -12,6 +12,10 @@ use std::{cell::RefCell, collections::BTreeMap};
 
 use minnow_engine::{Result, Token, error, generation::Constraint};
 use minnow_grammar::{Grammar, GrammarFactory};
+use minnow_wasm_heap::Heap;
+
+#[global_allocator]
+static ALLOCATOR: Heap = Heap;
 
 #[derive(Default)]
 struct State {

@@ -4,12 +4,13 @@
 #![expect(unsafe_code, reason = "an allocator is unsafe to implement")]
 
 use std::{
-    alloc::{GlobalAlloc, Layout, System},
+    alloc::{GlobalAlloc, Layout},
     arch::wasm32::{memory_grow, memory_size},
     hint,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::*},
 };
 
+use minnow_wasm_heap::Heap;
 use wasm_bindgen::prelude::*;
 
 /// Held around each allocation, so that no thread gets new memory before `HEAP_PAGES` counts it.
@@ -55,21 +56,21 @@ fn tracked(allocate: &dyn Fn() -> *mut u8) -> *mut u8 {
 
 struct TrackingAllocator;
 
-// SAFETY: each method gives its arguments to the system's allocator, and returns what that does.
+// SAFETY: each method gives its arguments to `Heap`, and returns what that does.
 unsafe impl GlobalAlloc for TrackingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's contract is the same.
-        tracked(&|| unsafe { System.alloc(layout) })
+        tracked(&|| unsafe { Heap.alloc(layout) })
     }
 
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller's contract is the same.
-        tracked(&|| unsafe { System.realloc(pointer, layout, size) })
+        tracked(&|| unsafe { Heap.realloc(pointer, layout, size) })
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         // SAFETY: the caller's contract is the same.
-        unsafe { System.dealloc(pointer, layout) }
+        unsafe { Heap.dealloc(pointer, layout) }
     }
 }
 

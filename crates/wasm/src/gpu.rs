@@ -4,11 +4,13 @@
 use std::task::{Poll, Waker};
 
 use minnow_engine::{
-    Error, Result, Token,
+    Error, Result,
     backend::{Backend, SamplingSupport},
     batch::Batch,
     error,
     kv_cache::CacheSlot,
+    sampling::Sample,
+    tuning::{GpuTuner, GpuTuning, TuningJob},
     weights::WeightId,
 };
 use minnow_runtime::GpuFactory;
@@ -20,17 +22,31 @@ extern "C" {
     pub type Device;
     #[wasm_bindgen(method, catch)]
     fn start(this: &Device, job: &[u8]) -> std::result::Result<Handle, JsValue>;
+    #[wasm_bindgen(method, catch)]
+    fn tune(this: &Device, job: &[u8]) -> std::result::Result<Tuner, JsValue>;
+
+    type Tuner;
+    #[wasm_bindgen(method, catch)]
+    fn hurry(this: &Tuner) -> std::result::Result<(), JsValue>;
+    #[wasm_bindgen(method, catch)]
+    fn poll(this: &Tuner) -> std::result::Result<Option<Vec<u8>>, JsValue>;
+    #[wasm_bindgen(method, catch)]
+    fn free(this: &Tuner) -> std::result::Result<(), JsValue>;
 
     type Handle;
-    #[wasm_bindgen(method, catch)]
-    fn facts(this: &Handle) -> std::result::Result<Vec<u8>, JsValue>;
+    #[wasm_bindgen(method, catch, js_name = samplingSupport)]
+    fn sampling_support(this: &Handle) -> std::result::Result<Vec<u8>, JsValue>;
+    #[wasm_bindgen(method, catch, js_name = cacheBytes)]
+    fn cache_bytes(this: &Handle) -> std::result::Result<f64, JsValue>;
     #[wasm_bindgen(method, catch)]
     fn load(this: &Handle, weight: usize, first_row: usize, bytes: &[u8])
     -> std::result::Result<(), JsValue>;
     #[wasm_bindgen(method, catch)]
     fn submit(this: &Handle, batch: &[u8]) -> std::result::Result<(), JsValue>;
     #[wasm_bindgen(method, catch)]
-    fn poll(this: &Handle) -> std::result::Result<Option<Vec<Token>>, JsValue>;
+    fn poll(this: &Handle) -> std::result::Result<Option<Vec<u8>>, JsValue>;
+    #[wasm_bindgen(method, catch, js_name = fetchLogits)]
+    fn fetch_logits(this: &Handle) -> std::result::Result<(), JsValue>;
     #[wasm_bindgen(method)]
     fn logits(this: &Handle, output: usize) -> Vec<f32>;
     #[wasm_bindgen(method, catch, js_name = copyOut)]
@@ -54,11 +70,36 @@ fn version_mismatch(_: postcard::Error) -> Error {
     error!(BackendUnavailable, "the GPU's wasm module is from another version of the package")
 }
 
+struct TunerProxy(Tuner);
+
+pub fn start_tuner(device: &Device, job: &TuningJob) -> Result<Box<dyn GpuTuner>> {
+    Ok(Box::new(TunerProxy(
+        device.tune(&postcard::to_allocvec(job).map_err(version_mismatch)?).map_err(to_error)?,
+    )))
+}
+
+impl GpuTuner for TunerProxy {
+    /// A trap here shows in the next poll.
+    fn hurry(&mut self) {
+        drop(self.0.hurry());
+    }
+
+    fn poll(&mut self, _: &Waker) -> Poll<Result<GpuTuning>> {
+        let Some(found) = self.0.poll().map_err(to_error)? else { return Poll::Pending };
+        Poll::Ready(postcard::from_bytes(&found).map_err(version_mismatch))
+    }
+}
+
+impl Drop for TunerProxy {
+    fn drop(&mut self) {
+        drop(self.0.free());
+    }
+}
+
 struct GpuProxy {
     handle: Handle,
     sampling_support: SamplingSupport,
-    cache_bytes: u64,
-    sampled_tokens: Vec<Token>,
+    samples: Vec<Sample>,
     logits: Vec<f32>,
 }
 
@@ -66,15 +107,9 @@ pub fn gpu_factory(device: Device) -> GpuFactory {
     Box::new(move |job| {
         let handle =
             device.start(&postcard::to_allocvec(&job).map_err(version_mismatch)?).map_err(to_error)?;
-        let (sampling_support, cache_bytes) =
-            postcard::from_bytes(&handle.facts().map_err(to_error)?).map_err(version_mismatch)?;
-        Ok(Box::new(GpuProxy {
-            handle,
-            sampling_support,
-            cache_bytes,
-            sampled_tokens: Vec::new(),
-            logits: Vec::new(),
-        }))
+        let sampling_support =
+            postcard::from_bytes(&handle.sampling_support().map_err(to_error)?).map_err(version_mismatch)?;
+        Ok(Box::new(GpuProxy { handle, sampling_support, samples: Vec::new(), logits: Vec::new() }))
     })
 }
 
@@ -96,8 +131,8 @@ impl Backend for GpuProxy {
 
     /// The waker is unused, because the GPU's module wakes the worker itself.
     fn poll(&mut self, _: &Waker) -> Poll<Result<()>> {
-        let Some(sampled_tokens) = self.handle.poll().map_err(to_error)? else { return Poll::Pending };
-        self.sampled_tokens = sampled_tokens;
+        let Some(samples) = self.handle.poll().map_err(to_error)? else { return Poll::Pending };
+        self.samples = postcard::from_bytes(&samples).map_err(version_mismatch)?;
         Poll::Ready(Ok(()))
     }
 
@@ -110,8 +145,12 @@ impl Backend for GpuProxy {
         self.sampling_support
     }
 
-    fn sampled_tokens(&self) -> &[Token] {
-        &self.sampled_tokens
+    fn samples(&self) -> &[Sample] {
+        &self.samples
+    }
+
+    fn fetch_logits(&mut self) -> Result<()> {
+        self.handle.fetch_logits().map_err(to_error)
     }
 
     fn copy_out(&mut self, slots: &[CacheSlot]) -> Result<()> {
@@ -127,6 +166,6 @@ impl Backend for GpuProxy {
     }
 
     fn cache_bytes(&self) -> u64 {
-        self.cache_bytes
+        self.handle.cache_bytes().map_or(0, |bytes| bytes as u64)
     }
 }

@@ -13,6 +13,7 @@ mod model_files;
 mod openai;
 mod storage;
 mod threads;
+mod tuning;
 
 use minnow_engine::Error;
 use wasm_bindgen::prelude::*;

@@ -4,7 +4,7 @@ use std::{sync::Arc, task::Poll};
 
 use minnow_cpu::{Cpu, Isa};
 use minnow_engine::{error, try_filled};
-use minnow_runtime::{BackendChoice, Devices, LoadOptions, parse_json};
+use minnow_runtime::{BackendChoice, CpuFactory, Devices, LoadOptions, parse_json};
 use wasm_bindgen::prelude::*;
 
 use crate::{
@@ -12,6 +12,10 @@ use crate::{
     engine::{Engine, WakeFlag},
     gpu, threads,
 };
+
+pub fn cpu_factory(threads: usize) -> CpuFactory {
+    Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?)))
+}
 
 #[wasm_bindgen]
 pub struct Options(pub(crate) LoadOptions);
@@ -48,15 +52,20 @@ impl Options {
         self.0.backend == BackendChoice::Gpu
     }
 
-    #[wasm_bindgen(js_name = forDraft)]
-    pub fn for_draft(&self, engine: &Engine) -> Self {
-        Self(self.0.for_draft(engine.model.loaded.placement.context_length))
+    #[wasm_bindgen(getter, js_name = allowsSoftwareGpu)]
+    pub fn allows_software_gpu(&self) -> bool {
+        self.0.allows_software_gpu()
     }
 
-    /// Pins the context length, for loading the engine's model again after a lost device.
-    #[wasm_bindgen(js_name = keepContext)]
-    pub fn keep_context(&mut self, engine: &Engine) {
-        self.0.context_length = Some(engine.model.loaded.placement.context_length);
+    #[wasm_bindgen(js_name = forDraft)]
+    pub fn for_draft(&self, engine: &Engine) -> Self {
+        Self(self.0.for_draft(&engine.model.loaded.placement))
+    }
+
+    /// Call it before loading the engine's model again, after a lost device.
+    #[wasm_bindgen(js_name = prepareReload)]
+    pub fn prepare_reload(&mut self, engine: &Engine) {
+        engine.model.prepare_reload(&mut self.0);
     }
 }
 
@@ -80,7 +89,7 @@ impl Loader {
         no_device: &str,
     ) -> Result<Self, Thrown> {
         let devices = Devices {
-            cpu: Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?))),
+            cpu: cpu_factory(threads),
             gpu: device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}")),
         };
         let sizes = sizes.iter().map(|&size| size as u64).collect();

@@ -54,7 +54,7 @@ pub fn checksum(block: &[u8]) -> u32 {
 /// Reads the header of each shard in turn.
 #[wasm_bindgen]
 pub struct Headers {
-    done: Vec<Header>,
+    pub(crate) done: Vec<Header>,
     reader: HeaderReader,
 }
 
@@ -134,6 +134,11 @@ impl Screen {
     /// Returns whether it needs more of the file.
     pub fn feed(&mut self, bytes: &[u8]) -> Result<bool, Thrown> {
         Ok(self.0.feed(bytes)?)
+    }
+
+    /// Takes the header, once it needs no more.
+    pub fn headers(&mut self) -> Headers {
+        Headers { done: self.0.header.take().into_iter().collect(), ..Headers::new() }
     }
 }
 

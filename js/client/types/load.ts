@@ -1,6 +1,7 @@
 // What `load` takes, and what it reports about the loaded model.
 
 import type { Model } from "./model.js";
+import type { Tuning } from "./tuning.js";
 
 /**
  * Where a model comes from: a URL (for a split model, that of any shard),
@@ -80,6 +81,8 @@ export interface LoadOptions {
 export interface ModelInfo {
   architecture: string;
   parameters: number;
+  /** Differs between files with other weights or adapters. It is no defence against tampering. */
+  fingerprint: string;
   contextLength: number;
   backend: "cpu" | "webgpu" | "hybrid";
   gpuLayers: number;
@@ -89,4 +92,6 @@ export interface ModelInfo {
   version?: string;
   /** Why a fallback is in use, such as the CPU in place of the GPU, fewer threads, or an older version. */
   fallbackReason?: string;
+  /** What was timed on this device, and what was chosen. Absent if there is no GPU to tune. */
+  tuning?: Tuning;
 }

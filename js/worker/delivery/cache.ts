@@ -7,7 +7,7 @@ import type { Entry } from "../../storage/layout.js";
 import { hasCode } from "../errors.js";
 import type { Bindings } from "../module.js";
 import { inPlace } from "../platform.js";
-import { download } from "./download.js";
+import { type Download, download } from "./download.js";
 import { damagedBlocks, readHeaders, verify } from "./integrity.js";
 import { locate } from "./locate.js";
 import { ModelFolder, openStore } from "./model-folder.js";
@@ -23,6 +23,8 @@ export interface DownloadContext {
   reporter(phase: "download" | "verify"): ProgressCallback;
   /** Without it, a newer version is only stored, for a later load to try. */
   replacements?: Replacements;
+  /** Takes each shard's header as soon as it has been downloaded. */
+  onHeader?: Download["onHeader"];
 }
 
 interface DownloadRequest extends DownloadContext {
@@ -57,6 +59,7 @@ async function fetchShards(request: DownloadRequest, folder?: ModelFolder): Prom
       parts,
       bindings,
       report: reporter("download"),
+      onHeader: request.onHeader,
       ensureQuota: async (bytes) => folder?.ensureQuota(bytes),
     });
     const shards = parts.map((part) => part.finish());

@@ -3,6 +3,7 @@
 
 import { MinnowError } from "../../rpc/errors.js";
 import { BLOCK_BYTES } from "../../storage/layout.js";
+import type { Headers } from "../../wasm/plain.js";
 import type { Bindings } from "../module.js";
 import type { PartialShard } from "./partial-shard.js";
 import type { ProgressCallback } from "./shard.js";
@@ -18,6 +19,7 @@ export interface Download {
   parts: PartialShard[];
   bindings: Bindings;
   report: ProgressCallback;
+  onHeader: ((header: Headers) => void) | undefined;
   /** Called with how many more bytes will be stored, before they are fetched. */
   ensureQuota(bytes: number): Promise<void>;
 }
@@ -90,7 +92,10 @@ class Downloader {
             "integrity",
             `${displayUrl(remote.url)} is longer than the ${remote.size} bytes that it should be`,
           );
-        if (isInHeader) isInHeader = headerValidator.feed(block);
+        if (isInHeader) {
+          isInHeader = headerValidator.feed(block);
+          if (!isInHeader) this.#job.onHeader?.(headerValidator.headers());
+        }
         part.append(block, this.#job.bindings.checksum(block));
         end += block.length;
       }

@@ -145,7 +145,7 @@ pub fn check_model(mut case: Case, backends: &[TestBackend], name: &str) -> Chec
     let mut compared = 0;
     for same_rounding in backends.chunk_by(|a, b| a.rounding == b.rounding) {
         case.quantises_activations = is_quantised && same_rounding[0].rounding == Rounding::Always;
-        let tolerance = if is_quantised && same_rounding[0].rounding != Rounding::Never { 0.1 } else { 3e-3 };
+        let tolerance = if case.quantises_activations { 0.1 } else { 3e-3 };
         compared +=
             case.check(same_rounding, &format!("{name} model"), tolerance, &ragged_schedules([21, 3, 9]))?;
     }

@@ -37,8 +37,6 @@ pub enum Rounding {
     Never,
     /// As [`Reference::quantises_activations`] does.
     Always,
-    /// In some batches only, and with finer steps. That is nearer to the exact reference than to the rounding one.
-    Sometimes,
 }
 
 /// The CPU back end, on every instruction set of this processor.

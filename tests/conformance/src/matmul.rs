@@ -6,7 +6,7 @@ use minnow_engine::{
     random::Random,
 };
 
-use crate::harness::{Case, CheckResult, TestBackend, schedules, uniform};
+use crate::harness::{Case, CheckResult, Rounding, TestBackend, schedules, uniform};
 
 const ROWS: usize = 29;
 
@@ -83,7 +83,9 @@ fn extreme(kind: TensorType, backends: &[TestBackend]) -> CheckResult {
         .flat_map(|sign| (0..columns).map(move |i| if sign(i) { 127.0 } else { -127.0 }))
         .collect();
     let case = matmul_case(kind, columns, blocks.concat(), &inputs);
-    case.check(backends, &format!("{} extremes", kind.name()), 1e-6, &schedules(10))
+    // A GPU's tiled matmul takes over from 17 rows. Only its integer forms can overflow, or be this exact.
+    let rows = if backends.iter().all(|backend| backend.rounding == Rounding::Always) { 20 } else { 10 };
+    case.check(backends, &format!("{} extremes", kind.name()), 1e-6, &schedules(rows))
 }
 
 /// Rounding to int8 leaves an error of 1/254 of the outputs' size on average; truncating would double it.

@@ -4,7 +4,8 @@ use minnow_engine::{activation::Activation, format::TensorType, plan::Op, random
 
 use crate::harness::{Case, CheckResult, Rounding, TestBackend, schedules, uniform};
 
-const ROWS: usize = 19;
+/// Enough that a GPU groups the routes by expert, and that some experts take more than one tile.
+const ROWS: usize = 70;
 
 pub fn moe_layers(backends: &[TestBackend]) -> CheckResult {
     let mut random = Random::new(13);

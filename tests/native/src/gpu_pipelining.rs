@@ -9,11 +9,12 @@ use std::{
 };
 
 use minnow_engine::{
-    Result, Token,
+    Result,
     backend::{Backend, SamplingSupport},
     batch::Batch,
+    sampling::Sample,
 };
-use minnow_runtime::{Devices, LoadOptions, Loader, Model, Reply};
+use minnow_runtime::{CpuFactory, Devices, LoadOptions, Loader, Model, Reply};
 use serde_json::{Value, json};
 
 use crate::support::{cpu, generate, tiny_file};
@@ -30,6 +31,7 @@ struct SimulatedGpu {
     finish_times: VecDeque<f64>,
     log: Log,
     is_warming_up: bool,
+    samples: [Sample; 1],
 }
 
 impl Backend for SimulatedGpu {
@@ -61,8 +63,8 @@ impl Backend for SimulatedGpu {
         SamplingSupport::Chained
     }
 
-    fn sampled_tokens(&self) -> &[Token] {
-        &[9]
+    fn samples(&self) -> &[Sample] {
+        &self.samples
     }
 
     fn cache_bytes(&self) -> u64 {
@@ -71,22 +73,31 @@ impl Backend for SimulatedGpu {
 }
 
 fn simulate(ms_per_row: f64, tick_ms: f64, prompt: usize, tokens: usize) -> (Reply, Vec<(usize, usize)>) {
+    let (mut model, log) = simulated_model(ms_per_row, tick_ms, cpu(1), Value::Null);
+    let input = json!({ "tokens": vec![9; prompt] });
+    (generate(&mut model, input, json!({ "maxTokens": tokens })).unwrap(), log.take())
+}
+
+fn simulated_model(ms_per_row: f64, tick_ms: f64, cpu: CpuFactory, options: Value) -> (Model, Log) {
     let log = Log::default();
-    let options = LoadOptions::from_json(&Value::Null).unwrap();
+    let options = LoadOptions::from_json(&options).unwrap();
     let shared = Rc::clone(&log);
     let gpu = move |_| {
         let finish_times = VecDeque::new();
         let log = Rc::clone(&shared);
-        Ok(Box::new(SimulatedGpu { ms_per_row, tick_ms, finish_times, log, is_warming_up: true })
-            as Box<dyn Backend>)
+        Ok(Box::new(SimulatedGpu {
+            ms_per_row,
+            tick_ms,
+            finish_times,
+            log,
+            is_warming_up: true,
+            samples: [Sample::of(9)],
+        }) as Box<dyn Backend>)
     };
-    let devices = Devices { cpu: cpu(1), gpu: Ok(Box::new(gpu)) };
+    let devices = Devices { cpu, gpu: Ok(Box::new(gpu)) };
     let loaded = Loader::load_slices(&[&tiny_file()], options.clone(), devices, |_| ()).unwrap();
-    let mut model = Model::new(loaded, &options, || NOW.get());
     log.take();
-    let reply =
-        generate(&mut model, json!({ "tokens": vec![9; prompt] }), json!({ "maxTokens": tokens })).unwrap();
-    (reply, log.take())
+    (Model::new(loaded, &options, || NOW.get()), log)
 }
 
 #[test]
@@ -107,4 +118,47 @@ fn prefill_chunks_are_sized_by_time() {
     let most_rows =
         |ms_per_row| simulate(ms_per_row, 0.5, 2000, 1).1.iter().map(|batch| batch.0).max().unwrap();
     assert_eq!([0.1, 2.0, 30.0].map(most_rows), [256, 96, 32]);
+}
+
+#[test]
+fn penalties_and_logprobs_do_not_break_the_chain() {
+    let (mut model, _) = simulated_model(5.0, 100.0, cpu(1), Value::Null);
+    let options = json!({ "maxTokens": 1000, "repeatPenalty": 1.1, "frequencyPenalty": 0.5, "logprobs": 5 });
+    let reply = generate(&mut model, json!({ "tokens": [9] }), options).unwrap();
+    assert!(reply.decode_tokens_per_second > 0.9 * 200.0, "{}", reply.decode_tokens_per_second);
+}
+
+/// The first layers of a split model, which take a millisecond for each row.
+struct SimulatedCpu;
+
+impl Backend for SimulatedCpu {
+    fn load(&mut self, _: usize, _: usize, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn submit(&mut self, batch: Batch) -> Result<()> {
+        NOW.set(NOW.get() + batch.rows.len() as f64);
+        Ok(())
+    }
+
+    fn poll(&mut self, _: &Waker) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn logits(&mut self, _: usize) -> &mut [f32] {
+        &mut []
+    }
+
+    fn cache_bytes(&self) -> u64 {
+        0
+    }
+}
+
+#[test]
+fn the_two_sides_of_a_split_overlap_in_prefill() {
+    let cpu: CpuFactory = Box::new(|_| Ok(Box::new(SimulatedCpu)));
+    let (mut model, _) = simulated_model(1.0, 0.5, cpu, json!({ "gpuLayers": 1 }));
+    let reply = generate(&mut model, json!({ "tokens": vec![9; 3000] }), json!({ "maxTokens": 1 })).unwrap();
+    // One after the other, they would take 6,000 ms.
+    assert!((3000.0..3400.0).contains(&reply.first_token_ms), "{}", reply.first_token_ms);
 }

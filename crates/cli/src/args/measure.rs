@@ -1,6 +1,6 @@
-//! The flags of `minnow bench` and `minnow parity`.
+//! The flags of `minnow bench`, `parity`, `tune` and `shaders`.
 
-use std::num::NonZero;
+use std::{num::NonZero, path::PathBuf};
 
 use clap::Args;
 use minnow_engine::format::TensorType;
@@ -31,6 +31,15 @@ pub struct Parity {
     /// Tokens to compare on
     #[arg(long, value_name = "N", default_value_t = 24, value_parser = clap::value_parser!(u16).range(1..=MAX_TOKENS as i64))]
     pub tokens: u16,
+}
+
+#[derive(Args)]
+pub struct Shaders {
+    #[command(flatten)]
+    pub source: ModelOrShape,
+    /// The folder to write them in
+    #[arg(short, long, value_name = "FOLDER")]
+    pub output: PathBuf,
 }
 
 #[derive(Args)]

@@ -65,13 +65,17 @@ pub enum Command {
     },
     #[cfg(feature = "linalg")]
     #[command(flatten)]
-    Tune(crate::tune::Command),
+    Adapt(crate::adapt::Command),
     /// Measure perplexity, divergence from a baseline, and answers to your own prompts
     Eval(Box<Eval>),
     /// Measure start-up, prefill, decode and memory
     Bench(Bench),
     /// Compare every back end on this machine with the reference
     Parity(Parity),
+    /// Check and time every candidate for each GPU kernel, and keep the fastest for later loads
+    Tune(ModelOrShape),
+    /// Write the WGSL of every candidate for each GPU kernel. It needs no GPU
+    Shaders(Shaders),
     /// Write a model as shards, which download in parallel
     Split {
         #[command(flatten)]

@@ -1,6 +1,7 @@
 //! The generation of one reply: sampling, constrained decoding, log-probabilities and stop conditions. Logits
 //! go in, and tokens and text come out.
 
+mod device;
 mod healing;
 mod sampler;
 mod text;
@@ -11,11 +12,14 @@ pub use healing::{HealingProgress, TokenHealing};
 pub use sampler::{Sampler, SamplerConfig, TokenLogprobs, log_sum_exp, top_k_logits};
 pub use text::TextStream;
 
-use crate::{Result, Token, batch::SamplingParams, ensure, tokenizer::Tokenizer};
+use crate::{Result, Token, ensure, sampling::SamplingParams, tokenizer::Tokenizer};
 
 /// The largest top-k for which tokens are checked against a constraint one by one, without computing its
 /// mask.
 const MAX_CHECKED_TOKENS: usize = 64;
+
+/// A draft token's confidence is its probability among this many of the most likely tokens.
+const DRAFT_ALTERNATIVES: usize = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct GenerationConfig {
@@ -106,25 +110,17 @@ impl Generation {
         }
     }
 
-    /// The parameters with which a back end can sample the token that comes `ahead` tokens after the next.
-    /// Returns `None` if the reply ends before then, or if the logits are needed here.
-    pub fn sampling_params(&self, tokenizer: &Tokenizer, ahead: usize) -> Option<SamplingParams> {
-        let is_supported =
-            self.top_logprobs.is_none() && self.constraint.is_none() && ahead < self.tokens_left();
-        self.sampler.sampling_params(tokenizer.len(), ahead).filter(|_| is_supported)
-    }
-
     pub fn tokens_left(&self) -> usize {
         self.max_tokens - self.tokens.len()
     }
 
     /// Speculative decoding: samples from a draft model's logits the token that comes `ahead` tokens after
-    /// the next, and returns it with its probability among the top 8. It uses the random number that the
+    /// the next, and returns it with its confidence. It uses the random number that the
     /// target model will use at that position, so models that agree give the same token.
     pub fn sample_draft_token(&self, logits: &mut [f32], ahead: usize) -> Option<(Token, f32)> {
         self.sampler.apply_penalties(logits);
         let token = self.sampler.sample_penalised(logits, ahead);
-        let top = top_k_logits(logits, 8);
+        let top = top_k_logits(logits, DRAFT_ALTERNATIVES);
         let chosen = logits.get(token as usize)?;
         Some((token, top.iter().map(|entry| libm::expf(entry.1 - chosen)).sum::<f32>().recip()))
     }
@@ -152,18 +148,19 @@ impl Generation {
             }
         }
         let token = self.sampler.sample_penalised(logits, 0);
+        self.force(token)
+    }
+
+    /// Takes a token that was chosen elsewhere in place of a sampled one. It must then be
+    /// [accepted](Self::accept).
+    pub fn force(&mut self, token: Token) -> Result<Token> {
+        let Some(constraint) = &mut self.constraint else { return Ok(token) };
         ensure!(
             token != SamplingParams::NO_CANDIDATE,
             Schema,
             "logitBias or the vocabulary leaves no token that fits"
         );
         constraint.accept(token).map(|()| token)
-    }
-
-    /// Takes a token that was chosen elsewhere in place of a sampled one. It must then be
-    /// [accepted](Self::accept).
-    pub fn force(&mut self, token: Token) -> Result<Token> {
-        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.accept(token)).map(|()| token)
     }
 
     /// Samples a token, and [accepts](Self::accept) it.

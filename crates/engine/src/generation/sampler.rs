@@ -3,7 +3,11 @@
 
 use alloc::{collections::BTreeMap, vec::Vec};
 
-use crate::{Token, batch::SamplingParams, random::Random};
+use crate::{
+    Token,
+    random::Random,
+    sampling::{Adjustment, Penalties, SamplingParams},
+};
 
 #[derive(Clone, Debug)]
 pub struct SamplerConfig {
@@ -53,7 +57,7 @@ impl Sampler {
         Self { random: Random::new(config.seed), config, recent, counts: BTreeMap::new() }
     }
 
-    fn candidate_count(&self, vocab_size: usize) -> usize {
+    pub(super) fn candidate_count(&self, vocab_size: usize) -> usize {
         match self.config.top_k {
             _ if self.config.temperature == 0.0 => 1,
             0 => vocab_size,
@@ -84,23 +88,30 @@ impl Sampler {
         }
     }
 
-    /// The parameters of the token that comes `ahead` tokens after the next. Returns `None` if penalties make
-    /// it depend on the tokens between, or if top-k or the logit bias is too large for a back end.
-    pub fn sampling_params(&self, vocab_size: usize, ahead: usize) -> Option<SamplingParams> {
-        let SamplerConfig { temperature, top_p, min_p, ref logit_bias, .. } = self.config;
-        let SamplerConfig { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.config;
+    /// The parameters of a later token, for a back end. It comes after `pending` tokens that the back end has
+    /// sampled and the host has yet to see, or else after `draft_tokens`. Returns `None` if top-k is too large.
+    pub fn sampling_params(
+        &self,
+        vocab_size: usize,
+        pending: usize,
+        draft_tokens: &[Token],
+    ) -> Option<SamplingParams> {
+        let SamplerConfig { temperature, top_p, min_p, repeat_window, .. } = self.config;
         let top_k = self.candidate_count(vocab_size);
-        let is_supported = [repeat_penalty, presence_penalty, frequency_penalty] == [1.0, 0.0, 0.0]
-            && top_k <= SamplingParams::MAX_TOP_K
-            && logit_bias.len() <= SamplingParams::MAX_BIASES;
-        is_supported.then(|| SamplingParams {
+        (top_k <= SamplingParams::MAX_TOP_K).then(|| SamplingParams {
             vocab_size,
-            logit_bias: logit_bias.clone(),
+            adjustments: self.adjustments(repeat_window.saturating_sub(pending), draft_tokens),
+            penalties: self.penalties(),
+            pending_tokens: pending,
+            recent_pending_tokens: pending.min(repeat_window),
+            mask: None,
             top_k,
             temperature,
             top_p,
             min_p,
-            uniform_draw: self.uniform_draw(ahead) as f32,
+            uniform_draw: self.uniform_draw(pending + draft_tokens.len()) as f32,
+            top_logprobs: None,
+            returns_top_k: false,
         })
     }
 
@@ -120,28 +131,44 @@ impl Sampler {
         (0..=ahead).fold(0.0, |_, _| random.uniform())
     }
 
-    pub(super) fn apply_penalties(&self, logits: &mut [f32]) {
+    fn penalties(&self) -> Penalties {
         let SamplerConfig { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.config;
-        // A draft model's vocabulary may lack a few of the tokens.
-        let mut change = |token: Token, rule: &dyn Fn(f32) -> f32| {
-            logits.get_mut(token as usize).into_iter().for_each(|logit| *logit = rule(*logit))
-        };
-        for &(token, bias) in &self.config.logit_bias {
-            change(token, &|logit| logit + bias);
+        Penalties { repeat: repeat_penalty, presence: presence_penalty, frequency: frequency_penalty }
+    }
+
+    /// Every token that has a bias or a penalty once `later` tokens have been added, in order of token. The last
+    /// `window` tokens are recent.
+    fn adjustments(&self, window: usize, later: &[Token]) -> Vec<Adjustment> {
+        let Penalties { repeat, presence, frequency } = self.penalties();
+        let plain = |token| Adjustment { token, ..Adjustment::default() };
+        let mut list: Vec<_> =
+            self.config.logit_bias.iter().map(|&(token, bias)| Adjustment { bias, ..plain(token) }).collect();
+        if repeat != 1.0 {
+            let recent = self.recent.iter().chain(later).rev().take(window);
+            list.extend(recent.map(|&token| Adjustment { is_recent: true, ..plain(token) }));
         }
-        if repeat_penalty != 1.0 {
-            let mut repeated = self.recent.clone();
-            repeated.sort_unstable();
-            repeated.dedup();
-            for token in repeated {
-                change(token, &|logit| {
-                    if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty }
-                });
+        if presence != 0.0 || frequency != 0.0 {
+            list.extend(self.counts.iter().map(|(&token, &count)| Adjustment { count, ..plain(token) }));
+            list.extend(later.iter().map(|&token| Adjustment { count: 1, ..plain(token) }));
+        }
+        list.sort_unstable_by_key(|entry| entry.token);
+        list.dedup_by(|next, kept| {
+            let is_same = next.token == kept.token;
+            if is_same {
+                kept.bias += next.bias;
+                kept.count += next.count;
+                kept.is_recent |= next.is_recent;
             }
-        }
-        if presence_penalty != 0.0 || frequency_penalty != 0.0 {
-            for (&token, &count) in &self.counts {
-                change(token, &|logit| logit - (presence_penalty + frequency_penalty * count as f32));
+            is_same
+        });
+        list
+    }
+
+    pub(super) fn apply_penalties(&self, logits: &mut [f32]) {
+        for adjustment in self.adjustments(self.config.repeat_window, &[]) {
+            // A draft model's vocabulary may lack a few of the tokens.
+            if let Some(logit) = logits.get_mut(adjustment.token as usize) {
+                *logit = self.penalties().apply(&adjustment, *logit);
             }
         }
     }

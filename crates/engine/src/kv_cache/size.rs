@@ -1,6 +1,6 @@
 //! How many pages, and how many bytes, a plan's KV cache takes.
 
-use super::PAGE_TOKENS;
+use super::{CacheSlot, PAGE_TOKENS};
 use crate::{
     limits::{MAX_CHAINED_BATCHES, MAX_PREFILL_ROWS},
     plan::Plan,
@@ -18,6 +18,17 @@ pub struct KvCacheSize {
     pub pages: usize,
     pub window_pages: usize,
     pub states: usize,
+}
+
+impl KvCacheSize {
+    /// The smallest pools that have this slot.
+    pub fn holding(slot: CacheSlot) -> Self {
+        match slot {
+            CacheSlot::Page(id) => Self { pages: id as usize + 1, ..Self::default() },
+            CacheSlot::WindowPage(id) => Self { window_pages: id as usize + 1, ..Self::default() },
+            CacheSlot::State(id) => Self { states: id as usize + 1, ..Self::default() },
+        }
+    }
 }
 
 /// What kinds of cache a plan needs the scheduler to manage.

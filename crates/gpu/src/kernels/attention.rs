@@ -1,39 +1,60 @@
 //! RoPE, the KV cache write, and flash attention with GQA. Each slice of a KV cache has its own dispatches.
 
 use minnow_engine::{
-    Result, ensure,
+    Result, bail, ensure,
     format::SUB_BLOCK,
     kv_cache::PAGE_TOKENS,
     kv_type::KvCacheType,
-    plan::{BufferId, Plan},
+    plan::BufferId,
     spec::{AttentionMask, KvCacheShape, Norm, ScoreParams},
 };
 use minnow_shaders::{
-    FLASH_ATTENTION, KV_CACHE, KV_CACHE_F16, KV_CACHE_QUANT, MERGE_SPLITS, ROPE_KV_WRITE, VECTORS,
+    FLASH_ATTENTION, KV_CACHE, KV_CACHE_F16, KV_CACHE_QUANT, KV_SPLITS, MERGE_SPLITS, ROPE_KV_WRITE, Shader,
+    VECTORS,
 };
-use wgpu::Buffer;
 
 use super::{Builder, Kernel, SKIP};
 use crate::{
+    candidates::{Candidate, Problem},
     fusion::RopeKvWrite,
-    inputs::{MAX_DECODE_ROWS, MAX_KV_SPLITS, QUERY_TILE_ROWS},
-    memory::{Allocator, KvCacheSlice},
+    inputs::{BatchSize, MAX_DECODE_ROWS, MAX_ROWS, QUERY_TILE_ROWS},
+    memory::KvCacheSlice,
 };
 
-/// Each thread accumulates four dimensions of a head. Heads too large for this many threads get twice as
-/// many.
 const THREADS: usize = 64;
-const MAX_HEAD_SIZE: usize = 2 * 4 * THREADS;
+/// Each thread accumulates eight dimensions of a head.
+const MAX_HEAD_SIZE: usize = 8 * THREADS;
 
-/// `[MAX_DECODE_ROWS, query heads, MAX_KV_SPLITS, head size + 2]`, for the layer that needs most.
-pub fn allocate_partials(allocator: &mut Allocator, plan: &Plan) -> Result<Buffer> {
-    let widest = plan
-        .kv_caches
-        .iter()
-        .map(|KvCacheShape { heads, .. }| heads.query * (heads.size + 2))
-        .max()
-        .unwrap_or(0);
-    allocator.storage("attention's partial results", MAX_DECODE_ROWS * MAX_KV_SPLITS, 4 * widest)
+/// Decode splits a row's positions until it has about this many workgroups, which fill a large GPU.
+const WANTED_WORKGROUPS: usize = 512;
+/// The merge goes through a head's splits one by one.
+const MAX_KV_SPLITS: usize = 64;
+/// The most splits of all rows together, which bounds their partial results.
+const MAX_SPLIT_ROWS: usize = 128;
+
+/// How decode divides a sequence's positions among workgroups, as in Flash-Decoding.
+#[derive(Clone, Copy)]
+struct Splitting {
+    /// The positions that a workgroup takes at a time.
+    chunk_positions: usize,
+    max_splits: usize,
+    sliding_window: usize,
+}
+
+impl Splitting {
+    /// The same rule as in `kv_splits.wgsl`.
+    fn kv_splits(self, batch_size: BatchSize) -> usize {
+        let chunks = batch_size.longest.min(self.sliding_window).div_ceil(self.chunk_positions);
+        chunks.min(self.max_splits).min(MAX_SPLIT_ROWS / batch_size.rows)
+    }
+
+    fn include(self, shader: &mut Shader) -> &mut Shader {
+        shader
+            .constant("MAX_SPLIT_ROWS", MAX_SPLIT_ROWS)
+            .param_u32("chunk_positions", self.chunk_positions)
+            .param_u32("max_splits", self.max_splits)
+            .include(KV_SPLITS)
+    }
 }
 
 impl Builder<'_> {
@@ -47,9 +68,9 @@ impl Builder<'_> {
         section: &'static str,
     ) {
         let shader = kernel
-            .bind("block_tables", &self.inputs.block_tables)
-            .bind("key_cache", &slice.keys)
-            .bind("value_cache", &slice.values)
+            .bind("block_tables", self.inputs.block_tables)
+            .bind("key_cache", slice.keys)
+            .bind("value_cache", slice.values)
             .shader
             .constant("PAGE_TOKENS", PAGE_TOKENS)
             .constant("HEAD_VEC8S", heads.size.div_ceil(8))
@@ -69,16 +90,13 @@ impl Builder<'_> {
         };
     }
 
-    pub(super) fn rope_kv_write(
-        &mut self,
-        &RopeKvWrite { rope, norms, query, kv_write }: &RopeKvWrite,
-    ) -> Result<()> {
+    pub(super) fn rope_kv_write(&mut self, &RopeKvWrite { rope, norms, query, kv_write }: &RopeKvWrite) {
         let memory = self.memory;
         let start = |builder: &Self| {
-            let mut kernel = builder.kernel("rope, kv cache write", true, false);
+            let mut kernel = builder.reducing_kernel("rope, kv cache write");
             // Without RoPE the table is never read, so any buffer can fill the binding.
             let rope_table = rope.and_then(|rope| builder.inputs.rope_table(rope));
-            kernel.bind("rope_table", rope_table.unwrap_or(&builder.inputs.block_tables));
+            kernel.bind("rope_table", rope_table.unwrap_or(builder.inputs.block_tables));
             kernel.shader.param_u32("rope_pairs", rope.map_or(0, |rope| rope.dimensions / 2));
             kernel.shader.param_u32("is_neox", rope.is_some_and(|rope| rope.is_neox).into()).include(VECTORS);
             for (name, norm) in ["query", "key", "value"].into_iter().zip(norms) {
@@ -87,7 +105,7 @@ impl Builder<'_> {
                 kernel.shader.param_f32(format_args!("{name}_epsilon"), epsilon);
             }
             if let Some((query, _)) = query {
-                kernel.bind("query", &memory.buffers[query]);
+                kernel.bind("query", memory.buffers[query]);
                 kernel.shader.param_u32("query_stride", builder.stride(query)).enable("has_query");
             }
             kernel
@@ -97,9 +115,9 @@ impl Builder<'_> {
                 let mut kernel = start(self);
                 let heads = slice.heads.len();
                 self.include_kv_cache(&mut kernel, self.plan.kv_caches[cache], slice, "writes_cache");
-                kernel.bind("key", &memory.buffers[key]).bind("value", &memory.buffers[value]);
+                kernel.bind("key", memory.buffers[key]).bind("value", memory.buffers[value]);
                 kernel.shader.param_u32("key_stride", self.stride(key)).include(ROPE_KV_WRITE);
-                self.add(kernel, move |batch_size| [heads, batch_size.rows, 1])?;
+                self.add(kernel, move |batch_size| [heads, batch_size.rows, 1]);
             }
         } else if let Some((query, size)) = query {
             let mut kernel = start(self);
@@ -110,9 +128,8 @@ impl Builder<'_> {
                 .param_u32("gqa_group", 1)
                 .param_u32("head_size", size)
                 .include(ROPE_KV_WRITE);
-            self.add(kernel, move |batch_size| [heads, batch_size.rows, 1])?;
+            self.add(kernel, move |batch_size| [heads, batch_size.rows, 1]);
         }
-        Ok(())
     }
 
     pub(super) fn attention(
@@ -129,55 +146,72 @@ impl Builder<'_> {
             "the GPU's attention takes heads of up to {MAX_HEAD_SIZE} dimensions, and this model has {}",
             heads.size
         );
-        let start = |builder: &Self, name: &str, reduces: bool| {
-            let mut kernel = builder.kernel(name, reduces, false);
-            kernel.bind("partials", &builder.partials).bind("output", &builder.memory.buffers[out]);
-            kernel
-                .shader
-                .param_u32("query_heads", heads.query)
-                .param_u32("query_stride", builder.stride(query));
-            kernel
-        };
-        for (slice, is_decode) in
-            self.memory.kv_caches[cache].iter().flat_map(|slice| [(slice, true), (slice, false)])
-        {
-            // A workgroup takes one or two vec4s of queries. With the largest heads, two would not fit its
-            // memory.
-            let is_large = heads.size > 4 * THREADS;
-            let query_vecs = if is_large || (is_decode && heads.group_size() <= 4) { 1 } else { 2 };
-            let threads = THREADS << usize::from(is_large);
+        self.allocator.reserve(self.partials, MAX_SPLIT_ROWS * heads.query, 4 * (heads.size + 2))?;
+        for (is_decode, rows) in [(true, 1..=MAX_DECODE_ROWS), (false, MAX_DECODE_ROWS + 1..=MAX_ROWS)] {
+            if *rows.start() > self.max_rows() {
+                continue;
+            }
+            let problem = Problem::Attention { is_decode, heads, cache_type: self.plan.cache_type };
+            let (candidate @ Candidate::Attention { query_vecs, key_lanes, subgroups }, _) =
+                self.choose(problem)?
+            else {
+                bail!(Internal, "attention was given another kernel's candidate");
+            };
             let group_tiles =
                 if is_decode { heads.group_size().div_ceil(4 * query_vecs) } else { heads.group_size() };
-            let mut kernel = start(self, "attention", true);
-            self.include_kv_cache(&mut kernel, shape, slice, "reads_cache");
-            kernel
-                .bind("query", &self.memory.buffers[query])
-                .shader
-                .flag("IS_DECODE", is_decode)
-                .constant("QUERY_VECS", query_vecs)
-                .param_u32("group_tiles", group_tiles)
-                .constant("THREADS", threads)
-                .constant(
-                    "THREADS_PER_VEC4",
-                    4 * threads / heads.size.next_multiple_of(8).next_power_of_two(),
-                )
-                .param_f32("scale", scores.scale)
-                .param_f32("softcap", scores.softcap.unwrap_or(0.0))
-                .param_u32("is_bidirectional", (mask == AttentionMask::Bidirectional).into())
-                .repeat("query_vec", query_vecs)
-                .include(FLASH_ATTENTION);
-            let width = slice.heads.len() * group_tiles;
-            self.add(kernel, move |batch_size| match (is_decode, batch_size.is_decode()) {
-                (true, true) => [width, batch_size.rows, batch_size.kv_splits],
-                (false, false) => [width, batch_size.query_tiles, QUERY_TILE_ROWS / (4 * query_vecs)],
-                _ => SKIP,
-            })?;
+            let splitting = Splitting {
+                chunk_positions: THREADS / key_lanes,
+                max_splits: WANTED_WORKGROUPS.div_ceil(heads.key_value * group_tiles).min(MAX_KV_SPLITS),
+                sliding_window: mask.window().unwrap_or(u32::MAX as usize),
+            };
+            let start = |builder: &Self, mut kernel: Kernel| {
+                kernel.rows = rows.clone();
+                kernel.problem = Some(problem);
+                kernel.bind("partials", builder.partials).bind("output", builder.memory.buffers[out]);
+                splitting
+                    .include(&mut kernel.shader)
+                    .param_u32("query_heads", heads.query)
+                    .param_u32("query_stride", builder.stride(query));
+                kernel
+            };
+            for slice in &self.memory.kv_caches[cache] {
+                let mut kernel =
+                    start(self, self.kernel_with_subgroups("attention", subgroups).with_reduce());
+                kernel.shader_name = format!("{}, {candidate}", problem.kernel());
+                self.include_kv_cache(&mut kernel, shape, slice, "reads_cache");
+                kernel.work.per_position = 2 * slice.heads.len() * heads.group_size() * heads.size;
+                kernel
+                    .bind("query", self.memory.buffers[query])
+                    .shader
+                    .flag("IS_DECODE", is_decode)
+                    .constant("QUERY_VECS", query_vecs)
+                    .constant("KEY_LANES", key_lanes)
+                    .constant("VALUE_LANES", THREADS / heads.size.div_ceil(8).next_power_of_two())
+                    .param_u32("group_tiles", group_tiles)
+                    .param_f32("scale", scores.scale)
+                    .param_f32("softcap", scores.softcap.unwrap_or(0.0))
+                    .param_u32("is_bidirectional", (mask == AttentionMask::Bidirectional).into())
+                    .repeat("vec", query_vecs)
+                    .include(FLASH_ATTENTION);
+                let width = slice.heads.len() * group_tiles;
+                self.add(kernel, move |batch_size| match is_decode {
+                    true => [width, batch_size.rows, splitting.kv_splits(batch_size)],
+                    false => [width, batch_size.query_tiles, QUERY_TILE_ROWS / (4 * query_vecs)],
+                });
+            }
+            if is_decode {
+                let mut kernel = start(self, self.kernel("merge kv splits"));
+                kernel
+                    .shader
+                    .param_u32("head_size", heads.size)
+                    .param_u32("sliding_window", splitting.sliding_window)
+                    .include(MERGE_SPLITS);
+                self.add(kernel, move |batch_size| match splitting.kv_splits(batch_size) {
+                    1 => SKIP,
+                    _ => [heads.query, batch_size.rows, 1],
+                });
+            }
         }
-        let mut kernel = start(self, "merge kv splits", false);
-        kernel.shader.param_u32("head_size", heads.size).include(MERGE_SPLITS);
-        self.add(
-            kernel,
-            move |batch_size| if batch_size.kv_splits > 1 { [heads.query, batch_size.rows, 1] } else { SKIP },
-        )
+        Ok(())
     }
 }

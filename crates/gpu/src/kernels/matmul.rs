@@ -1,210 +1,373 @@
-//! Matrix multiplication: a matvec for decode, and a tiled matmul for prefill. Each stage gets both
-//! dispatches, and a batch runs one of them.
+//! Matrix multiplication: a matvec for one token, a matvec for a few, and a tiled matmul for many. Each product
+//! gets the dispatches of all three, and a batch runs those for its size.
+
+use std::ops::RangeInclusive;
 
 use minnow_engine::{
     Result,
     activation::Activation,
-    format::{SUB_BLOCK, TensorType},
-    plan::Plan,
-    spec::Norm,
+    bail,
+    format::SUB_BLOCK,
+    limits::MAX_DRAFT_TOKENS,
+    spec::{Moe, Norm},
     weights::WeightId,
 };
-use minnow_shaders::{DEQUANTIZE, FUSED_IO, MATMUL, MATVEC, TILE_FLOAT, TILE_INT8};
-use wgpu::Buffer;
+use minnow_shaders::{DOT_FLOAT, DOT_INT8, EPILOGUE, MATMUL, MATVEC, PREPARE_INPUT};
 
-use super::{Activations, Builder, Kernel, SKIP};
+use super::{Activations, Builder, Kernel};
 use crate::{
-    fusion::{Epilogue, FusedMatMul, MAX_MATRICES, Output, Stage},
-    layout::Layout,
-    memory::{MatrixSlice, TILE_ROWS},
+    buffers::Buffer,
+    candidates::{Candidate, Form, MatMulShape, Problem, Tile, Tokens},
+    fusion::{Epilogue, FusedMatMul, MAX_MATRICES, Output},
+    layout::{Layout, PANEL_ROWS},
+    memory::{MatrixSlice, stride},
 };
 
 /// WebGPU's limit on the workgroups in each dimension of a grid.
 const MAX_GRID_DIMENSION: usize = 65_535;
-/// The matrix rows that a workgroup of the matvec computes.
-const MATVEC_ROWS: usize = 16;
-/// The rows of the batch that a workgroup of the matmul computes.
-const TILE_TOKENS: usize = 32;
+/// The workgroup size of the matvec, and of the pass that prepares an input.
+const THREADS: usize = 64;
+/// The tokens for which [`Tokens::Few`] unpacks a weight once.
+const FEW_TOKENS: usize = 4;
+/// A step that verifies draft tokens has too few rows to fill the matmul's tiles.
+const MAX_MATVEC_ROWS: usize = 1 + MAX_DRAFT_TOKENS;
+/// Grouping MoE's routes pays once an expert has about this many.
+const MIN_ROUTES_PER_EXPERT: usize = 4;
+const NONE: usize = u32::MAX as usize;
 
-/// One matrix of a dispatch, or a slice of one, and where its result goes.
-pub(super) struct Operand<'a> {
+/// One matrix of a product, and where its result goes.
+#[derive(Clone, Copy)]
+pub(super) struct Operand {
     pub weight: WeightId,
-    pub slice: &'a MatrixSlice,
     pub bias: Option<WeightId>,
     pub out: Activations,
 }
 
-/// What the matrices of one dispatch share: the input, and the fused operations before and after.
-pub(super) struct Fusion {
+/// How a MoE product finds the expert of each token. Its tokens are routes.
+#[derive(Clone, Copy)]
+pub(super) struct Routing {
+    pub routes: Buffer,
+    pub experts: Moe,
+    /// How many consecutive routes read the same row of the input.
+    pub routes_per_input: usize,
+}
+
+/// `out[rows, n] = input[rows, k] × matrix[n, k]ᵀ` for some matrices, with the operations that are fused into it.
+pub(super) struct Product {
     pub input: Activations,
     pub norm: Option<Norm>,
+    /// The matrices of each share a buffer and a dispatch.
+    pub stacks: Vec<Vec<Operand>>,
     pub epilogue: Epilogue,
+    pub routing: Option<Routing>,
 }
 
-pub(super) enum MatMulKind<'a> {
-    MatVec,
-    MatMul,
-    /// A matvec for each of a row's `top_k` experts, whatever the batch's size.
-    Moe {
-        routes: &'a Buffer,
-        top_k: usize,
-        routes_per_input: usize,
-    },
-}
+impl Product {
+    pub fn plain(input: Activations, operand: Operand) -> Self {
+        Self { input, norm: None, stacks: vec![vec![operand]], epilogue: Epilogue::Store, routing: None }
+    }
 
-impl Kernel {
-    fn output(&mut self, slot: usize, out: &Activations, bias: usize, first_tile: usize) {
-        self.bind(format_args!("output{slot}"), &out.buffer)
-            .shader
-            .param_u32(format_args!("output_vec4s{slot}"), out.row_vec4s())
-            .param_u32(format_args!("bias{slot}"), bias)
-            .param_u32(format_args!("first_tile{slot}"), first_tile);
+    fn tokens_per_row(&self) -> usize {
+        self.routing.map_or(1, |routing| routing.experts.top_k)
+    }
+
+    fn tokens_per_input(&self) -> usize {
+        self.routing.map_or(1, |routing| routing.routes_per_input)
+    }
+
+    /// The kernel for each range of batch sizes. Routes have different experts, so they share no unpacking in
+    /// a matvec.
+    fn kernels(&self, max_rows: usize) -> Vec<(Tokens, RangeInclusive<usize>)> {
+        let (last_of_one, last_of_few) = match self.routing {
+            None => (1, MAX_MATVEC_ROWS),
+            Some(Routing { experts, .. }) => {
+                let last = MAX_MATVEC_ROWS.max(MIN_ROUTES_PER_EXPERT * experts.count / experts.top_k);
+                (last, last)
+            }
+        };
+        let mut kernels = vec![
+            (Tokens::One, 1..=last_of_one.min(max_rows)),
+            (Tokens::Few, last_of_one + 1..=last_of_few.min(max_rows)),
+            (Tokens::Many, last_of_few + 1..=max_rows),
+        ];
+        kernels.retain(|(_, rows)| !rows.is_empty());
+        kernels
     }
 }
 
-/// The tensor types of which some stage multiplies [`MAX_MATRICES`] matrices at once, as with Q, K and V.
-pub fn find_triple_types(plan: &Plan, stages: &[Stage]) -> Vec<TensorType> {
-    let of_stage = |stage: &Stage| {
-        let Stage::MatMul(FusedMatMul { outputs, .. }) = stage else { return None };
-        let kind = plan.weights[outputs[0].weight].kind;
-        (outputs.iter().filter(|output| plan.weights[output.weight].kind == kind).count() == MAX_MATRICES)
-            .then_some(kind)
-    };
-    stages.iter().filter_map(of_stage).collect()
+/// The input of a dispatch, and the distances in it, in vec4s.
+#[derive(Clone, Copy)]
+struct Input {
+    form: Form,
+    buffer: Buffer,
+    token_stride: usize,
+    sub_block_stride: usize,
+    plane_stride: usize,
+}
+
+impl Input {
+    fn include(&self, kernel: &mut Kernel, variable: &'static str) {
+        kernel
+            .bind(variable, self.buffer)
+            .shader
+            .param_u32("token_stride", self.token_stride)
+            .param_u32("sub_block_stride", self.sub_block_stride)
+            .param_u32("plane_stride", self.plane_stride);
+    }
+}
+
+/// One stack of a product, at one range of batch sizes.
+struct Task<'a> {
+    product: &'a Product,
+    stack: &'a [Operand],
+    problem: Problem,
+    tokens: Tokens,
+    rows: RangeInclusive<usize>,
+    candidate: Candidate,
+}
+
+/// Spreads `workgroups` over the second and third dimensions of a grid.
+fn height_and_depth(workgroups: usize) -> [usize; 2] {
+    let depth = workgroups.div_ceil(MAX_GRID_DIMENSION);
+    [workgroups.div_ceil(depth), depth]
 }
 
 impl Builder<'_> {
     pub(super) fn fused_matmul(&mut self, stage: &FusedMatMul) -> Result<()> {
-        let memory = self.memory;
-        let mut operands = Vec::new();
-        for &Output { weight, bias, out } in &stage.outputs {
-            operands.extend(memory.weights[weight].iter().map(|slice| Operand {
-                weight,
-                slice,
-                bias,
-                out: self.activations(out),
-            }));
-        }
-        let fused =
-            Fusion { input: self.activations(stage.input), norm: stage.norm, epilogue: stage.epilogue };
-        // Only a stage with one matrix can have several slices, and each slice then gets its own dispatch.
-        for operands in operands.chunks(stage.outputs.len()) {
-            self.add_matmul(&fused, operands, MatMulKind::MatVec)?;
-            self.add_matmul(&fused, operands, MatMulKind::MatMul)?;
+        let operand =
+            |&Output { weight, bias, out }: &Output| Operand { weight, bias, out: self.activations(out) };
+        self.add_product(&Product {
+            input: self.activations(stage.input),
+            norm: stage.norm,
+            stacks: stage.stacks.iter().map(|stack| stack.iter().map(operand).collect()).collect(),
+            epilogue: stage.epilogue,
+            routing: None,
+        })
+    }
+
+    pub(super) fn add_product(&mut self, product: &Product) -> Result<()> {
+        for (tokens, rows) in product.kernels(self.max_rows()) {
+            let mut previous: Option<Input> = None;
+            for stack in &product.stacks {
+                let shape = MatMulShape {
+                    kind: self.plan.weights[stack[0].weight].kind,
+                    rows: product.tokens_per_row()
+                        * stack.iter().map(|operand| operand.out.width).sum::<usize>(),
+                    columns: product.input.width,
+                    has_norm: product.norm.is_some(),
+                    epilogue: product.epilogue,
+                };
+                let problem = Problem::MatMul(tokens, shape);
+                let (candidate, lanes) = self.choose(problem)?;
+                let Some(form) = candidate.form() else {
+                    bail!(Internal, "a matmul was given another kernel's candidate");
+                };
+                let task = Task { product, stack, problem, tokens, rows: rows.clone(), candidate };
+                let input = match previous.filter(|input| input.form == form) {
+                    Some(input) => input,
+                    None => *previous.insert(self.prepare_input(&task, form)?),
+                };
+                let routes = match (product.routing, candidate) {
+                    (Some(routing), Candidate::MatMul { tile, .. }) => {
+                        self.group_routes(routing, tile, &rows)?
+                    }
+                    (Some(routing), _) => routing.routes,
+                    // It is never read, so any buffer can fill the binding.
+                    (None, _) => self.inputs.block_tables,
+                };
+                // Only a stack of one matrix can have several slices.
+                for slice in &self.memory.weights[stack[0].weight] {
+                    let (mut kernel, slots) = self.start_matmul(&task, input, slice);
+                    kernel.bind("routes", routes);
+                    match candidate {
+                        Candidate::MatVec { panels, .. } => {
+                            self.add_matvec(kernel, &task, slots, panels, lanes)
+                        }
+                        Candidate::MatMul { tile, .. } => self.add_tiled(kernel, &task, slots, tile),
+                        Candidate::Attention { .. } => {}
+                    }
+                }
+            }
         }
         Ok(())
     }
 
-    /// Adds a slice of a matrix to a kernel, as its matrix number `slot`.
-    pub(super) fn matrix(&self, kernel: &mut Kernel, slot: usize, id: WeightId, slice: &MatrixSlice) {
-        kernel.shader.param_u32(format_args!("first_row{slot}"), slice.rows.start);
-        kernel.shader.param_u32(format_args!("rows{slot}"), slice.rows.len());
-        Layout::of(&self.plan.weights[id]).include(&mut kernel.shader, slot);
-        kernel.bind(format_args!("matrix{slot}"), &slice.buffer);
+    /// Adds the pass that prepares a product's input, unless the form takes it as it is.
+    fn prepare_input(&mut self, task: &Task, form: Form) -> Result<Input> {
+        let Product { input, norm, .. } = *task.product;
+        let sub_blocks = input.width.div_ceil(SUB_BLOCK);
+        if form == Form::Fused {
+            let token_stride = input.row_vec4s();
+            return Ok(Input {
+                form,
+                buffer: input.buffer,
+                token_stride,
+                sub_block_stride: 8,
+                plane_stride: 1,
+            });
+        }
+        let planes = if form.is_packed() { 3 } else { 9 };
+        let inputs_per_row = task.product.tokens_per_row() / task.product.tokens_per_input();
+        let max_inputs = task.rows.end() * inputs_per_row;
+        self.allocator.reserve(self.prepared_input, max_inputs, 16 * planes * sub_blocks)?;
+        // Neighbouring threads read neighbouring tokens in the matmul, and neighbouring sub-blocks in the matvec.
+        let [token_stride, sub_block_stride, plane_stride] = match task.tokens {
+            Tokens::Many => [1, planes * max_inputs, max_inputs],
+            Tokens::One | Tokens::Few => [planes * sub_blocks, 1, sub_blocks],
+        };
+        let prepared =
+            Input { form, buffer: self.prepared_input, token_stride, sub_block_stride, plane_stride };
+
+        let mut kernel =
+            self.kernel_with_subgroups("prepare input", task.candidate.uses_subgroups()).with_reduce();
+        kernel.rows = task.rows.clone();
+        kernel.problem = Some(task.problem);
+        kernel.shader_name += if form.is_packed() { ", int8" } else { ", float" };
+        kernel.shader_name += if task.candidate.uses_subgroups() { ", subgroups" } else { "" };
+        prepared.include(&mut kernel, "prepared");
+        kernel
+            .bind("input", input.buffer)
+            .shader
+            .param_u32("sub_blocks", sub_blocks)
+            .param_u32("columns", input.width)
+            .param_u32("norm_weight", self.memory.vector_offset(norm.and_then(|norm| norm.weight)))
+            .param_f32("epsilon", norm.map_or(0.0, |norm| norm.epsilon))
+            .param_u32("sign_flips", if form == Form::Uint8 { 0x8080_8080 } else { 0 })
+            .enable_if("quantizes", form.is_packed())
+            .repeat("quad", 8)
+            .include(PREPARE_INPUT);
+        self.add(kernel, move |batch_size| {
+            [batch_size.rows * inputs_per_row, sub_blocks.div_ceil(THREADS), 1]
+        });
+        Ok(prepared)
     }
 
-    /// Adds one dispatch: `out[rows, n] = input[rows, k] × matrix[n, k]ᵀ` for each operand.
-    pub(super) fn add_matmul(
-        &mut self,
-        fused: &Fusion,
-        operands: &[Operand],
-        matmul_kind: MatMulKind,
-    ) -> Result<()> {
-        let features = self.allocator.device.features;
-        let is_gated = matches!(fused.epilogue, Epilogue::Gate(_));
-        let is_matvec = !matches!(matmul_kind, MatMulKind::MatMul);
-        let layouts = || operands.iter().map(|operand| Layout::of(&self.plan.weights[operand.weight]));
-        let is_packed = features.packed_dot && layouts().all(|layout| layout.is_quantised);
-        let uses_f16 = !is_matvec && !is_packed && features.f16 && layouts().all(|layout| layout.fits_f16);
-        let columns = fused.input.width;
+    /// Starts the matvec or the matmul for a slice of a stack. Also returns its number of slots: see
+    /// `epilogue.wgsl`.
+    fn start_matmul(&self, task: &Task, input: Input, slice: &MatrixSlice) -> (Kernel, usize) {
+        let Task { product, stack, problem, .. } = *task;
+        let name = format!("{} {}", problem.kernel(), problem.shape());
+        let mut kernel = match task.candidate {
+            Candidate::MatVec { subgroups, .. } => self.kernel_with_subgroups(name, subgroups),
+            _ => self.kernel(name),
+        };
+        let has_fused_norm = input.form == Form::Fused && product.norm.is_some();
+        let ending = if has_fused_norm { ", norm" } else { "" };
+        kernel.shader_name = format!("{}, {}{ending}", problem.kernel(), task.candidate);
+        let layout = Layout::of(&self.plan.weights[stack[0].weight]);
+        let slice_of =
+            |index: usize| if index == 0 { slice } else { &self.memory.weights[stack[index].weight][0] };
+        let last = slice_of(stack.len() - 1);
+        let panels = last.first_panel + last.rows.len().div_ceil(PANEL_ROWS);
+        // A route takes all of one expert's rows, from whichever slices have them.
+        let (slots, panels_before, first_row) = match product.routing {
+            Some(_) => (stack[0].out.width / PANEL_ROWS, slice.rows.start / PANEL_ROWS, 0),
+            None => (panels, 0, slice.rows.start),
+        };
+        let used_panels = product.tokens_per_row() * slots.min(panels);
+        kernel.rows = task.rows.clone();
+        kernel.problem = Some(problem);
+        kernel.bytes = used_panels as u64 * layout.panel_bytes as u64;
+        kernel.work.fixed = (used_panels * PANEL_ROWS).saturating_mul(product.input.width);
 
-        let mut kernel = self.kernel(self.matmul_name(fused, operands, is_matvec), is_matvec, uses_f16);
-        kernel.bind("input", &fused.input.buffer);
-        let mut tiles = 0;
-        for (slot, &Operand { weight: id, slice, bias, ref out }) in operands.iter().enumerate() {
-            // The same workgroups compute both the gate and the up projection.
-            let first = if is_gated { 0 } else { tiles };
-            tiles = first + slice.rows.len().div_ceil(if is_matvec { MATVEC_ROWS } else { TILE_ROWS });
-            self.matrix(&mut kernel, slot, id, slice);
-            kernel.bytes += slice.buffer.size();
-            kernel.output(slot, out, self.memory.vector_offset(bias), first);
-        }
-        // Shaders are slow to compile, so one that exists for three matrices of a type is reused for fewer.
-        let Operand { weight: id, slice, .. } = operands[0];
-        let kind = self.plan.weights[id].kind;
-        let is_one_type = operands.iter().all(|operand| self.plan.weights[operand.weight].kind == kind);
-        // MoE's routes take a binding, which leaves no room for unused matrix slots.
-        let is_padded = is_one_type
-            && self.triple_types.contains(&kind)
-            && !matches!(matmul_kind, MatMulKind::Moe { .. });
-        let slots = if is_padded { MAX_MATRICES } else { operands.len() };
-        for slot in operands.len()..slots {
-            self.matrix(&mut kernel, slot, id, slice);
-            let dummy = Activations { buffer: self.dummy_outputs[slot - 1].clone(), width: 0 };
-            kernel.output(slot, &dummy, self.memory.vector_offset(None), u32::MAX as usize);
-        }
-        let mut routes_per_row = None;
-        if let MatMulKind::Moe { routes, top_k, routes_per_input } = matmul_kind {
-            let expert_rows = operands[0].out.width;
-            tiles = expert_rows / MATVEC_ROWS;
-            routes_per_row = Some(top_k);
+        for (index, variable) in ["output0", "output1", "output2"].into_iter().enumerate() {
+            let operand = stack.get(index);
+            let out = operand.map_or_else(
+                || Activations { buffer: self.dummy_outputs[index - 1], width: 0 },
+                |operand| operand.out,
+            );
             kernel
-                .bind("routes", routes)
+                .bind(variable, out.buffer)
                 .shader
-                .enable("is_moe")
-                .param_u32("expert_rows", expert_rows)
-                .param_u32("routes_per_input", routes_per_input);
+                .param_u32(format_args!("stride{index}"), stride(out.width))
+                .param_u32(format_args!("width{index}"), out.width)
+                .param_u32(
+                    format_args!("first_panel{index}"),
+                    operand.map_or(NONE, |_| slice_of(index).first_panel),
+                )
+                .param_u32(
+                    format_args!("bias{index}"),
+                    self.memory.vector_offset(operand.and_then(|it| it.bias)),
+                );
         }
-        let depth = tiles.div_ceil(MAX_GRID_DIMENSION);
-        let height = tiles.div_ceil(depth);
-        let (activation, residual_scale) = match fused.epilogue {
+        input.include(&mut kernel, "input");
+        layout.include(&mut kernel.shader, input.form == Form::Int8);
+        let (activation, residual_scale) = match product.epilogue {
             Epilogue::Store => (Activation::IDENTITY, None),
             Epilogue::Add(factor) => (Activation::IDENTITY, Some(factor)),
             Epilogue::Gate(activation) => (activation, None),
         };
-        let shader = kernel
+        kernel
+            .bind("matrix", slice.buffer)
             .activation(activation)
-            .param_u32("columns", columns)
-            .param_u32("sub_blocks", columns.div_ceil(SUB_BLOCK))
-            .param_u32("grid_height", height)
-            .param_f32("epsilon", fused.norm.map_or(0.0, |norm| norm.epsilon))
-            .param_u32("is_gated", usize::from(is_gated))
+            .param_u32("slots", slots)
+            .param_u32("panels", panels)
+            .param_u32("panels_before", panels_before)
+            .param_u32("first_row", first_row)
+            .param_u32("is_moe", product.routing.is_some().into())
+            .param_u32("tokens_per_input", product.tokens_per_input())
+            .param_u32("is_gated", matches!(product.epilogue, Epilogue::Gate(_)).into())
             .param_u32("adds_residual", residual_scale.is_some().into())
             .param_f32("factor", residual_scale.unwrap_or(0.0))
-            .param_u32("norm_weight", self.memory.vector_offset(fused.norm.and_then(|norm| norm.weight)))
-            .repeat("matrix", slots)
-            .param_u32("has_norm", fused.norm.is_some().into())
-            .include(DEQUANTIZE)
-            .include(FUSED_IO);
-        if is_matvec {
-            shader.include(MATVEC);
-        } else {
-            shader.line(if uses_f16 { "alias TileFloat = f16;" } else { "alias TileFloat = f32;" });
-            shader.flag("ANY_HAS_MIN", layouts().any(|layout| layout.has_min));
-            shader.include(if is_packed { TILE_INT8 } else { TILE_FLOAT }).include(MATMUL);
+            .repeat("output", MAX_MATRICES)
+            .repeat("group", layout.groups())
+            .repeat("quad", 8 / layout.groups())
+            .include(EPILOGUE);
+        if input.form.is_packed() {
+            kernel.shader.enable("is_int8").include(DOT_INT8);
         }
-        // Rows of the batch are the grid's first dimension, so that workgroups which read the same weights
-        // run together.
-        self.add(kernel, move |batch_size| match (routes_per_row, is_matvec, batch_size.is_decode()) {
-            (Some(top_k), ..) => [batch_size.rows * top_k, height, depth],
-            (None, true, true) => [batch_size.rows, height, depth],
-            (None, false, false) => [batch_size.rows.div_ceil(TILE_TOKENS), height, depth],
-            _ => SKIP,
-        })
+        (kernel, slots)
     }
 
-    fn matmul_name(&self, fused: &Fusion, operands: &[Operand], is_matvec: bool) -> String {
-        let shape = |&Operand { weight: id, slice, .. }: &Operand| {
-            let weight = self.plan.weights[id];
-            format!("{} {}×{}", weight.kind.name(), slice.rows.len(), weight.columns)
-        };
-        let start = if fused.norm.is_some() { "norm, " } else { "" };
-        let end = match fused.epilogue {
-            Epilogue::Store => "",
-            Epilogue::Add(_) => ", add",
-            Epilogue::Gate(_) => ", gate",
-        };
-        let shapes = operands.iter().map(shape).collect::<Vec<_>>().join(" + ");
-        format!("{start}{} {shapes}{end}", if is_matvec { "matvec" } else { "matmul" })
+    fn add_matvec(&mut self, mut kernel: Kernel, task: &Task, slots: usize, panels: usize, lanes: usize) {
+        let Product { input, norm, .. } = *task.product;
+        let is_prepared = task.candidate.form() != Some(Form::Fused);
+        let tokens = if task.tokens == Tokens::Few { FEW_TOKENS } else { 1 };
+        let tokens_per_row = task.product.tokens_per_row();
+        let [height, depth] = height_and_depth(slots.div_ceil(THREADS / lanes * panels));
+        kernel
+            .shader
+            .constant("PANELS", panels)
+            .constant("TOKENS", tokens)
+            .flag("IS_PREPARED", is_prepared)
+            .param_u32("lanes", lanes)
+            .param_u32("lane_bits", lanes.ilog2() as usize)
+            .param_u32("grid_height", height)
+            .param_u32("tokens_per_row", tokens_per_row)
+            .param_u32("columns", input.width)
+            .param_u32("norm_weight", self.memory.vector_offset(norm.and_then(|norm| norm.weight)))
+            .param_f32("epsilon", norm.map_or(0.0, |norm| norm.epsilon))
+            .repeat("panel", panels)
+            .repeat("token", tokens)
+            .enable_if("has_two_panels", panels == 2)
+            .enable_if("is_prepared", is_prepared)
+            .enable_if("has_norm", !is_prepared && norm.is_some())
+            .include(MATVEC);
+        if !task.candidate.form().is_some_and(Form::is_packed) {
+            kernel.shader.include(DOT_FLOAT);
+        }
+        // Tokens are the grid's first dimension, so that workgroups which read the same weights run together.
+        self.add(kernel, move |batch_size| {
+            [(batch_size.rows * tokens_per_row).div_ceil(tokens), height, depth]
+        });
+    }
+
+    fn add_tiled(&mut self, mut kernel: Kernel, task: &Task, slots: usize, tile: Tile) {
+        let routing = task.product.routing;
+        let [height, depth] = height_and_depth(slots.div_ceil(tile.panels));
+        kernel
+            .shader
+            .constant("TILE_TOKENS", tile.tokens)
+            .constant("TILE_PANELS", tile.panels)
+            .constant("TOKENS", tile.tokens_per_thread)
+            .param_u32("grid_height", height)
+            .param_u32("quads", 8)
+            .repeat("panel", 2)
+            .repeat("token", tile.tokens_per_thread)
+            .include(MATMUL);
+        self.add(kernel, move |batch_size| match routing {
+            Some(routing) => [routing.max_tiles(batch_size.rows, tile), height, depth],
+            None => [batch_size.rows.div_ceil(tile.tokens), height, depth],
+        });
     }
 }

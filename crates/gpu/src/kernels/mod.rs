@@ -1,7 +1,8 @@
-//! Turns each fused stage into dispatches: a composed shader, its bind group, and a rule for its grid.
+//! Turns each fused stage into dispatches: a shader, the buffers that it binds, and a rule for its grid. None of
+//! that needs a device.
 //!
-//! All of them are built at load. A stage may have both a decode and a prefill dispatch, and the batch's size
-//! decides which one runs. Each submodule builds one family of kernels, whose WGSL gives the tensor shapes.
+//! A stage may have several dispatches, for batches of different sizes. Each submodule builds one family of
+//! kernels, whose WGSL gives the tensor shapes.
 
 mod attention;
 mod lora;
@@ -11,37 +12,56 @@ mod recurrent;
 mod rowwise;
 mod sampling;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use minnow_engine::{
     Result,
     activation::Activation,
     backend::Capacity,
-    error,
-    format::TensorType,
     lora::{AdapterId, NO_ADAPTER},
     plan::{BufferId, Plan},
 };
 use minnow_shaders::{ACTIVATION, BATCH, MATH, NO_SUBGROUPS, REDUCE, SUBGROUPS, Shader};
-use wgpu::{Buffer, BufferUsages};
 
+pub use self::sampling::{DETAILS_BYTES, read_details};
 use crate::{
+    buffers::{Allocator, Buffer},
+    candidates::{Candidate, Problem, Target},
     fusion::{self, Stage},
     inputs::{BatchInputs, BatchSize, MAX_ROWS},
-    memory::{Allocator, Memory, stride},
+    memory::{Memory, stride},
 };
 
 /// A grid with no workgroups, for a batch that does not need the dispatch.
 const SKIP: [usize; 3] = [0; 3];
 
-pub struct Dispatch {
-    #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "only the native profile reads it"))]
+/// The multiply-adds of a dispatch, for each row of the batch.
+#[derive(Clone, Copy, Default)]
+struct Work {
+    fixed: usize,
+    /// Attention's, for each position that the row sees.
+    per_position: usize,
+}
+
+/// A shader, with the buffer for each of its bindings.
+pub struct Kernel {
+    /// With its shape, if it has one.
     pub name: String,
-    /// The size of the weights that it reads.
-    #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "only the native profile reads it"))]
+    /// With its candidate, if it has several.
+    pub shader_name: String,
+    pub shader: Shader,
+    pub buffers: Vec<(&'static str, Buffer)>,
+    /// The size of the weights that it reads in full.
     pub bytes: u64,
-    pipeline: wgpu::ComputePipeline,
-    bindings: wgpu::BindGroup,
+    /// What it is part of, if that can be tuned.
+    pub problem: Option<Problem>,
+    /// The batch sizes that it is for.
+    pub rows: RangeInclusive<usize>,
+    work: Work,
+}
+
+pub struct Dispatch {
+    pub kernel: Kernel,
     /// Which batch size applies: 0 before the rows that need no logits are dropped, and 1 after.
     phase: usize,
     /// It runs only if some row uses this LoRA adapter. `NO_ADAPTER` always runs.
@@ -53,26 +73,31 @@ impl Dispatch {
     /// The number of workgroups, or `None` if the batch does not need this dispatch.
     pub fn grid(&self, batch_sizes: &[BatchSize; 2]) -> Option<[u32; 3]> {
         let batch_size = batch_sizes[self.phase];
-        let grid = (self.grid)(batch_size).map(|side| side as u32);
-        (batch_size.rows > 0 && batch_size.adapters >> self.adapter & 1 == 1 && !grid.contains(&0))
-            .then_some(grid)
+        let is_needed =
+            self.kernel.rows.contains(&batch_size.rows) && batch_size.adapters >> self.adapter & 1 == 1;
+        is_needed.then(|| (self.grid)(batch_size).map(|side| side as u32)).filter(|grid| !grid.contains(&0))
     }
 
-    pub fn encode(&self, pass: &mut wgpu::ComputePass, batch_sizes: &[BatchSize; 2]) {
-        if let Some([x, y, z]) = self.grid(batch_sizes) {
-            pass.set_pipeline(&self.pipeline);
-            pass.set_bind_group(0, &self.bindings, &[]);
-            pass.dispatch_workgroups(x, y, z);
-        }
+    pub fn multiply_adds(&self, batch_sizes: &[BatchSize; 2]) -> f64 {
+        let BatchSize { rows, longest, .. } = batch_sizes[self.phase];
+        let Work { fixed, per_position } = self.kernel.work;
+        rows as f64 * (fixed as f64 + per_position as f64 * longest as f64)
     }
 }
 
-/// The dispatches of a forward pass, in order.
+/// The buffers and the dispatches of a forward pass.
 pub struct Program {
+    pub allocator: Allocator,
+    pub memory: Memory,
+    pub inputs: BatchInputs,
+    /// In order.
     pub dispatches: Vec<Dispatch>,
-    /// `[outputs]`, if the program samples.
+    /// Each tunable problem, with how often a pass has it.
+    pub problems: Vec<(Problem, usize)>,
+    /// `[outputs]`
     pub sampled_tokens: Buffer,
-    pub samples: bool,
+    /// `[outputs]` of `Details` in `sample.wgsl`, if the program samples.
+    pub sample_details: Option<Buffer>,
     /// Whether the rows that need no logits are dropped on the way.
     pub drops_rows: bool,
 }
@@ -80,97 +105,92 @@ pub struct Program {
 struct Builder<'a> {
     plan: &'a Plan,
     capacity: Capacity,
+    target: &'a Target,
     allocator: &'a mut Allocator,
     memory: &'a Memory,
     inputs: &'a BatchInputs,
-    /// The results of attention's KV splits. All layers reuse it.
-    partials: Buffer,
-    /// The `params` uniforms, keyed by their contents so that layers share them.
-    params_buffers: BTreeMap<Vec<u32>, Buffer>,
-    /// See [`matmul::find_triple_types`].
-    triple_types: Vec<TensorType>,
-    moe_scratch: Option<moe::MoeScratch>,
+    dispatches: Vec<Dispatch>,
+    problems: Vec<(Problem, usize)>,
+    /// What was chosen for each of `problems`.
+    choices: Vec<(Candidate, usize)>,
+    drops_rows: bool,
     /// The LoRA adapter of the dispatches being added.
     adapter: AdapterId,
+    sampled_tokens: Buffer,
+    // All layers reuse these.
+    /// The results of attention's KV splits.
+    partials: Buffer,
+    prepared_input: Buffer,
+    expert_tiles: Buffer,
+    moe_scratch: Option<moe::MoeScratch>,
     /// LoRA's intermediate results, keyed by width, rows, and whether they come from the B matrix.
     lora_scratch: BTreeMap<(usize, usize, bool), Buffer>,
-    /// Bound as the outputs of a shader's unused matrix slots.
+    /// Bound as the outputs that a matmul does not have.
     dummy_outputs: [Buffer; 2],
-    program: Program,
 }
 
 impl Program {
-    pub fn new(
-        plan: &Plan,
-        capacity: Capacity,
-        allocator: &mut Allocator,
-        memory: &Memory,
-        inputs: &BatchInputs,
-    ) -> Result<Self> {
-        let sampled_tokens = allocator.storage("the sampled tokens", capacity.outputs, 4)?;
-        let program = Self { dispatches: Vec::new(), sampled_tokens, samples: false, drops_rows: false };
-        let partials = attention::allocate_partials(allocator, plan)?;
-        let stages = fusion::stages(plan, &|id| memory.weights[id].len() == 1);
-        let params_buffers = BTreeMap::new();
-        let triple_types = matmul::find_triple_types(plan, &stages);
-        let dummy_outputs = [(); 2].map(|()| allocator.buffer("dummy output", 0, BufferUsages::STORAGE));
+    pub fn new(plan: &Plan, capacity: Capacity, target: &Target) -> Result<Self> {
+        let stages = fusion::stages(plan, target.slice_bytes);
+        let mut stacks = Vec::new();
+        for stage in &stages {
+            if let Stage::MatMul(stage) = stage {
+                let shared = stage.stacks.iter().filter(|stack| stack.len() > 1);
+                stacks.extend(shared.map(|stack| stack.iter().map(|output| output.weight).collect()));
+            }
+        }
+        let mut allocator = Allocator::new(target.binding_bytes);
+        let memory = Memory::new(&mut allocator, plan, &stacks, capacity, target.slice_bytes)?;
+        let inputs = BatchInputs::new(&mut allocator, plan, capacity)?;
         let mut builder = Builder {
             plan,
             capacity,
+            target,
+            memory: &memory,
+            inputs: &inputs,
+            dispatches: Vec::new(),
+            problems: Vec::new(),
+            choices: Vec::new(),
+            drops_rows: false,
+            adapter: NO_ADAPTER,
+            sampled_tokens: allocator.storage("the sampled tokens", capacity.outputs, 4)?,
+            partials: allocator.empty("attention's partial results"),
+            prepared_input: allocator.empty("a matmul's inputs"),
+            expert_tiles: allocator.empty("the experts' routes"),
+            moe_scratch: None,
+            lora_scratch: BTreeMap::new(),
+            dummy_outputs: [(); 2].map(|()| allocator.empty("dummy output")),
+            allocator: &mut allocator,
+        };
+        stages.into_iter().try_for_each(|stage| builder.stage(stage))?;
+        let sample_details = builder.sampling()?;
+        let Builder { dispatches, problems, sampled_tokens, drops_rows, .. } = builder;
+        Ok(Self {
             allocator,
             memory,
             inputs,
-            partials,
-            params_buffers,
-            triple_types,
-            moe_scratch: None,
-            adapter: NO_ADAPTER,
-            lora_scratch: BTreeMap::new(),
-            dummy_outputs,
-            program,
-        };
-        for stage in stages {
-            match stage {
-                Stage::Embed { table, index, out } => builder.embed(table, index, out),
-                Stage::Norm { input, norm, out, residual_scale } => {
-                    builder.norm(input, norm, out, residual_scale)
-                }
-                Stage::MatMul(stage) => builder.fused_matmul(&stage),
-                Stage::RopeKvWrite(stage) => builder.rope_kv_write(&stage),
-                Stage::Lora { input, delta, sum } => builder.lora(input, delta, sum),
-                Stage::GatherRows => builder.gather_rows(),
-                Stage::Attention { cache, query, scores, out } => {
-                    builder.attention(cache, query, scores, out)
-                }
-                Stage::Elementwise { out, op } => builder.elementwise(out, op),
-                Stage::CausalConv { state, buffer, conv_weight } => {
-                    builder.causal_conv(state, buffer, conv_weight)
-                }
-                Stage::GatedDeltaNet { state, inputs, rule, out } => {
-                    builder.gated_delta_net(state, inputs, rule, out)
-                }
-                Stage::Moe { input, router_logits, experts, out } => {
-                    builder.moe(input, router_logits, experts, out)
-                }
-            }?;
-        }
-        builder.sampling()?;
-        Ok(builder.program)
+            dispatches,
+            problems,
+            sampled_tokens,
+            sample_details,
+            drops_rows,
+        })
+    }
+
+    pub fn kernels(&self) -> impl Iterator<Item = &Kernel> + Clone {
+        self.dispatches.iter().map(|dispatch| &dispatch.kernel)
     }
 }
 
-/// A shader that is being composed, with the buffer for each of its bindings.
-struct Kernel {
-    name: String,
-    shader: Shader,
-    buffers: Vec<(String, Buffer)>,
-    /// The size of the weights that it reads in full.
-    bytes: u64,
-}
-
 impl Kernel {
-    fn bind(&mut self, variable: impl ToString, buffer: &Buffer) -> &mut Self {
-        self.buffers.push((variable.to_string(), buffer.clone()));
+    fn bind(&mut self, variable: &'static str, buffer: Buffer) -> &mut Self {
+        self.buffers.push((variable, buffer));
+        self
+    }
+
+    /// Adds the function `reduce`. The shader must define `THREADS`.
+    fn with_reduce(mut self) -> Self {
+        self.shader.include(REDUCE);
         self
     }
 
@@ -188,7 +208,7 @@ impl Kernel {
 }
 
 /// A buffer of `[rows, stride(width)]` floats: one of the plan's, or scratch space.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 struct Activations {
     buffer: Buffer,
     width: usize,
@@ -201,71 +221,92 @@ impl Activations {
 }
 
 impl Builder<'_> {
+    fn stage(&mut self, stage: Stage) -> Result<()> {
+        match stage {
+            Stage::Embed { table, index, out } => self.embed(table, index, out),
+            Stage::Norm { input, norm, out, residual_scale } => self.norm(input, norm, out, residual_scale),
+            Stage::MatMul(stage) => self.fused_matmul(&stage)?,
+            Stage::RopeKvWrite(stage) => self.rope_kv_write(&stage),
+            Stage::Lora { input, delta, sum } => self.lora(input, delta, sum)?,
+            Stage::GatherRows => self.gather_rows(),
+            Stage::Attention { cache, query, scores, out } => self.attention(cache, query, scores, out)?,
+            Stage::Elementwise { out, op } => self.elementwise(out, op),
+            Stage::CausalConv { state, buffer, conv_weight } => self.causal_conv(state, buffer, conv_weight),
+            Stage::GatedDeltaNet { state, inputs, rule, out } => {
+                self.gated_delta_net(state, inputs, rule, out)
+            }
+            Stage::Moe { input, router_logits, experts, out } => {
+                self.moe(input, router_logits, experts, out)?
+            }
+        }
+        Ok(())
+    }
+
     fn stride(&self, buffer: BufferId) -> usize {
         stride(self.plan.buffers[buffer])
     }
 
     fn activations(&self, buffer: BufferId) -> Activations {
-        Activations { buffer: self.memory.buffers[buffer].clone(), width: self.plan.buffers[buffer] }
+        Activations { buffer: self.memory.buffers[buffer], width: self.plan.buffers[buffer] }
     }
 
-    /// Starts a kernel with the common includes. If it `reduces` across threads, it must define `THREADS`.
-    fn kernel(&self, name: impl ToString, reduces: bool, uses_f16: bool) -> Kernel {
+    /// The most rows that a batch can have at this point of the pass.
+    fn max_rows(&self) -> usize {
+        if self.drops_rows { self.capacity.outputs } else { self.capacity.rows }
+    }
+
+    /// Counts one use of a problem. Returns its candidate, and that candidate's lanes.
+    fn choose(&mut self, problem: Problem) -> Result<(Candidate, usize)> {
+        let index =
+            self.problems.iter().position(|(known, _)| *known == problem).unwrap_or(self.problems.len());
+        if index == self.problems.len() {
+            self.choices.push(self.target.choose(&problem)?);
+            self.problems.push((problem, 0));
+        }
+        self.problems[index].1 += 1;
+        Ok(self.choices[index])
+    }
+
+    /// Starts a kernel with the common includes.
+    fn kernel(&self, name: impl ToString) -> Kernel {
         let mut shader = Shader::default();
-        let has_subgroups = self.allocator.device.features.subgroups;
-        if uses_f16 {
-            shader.line("enable f16;");
+        shader.include(BATCH).include(MATH);
+        let batch = self.inputs.rows[usize::from(self.drops_rows)];
+        Kernel {
+            name: name.to_string(),
+            shader_name: name.to_string(),
+            shader,
+            buffers: vec![("batch", batch), ("vectors", self.memory.vectors)],
+            bytes: 0,
+            problem: None,
+            rows: 1..=MAX_ROWS,
+            work: Work::default(),
         }
+    }
+
+    /// Starts a kernel whose threads exchange values.
+    fn kernel_with_subgroups(&self, name: impl ToString, subgroups: bool) -> Kernel {
+        let mut kernel = self.kernel(name);
         // Browsers need this directive, and naga rejects it.
-        if reduces && has_subgroups && cfg!(target_arch = "wasm32") {
-            shader.line("enable subgroups;");
+        if subgroups && cfg!(target_arch = "wasm32") {
+            kernel.shader.line("enable subgroups;");
         }
-        shader.constant("MAX_ROWS", MAX_ROWS).include(BATCH).include(MATH);
-        if reduces {
-            shader.include(if has_subgroups { SUBGROUPS } else { NO_SUBGROUPS }).include(REDUCE);
-        }
-        let batch = ("batch".into(), self.inputs.rows[usize::from(self.program.drops_rows)].clone());
-        let vectors = ("vectors".into(), self.memory.vectors.clone());
-        Kernel { name: name.to_string(), shader, buffers: vec![batch, vectors], bytes: 0 }
+        kernel.shader.include(if subgroups { SUBGROUPS } else { NO_SUBGROUPS });
+        kernel
     }
 
-    fn add(&mut self, kernel: Kernel, grid: impl Fn(BatchSize) -> [usize; 3] + 'static) -> Result<()> {
-        self.add_boxed(kernel, Box::new(grid))
+    /// Starts a kernel that reduces across threads, with subgroups if the device has them.
+    fn reducing_kernel(&self, name: impl ToString) -> Kernel {
+        self.kernel_with_subgroups(name, self.target.features.subgroups).with_reduce()
     }
 
-    fn add_boxed(&mut self, kernel: Kernel, grid: Box<dyn Fn(BatchSize) -> [usize; 3]>) -> Result<()> {
-        let Kernel { name, mut shader, mut buffers, bytes } = kernel;
-        let params = self.params_buffers.entry(shader.finish()).or_insert_with_key(|words| {
-            let buffer = self.allocator.buffer(
-                "params",
-                (4 * words.len() as u64).next_multiple_of(16),
-                BufferUsages::UNIFORM,
-            );
-            self.allocator.device.handles.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
-            buffer
-        });
-        buffers.push(("params".into(), params.clone()));
-        let device = &self.allocator.device;
-        let pipeline = device.pipeline(&name, &shader);
-        let mut entries = Vec::new();
-        for (binding, (variable, _)) in (0..).zip(shader.bindings()) {
-            let (_, buffer) = buffers
-                .iter()
-                .find(|(bound, _)| bound == variable)
-                .ok_or_else(|| error!(Internal, "the shader for {name} has nothing bound to {variable}"))?;
-            entries.push(wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() });
-        }
-        let descriptor =
-            wgpu::BindGroupDescriptor { label: Some(&name), layout: &pipeline.layout, entries: &entries };
-        self.program.dispatches.push(Dispatch {
-            bindings: device.handles.device.create_bind_group(&descriptor),
-            bytes,
-            name,
-            pipeline: pipeline.compiled,
-            phase: self.program.drops_rows.into(),
-            adapter: self.adapter,
-            grid,
-        });
-        Ok(())
+    fn add(&mut self, kernel: Kernel, grid: impl Fn(BatchSize) -> [usize; 3] + 'static) {
+        self.add_boxed(kernel, Box::new(grid));
+    }
+
+    fn add_boxed(&mut self, mut kernel: Kernel, grid: Box<dyn Fn(BatchSize) -> [usize; 3]>) {
+        let params = self.allocator.constant(kernel.shader.constant("MAX_ROWS", MAX_ROWS).take_params());
+        kernel.bind("params", params);
+        self.dispatches.push(Dispatch { kernel, phase: self.drops_rows.into(), adapter: self.adapter, grid });
     }
 }

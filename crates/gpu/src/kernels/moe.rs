@@ -4,19 +4,20 @@
 //! Routing stays on the GPU. A route is a row of the batch paired with one of its experts, and the experts'
 //! matmuls have a row for each route.
 
+use std::ops::RangeInclusive;
+
 use minnow_engine::{Result, plan::BufferId, spec::Moe};
-use minnow_shaders::{MOE_COMBINE, MOE_ROUTER};
-use wgpu::Buffer;
+use minnow_shaders::{MOE_COMBINE, MOE_GROUP, MOE_ROUTER};
 
 use super::{
     Activations, Builder,
-    matmul::{Fusion, MatMulKind, Operand},
+    matmul::{Operand, Product, Routing},
     rowwise::{Elementwise, Opcode, THREADS},
 };
-use crate::{fusion::Epilogue, memory::stride};
+use crate::{buffers::Buffer, candidates::Tile, memory::stride};
 
 /// Buffers with `rows × top_k` rows. Every MoE layer has the same shape, so all share them.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub(super) struct MoeScratch {
     routes: Buffer,
     gate: Activations,
@@ -24,10 +25,18 @@ pub(super) struct MoeScratch {
     down: Activations,
 }
 
+impl Routing {
+    /// The most tiles that a batch's routes can take: each expert may have one that is not full.
+    pub fn max_tiles(&self, rows: usize, tile: Tile) -> usize {
+        let routes = rows * self.experts.top_k;
+        routes.min(routes / tile.tokens + self.experts.count)
+    }
+}
+
 impl Builder<'_> {
     fn scratch(&mut self, experts: Moe, width: usize) -> Result<MoeScratch> {
-        if let Some(scratch) = &self.moe_scratch {
-            return Ok(scratch.clone());
+        if let Some(scratch) = self.moe_scratch {
+            return Ok(scratch);
         }
         let count = self.capacity.rows * experts.top_k;
         let hidden = self.plan.weights[experts.down].columns;
@@ -38,7 +47,7 @@ impl Builder<'_> {
                 .map(|buffer| Activations { buffer, width })
         };
         let scratch = MoeScratch { routes, gate: rows(hidden)?, up: rows(hidden)?, down: rows(width)? };
-        Ok(self.moe_scratch.insert(scratch).clone())
+        Ok(*self.moe_scratch.insert(scratch))
     }
 
     pub(super) fn moe(
@@ -50,41 +59,58 @@ impl Builder<'_> {
     ) -> Result<()> {
         let Moe { count, top_k, activation, .. } = experts;
         let MoeScratch { routes, gate, up, down } = self.scratch(experts, self.plan.buffers[out])?;
-        let mut kernel = self.kernel("moe router", false, false);
-        kernel.bind("router_logits", &self.memory.buffers[router_logits]).bind("routes", &routes);
+        let mut kernel = self.kernel("moe router");
+        kernel.bind("router_logits", self.memory.buffers[router_logits]).bind("routes", routes);
         kernel
             .shader
             .param_u32("experts", count)
             .param_u32("top_k", top_k)
             .param_u32("stride", self.stride(router_logits))
             .include(MOE_ROUTER);
-        self.add(kernel, move |batch_size| [count.div_ceil(THREADS), batch_size.rows, 1])?;
+        self.add(kernel, move |batch_size| [count.div_ceil(THREADS), batch_size.rows, 1]);
 
-        let multiply =
-            |builder: &mut Self, input: Activations, routes_per_input, weight: usize, out: &Activations| {
-                let fused = Fusion { input, norm: None, epilogue: Epilogue::Store };
-                builder.memory.weights[weight].iter().try_for_each(|slice| {
-                    let operand = Operand { weight, slice, bias: None, out: out.clone() };
-                    builder.add_matmul(
-                        &fused,
-                        &[operand],
-                        MatMulKind::Moe { routes: &routes, top_k, routes_per_input },
-                    )
-                })
-            };
-        multiply(self, self.activations(input), top_k, experts.gate, &gate)?;
-        multiply(self, self.activations(input), top_k, experts.up, &up)?;
+        let product = |input, routes_per_input, weight, out| Product {
+            routing: Some(Routing { routes, experts, routes_per_input }),
+            ..Product::plain(input, Operand { weight, bias: None, out })
+        };
+        self.add_product(&product(self.activations(input), top_k, experts.gate, gate))?;
+        self.add_product(&product(self.activations(input), top_k, experts.up, up))?;
         self.add_elementwise(
-            &gate,
+            gate,
             Elementwise { opcode: Opcode::ActivateMul, input: up, first_column: 0, activation, factor: 0.0 },
             top_k,
-        )?;
-        multiply(self, gate, 1, experts.down, &down)?;
+        );
+        self.add_product(&product(gate, 1, experts.down, down))?;
 
-        let mut kernel = self.kernel("moe combine", false, false);
+        let mut kernel = self.kernel("moe combine");
         let row_vec4s = down.row_vec4s();
-        kernel.bind("routes", &routes).bind("input", &down.buffer).bind("output", &self.memory.buffers[out]);
+        kernel.bind("routes", routes).bind("input", down.buffer).bind("output", self.memory.buffers[out]);
         kernel.shader.param_u32("top_k", top_k).param_u32("row_vec4s", row_vec4s).include(MOE_COMBINE);
-        self.add(kernel, move |batch_size| [row_vec4s.div_ceil(THREADS), batch_size.rows, 1])
+        self.add(kernel, move |batch_size| [row_vec4s.div_ceil(THREADS), batch_size.rows, 1]);
+        Ok(())
+    }
+
+    /// Adds the pass that sorts routes into tiles of one expert each, for batches of `rows`. Returns the tiles.
+    pub(super) fn group_routes(
+        &mut self,
+        routing: Routing,
+        tile: Tile,
+        rows: &RangeInclusive<usize>,
+    ) -> Result<Buffer> {
+        let max_tiles = routing.max_tiles(*rows.end(), tile);
+        self.allocator.reserve(self.expert_tiles, max_tiles, 4 * (1 + tile.tokens))?;
+        let mut kernel = self.kernel("moe group");
+        kernel.rows = rows.clone();
+        kernel
+            .bind("routes", routing.routes)
+            .bind("tiles", self.expert_tiles)
+            .shader
+            .param_u32("experts", routing.experts.count)
+            .param_u32("top_k", routing.experts.top_k)
+            .param_u32("tile_tokens", tile.tokens)
+            .param_u32("max_tiles", max_tiles)
+            .include(MOE_GROUP);
+        self.add(kernel, |_| [1; 3]);
+        Ok(self.expert_tiles)
     }
 }

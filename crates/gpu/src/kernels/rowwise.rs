@@ -3,17 +3,15 @@
 //! a matmul instead.
 
 use minnow_engine::{
-    Result,
     activation::Activation,
-    format::SUB_BLOCK,
     plan::{BufferId, EmbedIndex},
     spec::Norm,
     weights::WeightId,
 };
-use minnow_shaders::{DEQUANTIZE, ELEMENTWISE, EMBED, GATHER_ROWS, NORM, VECTORS};
+use minnow_shaders::{ELEMENTWISE, EMBED, GATHER_ROWS, NORM, VECTORS};
 
 use super::{Activations, Builder, SKIP};
-use crate::fusion::ElementwiseOp;
+use crate::{fusion::ElementwiseOp, layout::Layout};
 
 /// The workgroup size of the simple kernels, which their WGSL repeats.
 pub(super) const THREADS: usize = 64;
@@ -36,40 +34,33 @@ pub(super) struct Elementwise {
 }
 
 impl Builder<'_> {
-    pub(super) fn embed(&mut self, table: WeightId, index: EmbedIndex, out: BufferId) -> Result<()> {
-        let sub_blocks = self.stride(out) / SUB_BLOCK;
+    pub(super) fn embed(&mut self, table: WeightId, index: EmbedIndex, out: BufferId) {
+        let quads = self.stride(out) / 4;
         for slice in &self.memory.weights[table] {
-            let mut kernel = self.kernel("embed", false, false);
-            self.matrix(&mut kernel, 0, table, slice);
+            let mut kernel = self.kernel("embed");
+            Layout::of(&self.plan.weights[table]).include(&mut kernel.shader, false);
             kernel
-                .bind("sampled_tokens", &self.program.sampled_tokens)
-                .bind("output", &self.memory.buffers[out]);
+                .bind("matrix", slice.buffer)
+                .bind("sampled_tokens", self.sampled_tokens)
+                .bind("output", self.memory.buffers[out]);
             kernel
                 .shader
                 .param_u32("by_token", (index == EmbedIndex::Token).into())
                 .param_u32("by_position", (index == EmbedIndex::Position).into())
-                .param_u32("sub_blocks", sub_blocks)
-                .include(DEQUANTIZE)
+                .param_u32("first_row", slice.rows.start)
+                .param_u32("rows", slice.rows.len())
                 .include(EMBED);
-            self.add(kernel, move |batch_size| [sub_blocks.div_ceil(THREADS), batch_size.rows, 1])?;
+            self.add(kernel, move |batch_size| [quads.div_ceil(THREADS), batch_size.rows, 1]);
         }
-        Ok(())
     }
 
     /// With a `residual_scale`, the result is scaled and added to `out` instead of replacing it.
-    pub(super) fn norm(
-        &mut self,
-        input: BufferId,
-        norm: Norm,
-        out: BufferId,
-        residual_scale: Option<f32>,
-    ) -> Result<()> {
-        let mut kernel =
-            self.kernel(if residual_scale.is_some() { "norm, add" } else { "norm" }, true, false);
+    pub(super) fn norm(&mut self, input: BufferId, norm: Norm, out: BufferId, residual_scale: Option<f32>) {
+        let mut kernel = self.reducing_kernel(if residual_scale.is_some() { "norm, add" } else { "norm" });
         let norms_per_row = self.plan.buffers[out] / norm.size;
         kernel
-            .bind("input", &self.memory.buffers[input])
-            .bind("output", &self.memory.buffers[out])
+            .bind("input", self.memory.buffers[input])
+            .bind("output", self.memory.buffers[out])
             .shader
             .enable_if("has_input", input != out)
             .param_u32("norm_size", norm.size)
@@ -82,11 +73,11 @@ impl Builder<'_> {
             .param_f32("epsilon", norm.epsilon)
             .include(VECTORS)
             .include(NORM);
-        self.add(kernel, move |batch_size| [norms_per_row, batch_size.rows, 1])
+        self.add(kernel, move |batch_size| [norms_per_row, batch_size.rows, 1]);
     }
 
-    pub(super) fn elementwise(&mut self, out: BufferId, op: ElementwiseOp) -> Result<()> {
-        let input = Activations { buffer: self.memory.vectors.clone(), width: 0 };
+    pub(super) fn elementwise(&mut self, out: BufferId, op: ElementwiseOp) {
+        let input = Activations { buffer: self.memory.vectors, width: 0 };
         let identity = Elementwise {
             opcode: Opcode::Activate,
             input,
@@ -112,22 +103,17 @@ impl Builder<'_> {
                 ..identity
             },
         };
-        self.add_elementwise(&self.activations(out), work, 1)
+        self.add_elementwise(self.activations(out), work, 1);
     }
 
     /// `out` has `rows_per_token` rows for each row of the batch: one, or for MoE one per selected expert.
-    pub(super) fn add_elementwise(
-        &mut self,
-        out: &Activations,
-        work: Elementwise,
-        rows_per_token: usize,
-    ) -> Result<()> {
+    pub(super) fn add_elementwise(&mut self, out: Activations, work: Elementwise, rows_per_token: usize) {
         let name = if matches!(work.opcode, Opcode::AddScaled) { "add" } else { "activation" };
-        let mut kernel = self.kernel(name, false, false);
+        let mut kernel = self.kernel(name);
         let row_vec4s = out.row_vec4s();
         kernel
-            .bind("input", &work.input.buffer)
-            .bind("output", &out.buffer)
+            .bind("input", work.input.buffer)
+            .bind("output", out.buffer)
             .activation(work.activation)
             .param_u32("op", work.opcode as usize)
             .param_u32("columns", out.width)
@@ -136,23 +122,24 @@ impl Builder<'_> {
             .param_u32("first_vec4", work.first_column / 4)
             .param_f32("factor", work.factor)
             .include(ELEMENTWISE);
-        self.add(kernel, move |batch_size| [row_vec4s.div_ceil(THREADS), rows_per_token * batch_size.rows, 1])
+        self.add(kernel, move |batch_size| {
+            [row_vec4s.div_ceil(THREADS), rows_per_token * batch_size.rows, 1]
+        });
     }
 
-    pub(super) fn gather_rows(&mut self) -> Result<()> {
-        self.program.drops_rows = true;
+    pub(super) fn gather_rows(&mut self) {
+        self.drops_rows = true;
         for &buffer in &self.plan.kept_buffers {
             let row_vec4s = self.stride(buffer) / 4;
-            let mut kernel = self.kernel("gather rows", false, false);
+            let mut kernel = self.kernel("gather rows");
             kernel
-                .bind("rows", &self.memory.buffers[buffer])
+                .bind("rows", self.memory.buffers[buffer])
                 .shader
                 .param_u32("row_vec4s", row_vec4s)
                 .include(GATHER_ROWS);
             self.add(kernel, move |batch_size| {
                 if batch_size.needs_gather { [row_vec4s.div_ceil(THREADS), 1, 1] } else { SKIP }
-            })?;
+            });
         }
-        Ok(())
     }
 }

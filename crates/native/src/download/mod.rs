@@ -15,7 +15,10 @@ use minnow_runtime::{
     urls::{without_secrets, without_signature},
 };
 
-pub use self::{digest::Digest, store::remove};
+pub use self::{
+    digest::Digest,
+    store::{cache_path, remove},
+};
 use self::{
     http::{Failure, Transfer, with_retries},
     store::{CacheState, PartialFile},

@@ -33,7 +33,10 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn folder() -> Result<PathBuf> {
+const DOWNLOADS: &str = "downloads-v1";
+
+/// A folder of this name in the cache folder.
+fn folder(name: &str) -> Result<PathBuf> {
     let system = || {
         path_variable("XDG_CACHE_HOME")
             .or(path_variable("LOCALAPPDATA"))
@@ -42,14 +45,19 @@ fn folder() -> Result<PathBuf> {
     let Some(root) = path_variable("MINNOW_CACHE").or_else(|| Some(system()?.join("minnow"))) else {
         bail!(InvalidArgument, "there is no cache folder for downloads; set MINNOW_CACHE");
     };
-    let folder = root.join("downloads-v1");
+    let folder = root.join(name);
     fs::create_dir_all(&folder).map_err(io_error("create", &folder))?;
     Ok(folder)
 }
 
-/// Where the file with this key is, or would be.
+/// Where the file with this key is, or would be, in one of the cache's folders.
+pub fn cache_path(folder_name: &str, key: &str) -> Result<PathBuf> {
+    Ok(folder(folder_name)?.join(hex(&Sha256::digest(key)[..16])))
+}
+
+/// The same for a download.
 pub fn path_of(key: &str) -> Result<PathBuf> {
-    Ok(folder()?.join(hex(&Sha256::digest(key)[..16])))
+    cache_path(DOWNLOADS, key)
 }
 
 fn sums_path(data: &Path) -> PathBuf {
@@ -82,7 +90,7 @@ pub fn lock(data: &Path, display_url: &str) -> Result<Lock> {
 
 /// Deletes partial downloads and lock files that are older than `RESUME_WITHIN`.
 pub fn remove_stale_parts() -> Result<()> {
-    for entry in fs::read_dir(folder()?).into_iter().flatten().flatten() {
+    for entry in fs::read_dir(folder(DOWNLOADS)?).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let age =
             entry.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());

@@ -1,6 +1,7 @@
 //! Everything in this crate that needs wgpu. Without the feature `gpu`, `no_gpu.rs` replaces this module.
 
 mod profile;
+mod tuning;
 
 use std::{pin::pin, task::Context};
 
@@ -8,7 +9,10 @@ use minnow_engine::{Result, backend::block_on};
 use minnow_gpu::{Device, Features, Gpu};
 use minnow_runtime::GpuFactory;
 
-pub use self::profile::profile;
+pub use self::{
+    profile::profile,
+    tuning::{open, tune, write_shaders},
+};
 use crate::parity::Candidate;
 
 /// Runs one of the GPU crate's futures to completion. Natively they block when polled, so no executor is needed.
@@ -27,16 +31,12 @@ fn open_device(allows_software: bool) -> Result<Device> {
     wait(Device::open(Features::ALL, allows_software))
 }
 
-pub fn open(allows_software: bool) -> Result<GpuFactory> {
-    open_device(allows_software).map(gpu_factory)
-}
-
-/// The adapter's name, and a back end for each set of optional features that the parity check covers.
+/// The adapter's name, and a back end for each form of kernel that the parity check covers.
 pub fn parity_candidates() -> Result<(String, Vec<Candidate>)> {
     let device = open_device(true)?;
     let candidates = device.variants().into_iter().map(|variant| {
-        let name = format!("gpu: {}", variant.features.describe());
-        Candidate::new(name, variant.features.packed_dot, gpu_factory(variant))
+        let name = format!("gpu: {}", variant.variant_name());
+        Candidate::new(name, variant.quantises_activations(), gpu_factory(variant))
     });
     Ok((device.name().to_owned(), candidates.collect()))
 }

@@ -13,6 +13,9 @@ use minnow_gpu::{Gpu, KernelTime};
 use minnow_runtime::Model;
 use serde_json::{Value, json};
 
+use super::wait;
+use crate::system::now_ms;
+
 /// `results` are the benchmark's, one for each prompt length. Returns null unless the whole model is on the GPU.
 pub fn profile(model: &mut Model, results: &[Value]) -> Result<Value> {
     const PREFILL_ROWS: usize = 128;
@@ -23,20 +26,24 @@ pub fn profile(model: &mut Model, results: &[Value]) -> Result<Value> {
     let Some(gpu) = (&mut *model.loaded.backend as &mut dyn Any).downcast_mut::<Gpu>() else {
         return Ok(Value::Null);
     };
-    let copy_bandwidth = gpu.device().copy_bandwidth()?;
+    let copy_bandwidth = wait(gpu.device().copy_bandwidth(now_ms))?;
     // Each step is timed with a KV cache as long as the first prompt.
     let end = results[0]["promptTokens"].as_u64().map_or(context, |tokens| tokens as usize);
     let mut profile_step = |rows: usize| -> Result<Value> {
         let mut batch = Batch::single_sequence(&vec![0; rows], end - rows, 1, cache);
-        batch
-            .sampling_params
-            .extend(Sampler::new(SamplerConfig::default(), &[]).sampling_params(vocab_size, 0));
+        batch.sampling_params.extend(Sampler::new(SamplerConfig::default(), &[]).sampling_params(
+            vocab_size,
+            0,
+            &[],
+        ));
         gpu.run(batch)?;
         let describe = |KernelTime { name, dispatches, bytes, seconds }| {
             let rate = (bytes > 0).then_some(bytes as f64 / seconds);
             json!({ "name": name, "dispatches": dispatches, "ms": seconds * 1e3, "bytesPerSecond": rate, "shareOfCopy": rate.map(|rate| rate / copy_bandwidth) })
         };
-        Ok(json!({ "rows": rows, "kernels": gpu.profile()?.into_iter().map(describe).collect::<Value>() }))
+        Ok(
+            json!({ "rows": rows, "kernels": wait(gpu.profile(now_ms))?.into_iter().map(describe).collect::<Value>() }),
+        )
     };
     let decode = profile_step(1)?;
     let prefill = profile_step(PREFILL_ROWS.min(end))?;

@@ -11,8 +11,7 @@ const MIN_PREFILL_ROWS: usize = 8;
 
 /// While any sequence is decoding, prefill gets about this much time in each step.
 const SHARED_STEP_MS: f64 = 100.0;
-/// Bounds a GPU step, which cannot be interrupted: the page needs the GPU to draw, and a watchdog resets it
-/// after two seconds.
+/// Bounds a GPU step, since an abort or a new request waits for it.
 const GPU_STEP_MS: f64 = 250.0;
 /// A GPU multiplies rows in tiles of this many, so fewer take as long.
 const GPU_TILE_ROWS: usize = 32;

@@ -1,18 +1,23 @@
 //! Validates the GGUF header while a file downloads, so that a wrong or unsupported file is rejected before
 //! the rest is fetched.
 
-use minnow_engine::{Result, arch, gguf::HeaderReader};
+use minnow_engine::{
+    Result, arch,
+    gguf::{Header, HeaderReader},
+};
 
 pub struct HeaderValidator {
     /// `None` once the header has been accepted.
     reader: Option<HeaderReader>,
     buffer: Vec<u8>,
+    /// Once it has been accepted.
+    pub header: Option<Header>,
 }
 
 impl Default for HeaderValidator {
     fn default() -> Self {
         // A server need not say the size. Loading checks it later.
-        Self { reader: Some(HeaderReader::new(u64::MAX)), buffer: Vec::new() }
+        Self { reader: Some(HeaderReader::new(u64::MAX)), buffer: Vec::new(), header: None }
     }
 }
 
@@ -29,6 +34,7 @@ impl HeaderValidator {
         self.reader = None;
         // Only the first shard names the architecture.
         header.metadata.string("general.architecture")?.map(arch::named).transpose()?;
+        self.header = Some(header);
         Ok(false)
     }
 }

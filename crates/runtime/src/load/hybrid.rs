@@ -2,15 +2,19 @@
 //!
 //! The GPU has the last layers, so that the residual stream is only ever uploaded, and sampling happens where
 //! the logits are.
+//!
+//! In prefill the two overlap. A batch with no outputs counts as finished once the GPU has it, so the CPU starts
+//! on the next.
 
 use std::task::{Poll, Waker, ready};
 
 use minnow_engine::{
-    Result, Token,
+    Error, ErrorCode, Result,
     backend::{Backend, SamplingSupport, ensure_slot_size},
     batch::Batch,
     kv_cache::CacheSlot,
     plan::Plan,
+    sampling::Sample,
     weights::WeightId,
 };
 
@@ -34,11 +38,13 @@ pub struct Hybrid {
     gpu: Side,
     /// The batch to submit to the GPU once the CPU has finished its layers.
     pending_batch: Option<Batch>,
+    /// Whether the GPU may still be working on a batch that counted as finished.
+    is_gpu_behind: bool,
 }
 
 impl Hybrid {
     pub fn new(cpu: Side, gpu: Side) -> Self {
-        Self { cpu, gpu, pending_batch: None }
+        Self { cpu, gpu, pending_batch: None, is_gpu_behind: false }
     }
 }
 
@@ -58,9 +64,20 @@ impl Backend for Hybrid {
         if self.pending_batch.is_some() {
             ready!(self.cpu.backend.poll(waker))?;
         }
+        if self.is_gpu_behind {
+            let outcome = ready!(self.gpu.backend.poll(waker));
+            self.is_gpu_behind = false;
+            // That batch's pages may be in the prefix cache by now, and only a lost device empties it.
+            outcome.map_err(|error| Error { code: ErrorCode::DeviceLost, ..error })?;
+        }
         if let Some(mut batch) = self.pending_batch.take() {
+            let has_outputs = batch.rows.iter().any(|row| row.wants_logits);
             batch.inputs = self.cpu.backend.split_outputs();
             self.gpu.backend.submit(batch)?;
+            if !has_outputs {
+                self.is_gpu_behind = true;
+                return Poll::Ready(Ok(()));
+            }
         }
         self.gpu.backend.poll(waker)
     }
@@ -73,12 +90,17 @@ impl Backend for Hybrid {
         self.gpu.backend.sampling_support()
     }
 
-    fn sampled_tokens(&self) -> &[Token] {
-        self.gpu.backend.sampled_tokens()
+    fn samples(&self) -> &[Sample] {
+        self.gpu.backend.samples()
+    }
+
+    fn fetch_logits(&mut self) -> Result<()> {
+        self.gpu.backend.fetch_logits()
     }
 
     fn copy_out(&mut self, slots: &[CacheSlot]) -> Result<()> {
         self.pending_batch = None;
+        self.is_gpu_behind = false;
         self.cpu.backend.copy_out(slots)?;
         self.gpu.backend.copy_out(slots)
     }
@@ -92,6 +114,7 @@ impl Backend for Hybrid {
 
     fn copy_in(&mut self, slot: CacheSlot, bytes: &[u8]) -> Result<()> {
         self.pending_batch = None;
+        self.is_gpu_behind = false;
         let halves = bytes
             .split_first_chunk()
             .and_then(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));

@@ -7,4 +7,5 @@ pub mod loaded_model;
 pub mod loader;
 pub mod memory;
 pub mod placement;
+pub mod tuning;
 pub mod urls;

@@ -5,7 +5,7 @@
 
 use minnow_engine::{
     Error, ErrorCode, Result,
-    backend::{Backend, Capacity, GpuJob},
+    backend::{Backend, Capacity, GpuJob, NO_MEMORY_TO_GROW},
     error,
     kv_cache::{KvCacheNeeds, KvCacheSize, PAGE_TOKENS},
     limits::MAX_PREFILL_ROWS,
@@ -89,6 +89,10 @@ impl Placer {
         };
         if let (Err(cause), 1..) = (&placer.devices.gpu, max_gpu_layers) {
             placer.fall_back(max_gpu_layers, cause.clone())?;
+        }
+        if let Some(layers) = placer.options.too_many_gpu_layers.filter(|_| placer.max_gpu_layers > 0) {
+            // If the options forbid fewer layers, shorter requests can still run.
+            drop(placer.fall_back(layers, error!(OutOfMemory, "{NO_MEMORY_TO_GROW}")));
         }
         let usable = placer.offloadable_layers(placer.max_gpu_layers);
         if usable < placer.max_gpu_layers {

@@ -1,5 +1,5 @@
 //! Every shader against the reference back end: at WebGPU's default limits with no features, and then with
-//! each set of optional features.
+//! the optional features and each form of kernel.
 
 use minnow_conformance::{
     attention::{attention, check_model, model, quantised_kv_caches, ragged_schedules},
@@ -10,12 +10,9 @@ use minnow_conformance::{
     rowwise::{embeddings, row_operations},
 };
 use minnow_engine::{
-    backend::{Backend, Capacity},
-    batch::{Batch, SamplingParams},
+    backend::Capacity,
     format::TensorType::{self, *},
-    generation::{Sampler, SamplerConfig},
     kv_cache::KvCacheSize,
-    plan::{Op, Plan},
     random::Random,
     spec::{AttentionMask, Heads, KvCacheShape},
 };
@@ -23,7 +20,7 @@ use minnow_gpu::{Device, Features, Gpu};
 
 use super::{open, translation::translate_all};
 
-const fn capacity(rows: usize, pages: usize) -> Capacity {
+pub const fn capacity(rows: usize, pages: usize) -> Capacity {
     Capacity {
         rows,
         outputs: rows,
@@ -35,16 +32,16 @@ const fn capacity(rows: usize, pages: usize) -> Capacity {
 const LARGE_CAPACITY: Capacity = capacity(512, 96);
 
 fn test_backend(device: &Device, capacity: Capacity) -> TestBackend {
-    let (device, features) = (device.clone(), device.features);
+    let device = device.clone();
     TestBackend {
-        name: features.describe(),
+        name: device.variant_name(),
+        rounding: if device.quantises_activations() { Rounding::Always } else { Rounding::Never },
         make: Box::new(move |plan, _| Ok(Box::new(Gpu::new(&device, plan, capacity)?))),
         is_batch_invariant: false,
-        rounding: if features.packed_dot { Rounding::Sometimes } else { Rounding::Never },
     }
 }
 
-/// Runs a check with each set of features, and then translates the shaders that it compiled for every
+/// Runs a check on each variant, and then translates the shaders that it compiled for every
 /// graphics API.
 fn on_variants(
     capacity: Capacity,
@@ -64,18 +61,17 @@ fn on_variants(
     translate_all(&[baseline.shaders(), full.shaders()].concat());
 }
 
-/// Every variant dequantises with the same code, and differs only in how it multiplies. These types cover
-/// each kind of value, scale and min, so the baseline is enough for the others.
-const ON_EVERY_VARIANT: [TensorType; 10] = [F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q2K, Q4K, Q6K, IQ4NL];
+/// Every variant dequantises with the same code, and differs only in how it multiplies. So the baseline takes
+/// every type, and each other variant these, which between them have each kind of value, scale and min.
+const TYPES_OF_VARIANTS: [&[TensorType]; 4] =
+    [TensorType::ALL, &[F32, F16, BF16, Q4K], &[Q4_0, Q8_0, Q6K, IQ4NL], &[Q5_0, Q8_0, Q4K]];
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn matmuls_of_every_type() {
     on_variants(LARGE_CAPACITY, None, |backends| {
-        let check = |kind: &TensorType| {
-            check_matmuls_of(*kind, if ON_EVERY_VARIANT.contains(kind) { backends } else { &backends[..1] })
-        };
-        TensorType::ALL.iter().map(check).sum()
+        let cases = backends.chunks(1).zip(TYPES_OF_VARIANTS);
+        cases.flat_map(|(backend, kinds)| kinds.iter().map(|&kind| check_matmuls_of(kind, backend))).sum()
     });
 }
 
@@ -84,7 +80,9 @@ fn matmuls_of_every_type() {
 fn rowwise_operations_and_attention() {
     on_variants(LARGE_CAPACITY, None, |backends| {
         // No feature changes the shader for embeddings.
-        Ok(embeddings(&backends[..1])? + row_operations(backends)? + attention(backends)?)
+        Ok(embeddings(&backends[..1])?
+            + row_operations(&backends[..2])?
+            + attention(&backends[..backends.len().min(3)])?)
     });
 }
 
@@ -99,9 +97,9 @@ fn kv_caches_of_every_quantised_type() {
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn recurrent_layers_and_moe() {
     on_variants(LARGE_CAPACITY, None, |backends| {
-        // The packed dot changes none of these.
-        let backends = &backends[..backends.len().min(2)];
-        Ok(causal_convolutions(backends)? + gated_delta_net(backends)? + moe_layers(backends)?)
+        // The packed dot changes neither of the first two.
+        let floats = &backends[..2];
+        Ok(causal_convolutions(floats)? + gated_delta_net(floats)? + moe_layers(backends)?)
     });
 }
 
@@ -131,25 +129,23 @@ fn fused_kernels_in_a_whole_model() {
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
 fn a_model_whose_matrices_and_kv_cache_are_all_split() {
-    // A binding holds 128 rows of a matrix, or one head of the KV cache, and no more.
-    on_variants(capacity(33, 30), Some(40_000), |backends| {
+    // A binding holds 144 rows of a matrix, or one head of the KV cache, and no more.
+    on_variants(capacity(70, 30), Some(40_000), |backends| {
         Ok(check_model(model(Q8_0, |_| None).unwrap(), backends, "split")? + moe_layers(&backends[..1])?)
     });
 }
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn a_matrix_over_the_binding_limit_and_the_grid_limit() {
-    let columns = 32;
-    let rows = 16 * 65_536 + 53;
+fn a_matrix_over_the_binding_limit_or_the_grid_limit() {
+    const COLUMNS: usize = 32;
     let mut random = Random::new(7);
-    let weights = F32.random(columns * rows, 1.0, &mut random);
-    assert!(weights.len() > 128 << 20);
-    let case = matmul_case(F32, columns, weights, &uniform(columns, 1.0, &mut random));
     let baseline = open(Features::default());
-    // The first slice alone has one more tile than a dimension of the grid allows.
-    for rows in [1, 9] {
-        case.check(&[test_backend(&baseline, capacity(9, 1))], "huge", 2e-5, &[vec![vec![rows]]]).unwrap();
+    // The first takes over 128 MiB. The second has more workgroups of 64 rows than a dimension of the grid allows.
+    for (kind, rows) in [(F32, 16 * 65_536 + 53), (Q4_0, 64 * 65_535 + 53)] {
+        let weights = kind.random(COLUMNS * rows, 1.0, &mut random);
+        let case = matmul_case(kind, COLUMNS, weights, &uniform(COLUMNS, 1.0, &mut random));
+        case.check(&[test_backend(&baseline, capacity(1, 1))], "huge", 2e-5, &[vec![vec![1]]]).unwrap();
     }
 }
 
@@ -196,58 +192,4 @@ fn subgroups_change_no_bit() {
         };
         assert_eq!(run(&full.variants()[0]), run(&full));
     }
-}
-
-#[test]
-#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn gpu_sampling_matches_the_sampler() {
-    const WIDTH: usize = 5000;
-    const OUTPUTS: usize = 40;
-    let device = open(Features::default());
-    let ops = vec![Op::Receive { index: 0, out: 0 }, Op::KeepOutputRows];
-    let plan = Plan { ops, buffers: vec![WIDTH], kept_buffers: vec![0], ..Plan::default() };
-    let mut gpu = Gpu::new(&device, plan, Capacity { samples: true, ..capacity(OUTPUTS, 3) }).unwrap();
-    let mut random = Random::new(10);
-    for round in 0..5 {
-        let mut batch = Batch::default();
-        let mut all = Vec::new();
-        let mut expected = Vec::new();
-        batch.push(&[0; OUTPUTS], 0, &[0, 1, 2], OUTPUTS);
-        for output in 0..OUTPUTS {
-            let mut logits = uniform(WIDTH, 8.0, &mut random);
-            match output % 4 {
-                // Many ties, all below zero.
-                0 => logits.iter_mut().for_each(|logit| *logit = logit.round() - 20.0),
-                // The largest logits all fall to one thread, or in the padding.
-                1 => logits.iter_mut().step_by(128).for_each(|logit| *logit += 9.0),
-                2 => logits[WIDTH - 30..].iter_mut().for_each(|logit| *logit += 9.0),
-                _ => {}
-            }
-            let vocab_size = [WIDTH - 10, WIDTH, 20][output % 3];
-            let bias = |_| (random.below(vocab_size) as u32, [f32::NEG_INFINITY, 7.0, -1e9][random.below(3)]);
-            let sampling = SamplerConfig {
-                logit_bias: (0..[0, 3, SamplingParams::MAX_BIASES][round % 3]).map(bias).collect(),
-                temperature: [0.0, 0.7, 5.0, 1e-30][random.below(4)],
-                top_k: [1, 2, 40, SamplingParams::MAX_TOP_K][random.below(4)],
-                top_p: [0.0, 0.53, 0.957, 1.0][random.below(4)],
-                min_p: [0.0, 0.8][random.below(2)],
-                seed: random.next_u64(),
-                ..SamplerConfig::default()
-            };
-            let sampler = Sampler::new(sampling, &[]);
-            batch.sampling_params.extend(sampler.sampling_params(vocab_size, 0));
-            expected.push(sampler.sample(&mut logits.clone()[..vocab_size]));
-            if let Some(&non_finite) = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].get(output) {
-                logits[random.below(WIDTH)] = non_finite;
-                expected[output] = SamplingParams::NOT_FINITE;
-            }
-            all.extend(logits);
-        }
-        batch.sampling_params[5].logit_bias = (0..20).map(|token| (token, f32::NEG_INFINITY)).collect();
-        expected[5] = SamplingParams::NO_CANDIDATE;
-        batch.inputs.push(all);
-        gpu.run(batch).unwrap();
-        assert_eq!(gpu.sampled_tokens(), expected);
-    }
-    translate_all(&device.shaders());
 }

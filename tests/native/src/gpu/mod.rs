@@ -3,8 +3,11 @@
 mod faults;
 mod kernels;
 mod requests;
+mod sampling;
+mod search;
 mod serving;
 mod translation;
+mod tuner;
 
 use minnow_engine::Result;
 use minnow_gpu::{Device, Features};

@@ -1,16 +1,18 @@
 //! Whole requests on the GPU, and split between the CPU and the GPU, compared with the CPU alone.
 
-use minnow_engine::{ErrorCode, arch::synthetic, format::TensorType};
+use std::{cell::Cell, rc::Rc};
+
+use minnow_engine::{ErrorCode, Result, Token, arch::synthetic, format::TensorType, generation::Constraint};
 use minnow_gpu::Features;
-use minnow_native::devices::gpu_factory;
-use minnow_runtime::{Model, Reply, Request};
+use minnow_native::{devices::gpu_factory, grammars::LocalCompiler};
+use minnow_runtime::{GrammarCompiler, Model, Reply, Request};
 use serde_json::{Value, json};
 
 use super::{load_on, open};
 use crate::{
     architectures::{self, requests::embed},
     requests::drain,
-    support::{assert_close, assert_refused, generate, load},
+    support::{CHATML, assert_close, assert_refused, generate, load},
 };
 
 /// An F32 model, so that the CPU quantises no activations and both back ends sample the same tokens.
@@ -22,7 +24,7 @@ pub fn float_file() -> Vec<u8> {
     .unwrap()
 }
 
-/// Some of these can be sampled on the GPU and chained, and others need their logits on the host.
+/// All but one of these are sampled on the GPU and chained. That one needs its logits on the host.
 pub fn request(index: usize) -> Request {
     // A small top-k, since among many candidates some are so close that rounding swaps them.
     let mut options = json!({ "maxTokens": 20 + 3 * index, "seed": index, "temperature": 1.5, "topK": 3 });
@@ -30,8 +32,16 @@ pub fn request(index: usize) -> Request {
         1 => options["temperature"] = 0.into(),
         2 => options["ignoreEos"] = true.into(),
         3 => options["logitBias"] = json!({ "2": 2.5 }),
+        4 => {
+            options["topK"] = 0.into();
+            options["minP"] = 0.9.into();
+        }
         5 => options["repeatPenalty"] = 1.5.into(),
-        6 => options["logprobs"] = 0.into(),
+        6 => {
+            options["logprobs"] = 0.into();
+            options["presencePenalty"] = (-1.0).into();
+            options["frequencyPenalty"] = 0.4.into();
+        }
         _ => {}
     }
     let prompt = "the same start, ".repeat(1 + index % 3) + &index.to_string();
@@ -182,4 +192,79 @@ fn embeddings_match_the_cpu() {
             );
         }
     }
+}
+
+/// Counts the masks that its constraints compute.
+struct CountingCompiler(LocalCompiler, Rc<Cell<usize>>);
+struct CountingConstraint(Box<dyn Constraint>, Rc<Cell<usize>>);
+
+impl GrammarCompiler for CountingCompiler {
+    fn compile(&mut self, grammar: &str, vocabulary: &dyn Fn() -> Vec<u8>) -> Result<Box<dyn Constraint>> {
+        Ok(Box::new(CountingConstraint(self.0.compile(grammar, vocabulary)?, Rc::clone(&self.1))))
+    }
+}
+
+impl Constraint for CountingConstraint {
+    fn allows(&mut self, token: Token) -> Result<bool> {
+        self.0.allows(token)
+    }
+
+    fn mask(&mut self) -> Result<Vec<u32>> {
+        self.1.set(self.1.get() + 1);
+        self.0.mask()
+    }
+
+    fn accept(&mut self, token: Token) -> Result<()> {
+        self.0.accept(token)
+    }
+}
+
+#[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
+fn constrained_replies_match_the_cpu() {
+    let file = float_file();
+    let masks = Rc::new(Cell::new(0));
+    let options = json!({ "chatTemplate": CHATML });
+    let on_gpu = load_on(gpu_factory(open(Features::ALL)), &file, options.clone()).unwrap();
+    let mut models = [load(&[&file], options).unwrap(), on_gpu];
+    for model in &mut models {
+        model.compiler = Some(Box::new(CountingCompiler(LocalCompiler::default(), Rc::clone(&masks))));
+    }
+    // Beside tools, nearly any text may come, but a random model often wants a byte that is not valid UTF-8.
+    let tools = json!([{ "name": "ring", "parameters": { "type": "object" } }]);
+    for (name, value, masked_tokens) in
+        [("regex", json!("[a-z]{10}-[0-9]{40}"), 30..31), ("tools", tools, 1..30)]
+    {
+        let mut options = json!({ "maxTokens": 30, "seed": 1, "temperature": 1.5, "topK": 2, "logprobs": 1 });
+        options[name] = value;
+        let [expected, found] = models.each_mut().map(|model| {
+            let reply = generate(model, json!("Hi"), options.clone()).unwrap();
+            assert!(masked_tokens.contains(&masks.take()), "{name}");
+            reply
+        });
+        assert_eq!(found.tokens, expected.tokens, "{name}");
+        for (found, expected) in found.logprobs.unwrap().iter().zip(expected.logprobs.unwrap()) {
+            assert_close(found.logprob.into(), expected.logprob.into(), 2e-3, name);
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
+fn the_kv_cache_grows_with_a_reply_and_keeps_its_contents() {
+    let file = float_file();
+    let mut model =
+        load_on(gpu_factory(open(Features::ALL)), &file, json!({ "contextLength": 8192 })).unwrap();
+    let tokens_held = |model: &Model| model.loaded.backend.cache_bytes() / (4 * 128);
+    assert_eq!(tokens_held(&model), 256);
+    // It grows once in prefill, and once while decode steps are chained.
+    let ask = |model: &mut Model| {
+        let prompt: Vec<_> = (0..375).map(|at| at * at % 293).collect();
+        let options = json!({ "maxTokens": 20, "temperature": 0, "ignoreEos": true, "logprobs": 0 });
+        generate(model, json!({ "tokens": prompt }), options).unwrap().logprobs.unwrap()
+    };
+    for (found, expected) in ask(&mut model).iter().zip(ask(&mut load(&[&file], Value::Null).unwrap())) {
+        assert_close(found.logprob.into(), expected.logprob.into(), 2e-3, found.token);
+    }
+    assert_eq!(tokens_held(&model), 576);
 }

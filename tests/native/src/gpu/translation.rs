@@ -13,7 +13,6 @@ pub fn translate_all(shaders: &[String]) {
             wgsl::parse_str(source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
         let mut allowed = Capabilities::default();
         allowed.set(Capabilities::SUBGROUP, source.contains("subgroupShuffleXor"));
-        allowed.set(Capabilities::SHADER_FLOAT16, source.contains("enable f16"));
         let info = Validator::new(ValidationFlags::all(), allowed).validate(&module).unwrap();
 
         spv::write_vec(&module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None)

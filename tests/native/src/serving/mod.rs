@@ -11,7 +11,7 @@ use minnow_engine::{Result, random::Random};
 use minnow_runtime::{Devices, GpuFactory, LoadOptions, Loader, Model, Reply, Request};
 use serde_json::{Value, json};
 
-use crate::support::{cpu, load_weights};
+use crate::support::cpu;
 
 /// A factory for the GPU back end, or `None` for the CPU alone.
 pub type Gpus<'a> = Option<&'a dyn Fn() -> GpuFactory>;
@@ -20,14 +20,17 @@ pub type Gpus<'a> = Option<&'a dyn Fn() -> GpuFactory>;
 /// turned off for being slow.
 pub fn open(gpus: Gpus, files: &[&[u8]], options: &Value, draft: Option<&[u8]>) -> Result<Model> {
     let options = LoadOptions::from_json(options)?;
-    let mut devices = Devices::cpu_only(cpu(2));
-    devices.gpu = gpus.map_or(devices.gpu, |make| Ok(make()));
-    let mut model =
-        Model::new(Loader::load_slices(files, options.clone(), devices, |_| ())?, &options, || 0.0);
+    let load_on = |files: &[&[u8]], options: &LoadOptions| {
+        let mut devices = Devices::cpu_only(cpu(2));
+        devices.gpu = gpus.map_or(devices.gpu, |make| Ok(make()));
+        Loader::load_slices(files, options.clone(), devices, |_| ())
+    };
+    let mut model = Model::new(load_on(files, &options)?, &options, || 0.0);
     assert_eq!(model.loaded.placement.gpu_layers > 0, gpus.is_some());
     if let Some(draft) = draft {
-        model
-            .use_draft(load_weights(&[draft], &options.for_draft(model.loaded.placement.context_length))?)?;
+        let draft = load_on(&[draft], &options.for_draft(&model.loaded.placement))?;
+        assert_eq!(draft.placement.name() == "webgpu", model.loaded.placement.name() == "webgpu");
+        model.use_draft(draft)?;
     }
     Ok(model)
 }

@@ -110,7 +110,7 @@ fn speed_up(draft: Option<(&str, f64)>, row_cost: f64, mut settings: Value) -> f
         model
             .use_draft(timed(
                 file(name),
-                options.for_draft(2048),
+                options.for_draft(&model.loaded.placement),
                 10.0 * cost,
                 10.0 * cost * row_cost.min(0.2),
             ))

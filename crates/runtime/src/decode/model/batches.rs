@@ -4,9 +4,7 @@
 use std::task::{Poll, ready};
 
 use minnow_engine::{
-    Result, Token,
-    backend::SamplingSupport,
-    batch::{Batch, SamplingParams},
+    Result, Token, backend::SamplingSupport, batch::Batch, sampling::SamplingParams,
     scheduler::ScheduledChunk,
 };
 
@@ -26,11 +24,35 @@ pub struct InFlightBatch {
 }
 
 impl Model {
-    /// The parameters for sampling a request's token on the back end, or `None` if the request needs its
-    /// logits. The token comes after those of the batches in flight and `later` more.
-    fn sampling_params(&self, id: RequestId, later: usize) -> Option<SamplingParams> {
-        let request = self.requests.iter().find(|request| request.id == id)?;
-        request.generation.sampling_params(&self.loaded.tokenizer, self.in_flight.len() + later)
+    /// Whether the back end can sample the token of a request that comes after those of the batches in flight
+    /// and `later` more.
+    fn can_sample_on_device(&self, id: RequestId, later: usize) -> bool {
+        let request = self.requests.iter().find(|request| request.id == id);
+        request.is_some_and(|request| {
+            request.generation.can_sample_on_device(&self.loaded.tokenizer, self.in_flight.len() + later)
+        })
+    }
+
+    /// The parameters for sampling each output of a batch on the back end. If any output needs its logits, there
+    /// are none, and the logits of all are read back.
+    fn sampling_params(
+        &mut self,
+        chunks: &[ScheduledChunk],
+        draft_tokens: &[Token],
+    ) -> Option<Vec<SamplingParams>> {
+        let outputs = || chunks.iter().flat_map(|chunk| (0..chunk.outputs).map(|later| (chunk.id, later)));
+        if !outputs().all(|(id, later)| self.can_sample_on_device(id, later)) {
+            return None;
+        }
+        let params = |(id, later): (RequestId, usize)| {
+            let request = self.requests.iter_mut().find(|request| request.id == id)?;
+            request.generation.sampling_params(
+                &self.loaded.tokenizer,
+                self.in_flight.len(),
+                draft_tokens.get(..later)?,
+            )
+        };
+        outputs().map(params).collect()
     }
 
     /// Proposes draft tokens and adds them to the scheduler, but only when a single sequence is decoding.
@@ -48,7 +70,7 @@ impl Model {
         };
         let draft_tokens = ready!(speculator.poll(sequence, &request.generation, self.clock, &self.waker))
             .unwrap_or_else(|_| {
-                // The draft model has run out of memory, and the reply can do without it.
+                // The draft model has run out of memory or lost its device, and the reply can do without it.
                 speculator.draft_model = None;
                 Vec::new()
             });
@@ -85,7 +107,7 @@ impl Model {
             && self.in_flight[0].draft_tokens.is_empty()
             && !self.wants_to_draft()
             && let Some(last) = self.in_flight.back().filter(|last| last.samples_on_device)
-            && last.chunks.iter().all(|(chunk, _)| self.sampling_params(chunk.id, 0).is_some())
+            && last.chunks.iter().all(|(chunk, _)| self.can_sample_on_device(chunk.id, 0))
             && let Some((batch, chunks)) =
                 self.scheduler.schedule_chained(|id| last.chunks.iter().find(|(chunk, _)| chunk.id == id)?.1)
         {
@@ -101,12 +123,7 @@ impl Model {
         draft_tokens: Vec<Token>,
     ) -> Result<()> {
         if self.loaded.backend.sampling_support() >= SamplingSupport::Tokens {
-            // If any output needs its logits, the logits of all of them are read back.
-            let outputs = chunks.iter().flat_map(|chunk| (0..chunk.outputs).map(|later| (chunk.id, later)));
-            batch.sampling_params = outputs
-                .map(|(id, later)| self.sampling_params(id, later))
-                .collect::<Option<_>>()
-                .unwrap_or_default();
+            batch.sampling_params = self.sampling_params(&chunks, &draft_tokens).unwrap_or_default();
         }
         let mut outputs = 0;
         let numbered = |chunk: ScheduledChunk| {
@@ -121,6 +138,26 @@ impl Model {
             draft_tokens,
         });
         self.loaded.backend.submit(batch)
+    }
+
+    /// Starts to read back the logits of the batch that has just finished, if a constraint voids one of its
+    /// samples. Returns whether it did, and the batch is then in flight again.
+    pub(super) fn fetch_logits_if_needed(&mut self) -> Result<bool> {
+        let Some(finished) = self.in_flight.front_mut().filter(|batch| batch.samples_on_device) else {
+            return Ok(false);
+        };
+        let LoadedModel { backend, tokenizer, .. } = &mut self.loaded;
+        let is_needed = finished.chunks.iter().any(|&(chunk, output)| {
+            let request = self.requests.iter_mut().find(|request| request.id == chunk.id);
+            request.zip(output).is_some_and(|(request, output)| {
+                request.generation.needs_logits(&backend.samples()[output], tokenizer)
+            })
+        });
+        if is_needed {
+            finished.samples_on_device = false;
+            backend.fetch_logits()?;
+        }
+        Ok(is_needed)
     }
 
     pub(super) fn complete(&mut self, finished: &InFlightBatch) -> Vec<Event> {
@@ -169,7 +206,7 @@ impl Model {
         let mut accepted = 0;
         let finish = loop {
             let finish = match finished.samples_on_device {
-                true => request.generation.accept(backend.sampled_tokens()[first + accepted], tokenizer),
+                true => request.generation.accept_sample(&backend.samples()[first + accepted], tokenizer),
                 false => request.generation.advance(backend.logits(first + accepted), tokenizer),
             };
             if let Ok(finish) = finish {

@@ -12,7 +12,9 @@ use std::{
 };
 
 use minnow_engine::{
-    Error, ErrorCode, Result, Token, ensure, error,
+    Error, ErrorCode, Result, Token,
+    backend::NO_MEMORY_TO_GROW,
+    ensure, error,
     scheduler::{Scheduler, SequenceId},
 };
 use serde_json::{Value, json};
@@ -98,6 +100,8 @@ pub struct Model {
     /// The times to first token, and the inter-token latencies.
     latencies: [Latencies; 2],
     is_device_lost: bool,
+    /// The layers that were on the GPU when it last had no memory for the KV cache to grow.
+    too_many_gpu_layers: Option<usize>,
 }
 
 impl Model {
@@ -120,6 +124,7 @@ impl Model {
             kv_transfers: VecDeque::new(),
             latencies: Default::default(),
             is_device_lost: false,
+            too_many_gpu_layers: None,
             loaded,
         }
     }
@@ -205,14 +210,18 @@ impl Model {
         };
         let Poll::Ready(result) = outcome else { return Vec::new() };
         self.waker.wake_by_ref();
-        match result {
-            Ok(()) => self.in_flight.pop_front().map_or(Vec::new(), |batch| self.complete(&batch)),
+        match result.and_then(|()| self.fetch_logits_if_needed()) {
+            Ok(true) => Vec::new(),
+            Ok(false) => self.in_flight.pop_front().map_or(Vec::new(), |batch| self.complete(&batch)),
             Err(error) if error.code == ErrorCode::DeviceLost => {
                 self.in_flight.clear();
                 self.scheduler.reset_cache();
                 // Frees the old back end's memory for its replacement.
                 self.loaded.backend = Box::new(NullBackend);
                 self.is_device_lost = true;
+                if error.message == NO_MEMORY_TO_GROW {
+                    self.too_many_gpu_layers = Some(self.loaded.placement.gpu_layers);
+                }
                 vec![Event::DeviceLost(error)]
             }
             Err(error) => {
@@ -224,7 +233,13 @@ impl Model {
         }
     }
 
-    /// Carries on after a lost device, with the same model loaded again at the same context length.
+    /// Changes the options that it was loaded with into those for loading it again, after a lost device.
+    pub fn prepare_reload(&self, options: &mut LoadOptions) {
+        options.context_length = Some(self.loaded.placement.context_length);
+        options.too_many_gpu_layers = self.too_many_gpu_layers;
+    }
+
+    /// Carries on after a lost device, with the same model [loaded again](Self::prepare_reload).
     pub fn resume(&mut self, loaded: LoadedModel) -> Result<()> {
         let identity = |loaded: &LoadedModel| (loaded.fingerprints.clone(), loaded.placement.context_length);
         ensure!(identity(&loaded) == identity(&self.loaded), DeviceLost, "the model's file has changed");

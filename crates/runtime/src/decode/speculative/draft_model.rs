@@ -7,7 +7,9 @@ use std::{
 };
 
 use minnow_engine::{
-    Result, Token, ensure,
+    Result, Token,
+    backend::SamplingSupport,
+    ensure,
     generation::Generation,
     limits::MAX_DRAFT_TOKENS,
     lora::NO_ADAPTER,
@@ -24,6 +26,14 @@ const MAX_PADDING: usize = 256;
 /// The draft model's probability at which each confidence level after the lowest begins.
 const CONFIDENCE_THRESHOLDS: [f32; CONFIDENCE_LEVELS - 1] = [0.2, 0.35, 0.5, 0.65, 0.8, 0.93];
 
+struct DraftBatch {
+    chunk: ScheduledChunk,
+    samples_on_device: bool,
+    /// The milliseconds spent on it, up to the clock's reading at `counted_until`.
+    ms: f64,
+    counted_until: f64,
+}
+
 pub struct DraftModel {
     loaded: LoadedModel,
     scheduler: Scheduler,
@@ -31,8 +41,7 @@ pub struct DraftModel {
     vocab_size: usize,
     /// The request that it follows, and how many of that request's tokens its scheduler has.
     following: Option<(RequestId, usize)>,
-    /// The batch in flight, and the milliseconds spent on it.
-    in_flight: Option<(ScheduledChunk, f64)>,
+    in_flight: Option<DraftBatch>,
     draft_tokens: Vec<DraftToken>,
 }
 
@@ -108,22 +117,37 @@ impl DraftModel {
             if !self.is_drafting(id, tokens) {
                 self.follow(id, tokens);
             }
-            let (batch, chunks) = self.scheduler.schedule(CPU_PREFILL_ROWS);
+            let (mut batch, chunks) = self.scheduler.schedule(CPU_PREFILL_ROWS);
             let Some(&chunk) = chunks.first() else { return Poll::Ready(Ok(Vec::new())) };
+            if self.loaded.backend.sampling_support() >= SamplingSupport::Tokens {
+                let earlier: Vec<_> = self.draft_tokens.iter().map(|draft| draft.token).collect();
+                let params = generation.draft_sampling_params(self.vocab_size, &earlier);
+                batch.sampling_params = params.map_or(Vec::new(), |params| vec![params; chunk.outputs]);
+            }
+            let samples_on_device = !batch.sampling_params.is_empty();
             self.loaded.backend.submit(batch)?;
-            self.in_flight = Some((chunk, 0.0));
+            self.in_flight = Some(DraftBatch { chunk, samples_on_device, ms: 0.0, counted_until: began });
         }
         let outcome = self.loaded.backend.poll(waker);
-        self.in_flight.iter_mut().for_each(|(_, ms)| *ms += clock() - began);
+        if let Some(batch) = &mut self.in_flight {
+            // A GPU works between polls too, and a CPU only during them.
+            let since = if self.loaded.placement.gpu_layers > 0 { batch.counted_until } else { began };
+            batch.counted_until = clock();
+            batch.ms += batch.counted_until - since;
+        }
         ready!(outcome)?;
-        if let Some((chunk, ms)) = self.in_flight.take() {
+        if let Some(DraftBatch { chunk, samples_on_device, ms, .. }) = self.in_flight.take() {
             self.scheduler.complete(chunk);
             policy.record_draft(chunk.rows, ms);
             if chunk.outputs > 0 && self.is_drafting(id, tokens) {
-                let logits = &mut self.loaded.backend.logits(chunk.outputs - 1)[..self.vocab_size];
-                let Some((token, probability)) =
+                let backend = &mut self.loaded.backend;
+                let sampled = if samples_on_device {
+                    backend.samples()[chunk.outputs - 1].as_draft_token()
+                } else {
+                    let logits = &mut backend.logits(chunk.outputs - 1)[..self.vocab_size];
                     generation.sample_draft_token(logits, self.draft_tokens.len())
-                else {
+                };
+                let Some((token, probability)) = sampled else {
                     return Poll::Ready(Ok(mem::take(&mut self.draft_tokens)));
                 };
                 let level = CONFIDENCE_THRESHOLDS.partition_point(|&threshold| threshold <= probability);
