@@ -78,7 +78,7 @@ function toArguments(source: Source, options: LoadOptions | undefined): LoadArgu
     refresh: refresh ?? false,
   };
   const named = adapters instanceof Map ? [...adapters] : Object.entries(adapters ?? {});
-  const hasDraft = draft != null && draft !== "lookup";
+  const hasDraft = draft != null && draft !== false && draft !== "lookup";
   const request: LoadRequest = {
     model,
     draft: hasDraft ? companionSource(model, draft) : undefined,

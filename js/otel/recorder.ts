@@ -143,9 +143,10 @@ export class ModelRecorder implements ModelObserver {
       if (!metrics) return;
       this.#recordReply(metrics, operation, span);
       const { usage, timings, speculation } = metrics;
-      // Concurrent requests and speculative decoding change a reply's speed, so such replies say nothing
+      // Concurrent requests and many draft tokens change a reply's speed, so such replies say nothing
       // about the device.
-      const isTypical = ahead === 0 && number === this.#started && !speculation?.draftedTokens;
+      const hasFewDrafts = 10 * (speculation?.draftedTokens ?? 0) <= usage.completionTokens;
+      const isTypical = ahead === 0 && number === this.#started && hasFewDrafts;
       if (
         isTypical &&
         this.#slowdown.record(usage.promptTokens, usage.completionTokens, timings.decodeTokensPerSecond)

@@ -6,7 +6,7 @@ import { compile } from "./module.js";
 
 type MatcherCall = "allows" | "accept" | "release";
 type JsonCall = "observe" | "validate";
-type Call = MatcherCall | JsonCall | "learn" | "compile" | "mask";
+type Call = MatcherCall | JsonCall | "learn" | "compile" | "mask" | "forced";
 
 /** A negative result is a failure, whose message is in the buffer. */
 type Exports = Record<Call, (id: number, argument: number) => number> & {
@@ -75,6 +75,11 @@ export class Grammars {
 
   tell(name: JsonCall, id: number, schema: number, json: string): void {
     this.#call(name, id, schema, new TextEncoder().encode(json));
+  }
+
+  forcedText(id: number): string {
+    this.#call("forced", id, 0);
+    return new TextDecoder().decode(this.#buffer());
   }
 
   mask(id: number): Uint32Array {

@@ -73,7 +73,8 @@ test("llama-server gives the Reply that the device would", needsLlama, async (t)
     [found.pieces.join(""), remote.text, remote.finishReason, remote.usage.promptTokens],
     [local.text, local.text, local.finishReason, local.usage.promptTokens],
   );
-  assert.deepEqual(Object.keys(remote).sort(), [...Object.keys(local), "ranOn", "fallbackCause"].sort());
+  const shared = Object.keys(local).filter((key) => key !== "speculation");
+  assert.deepEqual(Object.keys(remote).sort(), [...shared, "ranOn", "fallbackCause"].sort());
   assert.deepEqual([remote.ranOn, remote.fallbackCause, remote.tokens], ["server", "prompt-too-long", []]);
   assert.ok(Object.values(remote.timings).every((figure) => figure > 0));
   assert.deepEqual([again.text, again.usage.cachedTokens > 0], [local.text.split("Paris")[0], true]);

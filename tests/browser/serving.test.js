@@ -11,7 +11,7 @@ test("speculative decoding, by draft model or lookup, gives a bit-identical repl
   const [plain, ...guessed] = await page.evaluate(
     async ([url, small]) => {
       const replies = [];
-      for (const draft of [undefined, "lookup", small]) {
+      for (const draft of [false, undefined, small]) {
         const model = await load(url, { draft });
         const prompt = "One fish, two fish, red fish, blue fish. ".repeat(3);
         replies.push(

@@ -70,7 +70,8 @@ test("--draft changes no token", async () => {
     "One fish, two fish, red fish, blue fish. ".repeat(4).slice(0, -" fish, red fish, blue fish. ".length),
     "--raw",
   ];
-  const { tokens } = await run(...prompt);
+  const { tokens, speculation } = await run(...prompt, "--draft", "none");
+  assert.equal(speculation, undefined);
   for (const draft of ["lookup", modelPath("Q4_0")]) {
     const reply = await run(...prompt, "--draft", draft);
     assert.deepEqual([reply.tokens, reply.speculation.acceptedTokens > 0], [tokens, true]);

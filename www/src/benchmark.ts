@@ -153,7 +153,7 @@ export async function benchmark(
 ): Promise<void> {
   const { settings, prompts, tokens, signal } = options;
   const wanted = Math.max(...prompts) + tokens + 1;
-  const [model, warmStartMs] = await startWithin(source, wanted, { ...settings, signal });
+  const [model, warmStartMs] = await startWithin(source, wanted, { ...settings, draft: false, signal });
   try {
     const { info } = model;
     const longest = info.contextLength - tokens - 1;

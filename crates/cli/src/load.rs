@@ -3,7 +3,7 @@
 use minnow_engine::Result;
 use minnow_native::{
     Progress,
-    devices::{Pool, thread_count},
+    devices::{Pool, spawn_threads},
     files::read_text,
     open::ModelFiles,
     system,
@@ -29,12 +29,16 @@ impl ModelLoader {
         adapters: &[(String, String)],
         progress: Progress,
     ) -> Result<Self> {
-        let draft = load.draft.as_ref().filter(|name| *name != "lookup");
+        let draft = load.draft.as_ref().filter(|name| !["lookup", "none"].contains(&&name[..]));
         let options = load.device.options(json!({
             "contextLength": load.context,
             "chatTemplate": load.chat_template.as_deref().map(read_text).transpose()?,
             "maxConcurrent": max_concurrent,
-            "draft": load.draft.as_ref().map(|_| if draft.is_some() { "model" } else { "lookup" }),
+            "draft": load.draft.as_deref().map(|name| match name {
+                "none" => json!(false),
+                "lookup" => json!(name),
+                _ => json!("model"),
+            }),
             "adapters": Vec::from_iter(adapters.iter().map(|(name, _)| name)),
         }))?;
         let draft = draft.map(|name| ModelFiles::find(name, progress)).transpose()?;
@@ -44,7 +48,7 @@ impl ModelLoader {
     }
 
     pub fn spawn_threads(&self) -> Pool {
-        Pool::spawn(thread_count(&self.options))
+        spawn_threads(&self.options)
     }
 
     pub fn open(&self, files: &ModelFiles, threads: &Pool) -> Result<Model> {

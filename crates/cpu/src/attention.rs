@@ -95,7 +95,7 @@ impl Attention {
         let tiles = task.tiles();
         let slot_floats =
             tiles.iter().map(|tile| task.queries(tile)).max().unwrap_or(0) * task.partial_floats();
-        let splits_kv = task.batch.rows.len() <= SPLIT_KV_MAX_ROWS && pool.threads() > 1;
+        let splits_kv = task.batch.rows.len() <= SPLIT_KV_MAX_ROWS && pool.active_threads() > 1;
         // With a split KV cache, a slot for each chunk of each tile; otherwise two for each thread.
         let chunks: Vec<_> = tiles
             .iter()

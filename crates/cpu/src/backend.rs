@@ -344,13 +344,17 @@ impl Backend for Cpu {
     }
 
     fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        let mut work = 0;
-        while self.next_op < self.plan.ops.len() && !self.batch.rows.is_empty() {
-            if work >= MULTIPLIES_PER_POLL {
-                waker.wake_by_ref();
-                return Poll::Pending;
+        let is_running = |cpu: &Self| cpu.next_op < cpu.plan.ops.len() && !cpu.batch.rows.is_empty();
+        self.pool.clone().timed(self.batch.rows.len(), || {
+            let mut work = 0;
+            while is_running(self) && work < MULTIPLIES_PER_POLL {
+                work += self.advance(self.plan.ops.len())?;
             }
-            work += self.advance(self.plan.ops.len())?;
+            Result::Ok(work)
+        })?;
+        if is_running(self) {
+            waker.wake_by_ref();
+            return Poll::Pending;
         }
         Poll::Ready(Ok(()))
     }

@@ -29,5 +29,5 @@ mod simd;
 mod weights;
 
 pub use backend::Cpu;
-pub use pool::{Helper, MAX_THREADS, Pool};
+pub use pool::{Helper, MAX_THREADS, Pool, ThreadCount, Timing};
 pub use simd::Isa;

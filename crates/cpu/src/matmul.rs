@@ -16,7 +16,7 @@ use crate::{
     kernels::{
         PANEL, float_matmul,
         quant_matmul::{MatVec, STREAMS},
-        quantize::{ActivationsBytes, Quantize, TILE_ROWS},
+        quantize::{Quantize, TILE_ROWS, tiled_rows},
         tiling::{Kernels, QuantMatMul},
     },
     matrix::Matrix,
@@ -28,13 +28,13 @@ const GRAIN: usize = 48 << 10;
 
 pub struct MatMul {
     isa: Isa,
-    /// The input, as int8.
-    quantised: Allocation,
+    /// The input as int8: in the usual form, and with its signs apart.
+    quantised: [Allocation; 2],
 }
 
 impl MatMul {
     pub fn new(isa: Isa) -> Result<Self> {
-        Ok(Self { isa, quantised: Allocation::zeroed(0)? })
+        Ok(Self { isa, quantised: [Allocation::zeroed(0)?, Allocation::zeroed(0)?] })
     }
 
     /// Multiplies the first `rows` of `input` by each matrix, into its output.
@@ -56,30 +56,31 @@ impl MatMul {
                 "shapes must agree"
             );
         }
-        let mut row_bytes = 0;
-        if matmuls.iter().any(|(matrix, _)| is_quantised(matrix)) {
-            // SAFETY: this kernel only gives a size.
-            row_bytes = input.width / SUB_BLOCK * unsafe { isa.run(ActivationsBytes) };
-            self.quantised.reserve(rows as u64 * row_bytes as u64)?;
-            let quantised = &self.quantised;
+        let mut is_needed = [false; 2];
+        for kernels in matmuls.iter().filter_map(|(matrix, _)| matrix.weight.kind.visit(FindKernels)) {
+            let sizes = kernels.sizes(&isa);
+            let row_bytes = input.width / SUB_BLOCK * sizes.activations_bytes;
+            is_needed[usize::from(sizes.moves_signs)] = true;
+            self.quantised[usize::from(sizes.moves_signs)].reserve(rows as u64 * row_bytes as u64)?;
+        }
+        let quantised = &self.quantised;
+        for moves_signs in [false, true].into_iter().filter(|&form| is_needed[usize::from(form)]) {
             // By tiles, whose rows share cache lines.
-            pool.for_each(rows.div_ceil(TILE_ROWS), 1, &|tiles, _| {
+            pool.for_each(rows.div_ceil(TILE_ROWS), 4 / TILE_ROWS, &|tiles, _| {
+                let out = quantised[usize::from(moves_signs)].start();
                 for row in TILE_ROWS * tiles.start..rows.min(TILE_ROWS * tiles.end) {
                     // SAFETY: each row has its own parts of the room just reserved.
-                    unsafe {
-                        isa.run(Quantize { values: input.row(row), row, rows, out: quantised.start() })
-                    };
+                    unsafe { isa.run(Quantize { values: input.row(row), row, rows, moves_signs, out }) };
                 }
             });
         }
 
         // A work unit is `streams` panels. Several threads already keep enough memory streams in flight, and
         // gain more from small units.
-        let streams = if pool.threads() == 1 { STREAMS } else { STREAMS / 2 };
+        let streams = if pool.active_threads() == 1 { STREAMS } else { STREAMS / 2 };
         let units = |matrix: &Matrix| matrix.panels().div_ceil(streams);
         let count = matmuls.iter().map(|(matrix, _)| units(matrix)).sum();
         let grain = (GRAIN / (streams * PANEL * input.width)).div_ceil(rows).max(1);
-        let quantised = &self.quantised;
         pool.for_each(count, grain, &|mut claimed, _| {
             for &(matrix, out) in matmuls {
                 let own_units = claimed.start..claimed.end.min(units(matrix));
@@ -91,7 +92,6 @@ impl MatMul {
                         streams,
                         input,
                         quantised,
-                        row_bytes,
                         rows,
                         out,
                     });
@@ -104,8 +104,19 @@ impl MatMul {
     }
 }
 
-fn is_quantised(matrix: &Matrix) -> bool {
-    matrix.weight.kind.block().0 > 1
+/// Finds the kernels of a quantised type.
+struct FindKernels;
+
+impl FormatVisitor for FindKernels {
+    type Output = Option<&'static Kernels>;
+
+    fn float<F: Float>(self) -> Self::Output {
+        None
+    }
+
+    fn quant<B: BlockFormat>(self) -> Self::Output {
+        Some(&const { Kernels::of::<B::Quant>() })
+    }
 }
 
 /// Some work units of one matmul, which no other thread has.
@@ -116,9 +127,7 @@ struct MatMulTask<'a> {
     /// The panels in a unit.
     streams: usize,
     input: &'a Rows,
-    quantised: &'a Allocation,
-    /// The size of a quantised row.
-    row_bytes: usize,
+    quantised: &'a [Allocation; 2],
     rows: usize,
     out: &'a Rows,
 }
@@ -135,7 +144,7 @@ impl MatMulTask<'_> {
 
     /// With too few rows for a tile, memory bandwidth is the limit. A unit is then one panel from each half
     /// or quarter of the matrix, so that each sequential stream continues into the next unit.
-    fn matvecs(&self, format: &Format, kernels: &Kernels) {
+    fn matvecs(&self, format: &Format, kernels: &Kernels, input: *const u8, row_bytes: usize) {
         let panels = self.matrix.panels();
         let table = format.table();
         let blocks = self.blocks(format);
@@ -150,7 +159,7 @@ impl MatMulTask<'_> {
                         panels: (panels - first).div_ceil(panel_step),
                         panel_step,
                         blocks,
-                        input: self.quantised.start().add(row * self.row_bytes),
+                        input: input.add(row * row_bytes),
                         out: self.out(first).add(row * self.out.stride),
                     };
                     (kernels.matvec)(&self.isa, &matvec);
@@ -165,15 +174,23 @@ impl MatMulTask<'_> {
 
     #[inline(never)]
     fn multiply(&self, format: &Format, kernels: &Kernels) {
-        if self.rows < TILE_ROWS {
-            return self.matvecs(format, kernels);
+        let sizes = kernels.sizes(&self.isa);
+        let input = self.quantised[usize::from(sizes.moves_signs)].start();
+        if tiled_rows(self.rows) == 0 {
+            return self.matvecs(
+                format,
+                kernels,
+                input,
+                self.input.width / SUB_BLOCK * sizes.activations_bytes,
+            );
         }
         let matmul = QuantMatMul {
             format,
             weights: self.matrix.at(self.panels()),
             panels: self.panels().len(),
+            readable_panels: self.matrix.panels() - self.panels().start,
             blocks: self.blocks(format),
-            input: self.quantised.start(),
+            input,
             rows: self.rows,
             out: self.out(self.panels().start),
             out_stride: self.out.stride,

@@ -11,6 +11,7 @@
 //! describes them.
 
 mod duplicates;
+mod forced_text;
 mod json_grammar;
 mod pattern;
 mod schema;
@@ -206,6 +207,14 @@ impl Constraint for Grammar {
         } else {
             self.matcher.consume_token(token).map_err(schema_error)
         }
+    }
+
+    fn forced_text(&mut self) -> String {
+        if self.matcher.is_stopped() {
+            return String::new();
+        }
+        let json = self.observed.as_ref().map(|(_, json)| &json[..]);
+        forced_text::forced_text(&mut self.matcher, self.tokens.tok_trie(), json)
     }
 
     fn observe_json(&mut self, schema: usize, json: &str) {

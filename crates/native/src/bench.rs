@@ -128,7 +128,7 @@ impl Benchmark {
             self.prompts.iter().map(|&prompt| prompt.min(trained_context - self.tokens - 1)).collect();
         prompts.dedup();
         let context_length = prompts.iter().max().map(|longest| longest + self.tokens + 1);
-        let options = LoadOptions { context_length, ..options.clone() };
+        let options = LoadOptions { context_length, draft: None, ..options.clone() };
         let start = || -> Result<(Model, f64)> {
             let began = now_ms();
             let mut model = Model::new(files.load(&options)?, &options, now_ms);

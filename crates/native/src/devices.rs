@@ -10,7 +10,7 @@ use minnow_runtime::{CpuFactory, Devices, LoadOptions};
 #[cfg(feature = "gpu")]
 pub use crate::gpu::{gpu_factory, wait};
 pub use crate::gpu::{tune, write_shaders};
-use crate::{gpu, open::ModelFiles};
+use crate::{gpu, open::ModelFiles, system::now_ms};
 
 /// Decode is limited by memory bandwidth, which this many cores saturate on most machines.
 pub const MAX_DEFAULT_THREADS: usize = 8;
@@ -20,6 +20,11 @@ pub fn thread_count(options: &LoadOptions) -> usize {
     options
         .threads
         .unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS))
+}
+
+/// A pool for inference, which uses as many of [`thread_count`] threads as pay.
+pub fn spawn_threads(options: &LoadOptions) -> Pool {
+    Pool::spawn_with(thread_count(options), Some(now_ms))
 }
 
 pub fn cpu_factory(pool: Pool) -> CpuFactory {

@@ -15,7 +15,7 @@ use minnow_runtime::{
 
 use crate::{
     Progress,
-    devices::{devices, thread_count},
+    devices::{devices, spawn_threads},
     download::{self, RemoteFile, hub::Repository, shard_digests},
     grammars::LocalCompiler,
     system::{MappedFile, now_ms},
@@ -104,13 +104,13 @@ impl ModelFiles {
 
     /// Loads the model alone, with no draft model, adapters or grammar compiler.
     pub fn load(&self, options: &LoadOptions) -> Result<LoadedModel> {
-        self.load_with(&[], options, Pool::spawn(thread_count(options)))
+        self.load_with(&[], options, spawn_threads(options))
     }
 
     /// Loads the model ready to serve requests. `draft` is the draft model for speculative decoding, and `adapters`
     /// are the files of the LoRA adapters that `options` name.
     pub fn open(&self, options: &LoadOptions, draft: Option<&Self>, adapters: &[Self]) -> Result<Model> {
-        self.open_on(options, draft, adapters, &Pool::spawn(thread_count(options)))
+        self.open_on(options, draft, adapters, &spawn_threads(options))
     }
 
     /// Like [`open`](Self::open), on an existing thread pool. Models that take turns share one, since with two the

@@ -22,7 +22,10 @@ pub enum BackendChoice {
 /// Where speculative decoding gets its draft tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DraftSource {
-    /// Prompt lookup: n-gram matches in the context.
+    /// `Lookup` where it can neither change a reply nor waste much: a GPU's rounding depends on the batch, and
+    /// after a rejection a recurrent model computes even the accepted tokens again.
+    Auto,
+    /// Text that a grammar forces, and prompt lookup: n-gram matches in the context.
     Lookup,
     /// A draft model, which the host loads and passes to [`Model::use_draft`](crate::Model::use_draft).
     Model,
@@ -48,6 +51,8 @@ pub struct LoadOptions {
     pub memory_limit: Option<u64>,
     /// The most rows with logits in one batch, for callers that build their own batches.
     pub outputs: Option<usize>,
+    /// Overrides the chunk size for prefill on the CPU.
+    pub cpu_prefill_rows: Option<usize>,
     pub chat_template: Option<String>,
     /// One digest for each shard, in lower case. The host checks them, since it does the I/O.
     pub sha256: Vec<String>,
@@ -90,11 +95,15 @@ impl LoadOptions {
         }
     }
 
-    /// The host has already removed the files' locations: `draft` is "lookup" or "model", and `adapters` is a
+    /// The host has already removed the files' locations: `draft` is "lookup", "model" or false, and `adapters` is a
     /// list of names.
     pub fn from_json(options: &Value) -> Result<Self> {
         let mut fields = Fields::of_options(options)?;
-        let draft = fields.choice("draft", &["lookup", "model"])?;
+        let draft = fields.read("draft", "a source, \"lookup\" or false", |value| match value.as_str() {
+            Some("lookup") => Some(Some(DraftSource::Lookup)),
+            Some("model") => Some(Some(DraftSource::Model)),
+            _ => (*value == false).then_some(None),
+        })?;
         let names = |value: &Value| one_or_more(value, |name| (!name.is_empty()).then(|| name.to_owned()));
         let adapters = fields.read("adapters", "named", names)?.unwrap_or_default();
         ensure!(
@@ -128,10 +137,11 @@ impl LoadOptions {
             memory_limit: fields.whole("memoryLimit", 1..=UNBOUNDED)?.map(|bytes| bytes as u64),
             default_context: None,
             cache_type,
-            draft: draft.map(|kind| if kind == "lookup" { DraftSource::Lookup } else { DraftSource::Model }),
+            draft: draft.unwrap_or(Some(DraftSource::Auto)),
             is_draft: false,
             adapters,
             outputs: None,
+            cpu_prefill_rows: None,
             chat_template: fields.text("chatTemplate")?.map(str::to_owned),
             sha256: fields.read("sha256", "64 hex digits, or a list of such", digests)?.unwrap_or_default(),
         };

@@ -104,6 +104,15 @@ pub extern "C" fn accept(id: u32, token: Token) -> i32 {
     with_state(|state| state.grammar(id)?.accept(token).map(|()| 0))
 }
 
+/// Writes the text that the grammar forces next to the buffer.
+#[unsafe(no_mangle)]
+pub extern "C" fn forced(id: u32) -> i32 {
+    with_state(|state| {
+        state.buffer = state.grammar(id)?.forced_text().into_bytes();
+        Ok(0)
+    })
+}
+
 /// The buffer has the JSON so far.
 #[unsafe(no_mangle)]
 pub extern "C" fn observe(id: u32, schema: usize) -> i32 {

@@ -29,6 +29,8 @@ extern "C" {
     ) -> std::result::Result<(), JsValue>;
     #[wasm_bindgen(method, catch)]
     fn mask(this: &Grammars, id: u32) -> std::result::Result<Vec<u32>, JsValue>;
+    #[wasm_bindgen(method, catch, js_name = forcedText)]
+    fn forced_text(this: &Grammars, id: u32) -> std::result::Result<String, JsValue>;
 }
 
 fn to_error(thrown: JsValue) -> Error {
@@ -66,6 +68,11 @@ impl Constraint for ConstraintProxy {
 
     fn accept(&mut self, token: Token) -> Result<()> {
         self.grammars.ask("accept", self.id, token).map(drop).map_err(to_error)
+    }
+
+    fn forced_text(&mut self) -> String {
+        // This fails only after a trap, which the next mask reports.
+        self.grammars.forced_text(self.id).unwrap_or_default()
     }
 
     fn observe_json(&mut self, schema: usize, json: &str) {

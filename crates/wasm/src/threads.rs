@@ -30,7 +30,9 @@ thread_local! {
 /// The one thread pool. A model, its draft model and any retry of either load all share it.
 pub fn pool(threads: usize) -> Pool {
     let start = || {
-        let (pool, helpers) = Pool::new(threads);
+        let (pool, mut helpers) = Pool::new(threads, Some(crate::engine::clock));
+        // Workers take them from the end, and the pool prefers those with the lowest numbers.
+        helpers.reverse();
         queue().helpers = helpers;
         QUEUE_CHANGED.notify_all();
         pool

@@ -43,10 +43,10 @@ export interface LoadOptions {
   /** The KV cache's type. `"q8_0"` halves its memory for almost no loss of quality. Default: `"f16"`. */
   kvCache?: "f16" | "q8_0" | "q4_0";
   /**
-   * Turns on speculative decoding. Draft tokens come from this smaller model of the same family, or with
-   * `"lookup"` from the context.
+   * Where speculative decoding gets its draft tokens: from this smaller model of the same family, or with
+   * `"lookup"` from the context. `false` turns it off. Default: `"lookup"` on the CPU, unless the model is recurrent.
    */
-  draft?: Source;
+  draft?: Source | false;
   /** LoRA adapters in GGUF, by name. A request selects one with `adapter`. */
   adapters?: Readonly<Record<string, Source>>;
   /** A Jinja chat template that replaces the one in the file. */

@@ -204,3 +204,21 @@ fn stop_strings_span_tokens_and_never_leak() {
     assert_eq!(stream(&["c", "bcd"], &[b"abcd"]).0, ["a"]);
     assert_eq!(stream(&["é"], &[b"x\xc3", b"\xa9y"]), (vec!["x".into(), "".into()], true));
 }
+
+/// A top-k just under the vocabulary's size sorts it all, and leaves out only a banned token.
+#[test]
+fn with_no_top_k_a_partial_sort_draws_what_a_whole_one_does() {
+    const SIZE: usize = 20_000;
+    let mut random = Random::new(3);
+    for seed in 0..60 {
+        let spread = [1.0, 8.0, 30.0][seed as usize % 3];
+        let mut logits: Vec<_> = (0..SIZE).map(|_| spread * random.uniform().powi(8) as f32).collect();
+        logits[7] = f32::NEG_INFINITY;
+        let (top_p, min_p) = [(1.0, 0.0), (0.9, 0.0), (1.0, 0.01), (0.3, 0.5)][random.below(4)];
+        let draw = |top_k| {
+            Sampler::new(SamplerConfig { top_k, top_p, min_p, seed, ..unfiltered() }, &[])
+                .sample(&mut logits.clone())
+        };
+        assert_eq!(draw(0), draw(SIZE - 1), "{seed}");
+    }
+}

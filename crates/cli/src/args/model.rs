@@ -32,7 +32,8 @@ pub struct LoadArgs {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// For speculative decoding: a smaller draft model, or `lookup` to take draft tokens from the context
+    /// For speculative decoding: a smaller draft model, `lookup` to take draft tokens from the context (the default
+    /// on the CPU), or `none`
     #[arg(long, value_name = "MODEL")]
     pub draft: Option<String>,
     #[arg(long, value_name = "N", help = format!("Tokens of context [default: the model's, up to {DEFAULT_CONTEXT}]"))]
@@ -73,7 +74,8 @@ impl Device {
             "kvCache": self.kv_cache,
         });
         own.as_object().into_iter().flatten().for_each(|(name, value)| more[name] = value.clone());
-        LoadOptions::from_json(&more)
+        // Native kernels are fast enough that unpacking the weights for each chunk would show.
+        Ok(LoadOptions { cpu_prefill_rows: Some(128), ..LoadOptions::from_json(&more)? })
     }
 }
 

@@ -120,14 +120,14 @@ pub fn decode_row(format: &Format, panel: &[u8], row: usize, out: &mut [f32]) {
     }
 }
 
-/// For each term, the format's lookup table (as in IQ4_NL) from a code to the operand that is multiplied.
-pub struct Tables<S: Simd>([S::V; 2]);
+/// The format's lookup table (as in IQ4_NL), from a code to the operand that is multiplied.
+pub struct Table<S: Simd>(S::V);
 
-impl<S: Simd> Tables<S> {
+impl<S: Simd> Table<S> {
     #[inline(always)]
     pub fn new<Q: Quant>(simd: S, table: &[u8; 16]) -> Self {
         let values = if Q::SHAPE.has_table() { simd.splat_table(table) } else { simd.splat(0) };
-        Self([Terms::<S, Q>::operands(simd, 0, values), Terms::<S, Q>::operands(simd, 1, values)])
+        Self(Terms::<S, Q>::operands(simd, values))
     }
 }
 
@@ -155,17 +155,17 @@ impl<Q: Quant> SubBlockView<Q> {
 
     /// A term's `quad`th quad, as the instruction set multiplies it.
     #[inline(always)]
-    pub fn codes<S: Simd>(&self, simd: S, tables: &Tables<S>, term: usize, quad: usize) -> S::V {
-        let quad = Terms::<S, Q>::first_quad(term) + quad;
+    pub fn codes<S: Simd>(&self, simd: S, table: &Table<S>, term: usize, quad: usize) -> S::V {
+        let quad = term * Terms::<S, Q>::QUADS + quad;
         // SAFETY: promised to `new`.
         let codes = unsafe {
             let words = self.sub_block.add(Self::LAYOUT.sub_scales_bytes + 4 * self.row);
             bit_packing::unpack(simd, Self::SHAPE.bits, words, WORD_BYTES, quad)
         };
         if const { Self::SHAPE.has_table() } {
-            simd.look_up(tables.0[term], codes)
+            simd.look_up(table.0, codes)
         } else {
-            Terms::<S, Q>::operands(simd, term, codes)
+            Terms::<S, Q>::operands(simd, codes)
         }
     }
 
@@ -188,15 +188,10 @@ impl<Q: Quant> SubBlockView<Q> {
     /// that have no minimum.
     #[inline(always)]
     pub fn scales<S: Simd>(&self, simd: S, term: usize) -> [S::V; 2] {
-        let splits_bytes = Terms::<S, Q>::SPLITS_BYTES;
-        let group = if splits_bytes { 0 } else { term };
-        let mut scale = self.scale(simd, 0, group);
-        let mut min = if const { Self::SHAPE.has_min } { self.scale(simd, 1, group) } else { simd.splat(0) };
-        if splits_bytes && term == 0 {
-            scale = simd.mul(scale, simd.splat_f32(16.0));
-        }
+        let scale = self.scale(simd, 0, term);
+        let mut min = if const { Self::SHAPE.has_min } { self.scale(simd, 1, term) } else { simd.splat(0) };
         if Terms::<S, Q>::ADDS_ZERO_POINT {
-            let minus_offset = -(Terms::<S, Q>::offset(term) as f32);
+            let minus_offset = -(Terms::<S, Q>::OFFSET as f32);
             min = simd.mul_add(scale, simd.constant(minus_offset.to_bits()), min);
         }
         [scale, min]

@@ -19,7 +19,8 @@ macro_rules! unroll {
     ([$($value:literal)+] $index:ident in $count:expr => $body:expr) => {{
         const { assert!($count <= [$($value),+].len(), "the count must be within the bound") };
         $(if const { $count > $value } {
-            let $index: usize = $value;
+            // Not a literal, or rustc would refuse an index that the count rules out.
+            let $index: usize = std::convert::identity($value);
             $body;
         })+
     }};

@@ -13,7 +13,7 @@ use minnow_engine::format::Quant;
 
 use super::{
     PANEL,
-    layout::{Layout, SubBlockView, Tables},
+    layout::{Layout, SubBlockView, Table},
     quantize::{Int8Activations, TILE_ROWS},
     terms::Terms,
 };
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// A tile is this many vectors of columns wide. Its accumulators then take half of x86's registers.
-pub const TILE_VECTORS: usize = 2;
+pub const TILE_VECTORS: usize = 8 / TILE_ROWS;
 
 /// The kernel for a piece of `Work`, specialised for the shape `Q`.
 pub struct ForShape<'a, Q, Work>(&'a Work, PhantomData<Q>);
@@ -41,6 +41,8 @@ pub struct Sizes {
     pub lanes: usize,
     /// The bytes of one sub-block of a row of activations.
     pub activations_bytes: usize,
+    /// Whether their signs are apart from their magnitudes.
+    pub moves_signs: bool,
     /// The bytes of one unpacked sub-block of a tile's columns.
     pub unpacked_bytes: usize,
 }
@@ -52,15 +54,11 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, Measure> {
     unsafe fn run<S: Simd>(self, _: S) -> Sizes {
         Sizes {
             lanes: S::LANES,
-            activations_bytes: size_of::<Int8Activations<S::Quad>>(),
+            activations_bytes: Terms::<S, Q>::ACTIVATIONS_BYTES,
+            moves_signs: Terms::<S, Q>::MOVES_SIGNS,
             unpacked_bytes: Unpacked::<S, Q>::SUB_BLOCK_BYTES,
         }
     }
-}
-
-#[inline(always)]
-fn minus_sum<S: Simd, Q: Quant>(input: &Int8Activations<S::Quad>, term: usize) -> u32 {
-    input.minus_sum(Terms::<S, Q>::first_quad(term), Terms::<S, Q>::QUADS)
 }
 
 /// Scales a term's integer sums and adds them to `total`, with the correction for the weights' minimum.
@@ -75,7 +73,7 @@ fn add_term<S: Simd, Q: Quant>(
     let product = Terms::<S, Q>::finish(simd, sums);
     let input_scale = simd.splat_f32(input.scale);
     if const { Q::SHAPE.has_min_per_half() } {
-        let minus_sum = Terms::<S, Q>::finish(simd, simd.splat(minus_sum::<S, Q>(input, term)));
+        let minus_sum = Terms::<S, Q>::finish(simd, simd.splat(input.minus_sum(term, Terms::<S, Q>::QUADS)));
         return simd.mul_add(simd.mul_add(min, minus_sum, simd.mul(product, scale)), input_scale, total);
     }
     let total = simd.mul_add(product, simd.mul(scale, input_scale), total);
@@ -115,14 +113,17 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, MatVec> {
         let work = *self.0;
         let sub_blocks = const { Q::SHAPE.sub_blocks() };
         let block_bytes = const { Layout::of(Q::SHAPE).block_bytes };
-        let tables = Tables::new::<Q>(simd, &work.table);
+        let table = Table::new::<Q>(simd, &work.table);
         let mut totals = [[0f32; PANEL]; STREAMS];
         let totals = &mut totals[..work.panels];
         let stream_bytes = work.panel_step * work.blocks * block_bytes;
         // SAFETY: the pointers walk the caller's panels, row and outputs.
         unsafe {
             for sub_block in 0..work.blocks * sub_blocks {
-                let input = &*work.input.cast::<Int8Activations<S::Quad>>().add(sub_block);
+                let input = work
+                    .input
+                    .add(sub_block * Terms::<S, Q>::ACTIVATIONS_BYTES)
+                    .cast::<Int8Activations<S::Quad>>();
                 let mut block = work.first.add(sub_block / sub_blocks * block_bytes);
                 for totals in &mut *totals {
                     let bytes_per_sub_block = block_bytes / sub_blocks;
@@ -136,18 +137,18 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, MatVec> {
                         let accumulator = totals.as_mut_ptr().add(vector * S::LANES);
                         let mut total = simd.load(accumulator);
                         unroll!(2, term in Terms::<S, Q>::COUNT => {
-                            let mut sums = Terms::<S, Q>::start(simd, term, minus_sum::<S, Q>(input, term));
+                            let mut sums = Terms::<S, Q>::start(simd, term, &*input);
                             if let Some(words) = view.nibbles(simd)
-                                && let Some(whole) = simd.dot_nibbles(sums, words, &input.quads)
+                                && let Some(whole) = simd.dot_nibbles(sums, words, &(*input).quads)
                             {
                                 sums = whole;
                             } else {
                                 unroll!(8, quad in Terms::<S, Q>::QUADS => {
-                                    let activations = simd.splat_quad(&input.quads[Terms::<S, Q>::first_quad(term) + quad]);
-                                    sums = Terms::<S, Q>::dot(simd, sums, simd.codes(view.codes(simd, &tables, term, quad)), activations);
+                                    let activations = Terms::<S, Q>::activations(simd, input, term, quad);
+                                    sums = Terms::<S, Q>::dot(simd, sums, simd.codes(view.codes(simd, &table, term, quad)), activations);
                                 });
                             }
-                            total = add_term::<S, Q>(simd, total, (term, sums), view.scales(simd, term), input);
+                            total = add_term::<S, Q>(simd, total, (term, sums), view.scales(simd, term), &*input);
                         });
                         simd.store(accumulator, total);
                     });
@@ -211,7 +212,7 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, Unpack> {
         let work = *self.0;
         let sub_blocks = const { Q::SHAPE.sub_blocks() };
         let block_bytes = const { Layout::of(Q::SHAPE).block_bytes };
-        let tables = Tables::new::<Q>(simd, &work.table);
+        let table = Table::new::<Q>(simd, &work.table);
         for sub_block in 0..work.blocks * sub_blocks {
             for vector in 0..TILE_VECTORS {
                 let column = work.columns[vector];
@@ -224,7 +225,7 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, Unpack> {
                     let out = work.unpacked.add(sub_block * Unpacked::<S, Q>::SUB_BLOCK_BYTES);
                     unroll!(2, term in Terms::<S, Q>::COUNT => {
                         unroll!(8, quad in Terms::<S, Q>::QUADS => {
-                            let codes = Terms::<S, Q>::to_unpacked_offset(simd, view.codes(simd, &tables, term, quad));
+                            let codes = Terms::<S, Q>::to_unpacked_offset(simd, view.codes(simd, &table, term, quad));
                             Unpacked::<S, Q>::codes(out, term, quad, vector).write(simd.codes(codes));
                         });
                         let [scale, min] = view.scales(simd, term);
@@ -253,6 +254,10 @@ pub struct Tiles {
     pub columns: [usize; TILE_VECTORS],
     /// Whether to add to `out`, which then holds the totals of earlier sub-blocks.
     pub accumulates: bool,
+    /// Weights that will be unpacked next, so that fetching them overlaps this arithmetic. Each sub-block of
+    /// each tile touches the next `upcoming_step` bytes.
+    pub upcoming: *const u8,
+    pub upcoming_step: usize,
 }
 
 impl<Q: Quant> Kernel for ForShape<'_, Q, Tiles> {
@@ -262,52 +267,56 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, Tiles> {
     unsafe fn run<S: Simd>(self, simd: S) {
         let work = *self.0;
         let zeros = [[simd.splat(0); TILE_VECTORS]; TILE_ROWS];
+        let ones = simd.ones_to_keep_order();
+        let mut upcoming = work.upcoming;
         for tile in 0..work.rows / TILE_ROWS {
             // SAFETY: `QuantMatMul` has unpacked these sub-blocks, and gives rows and columns inside its ranges.
             unsafe {
                 let out = work.out.add(tile * TILE_ROWS * work.out_stride);
                 let mut totals = zeros;
                 if work.accumulates {
-                    unroll!(4, row in TILE_ROWS => unroll!(2, vector in TILE_VECTORS => {
+                    unroll!(4, row in TILE_ROWS => unroll!(4, vector in TILE_VECTORS => {
                         totals[row][vector] = simd.load(out.add(row * work.out_stride + work.columns[vector]));
                     }));
                 }
                 let mut sub_block = work.unpacked;
-                let mut input = work
-                    .input
-                    .cast::<[Int8Activations<S::Quad>; TILE_ROWS]>()
-                    .add(tile * work.row_sub_blocks);
+                let row_bytes = Terms::<S, Q>::ACTIVATIONS_BYTES;
+                let mut input = work.input.add(tile * work.row_sub_blocks * TILE_ROWS * row_bytes);
                 for _ in 0..work.sub_blocks {
-                    let rows = &*input;
+                    simd.touch(upcoming);
+                    if work.upcoming_step > CACHE_LINE {
+                        unroll!(4, line in 4 => if (line + 1) * CACHE_LINE < work.upcoming_step {
+                            simd.touch(upcoming.add((line + 1) * CACHE_LINE));
+                        });
+                    }
+                    upcoming = upcoming.add(work.upcoming_step);
+                    let row_at = |row: usize| input.add(row * row_bytes).cast::<Int8Activations<S::Quad>>();
                     unroll!(2, term in Terms::<S, Q>::COUNT => {
                         let mut sums = zeros;
-                        unroll!(4, row in TILE_ROWS => {
-                            sums[row] = [Terms::<S, Q>::start(simd, term, minus_sum::<S, Q>(&rows[row], term)); _];
-                        });
-                        // Not unrolled: for wasm, the compiler would reorder it accumulator by accumulator,
-                        // and spill registers.
-                        for quad in 0..Terms::<S, Q>::QUADS {
-                            unroll!(4, row in TILE_ROWS => {
-                                let quads = simd.splat_quad(&rows[row].quads[Terms::<S, Q>::first_quad(term) + quad]);
-                                unroll!(2, vector in TILE_VECTORS => {
-                                    let codes = Unpacked::<S, Q>::codes(sub_block, term, quad, vector).read();
-                                    sums[row][vector] = Terms::<S, Q>::dot(simd, sums[row][vector], codes, quads);
+                        unroll!(4, row in TILE_ROWS => sums[row] = [Terms::<S, Q>::start(simd, term, &*row_at(row)); _]);
+                        unroll!(8, quad in Terms::<S, Q>::QUADS => if quad == 0 || ones >> (4 * term + quad) & 1 == 1 {
+                            let mut activations = [Terms::<S, Q>::activations(simd, row_at(0), term, quad); TILE_ROWS];
+                            unroll!(4, row in TILE_ROWS => activations[row] = Terms::<S, Q>::activations(simd, row_at(row), term, quad));
+                            unroll!(4, vector in TILE_VECTORS => {
+                                let codes = Unpacked::<S, Q>::codes(sub_block, term, quad, vector).read();
+                                unroll!(4, row in TILE_ROWS => {
+                                    sums[row][vector] = Terms::<S, Q>::dot(simd, sums[row][vector], codes, activations[row]);
                                 });
                             });
-                        }
-                        unroll!(2, vector in TILE_VECTORS => {
+                        });
+                        unroll!(4, vector in TILE_VECTORS => {
                             let scale = Unpacked::<S, Q>::scale(sub_block, term, 0, vector).read();
                             let min = Unpacked::<S, Q>::scale(sub_block, term, Q::SHAPE.has_min as usize, vector).read();
                             unroll!(4, row in TILE_ROWS => {
                                 let total = &mut totals[row][vector];
-                                *total = add_term::<S, Q>(simd, *total, (term, sums[row][vector]), [scale, min], &rows[row]);
+                                *total = add_term::<S, Q>(simd, *total, (term, sums[row][vector]), [scale, min], &*row_at(row));
                             });
                         });
                     });
                     sub_block = sub_block.add(Unpacked::<S, Q>::SUB_BLOCK_BYTES);
-                    input = input.add(1);
+                    input = input.add(TILE_ROWS * row_bytes);
                 }
-                unroll!(4, row in TILE_ROWS => unroll!(2, vector in TILE_VECTORS => {
+                unroll!(4, row in TILE_ROWS => unroll!(4, vector in TILE_VECTORS => {
                     simd.store(out.add(row * work.out_stride + work.columns[vector]), totals[row][vector]);
                 }));
             }

@@ -7,13 +7,19 @@
 use minnow_engine::format::SUB_BLOCK;
 
 use super::rowwise::ROUNDER;
-use crate::simd::{Kernel, Simd};
+use crate::simd::{ByteCodes, Kernel, Simd};
 
 /// Rows are multiplied this many at a time. A tile's sub-blocks are interleaved, so that one pointer reaches
-/// them all.
-pub const TILE_ROWS: usize = 4;
+/// them all. In V8 a broadcast load takes two instructions and a plain one takes one, so wasm's tile is wide.
+pub const TILE_ROWS: usize = if cfg!(target_arch = "wasm32") { 2 } else { 4 };
 
-/// One sub-block of quantised activations.
+/// How many of a batch's rows are in tiles. Fewer than four would not repay unpacking the weights.
+pub const fn tiled_rows(rows: usize) -> usize {
+    if rows < 4 { 0 } else { rows - rows % TILE_ROWS }
+}
+
+/// One sub-block of quantised activations. For [`Simd::dot_bytes`] the quads have only magnitudes, eight quads of
+/// signs follow the struct, and the sums are of the negative codes alone, in 32 bits.
 #[repr(C)]
 pub struct Int8Activations<Quad> {
     pub quads: [Quad; 8],
@@ -25,22 +31,14 @@ pub struct Int8Activations<Quad> {
 }
 
 impl<Quad> Int8Activations<Quad> {
-    /// Minus the sum of the codes in `quads` quads, which are the sub-block or a half of it.
-    #[inline(always)]
-    pub fn minus_sum(&self, first_quad: usize, quads: usize) -> u32 {
-        self.minus_sums[if quads == 8 { 2 } else { first_quad / 4 }]
+    pub const fn bytes(has_signs: bool) -> usize {
+        size_of::<Self>() + has_signs as usize * size_of::<[Quad; 8]>()
     }
-}
 
-/// The size of [`Int8Activations`] on an instruction set. Always safe to run.
-pub struct ActivationsBytes;
-
-impl Kernel for ActivationsBytes {
-    type Output = usize;
-
+    /// Minus the sum of the codes in a term of `quads` quads, which is the sub-block or a half of it.
     #[inline(always)]
-    unsafe fn run<S: Simd>(self, _: S) -> usize {
-        size_of::<Int8Activations<S::Quad>>()
+    pub fn minus_sum(&self, term: usize, quads: usize) -> u32 {
+        self.minus_sums[if quads == 8 { 2 } else { term }]
     }
 }
 
@@ -49,6 +47,8 @@ pub struct Quantize<'a> {
     pub values: &'a [f32],
     pub row: usize,
     pub rows: usize,
+    /// Whether the activations are for [`Simd::dot_bytes`].
+    pub moves_signs: bool,
     pub out: *mut u8,
 }
 
@@ -60,12 +60,15 @@ impl Kernel for Quantize<'_> {
         let magnitude = simd.splat(0x7fff_ffff);
         let rounder = simd.splat_f32(ROUNDER);
         let minus_rounder = simd.splat(ROUNDER.to_bits().wrapping_neg());
-        let step = if self.row < self.rows - self.rows % TILE_ROWS { TILE_ROWS } else { 1 };
+        let moves_signs = matches!(S::BYTE_CODES, ByteCodes::SignMoved) && self.moves_signs;
+        let bytes = Int8Activations::<S::Quad>::bytes(moves_signs);
+        let step = if self.row < tiled_rows(self.rows) { TILE_ROWS } else { 1 };
         let first = (self.row - self.row % step) * (self.values.len() / SUB_BLOCK) + self.row % step;
         for (index, values) in self.values.as_chunks::<SUB_BLOCK>().0.iter().enumerate() {
             // SAFETY: the caller made room, and every load is inside `values`.
             unsafe {
-                let out = &mut *self.out.cast::<Int8Activations<S::Quad>>().add(first + index * step);
+                let out = self.out.add((first + index * step) * bytes).cast::<Int8Activations<S::Quad>>();
+                let (signs_out, out) = (out.add(1).cast::<S::Quad>(), &mut *out);
                 // Compared as integers, NaN is the largest. It reaches the scale, and is never hidden.
                 let mut absmax = simd.splat(0);
                 for vector in 0..SUB_BLOCK / S::LANES {
@@ -92,8 +95,18 @@ impl Kernel for Quantize<'_> {
                         let rounded =
                             simd.mul_add(simd.load(values.as_ptr().add(first)), inverse_scale, rounder);
                         let codes = simd.add_i32(rounded, minus_rounder);
-                        simd.store_activations(out.quads.as_mut_ptr(), first, codes);
-                        total = simd.add_i32(total, codes);
+                        if moves_signs {
+                            let is_negative = simd.shr(codes, 31);
+                            let signs =
+                                simd.add_i32(simd.xor(is_negative, simd.splat(u32::MAX)), simd.splat(1));
+                            let magnitudes = simd.add_i32(simd.xor(codes, signs), is_negative);
+                            simd.store_activations(out.quads.as_mut_ptr(), first, magnitudes);
+                            simd.store_activations(signs_out, first, signs);
+                            total = simd.add_i32(total, simd.and(codes, signs));
+                        } else {
+                            simd.store_activations(out.quads.as_mut_ptr(), first, codes);
+                            total = simd.add_i32(total, codes);
+                        }
                     }
                     let lanes = simd.lanes(total);
                     for lane in 0..S::LANES {
@@ -102,7 +115,11 @@ impl Kernel for Quantize<'_> {
                 }
                 let whole = [sums[0][0].wrapping_add(sums[1][0]), sums[0][1].wrapping_add(sums[1][1])];
                 let word = |[low, high]: [u32; 2]| {
-                    if S::NARROW_SUMS { low & 0xffff | high << 16 } else { low.wrapping_add(high) }
+                    if S::NARROW_SUMS && !moves_signs {
+                        low & 0xffff | high << 16
+                    } else {
+                        low.wrapping_add(high)
+                    }
                 };
                 out.minus_sums = [word(sums[0]), word(sums[1]), word(whole)];
                 out.scale = absmax / 127.0;

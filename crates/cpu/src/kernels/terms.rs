@@ -10,6 +10,7 @@ use std::marker::PhantomData;
 
 use minnow_engine::format::{Quant, QuantShape};
 
+use super::quantize::Int8Activations;
 use crate::simd::{ByteCodes, Simd};
 
 pub struct Terms<S, Q>(PhantomData<(S, Q)>);
@@ -22,45 +23,32 @@ impl<S: Simd, Q: Quant> Terms<S, Q> {
     /// Seven-bit values fill the 16-bit accumulators in one dot product, so each is widened to 32 bits at
     /// once.
     const WIDENS_EACH_DOT: bool = S::NARROW_SUMS && Self::SHAPE.value_bits == 7;
-    /// Eight-bit values are split into a term of high nibbles and a term of low nibbles.
-    pub const SPLITS_BYTES: bool = Self::SHAPE.value_bits == 8 && matches!(S::BYTE_CODES, ByteCodes::Nibbles);
+    /// Eight-bit values are multiplied by [`Simd::dot_bytes`].
+    pub const MOVES_SIGNS: bool =
+        Self::SHAPE.value_bits == 8 && matches!(S::BYTE_CODES, ByteCodes::SignMoved);
     /// Eight-bit values are converted to signed bytes, which need no zero point.
-    const SIGNS_BYTES: bool = Self::SHAPE.value_bits == 8 && matches!(S::BYTE_CODES, ByteCodes::Signed);
+    const SIGNS_BYTES: bool = Self::SHAPE.value_bits == 8 && !matches!(S::BYTE_CODES, ByteCodes::Unsigned);
 
     /// How many terms a sub-block has.
-    pub const COUNT: usize = if Self::SPLITS_BYTES { 2 } else { Self::SHAPE.groups() };
+    pub const COUNT: usize = Self::SHAPE.groups();
     /// How many quads a term has.
     pub const QUADS: usize = Self::SHAPE.group_size / 4;
+    /// The bytes of one sub-block of a row of activations.
+    pub const ACTIVATIONS_BYTES: usize = Int8Activations::<S::Quad>::bytes(Self::MOVES_SIGNS);
 
-    #[inline(always)]
-    pub const fn first_quad(term: usize) -> usize {
-        if Self::SPLITS_BYTES { 0 } else { term * Self::QUADS }
-    }
+    /// The zero point of the operands: 0, or a power of two.
+    pub const OFFSET: u32 = if Self::ADDS_ZERO_POINT {
+        1 << (Self::SHAPE.value_bits - 1)
+    } else if Self::SIGNS_BYTES {
+        0
+    } else {
+        Self::SHAPE.offset()
+    };
 
-    /// The zero point of a term's operands: 0, or a power of two.
+    /// What is multiplied, given the values.
     #[inline(always)]
-    pub const fn offset(term: usize) -> u32 {
-        if Self::ADDS_ZERO_POINT {
-            1 << (Self::SHAPE.value_bits - 1)
-        } else if Self::SPLITS_BYTES && term == 0 {
-            Self::SHAPE.offset() >> 4
-        } else if Self::SPLITS_BYTES || Self::SIGNS_BYTES {
-            0
-        } else {
-            Self::SHAPE.offset()
-        }
-    }
-
-    /// What a term multiplies, given the values.
-    #[inline(always)]
-    pub fn operands(simd: S, term: usize, values: S::V) -> S::V {
-        if Self::SPLITS_BYTES {
-            simd.and(if term == 0 { simd.shr(values, 4) } else { values }, simd.constant(0x0f0f_0f0f))
-        } else if Self::SIGNS_BYTES {
-            simd.xor(values, simd.constant(0x8080_8080))
-        } else {
-            values
-        }
+    pub fn operands(simd: S, values: S::V) -> S::V {
+        if Self::SIGNS_BYTES { simd.xor(values, simd.constant(0x8080_8080)) } else { values }
     }
 
     /// Shifts values to the zero point of `Q::Unpacked`, the shape whose tile kernel this one shares.
@@ -72,11 +60,12 @@ impl<S: Simd, Q: Quant> Terms<S, Q> {
         }
     }
 
-    /// Initial accumulators that cancel a term's zero point, so that values can stay unsigned. `minus_sum` is
-    /// minus the sum of its activations.
+    /// Initial accumulators that cancel a term's zero point, so that values can stay unsigned.
     #[inline(always)]
-    pub fn start(simd: S, term: usize, minus_sum: u32) -> S::V {
-        match Self::offset(term) {
+    pub fn start(simd: S, term: usize, input: &Int8Activations<S::Quad>) -> S::V {
+        let minus_sum = input.minus_sum(term, Self::QUADS);
+        match Self::OFFSET {
+            _ if Self::MOVES_SIGNS => simd.splat(minus_sum),
             0 => simd.splat(0),
             offset if Self::WIDENS_EACH_DOT => {
                 simd.shl(simd.finish_sums(simd.splat(minus_sum)), offset.trailing_zeros())
@@ -85,18 +74,46 @@ impl<S: Simd, Q: Quant> Terms<S, Q> {
         }
     }
 
+    /// A term's `quad`th quad of activations, and their signs if those are apart.
+    ///
+    /// # Safety
+    /// `input` has [`ACTIVATIONS_BYTES`](Self::ACTIVATIONS_BYTES) bytes.
     #[inline(always)]
-    pub fn dot(simd: S, sums: S::V, codes: S::Operand, activations: S::Operand) -> S::V {
-        if Self::WIDENS_EACH_DOT {
-            simd.add_i32(sums, simd.finish_sums(simd.dot(simd.splat(0), codes, activations)))
+    pub unsafe fn activations(
+        simd: S,
+        input: *const Int8Activations<S::Quad>,
+        term: usize,
+        quad: usize,
+    ) -> [S::Operand; 2] {
+        let quad = term * Self::QUADS + quad;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let values = simd.splat_quad(&(*input).quads[quad]);
+            [
+                values,
+                if Self::MOVES_SIGNS {
+                    simd.splat_quad(&*input.add(1).cast::<S::Quad>().add(quad))
+                } else {
+                    values
+                },
+            ]
+        }
+    }
+
+    #[inline(always)]
+    pub fn dot(simd: S, sums: S::V, codes: S::Operand, activations: [S::Operand; 2]) -> S::V {
+        if Self::MOVES_SIGNS {
+            simd.dot_bytes(sums, codes, activations)
+        } else if Self::WIDENS_EACH_DOT {
+            simd.add_i32(sums, simd.finish_sums(simd.dot(simd.splat(0), codes, activations[0])))
         } else {
-            simd.dot(sums, codes, activations)
+            simd.dot(sums, codes, activations[0])
         }
     }
 
     /// The sums as floats.
     #[inline(always)]
     pub fn finish(simd: S, sums: S::V) -> S::V {
-        simd.to_f32(if Self::WIDENS_EACH_DOT { sums } else { simd.finish_sums(sums) })
+        simd.to_f32(if Self::WIDENS_EACH_DOT || Self::MOVES_SIGNS { sums } else { simd.finish_sums(sums) })
     }
 }

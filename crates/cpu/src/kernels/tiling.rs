@@ -10,7 +10,7 @@ use super::{
     PANEL, SCRATCH_BYTES, Scratch,
     layout::Layout,
     quant_matmul::{ForShape, MatVec, Measure, Sizes, TILE_VECTORS, Tiles, Unpack},
-    quantize::TILE_ROWS,
+    quantize::{TILE_ROWS, tiled_rows},
 };
 use crate::{Isa, simd::Kernel};
 
@@ -38,6 +38,11 @@ impl Kernels {
             tiles: run::<Q::Unpacked, _, _>,
         }
     }
+
+    pub fn sizes(&self, isa: &Isa) -> Sizes {
+        // SAFETY: this kernel only gives sizes.
+        unsafe { (self.measure)(isa, &Measure) }
+    }
 }
 
 /// `out[row][column] = weights[column] · input[row]`, for `panels × PANEL` columns.
@@ -45,6 +50,8 @@ pub struct QuantMatMul<'a> {
     pub format: &'a Format,
     pub weights: *const u8,
     pub panels: usize,
+    /// The matrix has this many from `weights` on. The thread will probably go on to the next of them.
+    pub readable_panels: usize,
     pub blocks: usize,
     pub input: *const u8,
     pub rows: usize,
@@ -55,18 +62,17 @@ pub struct QuantMatMul<'a> {
 impl QuantMatMul<'_> {
     /// # Safety
     /// The kernels are those of the format's shape. `weights` has that many packed panels of `blocks` blocks.
-    /// `input` has `rows` rows of activations to match, made on this instruction set. `out` has `rows` rows,
+    /// `input` has `rows` rows, some of them tiled, of activations to match, made on this instruction set. `out` has `rows` rows,
     /// whose columns no other thread uses.
     pub unsafe fn run(self, isa: &Isa, kernels: &Kernels) {
-        let Self { format, weights, panels, blocks, input, rows, out, out_stride } = self;
-        // SAFETY: this kernel only gives sizes.
-        let Sizes { lanes, activations_bytes, unpacked_bytes } = unsafe { (kernels.measure)(isa, &Measure) };
+        let Self { format, weights, panels, readable_panels, blocks, input, rows, out, out_stride } = self;
+        let Sizes { lanes, activations_bytes, unpacked_bytes, .. } = kernels.sizes(isa);
         let block_bytes = Layout::of(format.shape).block_bytes;
         let sub_blocks_per_block = format.shape.sub_blocks();
         let panel_bytes = blocks * block_bytes;
         let sub_blocks = blocks * sub_blocks_per_block;
         let table = format.table();
-        let tiled_rows = rows - rows % TILE_ROWS;
+        let tiled_rows = tiled_rows(rows);
         let panels_at_once = (TILE_VECTORS * lanes).div_ceil(PANEL);
         let blocks_at_once = SCRATCH_BYTES / (sub_blocks_per_block * unpacked_bytes);
         let mut scratch = MaybeUninit::<Scratch>::uninit();
@@ -74,6 +80,11 @@ impl QuantMatMul<'_> {
 
         for first_panel in (0..panels).step_by(panels_at_once) {
             let end_panel = panels.min(first_panel + panels_at_once);
+            let upcoming_panels = (readable_panels - end_panel).min(panels_at_once);
+            let mut upcoming = weights.wrapping_add(end_panel.min(readable_panels - 1) * panel_bytes);
+            let strips = ((end_panel - first_panel) * PANEL).div_ceil(TILE_VECTORS * lanes);
+            let turns_per_block = sub_blocks_per_block * (tiled_rows / TILE_ROWS);
+            let upcoming_step = upcoming_panels * block_bytes / (strips * turns_per_block);
             for first_column in (first_panel * PANEL..end_panel * PANEL).step_by(TILE_VECTORS * lanes) {
                 // A tile that overhangs the last panel repeats the last vector.
                 let columns = std::array::from_fn(|vector| {
@@ -99,8 +110,11 @@ impl QuantMatMul<'_> {
                             out_stride,
                             columns,
                             accumulates: first_block > 0,
+                            upcoming,
+                            upcoming_step,
                         };
                         (kernels.tiles)(isa, &tiles);
+                        upcoming = upcoming.add(blocks * turns_per_block * upcoming_step);
                     }
                 }
             }

@@ -20,8 +20,9 @@ pub const MAX_LANES: usize = 16;
 pub enum ByteCodes {
     Unsigned,
     Signed,
-    /// It cannot multiply them without overflow, so each nibble of a code is multiplied on its own.
-    Nibbles,
+    /// Two products of an unsigned code would overflow, so the activation's sign moves to the code: see
+    /// [`Simd::dot_bytes`].
+    SignMoved,
 }
 
 /// A register tile: a block of outputs that is accumulated in registers, `vectors` wide and `rows` high.
@@ -80,6 +81,19 @@ pub trait Simd: Copy {
     /// wrap.
     fn dot(self, sums: Self::V, codes: Self::Operand, activations: Self::Operand) -> Self::V;
 
+    /// The dot product for [`ByteCodes::SignMoved`], with 32-bit sums. It multiplies the activations' magnitudes
+    /// by signed codes, whose bits are flipped where the activation is negative. Flipping gives `−code − 1`,
+    /// which even −128 survives, so the caller must add the magnitudes of the negative activations.
+    #[inline(always)]
+    fn dot_bytes(
+        self,
+        _sums: Self::V,
+        _codes: Self::Operand,
+        _magnitudes_and_signs: [Self::Operand; 2],
+    ) -> Self::V {
+        unreachable!("this instruction set multiplies 8-bit codes directly")
+    }
+
     /// Initial accumulators: a word in the form that `dot` keeps, times 2 to the `shift`.
     #[inline(always)]
     fn start_sums(self, word: u32, shift: u32) -> Self::V {
@@ -130,10 +144,28 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn prefetch(self, _at: *const u8) {}
 
+    /// Brings a cache line in, even with no prefetch instruction. A load that misses soon stalls what follows it, so
+    /// this suits only a steady walk, which the processor's own prefetcher runs ahead of.
+    ///
+    /// # Safety
+    /// `at` is readable.
+    #[inline(always)]
+    unsafe fn touch(self, at: *const u8) {
+        // SAFETY: the caller's promise.
+        unsafe { at.read_volatile() };
+    }
+
     /// A `splat` of one of the few constants that inner loops need, which wasm keeps in registers.
     #[inline(always)]
     fn constant(self, bits: u32) -> Self::V {
         self.splat(bits)
+    }
+
+    /// A word of ones. Unrolled steps that each test one of its bits stay in order, on an instruction set whose
+    /// compiler would otherwise do all their loads first, and spill.
+    #[inline(always)]
+    fn ones_to_keep_order(self) -> u32 {
+        u32::MAX
     }
 
     #[inline(always)]

@@ -5,8 +5,9 @@ use std::arch::wasm32::*;
 use super::{ByteCodes, Kernel, LoadConstants, Simd, Tile, enter_with, operations};
 
 /// What inner loops pass to [`Simd::constant`].
-const CONSTANT_BITS: [u32; 15] = [
+const CONSTANT_BITS: [u32; 16] = [
     0x0000_000f,
+    0x0001_0001,
     0x000f_000f,
     0x00f0_00f0,
     0x0303_0303,
@@ -92,6 +93,11 @@ macro_rules! instruction_set {
             #[inline(always)]
             fn constant(self, bits: u32) -> v128 {
                 self.0.get(bits)
+            }
+
+            #[inline(always)]
+            fn ones_to_keep_order(self) -> u32 {
+                std::hint::black_box(u32::MAX)
             }
 
             #[inline(always)]
@@ -232,16 +238,26 @@ relaxed! {
 
 #[cfg(feature = "relaxed")]
 relaxed! {
-    /// Exact everywhere, since no code has its top bit set. It is the fastest on x86 without VNNI.
+    /// Exact everywhere, since no unsigned operand has its top bit set. It is the fastest on x86 without VNNI.
     RelaxedNarrow if true, {
-        const BYTE_CODES: ByteCodes = ByteCodes::Nibbles;
+        const BYTE_CODES: ByteCodes = ByteCodes::SignMoved;
         const NARROW_SUMS: bool = true;
 
         operations! {
             fn dot(sums: v128, codes: v128, activations: v128) -> v128 =
                 i16x8_add(sums, i16x8_relaxed_dot_i8x16_i7x16(activations, codes));
             fn start_sums(word: u32, shift: u32) -> v128 = i16x8_shl(u32x4_splat(word), shift);
-            fn finish_sums(sums: v128) -> v128 = i32x4_extadd_pairwise_i16x8(sums);
+        }
+
+        /// Not `extadd_pairwise`, for which V8 fetches these ones every time.
+        #[inline(always)]
+        fn finish_sums(self, sums: v128) -> v128 {
+            i32x4_dot_i16x8(sums, self.constant(0x0001_0001))
+        }
+
+        #[inline(always)]
+        fn dot_bytes(self, sums: v128, codes: v128, [magnitudes, signs]: [v128; 2]) -> v128 {
+            i32x4_add(sums, self.finish_sums(self.dot(self.splat(0), magnitudes, v128_xor(codes, signs))))
         }
     }
 }

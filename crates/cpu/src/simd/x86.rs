@@ -90,7 +90,7 @@ macro_rules! vectors_256 {
 }
 
 impl Simd for Avx2 {
-    const BYTE_CODES: ByteCodes = ByteCodes::Nibbles;
+    const BYTE_CODES: ByteCodes = ByteCodes::SignMoved;
     const NARROW_SUMS: bool = true;
 
     enter_with!("avx2,fma,f16c");
@@ -102,6 +102,11 @@ impl Simd for Avx2 {
         fn start_sums(word: u32, shift: u32) -> __m256i =
             _mm256_sll_epi16(_mm256_set1_epi32(word as i32), _mm_cvtsi32_si128(shift as i32));
         fn finish_sums(sums: __m256i) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: __m256i, codes: __m256i, [magnitudes, signs]: [__m256i; 2]) -> __m256i {
+        self.add_i32(sums, self.finish_sums(self.dot(self.splat(0), magnitudes, self.xor(codes, signs))))
     }
 }
 

@@ -39,6 +39,10 @@ pub trait Constraint {
     /// A bit for each token that may come next, from the lowest bit of the first word.
     fn mask(&mut self) -> Result<Vec<u32>>;
     fn accept(&mut self, token: Token) -> Result<()>;
+    /// Text that must come next, or nearly must. It is a source of draft tokens.
+    fn forced_text(&mut self) -> String {
+        String::new()
+    }
     /// Says that the reply so far ends with `json`, the start of a value for the grammar's schema with this
     /// index. Until the next `accept`, `allows` and `mask` then also ban duplicate keys and set members.
     fn observe_json(&mut self, _schema: usize, _json: &str) {}

@@ -9,6 +9,9 @@ use crate::{
     sampling::{Adjustment, Penalties, SamplingParams},
 };
 
+/// Where there is no top-k, this many of the best tokens are sorted at first.
+const FIRST_SORTED: usize = 256;
+
 #[derive(Clone, Debug)]
 pub struct SamplerConfig {
     /// 0 is greedy.
@@ -80,11 +83,31 @@ impl Sampler {
     /// Samples from penalised logits, with the random number of the token that comes `ahead` tokens after the
     /// next.
     pub(super) fn sample_penalised(&self, logits: &[f32], ahead: usize) -> Token {
-        let candidates = top_k_logits(logits, self.candidate_count(logits.len()));
-        match candidates[..] {
-            [] => SamplingParams::NO_CANDIDATE,
-            [(only, _)] => only,
-            _ => self.draw(candidates, ahead),
+        let count = self.candidate_count(logits.len());
+        let mut sorted = if count < logits.len() { count } else { count.min(FIRST_SORTED) };
+        let mut candidates = top_k_logits(logits, sorted);
+        let (best, max_logit) = match candidates[..] {
+            [] => return SamplingParams::NO_CANDIDATE,
+            [(only, _)] => return only,
+            [first, ..] => first,
+        };
+        let weight = |logit: f32| libm::expf((logit - max_logit) / self.config.temperature);
+        // With no top-k, sorting a whole vocabulary would take as long as a small model's forward pass. The draw
+        // nearly always falls among the best few, so the rest are only summed.
+        let is_whole = |sorted, candidates: &[_]| sorted == count || candidates.len() < sorted;
+        let total = match is_whole(sorted, &candidates) {
+            true => candidates.iter().map(|&(_, logit)| f64::from(weight(logit))).sum(),
+            false => logits.iter().map(|&logit| f64::from(weight(logit))).sum(),
+        };
+        loop {
+            let is_whole = is_whole(sorted, &candidates);
+            candidates.iter_mut().for_each(|(_, score)| *score = weight(*score));
+            match self.draw(&candidates, total, is_whole, ahead) {
+                Some(token) => return token,
+                None if is_whole => return best,
+                None => sorted = if sorted < count / 64 { 16 * sorted } else { count },
+            }
+            candidates = top_k_logits(logits, sorted);
         }
     }
 
@@ -173,27 +196,26 @@ impl Sampler {
         }
     }
 
-    /// Applies temperature, top-p and min-p to candidates that are sorted best first, and draws one.
-    fn draw(&self, mut candidates: Vec<(Token, f32)>, ahead: usize) -> Token {
-        let SamplerConfig { temperature, top_p, min_p, .. } = self.config;
-        let (best, max_logit) = candidates[0];
-        let mut total = 0.0;
-        for (_, score) in &mut candidates {
-            *score = libm::expf((*score - max_logit) / temperature);
-            total += f64::from(*score);
-        }
+    /// Applies top-p and min-p to weights that are sorted best first, and draws one. `total` is the weight of all
+    /// the candidates. Unless these are all of them, `None` means that more are needed.
+    fn draw(&self, weights: &[(Token, f32)], total: f64, is_whole: bool, ahead: usize) -> Option<Token> {
+        let SamplerConfig { top_p, min_p, .. } = self.config;
         let mut kept = 1;
         let mut mass = 1.0;
-        while kept < candidates.len() && mass < f64::from(top_p) * total && candidates[kept].1 >= min_p {
-            mass += f64::from(candidates[kept].1);
+        while kept < weights.len() && mass < f64::from(top_p) * total && weights[kept].1 >= min_p {
+            mass += f64::from(weights[kept].1);
             kept += 1;
         }
+        if kept == weights.len() && !is_whole {
+            // The mass that is kept is known only if all of it is.
+            mass = (top_p >= 1.0 && min_p <= 0.0).then_some(total)?;
+        }
         let mut remaining = self.uniform_draw(ahead) * mass;
-        let chosen = candidates[..kept].iter().find(|(_, weight)| {
+        let chosen = weights[..kept].iter().find(|(_, weight)| {
             remaining -= f64::from(*weight);
             remaining < 0.0
         });
-        chosen.map_or(best, |&(token, _)| token)
+        chosen.map(|&(token, _)| token)
     }
 }
 

@@ -113,12 +113,21 @@ impl Scheduler {
             .is_some_and(|sequence| sequence.add_draft_tokens(&mut self.pools, draft_tokens))
     }
 
-    /// The running sequence and its tokens, if it is the only one that can run and it needs just one decode
-    /// row.
-    pub fn sole_decoding_sequence(&self) -> Option<(SequenceId, &[Token])> {
-        let [only] = &self.running[..] else { return None };
-        let is_alone = self.waiting.is_empty() || self.max_running == 1;
-        (is_alone && only.pending() == 1 && only.scored.is_none()).then_some((only.id, &only.tokens))
+    /// The sequences that may be given draft tokens, with their tokens: all of them, if each needs just one
+    /// decode row and no other could start.
+    pub fn sequences_to_draft_for(&self) -> Vec<(SequenceId, &[Token])> {
+        let count = self.running.len();
+        let are_decoding =
+            self.running.iter().all(|sequence| sequence.pending() == 1 && sequence.scored.is_none());
+        // One sequence's draft tokens must not take the page that another needs, or evict the snapshots of a
+        // recurrent state.
+        let has_room = count == 1 || (self.pools.pages.available() >= count && !self.pools.needs.has_state);
+        let can_draft = are_decoding && has_room && (self.waiting.is_empty() || count == self.max_running);
+        self.running
+            .iter()
+            .filter(|_| can_draft)
+            .map(|sequence| (sequence.id, &sequence.tokens[..]))
+            .collect()
     }
 
     /// How many of a running sequence's prompt tokens came from the prefix cache.

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 
 use minnow_engine::limits::{MAX_CHAINED_BATCHES, MAX_PREFILL_ROWS};
 
-/// Larger chunks would amortise the unpacking of weights further, but would no longer fit the L2 cache.
-pub const CPU_PREFILL_ROWS: usize = 128;
+/// The default chunk. An abort loses the one in progress, and a page aborts at every keystroke.
+pub const CPU_PREFILL_ROWS: usize = 32;
 const MIN_PREFILL_ROWS: usize = 8;
 
 /// While any sequence is decoding, prefill gets about this much time in each step.
@@ -18,14 +18,20 @@ const GPU_TILE_ROWS: usize = 32;
 
 pub struct BatchSizer {
     is_gpu: bool,
+    cpu_rows: usize,
     ms_per_prefill_row: f64,
     /// The times between the most recent chained decode steps, newest first.
     decode_intervals: VecDeque<f64>,
 }
 
 impl BatchSizer {
-    pub fn new(is_gpu: bool) -> Self {
-        Self { is_gpu, ms_per_prefill_row: SHARED_STEP_MS, decode_intervals: VecDeque::new() }
+    pub fn new(is_gpu: bool, cpu_rows: usize) -> Self {
+        Self { is_gpu, cpu_rows, ms_per_prefill_row: SHARED_STEP_MS, decode_intervals: VecDeque::new() }
+    }
+
+    /// Forgets the timings, for another back end.
+    pub fn reset(&mut self, is_gpu: bool) {
+        *self = Self::new(is_gpu, self.cpu_rows);
     }
 
     pub fn record(&mut self, rows: usize, is_chained: bool, ms: f64) {
@@ -42,8 +48,8 @@ impl BatchSizer {
     pub fn prefill_rows(&self, is_decoding: bool) -> usize {
         let rows_in = |ms: f64| (ms / self.ms_per_prefill_row) as usize;
         match (self.is_gpu, is_decoding) {
-            (false, false) => CPU_PREFILL_ROWS,
-            (false, true) => rows_in(SHARED_STEP_MS).clamp(MIN_PREFILL_ROWS, CPU_PREFILL_ROWS),
+            (false, false) => self.cpu_rows,
+            (false, true) => rows_in(SHARED_STEP_MS).max(MIN_PREFILL_ROWS).min(self.cpu_rows),
             (true, _) => {
                 let rows = rows_in(if is_decoding { SHARED_STEP_MS } else { GPU_STEP_MS });
                 (rows - rows % GPU_TILE_ROWS).clamp(GPU_TILE_ROWS, MAX_PREFILL_ROWS)

@@ -25,7 +25,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
 use super::{loaded_model::NullBackend, placement::Placer};
 use crate::{
-    ChatTemplate, Devices, LoadOptions, LoadedModel, MemoryPlan, Placement,
+    ChatTemplate, Devices, DraftSource, LoadOptions, LoadedModel, MemoryPlan, Placement,
     decode::sampling::SamplingOverrides,
 };
 
@@ -201,7 +201,8 @@ fn prepare(
         spec.add_lora(&header.tensors, &adapter, id, shard).map_err(|error| adapter_error(name, error))?;
     }
     ensure!(
-        spec.pooling().is_none() || (options.adapters.is_empty() && options.draft.is_none()),
+        spec.pooling().is_none()
+            || (options.adapters.is_empty() && options.draft.is_none_or(|draft| draft == DraftSource::Auto)),
         InvalidArgument,
         "an embedding model takes no adapters and no draft"
     );

@@ -132,20 +132,22 @@ fn batches(file: &[u8], prompt: &[Token], labels: Value) -> Vec<[usize; 2]> {
     let seen = Rc::new(RefCell::new(Vec::new()));
     model.loaded.backend = Box::new(Spy(spare.loaded.backend, seen.clone()));
     run(&mut model, ScoreKind::Classify, &json!({ "tokens": prompt }), labels, Value::Null).unwrap();
-    seen.take()
+    // Every case starts with the same three chunks of the prompt.
+    assert_eq!(seen.borrow()[..3], [[32, 1]; 3]);
+    seen.take().split_off(3)
 }
 
 #[test]
 fn the_prompt_is_computed_once_and_many_labels_cost_a_row_for_each_node_of_their_trie() {
     let prompt = [9; 100];
-    assert_eq!(batches(&tiny_file(), &prompt, json!(["a", "b", "c"])), [[100, 1]]);
+    assert_eq!(batches(&tiny_file(), &prompt, json!(["a", "b", "c"])), [[4, 1]]);
     // The other forks compute the four tokens of the prompt's last page again.
-    assert_eq!(batches(&tiny_file(), &prompt, json!(["ax", "bx", "cx"])), [[101, 1], [1 + 5, 2]]);
+    assert_eq!(batches(&tiny_file(), &prompt, json!(["ax", "bx", "cx"])), [[5, 1], [1 + 5, 2]]);
     let labels = Vec::from_iter((0..1000).map(|number| format!("{number:03}")));
     let rows: usize = batches(&tiny_file(), &prompt, json!(labels)).iter().map(|batch| batch[0]).sum();
-    assert!((100 + 110..100 + 160).contains(&rows), "{rows}");
+    assert!((4 + 110..4 + 160).contains(&rows), "{rows}");
     // A recurrent state goes back to its snapshot at the end of the prompt's last whole page.
-    assert_eq!(batches(file("qwen35"), &prompt, json!(["aa", "bb", "abb"])), [[96, 1], [5, 1], [10, 2]]);
+    assert_eq!(batches(file("qwen35"), &prompt, json!(["aa", "bb", "abb"])), [[5, 1], [10, 2]]);
 }
 
 #[test]

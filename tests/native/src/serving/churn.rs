@@ -14,7 +14,8 @@ use crate::architectures::{converted, file};
 pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) -> [usize; 3] {
     let lora = adapter(name);
     let files: Vec<_> = [file(name)].into_iter().chain(lora.as_deref()).collect();
-    let mut plain = json!({ "kvCache": options["kvCache"], "adapters": lora.is_some().then_some(["a"]) });
+    let mut plain =
+        json!({ "draft": false, "kvCache": options["kvCache"], "adapters": lora.is_some().then_some(["a"]) });
     let mut cold = open(None, &files, &plain, None).unwrap();
     plain.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
     // As a draft model, a Q4_0 copy is accepted often, but not always.
@@ -106,5 +107,18 @@ fn a_long_prompt_does_not_stall_a_running_stream() {
     model.start(1, request(&tokens(1500, &mut random), &json!({ "maxTokens": 1 }))).unwrap();
     let events = std::iter::repeat_with(|| model.step()).flatten();
     let meanwhile = events.take_while(|event| matches!(event, Event::Token(0, _))).count();
-    assert!(meanwhile >= 1500 / 128, "{meanwhile}");
+    assert!(meanwhile >= 1500 / 32, "{meanwhile}");
+}
+
+#[test]
+fn an_abort_loses_at_most_32_tokens_of_prefill() {
+    let mut model = open(None, &[file("llama-3.2")], &Value::Null, None).unwrap();
+    let prompt = tokens(420, &mut Random::new(1));
+    // A step of this small model is one whole chunk.
+    for _ in 0..5 {
+        model.start(0, request(&prompt, &json!({}))).unwrap();
+        assert!(model.step().is_empty());
+        model.cancel(0);
+    }
+    assert_eq!(ask(&mut model, &prompt, &json!({ "maxTokens": 1 })).cached_tokens, 5 * 32);
 }

@@ -3,16 +3,18 @@
 
 use std::{
     cell::Cell,
+    collections::BTreeMap,
     task::{Poll, Waker},
 };
 
 use minnow_engine::{
     ErrorCode::InvalidArgument, Result, backend::Backend, batch::Batch, format::TensorType, random::Random,
 };
-use minnow_runtime::{Devices, LoadOptions, LoadedModel, Loader, Model};
+use minnow_native::grammars::LocalCompiler;
+use minnow_runtime::{Devices, Event, LoadOptions, LoadedModel, Loader, Model, Reply};
 use serde_json::{Value, json};
 
-use super::{ask, open, tokens};
+use super::{ask, assert_same, open, request, tokens};
 use crate::{
     architectures::{converted, file},
     support::{assert_refused, cpu, tiny_file},
@@ -137,6 +139,68 @@ fn speculation_drafts_more_where_it_is_faster_and_stops_where_it_is_not() {
         speed_up(None, 0.2, json!({ "temperature": 50, "topK": 0 })),
     ];
     assert!(useless.iter().all(|&ratio| ratio > 0.95), "{useless:?}");
+}
+
+/// The time that some requests take together, and their replies.
+fn run_together(options: Value, row_cost: f64, requests: &[Value]) -> (f64, Vec<Reply>) {
+    let options = LoadOptions::from_json(&options).unwrap();
+    let loaded = timed(&tiny_file(), options.clone(), 10.0, 10.0 * row_cost);
+    let mut model = Model::new(loaded, &options, || NOW.get());
+    model.compiler = Some(Box::<LocalCompiler>::default());
+    let began = NOW.get();
+    (0..).zip(requests).for_each(|(id, settings)| model.start(id, request(&[5, 6], settings)).unwrap());
+    let mut replies = BTreeMap::new();
+    while !model.is_idle() {
+        for event in model.step() {
+            let Event::Done(id, reply) = event else { continue };
+            replies.insert(id, reply.unwrap());
+        }
+    }
+    (NOW.get() - began, replies.into_values().collect())
+}
+
+/// The speed-up that the default gives over `draft: false`, whose replies it must equal.
+fn speed_up_by_default(row_cost: f64, requests: &[Value]) -> f64 {
+    let (plain_ms, expected) = run_together(json!({ "draft": false }), row_cost, requests);
+    let (ms, found) = run_together(json!({}), row_cost, requests);
+    for (found, expected) in found.iter().zip(&expected) {
+        assert_same(found, expected, None, "speculation");
+        assert!(found.speculation.is_some() && expected.speculation.is_none());
+    }
+    plain_ms / ms
+}
+
+#[test]
+fn several_streams_draft_where_spare_rows_are_cheap() {
+    let repeats = |token: u32| json!({ "maxTokens": 300, "seed": 1, "logitBias": { token.to_string(): 99 } });
+    let requests = [9, 10, 11].map(repeats);
+    let ratios = [0.05, 1.0].map(|row_cost| speed_up_by_default(row_cost, &requests));
+    assert!(ratios[0] > 2.0 && ratios[1] > 0.97, "{ratios:?}");
+    let noise =
+        |seed| json!({ "maxTokens": 300, "seed": seed, "temperature": 50, "topK": 0, "ignoreEos": true });
+    let ratio = speed_up_by_default(0.4, &[1, 2, 3].map(noise));
+    assert!(ratio > 0.98, "{ratio}");
+}
+
+#[test]
+fn text_that_a_grammar_forces_is_computed_in_one_batch() {
+    let keys = ["given_name", "family_name", "place_of_birth", "occupation"];
+    let properties: serde_json::Map<_, _> =
+        keys.map(|key| (key.into(), json!({ "enum": [1, 2] }))).into_iter().collect();
+    let schema = json!({ "type": "object", "properties": properties, "required": keys });
+    // The bias chooses between the two styles of white space.
+    for space_bias in [-50, 50] {
+        let settings =
+            json!({ "schema": schema, "seed": 1, "logprobs": 0, "logitBias": { "35": space_bias } });
+        let ratio = speed_up_by_default(0.2, &[settings]);
+        assert!(ratio > 2.0, "{space_bias}: {ratio}");
+    }
+    assert!(
+        speed_up_by_default(
+            0.2,
+            &[json!({ "regex": "[ab]:one-two-three,four-five,and-six-seven", "seed": 1 })]
+        ) > 2.0
+    );
 }
 
 #[test]

@@ -9,7 +9,13 @@ use minnow_engine::{
 };
 
 use super::{Event, Model, RequestId};
-use crate::{LoadedModel, decode::embedding::pool};
+use crate::{
+    LoadedModel,
+    decode::{
+        embedding::pool,
+        speculative::{DecodingSequence, Drafts},
+    },
+};
 
 /// A batch that the back end is working on.
 pub struct InFlightBatch {
@@ -19,8 +25,7 @@ pub struct InFlightBatch {
     /// Whether the back end samples the tokens itself, so that no logits are read back.
     samples_on_device: bool,
     is_chained: bool,
-    /// The draft tokens that the batch verifies. A batch with any has only one sequence.
-    draft_tokens: Vec<Token>,
+    drafts: Drafts,
 }
 
 impl Model {
@@ -35,11 +40,7 @@ impl Model {
 
     /// The parameters for sampling each output of a batch on the back end. If any output needs its logits, there
     /// are none, and the logits of all are read back.
-    fn sampling_params(
-        &mut self,
-        chunks: &[ScheduledChunk],
-        draft_tokens: &[Token],
-    ) -> Option<Vec<SamplingParams>> {
+    fn sampling_params(&mut self, chunks: &[ScheduledChunk], drafts: &Drafts) -> Option<Vec<SamplingParams>> {
         let outputs = || chunks.iter().flat_map(|chunk| (0..chunk.outputs).map(|later| (chunk.id, later)));
         if !outputs().all(|(id, later)| self.can_sample_on_device(id, later)) {
             return None;
@@ -49,48 +50,46 @@ impl Model {
             request.generation.sampling_params(
                 &self.loaded.tokenizer,
                 self.in_flight.len(),
-                draft_tokens.get(..later)?,
+                drafts.of(id).get(..later)?,
             )
         };
         outputs().map(params).collect()
     }
 
-    /// Proposes draft tokens and adds them to the scheduler, but only when a single sequence is decoding.
-    /// Several sequences already share each pass over the weights.
-    fn propose_draft(&mut self) -> Poll<Vec<Token>> {
-        let sequence = self.scheduler.sole_decoding_sequence();
-        let request = self
-            .requests
-            .iter()
-            .find(|request| sequence.is_some_and(|(id, _)| id == request.id) && request.sampled_tokens > 0);
-        let (Some(speculator), Some(sequence @ (id, _)), Some(request)) =
-            (&mut self.speculator, sequence, request)
-        else {
-            return Poll::Ready(Vec::new());
-        };
-        let draft_tokens = ready!(speculator.poll(sequence, &request.generation, self.clock, &self.waker))
-            .unwrap_or_else(|_| {
-                // The draft model has run out of memory or lost its device, and the reply can do without it.
-                speculator.draft_model = None;
-                Vec::new()
+    /// Proposes draft tokens and adds them to the scheduler.
+    fn propose_drafts(&mut self) -> Poll<Drafts> {
+        let Some(speculator) = &mut self.speculator else { return Poll::Ready(Drafts::default()) };
+        let decoding = self.scheduler.sequences_to_draft_for();
+        let sequences =
+            self.requests.iter_mut().filter(|request| request.sampled_tokens > 0).filter_map(|request| {
+                let &(id, tokens) = decoding.iter().find(|(id, _)| *id == request.id)?;
+                Some(DecodingSequence { id, tokens, generation: &mut request.generation })
             });
-        Poll::Ready(if !draft_tokens.is_empty() && self.scheduler.add_draft_tokens(id, &draft_tokens) {
-            draft_tokens
-        } else {
-            Vec::new()
-        })
+        let sequences: Vec<_> = sequences.collect();
+        if sequences.len() < decoding.len().max(1) {
+            return Poll::Ready(Drafts::default());
+        }
+        let outcome = ready!(speculator.poll(sequences, &self.loaded.tokenizer, self.clock, &self.waker));
+        let mut drafts = outcome.unwrap_or_else(|_| {
+            // The draft model has run out of memory or lost its device, and the reply can do without it.
+            speculator.draft_model = None;
+            Drafts::default()
+        });
+        drafts.0.retain(|(id, tokens)| !tokens.is_empty() && self.scheduler.add_draft_tokens(*id, tokens));
+        Poll::Ready(drafts)
     }
 
     fn wants_to_draft(&mut self) -> bool {
-        let both = self.speculator.as_mut().zip(self.scheduler.sole_decoding_sequence());
-        both.is_some_and(|(speculator, (id, tokens))| speculator.wants_to_draft(id, tokens))
+        let speculator = self.speculator.as_mut();
+        speculator
+            .is_some_and(|speculator| speculator.wants_to_draft(&self.scheduler.sequences_to_draft_for()))
     }
 
     /// Submits a batch if none is in flight, and then chains more decode steps to it while the back end can
     /// sample them.
     pub(super) fn launch(&mut self) -> Poll<Result<()>> {
         if self.in_flight.is_empty() {
-            let draft_tokens = ready!(self.propose_draft());
+            let drafts = ready!(self.propose_drafts());
             let (batch, chunks) =
                 self.scheduler.schedule(self.batch_sizer.prefill_rows(self.scheduler.is_decoding()));
             self.started_at = (self.clock)();
@@ -99,31 +98,26 @@ impl Model {
                     request.scheduled_at.get_or_insert(self.started_at);
                 }
             }
-            self.submit(batch, chunks, draft_tokens)?;
+            self.submit(batch, chunks, drafts)?;
         }
         while self.loaded.backend.sampling_support() == SamplingSupport::Chained
             && self.in_flight.len() < self.batch_sizer.chain_length()
             && self.kv_transfers.is_empty()
-            && self.in_flight[0].draft_tokens.is_empty()
+            && self.in_flight[0].drafts.tokens() == 0
             && !self.wants_to_draft()
             && let Some(last) = self.in_flight.back().filter(|last| last.samples_on_device)
             && last.chunks.iter().all(|(chunk, _)| self.can_sample_on_device(chunk.id, 0))
             && let Some((batch, chunks)) =
                 self.scheduler.schedule_chained(|id| last.chunks.iter().find(|(chunk, _)| chunk.id == id)?.1)
         {
-            self.submit(batch, chunks, Vec::new())?;
+            self.submit(batch, chunks, Drafts::default())?;
         }
         Poll::Ready(Ok(()))
     }
 
-    fn submit(
-        &mut self,
-        mut batch: Batch,
-        chunks: Vec<ScheduledChunk>,
-        draft_tokens: Vec<Token>,
-    ) -> Result<()> {
+    fn submit(&mut self, mut batch: Batch, chunks: Vec<ScheduledChunk>, drafts: Drafts) -> Result<()> {
         if self.loaded.backend.sampling_support() >= SamplingSupport::Tokens {
-            batch.sampling_params = self.sampling_params(&chunks, &draft_tokens).unwrap_or_default();
+            batch.sampling_params = self.sampling_params(&chunks, &drafts).unwrap_or_default();
         }
         let mut outputs = 0;
         let numbered = |chunk: ScheduledChunk| {
@@ -135,7 +129,7 @@ impl Model {
             rows: batch.rows.len(),
             samples_on_device: !batch.sampling_params.is_empty(),
             is_chained: batch.is_chained,
-            draft_tokens,
+            drafts,
         });
         self.loaded.backend.submit(batch)
     }
@@ -163,8 +157,13 @@ impl Model {
     pub(super) fn complete(&mut self, finished: &InFlightBatch) -> Vec<Event> {
         let now = (self.clock)();
         let ms = now - std::mem::replace(&mut self.started_at, now);
-        if finished.draft_tokens.is_empty() {
+        let verified = finished.drafts.tokens();
+        if verified == 0 {
             self.batch_sizer.record(finished.rows, finished.is_chained, ms);
+        }
+        let only_decodes = finished.rows == finished.chunks.len() + verified;
+        if let Some(speculator) = self.speculator.as_mut().filter(|_| only_decodes) {
+            speculator.record_step(finished.chunks.len(), verified, ms);
         }
         let mut events = Vec::new();
         for &(chunk, output) in &finished.chunks {
@@ -180,9 +179,8 @@ impl Model {
                 events.extend(self.record_scores(index, chunk, first));
             } else if let Some(tokens) = self.sample(finished, chunk.id, first, &mut events) {
                 self.scheduler.append(chunk.id, &tokens);
-                if let Some(speculator) = self.speculator.as_mut().filter(|_| finished.rows == chunk.outputs)
-                {
-                    speculator.record_step(chunk.id, &tokens, finished.draft_tokens.len(), ms);
+                if let Some(speculator) = self.speculator.as_mut().filter(|_| only_decodes) {
+                    speculator.record_tokens(chunk.id, &tokens, finished.drafts.of(chunk.id).len());
                 }
             }
         }
@@ -202,7 +200,8 @@ impl Model {
         let request = &mut self.requests[index];
         let LoadedModel { backend, tokenizer, .. } = &mut self.loaded;
         let before = request.generation.tokens.len();
-        request.speculation.iter_mut().for_each(|stats| stats.drafted += finished.draft_tokens.len());
+        let draft_tokens = finished.drafts.of(id);
+        request.speculation.iter_mut().for_each(|stats| stats.drafted += draft_tokens.len());
         let mut accepted = 0;
         let finish = loop {
             let finish = match finished.samples_on_device {
@@ -216,9 +215,7 @@ impl Model {
             }
             match finish.transpose() {
                 Some(finish) => break finish,
-                None if finished.draft_tokens.get(accepted) == request.generation.tokens.last() => {
-                    accepted += 1
-                }
+                None if draft_tokens.get(accepted) == request.generation.tokens.last() => accepted += 1,
                 None => return Some(request.generation.tokens[before..].to_vec()),
             }
             request.speculation.iter_mut().for_each(|stats| stats.accepted += 1);

@@ -23,13 +23,13 @@ pub use self::admission::Admitted;
 use self::{batches::InFlightBatch, scoring::ActiveScoring};
 use super::{
     active_request::ActiveRequest,
-    batch_sizer::BatchSizer,
+    batch_sizer::{BatchSizer, CPU_PREFILL_ROWS},
     latency::Latencies,
     speculative::{DraftModel, Speculator},
 };
 use crate::{
-    GrammarCompiler, LoadOptions, LoadedModel, Reply, Request, TokenizeOptions, kv_store::KvTransfer,
-    load::loaded_model::NullBackend,
+    DraftSource, GrammarCompiler, LoadOptions, LoadedModel, Reply, Request, TokenizeOptions,
+    kv_store::KvTransfer, load::loaded_model::NullBackend,
 };
 
 pub type RequestId = SequenceId;
@@ -109,6 +109,7 @@ impl Model {
         let mut scheduler =
             Scheduler::new(loaded.cache_needs, loaded.placement.context_length, options.concurrency());
         scheduler.max_outputs = options.outputs();
+        let is_exact_and_cheap = loaded.placement.gpu_layers == 0 && !loaded.cache_needs.has_state;
         Self {
             waker: Waker::noop().clone(),
             clock,
@@ -118,9 +119,15 @@ impl Model {
             scorings: Vec::new(),
             in_flight: VecDeque::new(),
             started_at: 0.0,
-            batch_sizer: BatchSizer::new(loaded.placement.gpu_layers > 0),
+            batch_sizer: BatchSizer::new(
+                loaded.placement.gpu_layers > 0,
+                options.cpu_prefill_rows.unwrap_or(CPU_PREFILL_ROWS),
+            ),
             compiler: None,
-            speculator: options.draft.map(|_| Speculator::default()),
+            speculator: options
+                .draft
+                .filter(|&draft| draft != DraftSource::Auto || is_exact_and_cheap)
+                .map(|_| Speculator::default()),
             kv_transfers: VecDeque::new(),
             latencies: Default::default(),
             is_device_lost: false,
@@ -243,7 +250,7 @@ impl Model {
     pub fn resume(&mut self, loaded: LoadedModel) -> Result<()> {
         let identity = |loaded: &LoadedModel| (loaded.fingerprints.clone(), loaded.placement.context_length);
         ensure!(identity(&loaded) == identity(&self.loaded), DeviceLost, "the model's file has changed");
-        self.batch_sizer = BatchSizer::new(loaded.placement.gpu_layers > 0);
+        self.batch_sizer.reset(loaded.placement.gpu_layers > 0);
         self.loaded = loaded;
         self.is_device_lost = false;
         Ok(())

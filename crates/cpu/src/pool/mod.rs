@@ -3,10 +3,13 @@
 //!
 //! Each thread starts with its own range of a loop's items, and steals from the others' when that is empty. A
 //! loop ends when its items are done, not when every thread has reached a barrier. So a helper thread that is
-//! asleep, slow or not yet started delays nothing.
+//! asleep, slow or not yet started delays nothing. One that is descheduled while it holds items does, so a pool
+//! that has a clock uses only as many threads as pay: see [`ThreadCount`].
+
+mod thread_count;
 
 use std::{
-    cell::UnsafeCell,
+    cell::{RefCell, UnsafeCell},
     hint,
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -18,10 +21,13 @@ use std::{
     thread,
 };
 
+pub use self::thread_count::{ThreadCount, Timing};
+
 pub const MAX_THREADS: usize = 256;
 
-/// About a millisecond: longer than the gap between two tokens. Wasm has no pause instruction.
-const SPINS: u32 = if cfg!(target_arch = "wasm32") { 2_000_000 } else { 50_000 };
+/// About 0.2 ms. That outlasts the serial work between two loops, and is a small part of a time slice, which a
+/// thread should not spend waiting for one that is descheduled. Wasm has no pause instruction.
+const SPINS: u32 = if cfg!(target_arch = "wasm32") { 400_000 } else { 10_000 };
 
 type Body<'a> = dyn Fn(Range<usize>, usize) + Sync + 'a;
 
@@ -34,6 +40,8 @@ struct CachePadded<T>(T);
 #[derive(Default)]
 struct Signal {
     sleepers: AtomicUsize,
+    /// Counts the waits that ended in sleep.
+    stalls: AtomicUsize,
     lock: Mutex<()>,
     wake: Condvar,
 }
@@ -47,6 +55,11 @@ impl Signal {
             }
             hint::spin_loop();
         }
+        self.stalls.fetch_add(1, Relaxed);
+        self.sleep(ready);
+    }
+
+    fn sleep(&self, ready: impl Fn() -> bool) {
         let lock = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
         self.sleepers.fetch_add(1, SeqCst);
         drop(self.wake.wait_while(lock, |()| !ready()));
@@ -104,6 +117,8 @@ struct Job {
     /// Counts the loops.
     generation: AtomicUsize,
     grain: AtomicUsize,
+    /// The threads from this one on take no part.
+    active_threads: AtomicUsize,
     body: UnsafeCell<Option<*const Body<'static>>>,
     closed: AtomicBool,
 }
@@ -116,6 +131,8 @@ struct Shared {
     unfinished: CachePadded<AtomicUsize>,
     work: CachePadded<Signal>,
     done: CachePadded<Signal>,
+    /// Inactive helpers sleep on this, where no loop wakes them.
+    activated: Signal,
     panicked: AtomicBool,
 }
 
@@ -129,7 +146,7 @@ impl Shared {
     /// Runs a thread's own range, and then steals what is left of the others'.
     fn work_and_steal(&self, thread: usize, before_items: impl Fn()) {
         let job = &self.job.0;
-        for owner in (thread..self.ranges.len()).chain(0..thread) {
+        for owner in (thread..job.active_threads.load(Relaxed)).chain(0..thread) {
             let mut finished = 0;
             while let Some(items) =
                 self.ranges[owner].0.claim(owner == thread, job.grain.load(Relaxed).max(1))
@@ -153,9 +170,15 @@ impl Shared {
 
 /// A handle to the thread pool. Clones share the threads. It is not `Send`, so only one loop runs at a time.
 #[derive(Clone)]
-pub struct Pool(Rc<CloseOnDrop>);
+pub struct Pool(Rc<Owner>);
 
-struct CloseOnDrop(Arc<Shared>);
+/// Closes the pool when it is dropped.
+struct Owner {
+    shared: Arc<Shared>,
+    /// Gives milliseconds. Without it, every thread is always used.
+    clock: Option<fn() -> f64>,
+    thread_count: RefCell<ThreadCount>,
+}
 
 /// One of a pool's worker threads. The host provides the thread that runs it: in a browser, a Web Worker.
 pub struct Helper {
@@ -168,7 +191,11 @@ impl Helper {
     pub fn run(self, before_items: impl Fn()) {
         let job = &self.shared.job.0;
         let mut seen = 0;
+        let is_needed = || self.thread < job.active_threads.load(SeqCst) || job.closed.load(SeqCst);
         while !job.closed.load(SeqCst) {
+            if !is_needed() {
+                self.shared.activated.sleep(is_needed);
+            }
             self.shared.work.0.wait(|| job.generation.load(SeqCst) != seen || job.closed.load(SeqCst));
             seen = job.generation.load(SeqCst);
             self.shared.work_and_steal(self.thread, &before_items);
@@ -177,33 +204,62 @@ impl Helper {
 }
 
 impl Pool {
-    /// `threads` includes the one that calls the pool.
-    pub fn new(threads: usize) -> (Self, Vec<Helper>) {
+    /// `threads` includes the one that calls the pool. With a `clock`, it is only the most that are used.
+    pub fn new(threads: usize, clock: Option<fn() -> f64>) -> (Self, Vec<Helper>) {
         let threads = threads.clamp(1, MAX_THREADS);
         let ranges = (0..threads).map(|_| CachePadded::default()).collect();
         let shared = Arc::new(Shared { ranges, ..Shared::default() });
+        shared.job.0.active_threads.store(threads, SeqCst);
         let helpers = (1..threads).map(|thread| Helper { shared: Arc::clone(&shared), thread }).collect();
-        (Self(Rc::new(CloseOnDrop(shared))), helpers)
+        (Self(Rc::new(Owner { shared, clock, thread_count: ThreadCount::new(threads).into() })), helpers)
     }
 
-    /// A pool on operating system threads. If one cannot be spawned, the others steal its work.
+    /// A pool on operating system threads, which always uses them all.
     pub fn spawn(threads: usize) -> Self {
-        let (pool, helpers) = Self::new(threads);
+        Self::spawn_with(threads, None)
+    }
+
+    /// [`new`](Self::new), on operating system threads. If one cannot be spawned, the others steal its work.
+    pub fn spawn_with(threads: usize, clock: Option<fn() -> f64>) -> Self {
+        let (pool, helpers) = Self::new(threads, clock);
         for helper in helpers {
             drop(thread::Builder::new().name("minnow".into()).spawn(|| helper.run(|| ())));
         }
         pool
     }
 
+    /// The bound on a thread's number.
     pub fn threads(&self) -> usize {
-        self.0.0.ranges.len()
+        self.0.shared.ranges.len()
+    }
+
+    /// How many threads the next loop is shared among.
+    pub fn active_threads(&self) -> usize {
+        self.0.shared.job.0.active_threads.load(Relaxed)
+    }
+
+    /// Runs some of a forward pass on a batch of `rows`, and learns from its time how many threads to use. `work`
+    /// returns how many multiplications it did.
+    pub fn timed<E>(&self, rows: usize, work: impl FnOnce() -> Result<u64, E>) -> Result<(), E> {
+        let Owner { shared, clock, thread_count } = &*self.0;
+        let Some(clock) = clock.filter(|_| self.threads() > 1) else { return work().map(drop) };
+        let take_stalls = || shared.work.0.stalls.swap(0, Relaxed) + shared.done.0.stalls.swap(0, Relaxed);
+        take_stalls();
+        let began = clock();
+        let multiplies = work()?;
+        let mut thread_count = thread_count.borrow_mut();
+        thread_count.record(Timing { rows, multiplies, ms: clock() - began, stalls: take_stalls() });
+        if shared.job.0.active_threads.swap(thread_count.get(), SeqCst) < thread_count.get() {
+            shared.activated.notify();
+        }
+        Ok(())
     }
 
     /// Calls `body(items, thread)` on ranges that cover `0..count` once, of `grain` items or more
     /// where there are that many. No two calls at once have the same `thread`.
     pub fn for_each(&mut self, count: usize, grain: usize, body: &Body) {
-        let shared = &*self.0.0;
-        let threads = self.threads();
+        let shared = &*self.0.shared;
+        let threads = self.active_threads();
         if count <= grain.max(1) || threads == 1 {
             return body(0..count, 0);
         }
@@ -217,7 +273,7 @@ impl Pool {
         shared.job.0.grain.store(grain, Relaxed);
         shared.unfinished.0.store(count, Relaxed);
         let size = count.div_ceil(threads).max(grain);
-        for (thread, range) in shared.ranges.iter().enumerate() {
+        for (thread, range) in shared.ranges[..threads].iter().enumerate() {
             range.0.set((thread * size).min(count)..((thread + 1) * size).min(count));
         }
         shared.job.0.generation.fetch_add(1, SeqCst);
@@ -228,9 +284,10 @@ impl Pool {
     }
 }
 
-impl Drop for CloseOnDrop {
+impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.job.0.closed.store(true, SeqCst);
-        self.0.work.0.notify();
+        self.shared.job.0.closed.store(true, SeqCst);
+        self.shared.work.0.notify();
+        self.shared.activated.notify();
     }
 }
