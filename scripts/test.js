@@ -12,7 +12,7 @@ import { useSoftwareGpu } from "./lib/software-gpu.js";
 
 /** These mostly take one core, or wait for time limits, so they run beside the rest, and for about as long. */
 const LIGHT =
-  /(gpu|neon|frozen|resuming|downloads|files|stored|metadata|schemas|consistency|tiny|tuning|accuracy|structured-output|prompts)\.test\.js$/;
+  /(gpu|arm|frozen|resuming|downloads|files|stored|metadata|schemas|consistency|tiny|tuning|accuracy|structured-output|prompts)\.test\.js$/;
 
 const setup = new URL("lib/test-setup.js", import.meta.url);
 const jsTests = new URL("lib/js-tests.js", import.meta.url);

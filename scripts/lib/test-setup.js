@@ -7,13 +7,13 @@ import { crateDigest } from "./digest.js";
 import { convertSmolLM2, quantiseWithLlamaCpp, runLlamaTool } from "./models.js";
 import { buildNative, probeGpu, testAll, testSome } from "./rust-tests.js";
 import { attempt, run, targetFolder } from "./shell.js";
-import { BUN_PACKAGE, bunFolder, testFiles } from "./test-files.js";
+import { ARM_DENO_PACKAGE, armDenoFolder, BUN_PACKAGE, bunFolder, testFiles } from "./test-files.js";
 import { addTarget } from "./toolchain.js";
 import { compileWasm } from "./wasm.js";
 
 const ARM = "aarch64-unknown-linux-gnu";
 
-/** Builds the kernels' checks for ARM, where that can be done. `tests/command/neon.test.js` runs them. */
+/** Builds the kernels' checks for ARM, where that can be done. `tests/command/arm.test.js` runs them. */
 function buildForArm() {
   rmSync(testFiles.armKernels, { force: true });
   const linker = "aarch64-linux-gnu-gcc";
@@ -25,18 +25,24 @@ function buildForArm() {
   copyFileSync(join(targetFolder, ARM, "debug", "conformance"), testFiles.armKernels);
 }
 
-/** Installs a build of JavaScriptCore that has Safari 26.2's fault in shared memory. Without it, its test is skipped. */
-function installBun() {
-  if (existsSync(testFiles.bun)) return;
-  mkdirSync(bunFolder, { recursive: true });
+/**
+ * Installs a package that has a program, even one for another processor. Without it, its test is skipped.
+ * @param {string} name
+ * @param {string} folder
+ * @param {string} program
+ */
+function install(name, folder, program) {
+  if (existsSync(program)) return;
+  mkdirSync(folder, { recursive: true });
   attempt("npm", [
     "install",
     "--prefix",
-    bunFolder,
+    folder,
+    "--force",
     "--no-audit",
     "--no-fund",
     "--ignore-scripts",
-    BUN_PACKAGE,
+    name,
   ]);
 }
 
@@ -81,10 +87,13 @@ export async function preparePackage(files) {
   const runs = (/** @type {string} */ name) => files.some((file) => file.endsWith(`${name}.test.js`));
   await buildPackage();
   mkdirSync(testFiles.kernels, { recursive: true });
-  for (const relaxed of runs("kernels") ? [false, true] : []) {
+  for (const relaxed of runs("kernels") || runs("arm") ? [false, true] : []) {
     const module = compileWasm({ crate: "minnow-conformance", relaxed });
     copyFileSync(module, join(testFiles.kernels, relaxed ? "relaxed.wasm" : "simd128.wasm"));
   }
-  if (runs("neon")) buildForArm();
-  if (runs("memory")) installBun();
+  if (runs("arm")) buildForArm();
+  if (runs("arm") && existsSync(testFiles.armKernels))
+    install(ARM_DENO_PACKAGE, armDenoFolder, testFiles.armDeno);
+  // This build of JavaScriptCore has Safari 26.2's fault in shared memory.
+  if (runs("memory")) install(BUN_PACKAGE, bunFolder, testFiles.bun);
 }

@@ -44,9 +44,12 @@ checks!(
 
 /// Runs every check, and returns a line that starts with "ok" or "failed".
 pub fn report() -> String {
-    let backends = cpu_backends();
+    report_on(CHECKS, &cpu_backends())
+}
+
+fn report_on(checks: &[fn(&[TestBackend]) -> CheckResult], backends: &[TestBackend]) -> String {
     let names = backends.iter().map(|tested| &tested.name[..]).collect::<Vec<_>>().join(" ");
-    match CHECKS.iter().map(|check| check(&backends)).sum::<CheckResult>() {
+    match checks.iter().map(|check| check(backends)).sum::<CheckResult>() {
         Ok(outputs) => format!("ok: {outputs} outputs on {names}"),
         Err(failure) => format!("failed: {failure}"),
     }
@@ -58,4 +61,13 @@ pub fn report() -> String {
 #[unsafe(no_mangle)]
 pub extern "C" fn run_checks() -> *const u8 {
     (report() + "\0").leak().as_ptr()
+}
+
+/// A short form, for an emulator: the matmuls, on the instruction set that a model would use.
+#[cfg(target_arch = "wasm32")]
+#[expect(unsafe_code, reason = "an export needs a fixed name")]
+#[unsafe(no_mangle)]
+pub extern "C" fn run_matmul_checks() -> *const u8 {
+    let checks = [matmul::exact_activations, matmul::extreme_codes];
+    (report_on(&checks, &cpu_backends()[..1]) + "\0").leak().as_ptr()
 }
