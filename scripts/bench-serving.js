@@ -1,9 +1,10 @@
-// `npm run bench:serving -- [DRAFT.gguf MEDIUM.gguf LARGE.gguf] [--only NAME,…] [--rounds N]`
+// `npm run bench:serving -- [DRAFT.gguf MEDIUM.gguf LARGE.gguf] [--only NAME,…] [--against COMMIT_OR_TARBALL] [--rounds N]`
 //
 // Each figure compares two ways of doing one thing, which take turns in one Chromium.
 
 import { resolve } from "node:path";
 import { parseArgs } from "node:util";
+import { packageOf } from "./bench/against.js";
 import { waitUntilQuiet } from "./bench/chromium.js";
 import { median } from "./bench/compare.js";
 import { measure, TRIALS } from "./bench/serving.js";
@@ -14,7 +15,11 @@ import { fail } from "./lib/shell.js";
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
-  options: { only: { type: "string", default: TRIALS.join() }, rounds: { type: "string", default: "3" } },
+  options: {
+    only: { type: "string", default: TRIALS.join() },
+    against: { type: "string" },
+    rounds: { type: "string", default: "3" },
+  },
 });
 const names = values.only.split(",");
 const rounds = Number(values.rounds);
@@ -35,14 +40,25 @@ const files =
     ? positionals.map((file) => resolve(process.env.INIT_CWD ?? ".", file))
     : usualFiles(buildCommand());
 
-await withBlankPage(files, async (page, urls) => {
+const earlier = values.against ? { "/earlier/": packageOf(values.against) } : undefined;
+
+/**
+ * @param {import("playwright-core").Page} page
+ * @param {string[]} urls
+ */
+async function report(page, urls) {
   console.log(
     `Medians of ${rounds} round(s).\n\n| Trial | Without | With | Ratio | Note |\n| --- | --- | --- | --- | --- |`,
   );
   for (const name of names) {
     await page.reload();
     await waitUntilQuiet(page);
-    for (const { label, pairs, note } of await page.evaluate(measure, { name, urls, rounds })) {
+    for (const { label, pairs, note } of await page.evaluate(measure, {
+      name,
+      urls,
+      rounds,
+      hasEarlier: !!earlier,
+    })) {
       const figures = [
         pairs.map(([before]) => before),
         pairs.map(([, after]) => after),
@@ -53,4 +69,6 @@ await withBlankPage(files, async (page, urls) => {
       );
     }
   }
-});
+}
+
+await withBlankPage(files, report, earlier);

@@ -1,10 +1,11 @@
-// `npm run bench -- [FILE.gguf …] [--only NAME,…] [--rounds N] [--threads N] [--prompt N] [--tokens N]`
+// `npm run bench -- [FILE.gguf …] [--only NAME,…] [--against COMMIT_OR_TARBALL] [--rounds N] [--threads N] [--prompt N] [--tokens N]`
 
 import { cpus } from "node:os";
 import { resolve } from "node:path";
 import { parseArgs } from "node:util";
+import { packageOf } from "./bench/against.js";
 import { browserRuntimes } from "./bench/browsers.js";
-import { BASELINE, compare } from "./bench/compare.js";
+import { BASELINE, compare, EARLIER } from "./bench/compare.js";
 import { llamaCpp, minnowNative } from "./bench/native.js";
 import { buildCommand, buildPackage, prepare } from "./lib/build.js";
 import { convertSmolLM2, quantisedSmolLM2 } from "./lib/models.js";
@@ -17,6 +18,7 @@ const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
     only: { type: "string", default: USUAL.join() },
+    against: { type: "string" },
     rounds: { type: "string", default: "3" },
     threads: { type: "string", default: "2" },
     prompt: { type: "string", default: "512" },
@@ -38,28 +40,38 @@ if (!names.every((name) => NAMES.includes(name))) fail(`--only takes some of ${N
 
 prepare();
 await buildPackage();
-const command = buildCommand();
+const earlierPackage = values.against && packageOf(values.against);
+/** @type {string | undefined} */
+let built;
+function command() {
+  built ??= buildCommand();
+  return built;
+}
 const files =
   positionals.length > 0
     ? positionals.map((file) => resolve(process.env.INIT_CWD ?? ".", file))
     : [
-        convertSmolLM2(command, "360M", "Q4_0"),
-        quantisedSmolLM2(command, "360M"),
-        quantisedSmolLM2(command, "1.7B"),
+        convertSmolLM2(command(), "360M", "Q4_0"),
+        quantisedSmolLM2(command(), "360M"),
+        quantisedSmolLM2(command(), "1.7B"),
       ];
 
 const inBrowsers = await browserRuntimes(files);
+const earlier = earlierPackage ? await browserRuntimes(files, earlierPackage) : undefined;
 try {
-  const runtimes = new Map(
-    names.map((name) => [
+  const runtimes = new Map();
+  for (const name of names) {
+    runtimes.set(
       name,
-      inBrowsers.runtimes[name] ?? (name === BASELINE ? llamaCpp() : minnowNative(command)),
-    ]),
-  );
+      inBrowsers.runtimes[name] ?? (name === BASELINE ? llamaCpp() : minnowNative(command())),
+    );
+    if (earlier?.runtimes[name] && name !== "wllama") runtimes.set(name + EARLIER, earlier.runtimes[name]);
+  }
   console.log(
     `${cpus()[0]?.model}, ${cpus().length} cores. Tokens a second: medians of ${rounds} round(s), with ratios to ${BASELINE}.\n`,
   );
   for (const file of files) console.log(await compare({ file, ...sizes }, runtimes, rounds));
 } finally {
   inBrowsers.close();
+  earlier?.close();
 }

@@ -26,14 +26,21 @@ const WLLAMA = "3.13.0";
 const wllamaFolder = join(cacheFolder, `wllama-${WLLAMA}`);
 const PAGE = '<!doctype html><script type="importmap">{"imports":{"minnow-llm":"/dist/index.js"}}</script>';
 
-/** @param {string[]} files */
-async function openSite(files) {
+/**
+ * @param {string[]} files
+ * @param {string | undefined} dist
+ */
+async function openSite(files, dist) {
   let script = "";
   /** @type {(outcome: any) => void} */
   let settle = () => {};
   const folders = Object.fromEntries(files.map((file, index) => [`/models/${index}/`, dirname(file)]));
   const server = await serve({
-    folders: { ...folders, "/wllama/": join(wllamaFolder, "node_modules", "@wllama", "wllama", "esm") },
+    folders: {
+      ...folders,
+      ...(dist && { "/dist/": dist }),
+      "/wllama/": join(wllamaFolder, "node_modules", "@wllama", "wllama", "esm"),
+    },
     intercept(request, response) {
       if (request.url === "/outcome")
         void json(request)
@@ -58,9 +65,12 @@ async function openSite(files) {
   return { ...server, runScript, profile: mkdtempSync(join(tmpdir(), "minnow-bench-")) };
 }
 
-/** @param {string[]} files */
-export async function browserRuntimes(files) {
-  const site = await openSite(files);
+/**
+ * @param {string[]} files
+ * @param {string} [dist] Another version of the package.
+ */
+export async function browserRuntimes(files, dist) {
+  const site = await openSite(files, dist);
   const stored = new Set();
 
   /**

@@ -10,6 +10,8 @@ import { say } from "../lib/shell.js";
 /** @typedef {(trial: Trial) => Promise<Figures>} Runtime */
 
 export const BASELINE = "llama.cpp";
+/** It ends the name of a runtime that has the package of `--against`. */
+export const EARLIER = ", earlier";
 
 /**
  * @param {(number | undefined)[]} samples
@@ -45,6 +47,14 @@ export async function compare(trial, runtimes, rounds) {
   const bytes = statSync(trial.file).size;
   const bandwidth = of("native", "bandwidth");
 
+  /** @type {(name: string, measure: Measure) => string} */
+  const gain = (name, measure) => {
+    const ratio = (/** @type {Figures} */ before, /** @type {number} */ round) =>
+      (runs[name]?.[round]?.[measure] ?? Number.NaN) / (before[measure] ?? Number.NaN);
+    return show(median(runs[name + EARLIER]?.map(ratio) ?? []), 2, "x");
+  };
+  const hasEarlier = [...runtimes.keys()].some((name) => name.endsWith(EARLIER));
+
   /** @type {Record<string, (name: string) => string>} */
   const columns = {
     "": (name) => name,
@@ -52,6 +62,10 @@ export async function compare(trial, runtimes, rounds) {
     "Prefill ratio": (name) => show(of(name, "prefill") / of(BASELINE, "prefill"), 2, "x"),
     Decode: (name) => show(of(name, "decode"), 1),
     "Decode ratio": (name) => show(of(name, "decode") / of(BASELINE, "decode"), 2, "x"),
+    ...(hasEarlier && {
+      "Prefill gain": (name) => gain(name, "prefill"),
+      "Decode gain": (name) => gain(name, "decode"),
+    }),
     Bandwidth: (name) => show((100 * of(name, "decode") * bytes) / bandwidth, 0, "%"),
     "p95 / p50": (name) => show(of(name, "jitter"), 2),
     "Warm start": (name) => show(of(name, "startMs"), 0, " ms"),

@@ -14,11 +14,12 @@ export async function minnow({ url, threads, prompt, tokens, fillOnly }) {
   /** @type {typeof import("../../www/build/benchmark.js")} */
   const { timePrompt, timeStart } = await import(`${location.origin}/build/benchmark.js`);
   const needed = prompt + tokens + 1;
-  const [model, startMs] = await timeStart(url, {
-    backend: "cpu",
-    threads,
-    ...(needed > 4096 && { contextLength: needed }),
-  });
+  /** @type {import("../../dist/index.js").LoadOptions} */
+  const options = { backend: "cpu", threads, ...(needed > 4096 && { contextLength: needed }) };
+  // A version that refuses `draft: false` does not speculate by default.
+  const [model, startMs] = await timeStart(url, { ...options, draft: false }).catch(() =>
+    timeStart(url, options),
+  );
   if (fillOnly) return { longestTaskMs };
   const result = await timePrompt(model, prompt, {
     tokens,

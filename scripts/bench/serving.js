@@ -3,17 +3,29 @@
 /** @import { GenerateOptions, LoadOptions, Model } from "../../dist/index.js" */
 /** @typedef {{ label: string, pairs: [number, number][], note: string }} Row */
 
-export const TRIALS = ["streams", "session", "schema", "cache", "lookup", "draft", "abort"];
+export const TRIALS = [
+  "streams",
+  "session",
+  "schema",
+  "record",
+  "cache",
+  "lookup",
+  "draft",
+  "abort",
+  "typing",
+  "busy",
+  "crowded",
+];
 
 /**
- * @param {{ name: string, urls: string[], rounds: number }} trial
+ * @param {{ name: string, urls: string[], rounds: number, hasEarlier: boolean }} trial
  * @returns {Promise<Row[]>}
  */
-export async function measure({ name, urls: [small = "", medium = "", large = ""], rounds }) {
+export async function measure({ name, urls: [small = "", medium = "", large = ""], rounds, hasEarlier }) {
   /** @type {typeof import("../../dist/index.js")} */
   const minnow = await import(`${location.origin}/dist/index.js`);
   /** @type {(url: string, options?: LoadOptions) => Promise<Model>} */
-  const load = (url, options) => minnow.load(url, { backend: "cpu", threads: 2, ...options });
+  const load = (url, options) => minnow.load(url, { backend: "cpu", threads: 2, draft: false, ...options });
   const greedy = { temperature: 0, cachePrompt: false };
   const code = `function totalPrice(items, taxRate) {
   let total = 0;
@@ -76,6 +88,23 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
     const began = performance.now();
     await work();
     return performance.now() - began;
+  }
+
+  /** @type {(label: string, threads: [number, number]) => Promise<Row>} */
+  async function compareThreads(label, [fewer, more]) {
+    const [without, withMore] = [
+      await load(medium, { threads: fewer }),
+      await load(medium, { threads: more }),
+    ];
+    /** @param {Model} model */
+    const speed = async (model) =>
+      (await model.generate({ prompt: "Once" }, { maxTokens: 128, ignoreEos: true })).timings
+        .decodeTokensPerSecond;
+    return compare(
+      label,
+      () => speed(without),
+      () => speed(withMore),
+    );
   }
 
   /** @type {Record<string, () => Promise<Row[]>>} */
@@ -171,6 +200,74 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
       ];
     },
 
+    async record() {
+      const text = { type: "string" };
+      const properties = {
+        first_name: text,
+        last_name: text,
+        age: { type: "integer" },
+        city: text,
+        occupation: text,
+        is_married: { type: "boolean" },
+      };
+      const schema = {
+        type: "object",
+        properties,
+        required: Object.keys(properties),
+        additionalProperties: false,
+      };
+      const question = "As JSON: Mara Lind, 41, is a married baker in Oslo.";
+      /** @type {(model: Model, options?: GenerateOptions) => () => Promise<number>} */
+      const time = (model, options) => () =>
+        milliseconds(() => model.generate(question, { ...greedy, schema, ...options }));
+      const model = await load(medium, { draft: "lookup" });
+      /** @type {typeof minnow | false} */
+      const earlier = hasEarlier && (await import(`${location.origin}/earlier/index.js`));
+      const hidden = { showSchema: false };
+      const without = earlier
+        ? time(await earlier.load(medium, { backend: "cpu", threads: 2, cache: false }))
+        : time(await load(medium), hidden);
+      // The first use starts the grammar compiler.
+      for (const run of [without, time(model, hidden)]) await run();
+      return [
+        await compare("six fields: ms", without, time(model, hidden)),
+        await compare("six fields, with the schema shown: ms", without, time(model)),
+      ];
+    },
+
+    async typing() {
+      const model = await load(medium);
+      let seed = 0;
+      /** The tokens that would be computed in the time that the aborted tries had, and those that were kept. */
+      const retry = async () => {
+        const tokens = (/** @type {number} */ first) =>
+          Array.from({ length: 420 }, (_, index) => 100 + first + ((index * 7919) % 40_000));
+        const { timings } = await model.generate({ tokens: tokens(++seed) }, { maxTokens: 1 });
+        const prompt = { tokens: tokens(++seed) };
+        const [tries, tokensEach] = [6, 60];
+        const ms = Math.round((1000 * tokensEach) / timings.prefillTokensPerSecond);
+        for (let turn = 0; turn < tries; turn++)
+          await model
+            .generate(prompt, { maxTokens: 1, signal: AbortSignal.timeout(ms) })
+            .catch(() => undefined);
+        const { usage } = await model.generate(prompt, { maxTokens: 1 });
+        return usage.cachedTokens / tries;
+      };
+      return [
+        await compare("typing: tokens of work in an aborted try, and tokens kept", async () => 60, retry),
+      ];
+    },
+
+    async busy() {
+      const spin = URL.createObjectURL(new Blob(["for (;;);"], { type: "text/javascript" }));
+      const others = [new Worker(spin), new Worker(spin)];
+      const row = await compareThreads("beside two busy threads, 1 thread and 2: tokens a second", [1, 2]);
+      for (const worker of others) worker.terminate();
+      return [row];
+    },
+
+    crowded: async () => [await compareThreads("2 threads and 8: tokens a second", [2, 8])],
+
     async cache() {
       const [plain, rows] = [await load(medium), /** @type {Row[]} */ ([])];
       const tokens = Array.from({ length: 2048 }, (_, index) => 100 + ((index * 7919) % 40_000));
@@ -191,7 +288,7 @@ export async function measure({ name, urls: [small = "", medium = "", large = ""
       return rows;
     },
 
-    lookup: () => speculating(medium, "lookup", ["editing", "no use"]),
+    lookup: () => speculating(medium, "lookup", ["editing", "chat", "no use"]),
     draft: () => speculating(large, small, ["chat", "code", "no use"]),
 
     async abort() {

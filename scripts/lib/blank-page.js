@@ -10,10 +10,14 @@ import { serve } from "./server.js";
  * @template T
  * @param {string[]} files
  * @param {(page: import("playwright-core").Page, urls: string[]) => Promise<T>} work Gets a URL for each file.
+ * @param {Record<string, string>} [more] More folders, by the path that they are served at.
  */
-export async function withBlankPage(files, work) {
+export async function withBlankPage(files, work, more = {}) {
   const server = await serve({
-    folders: Object.fromEntries(files.map((file, index) => [`/models/${index}/`, dirname(file)])),
+    folders: {
+      ...more,
+      ...Object.fromEntries(files.map((file, index) => [`/models/${index}/`, dirname(file)])),
+    },
     intercept: (request, response) =>
       request.url === "/" && !!response.setHeader("Content-Type", "text/html").end(""),
   });

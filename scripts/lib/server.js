@@ -45,7 +45,7 @@ function findFile(folders, url) {
  * @returns {Promise<{ origin: string, close(): void }>}
  */
 export function serve({ folders = {}, port = 0, isolated = true, intercept }) {
-  const served = { ...folders, "/dist/": join(root, "dist"), "/": join(root, "www") };
+  const served = { "/dist/": join(root, "dist"), ...folders, "/": join(root, "www") };
   const server = createServer((request, response) => {
     if (isolated) response.setHeaders(new Headers(ISOLATION));
     if (intercept?.(request, response)) return;
