@@ -18,7 +18,7 @@ pub const fn tiled_rows(rows: usize) -> usize {
     if rows < 4 { 0 } else { rows - rows % TILE_ROWS }
 }
 
-/// One sub-block of quantised activations. For [`Simd::dot_bytes`] the quads have only magnitudes, eight quads of
+/// One sub-block of quantised activations. For [`ByteCodes::SignMoved`] the quads have only magnitudes, eight quads of
 /// signs follow the struct, and the sums are of the negative codes alone, in 32 bits.
 #[repr(C)]
 pub struct Int8Activations<Quad> {
@@ -47,7 +47,7 @@ pub struct Quantize<'a> {
     pub values: &'a [f32],
     pub row: usize,
     pub rows: usize,
-    /// Whether the activations are for [`Simd::dot_bytes`].
+    /// Whether the activations are for [`ByteCodes::SignMoved`].
     pub moves_signs: bool,
     pub out: *mut u8,
 }

@@ -20,10 +20,10 @@ impl<S: Simd, Q: Quant> Terms<S, Q> {
     /// Five-bit values with a minimum are given a zero point, so that they fit, and the minimum compensates
     /// for it.
     pub const ADDS_ZERO_POINT: bool = S::NARROW_SUMS && Self::SHAPE.has_min && Self::SHAPE.value_bits == 5;
-    /// Seven-bit values fill the 16-bit accumulators in one dot product, so each is widened to 32 bits at
+    /// Values of seven or eight bits fill the 16-bit accumulators in one dot product, so each is widened to 32 bits at
     /// once.
-    const WIDENS_EACH_DOT: bool = S::NARROW_SUMS && Self::SHAPE.value_bits == 7;
-    /// Eight-bit values are multiplied by [`Simd::dot_bytes`].
+    const WIDENS_EACH_DOT: bool = S::NARROW_SUMS && Self::SHAPE.value_bits >= 7;
+    /// Eight-bit values are multiplied as [`ByteCodes::SignMoved`] describes.
     pub const MOVES_SIGNS: bool =
         Self::SHAPE.value_bits == 8 && matches!(S::BYTE_CODES, ByteCodes::SignMoved);
     /// Eight-bit values are converted to signed bytes, which need no zero point.
@@ -101,19 +101,19 @@ impl<S: Simd, Q: Quant> Terms<S, Q> {
     }
 
     #[inline(always)]
-    pub fn dot(simd: S, sums: S::V, codes: S::Operand, activations: [S::Operand; 2]) -> S::V {
-        if Self::MOVES_SIGNS {
-            simd.dot_bytes(sums, codes, activations)
-        } else if Self::WIDENS_EACH_DOT {
-            simd.add_i32(sums, simd.finish_sums(simd.dot(simd.splat(0), codes, activations[0])))
+    pub fn dot(simd: S, sums: S::V, codes: S::Operand, [values, signs]: [S::Operand; 2]) -> S::V {
+        let [unsigned, signed] =
+            if Self::MOVES_SIGNS { [values, simd.xor_operands(codes, signs)] } else { [codes, values] };
+        if Self::WIDENS_EACH_DOT {
+            simd.add_i32(sums, simd.finish_sums(simd.dot(simd.splat(0), unsigned, signed)))
         } else {
-            simd.dot(sums, codes, activations[0])
+            simd.dot(sums, unsigned, signed)
         }
     }
 
     /// The sums as floats.
     #[inline(always)]
     pub fn finish(simd: S, sums: S::V) -> S::V {
-        simd.to_f32(if Self::WIDENS_EACH_DOT || Self::MOVES_SIGNS { sums } else { simd.finish_sums(sums) })
+        simd.to_f32(if Self::WIDENS_EACH_DOT { sums } else { simd.finish_sums(sums) })
     }
 }

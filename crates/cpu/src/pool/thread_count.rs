@@ -20,6 +20,10 @@ const MS_PER_STALL: f64 = 8.0;
 const TRIAL_SHARE: f64 = 0.015;
 const MAX_WAIT_MS: f64 = 4000.0;
 
+/// The directions of a trial, as indexes.
+const FEWER: usize = 0;
+const MORE: usize = 1;
+
 /// Some of a forward pass, as it was timed.
 #[derive(Clone, Copy)]
 pub struct Timing {
@@ -106,7 +110,7 @@ impl ThreadCount {
             let is_faster_by_now =
                 |fewer: &mut History| fewer.predict(timing).is_some_and(|ms| now > Some(1.2 * ms));
             if self.of_fewer.take_if(is_faster_by_now).is_some() {
-                self.waits[0] = 0.0;
+                self.waits[FEWER] = 0.0;
             }
             self.trial = self.next_to_try().map(|threads| Trial {
                 threads,
@@ -133,16 +137,16 @@ impl ThreadCount {
 
     fn next_to_try(&self) -> Option<usize> {
         let stalls_often = self.history.stalls * MS_PER_STALL > self.history.ms;
-        if self.chosen > 1 && stalls_often && self.waits[0] <= 0.0 {
+        if self.chosen > 1 && stalls_often && self.waits[FEWER] <= 0.0 {
             Some(self.chosen.div_ceil(2))
         } else {
-            (self.chosen < self.most && self.waits[1] <= 0.0)
+            (self.chosen < self.most && self.waits[MORE] <= 0.0)
                 .then(|| (self.chosen + self.chosen.div_ceil(2)).min(self.most))
         }
     }
 
     fn judge(&mut self, trial: Trial) {
-        let direction = usize::from(trial.threads > self.chosen);
+        let direction = if trial.threads > self.chosen { MORE } else { FEWER };
         let loss_ms = trial.actual_ms - trial.predicted_ms;
         let wait_after = |loss_ms: f64| (loss_ms / TRIAL_SHARE).clamp(4.0 * TRIAL_MS, MAX_WAIT_MS);
         if trial.predicted_ms == 0.0 {
@@ -157,7 +161,7 @@ impl ThreadCount {
             self.of_fewer = None;
         } else {
             self.waits[direction] = wait_after(loss_ms);
-            if trial.threads < self.chosen {
+            if direction == FEWER {
                 self.of_fewer = Some(trial.history);
             }
         }

@@ -20,8 +20,9 @@ pub const MAX_LANES: usize = 16;
 pub enum ByteCodes {
     Unsigned,
     Signed,
-    /// Two products of an unsigned code would overflow, so the activation's sign moves to the code: see
-    /// [`Simd::dot_bytes`].
+    /// Two products of an unsigned code would overflow. So the activation's magnitude multiplies a signed code,
+    /// whose bits are flipped if the activation is negative. Flipping gives `−code − 1`, which even −128 survives,
+    /// and the sums start from the magnitudes of the negative activations to make up for it.
     SignMoved,
 }
 
@@ -81,16 +82,9 @@ pub trait Simd: Copy {
     /// wrap.
     fn dot(self, sums: Self::V, codes: Self::Operand, activations: Self::Operand) -> Self::V;
 
-    /// The dot product for [`ByteCodes::SignMoved`], with 32-bit sums. It multiplies the activations' magnitudes
-    /// by signed codes, whose bits are flipped where the activation is negative. Flipping gives `−code − 1`,
-    /// which even −128 survives, so the caller must add the magnitudes of the negative activations.
+    /// `xor`, for operands. Only [`ByteCodes::SignMoved`] needs it.
     #[inline(always)]
-    fn dot_bytes(
-        self,
-        _sums: Self::V,
-        _codes: Self::Operand,
-        _magnitudes_and_signs: [Self::Operand; 2],
-    ) -> Self::V {
+    fn xor_operands(self, _a: Self::Operand, _b: Self::Operand) -> Self::Operand {
         unreachable!("this instruction set multiplies 8-bit codes directly")
     }
 

@@ -247,17 +247,13 @@ relaxed! {
             fn dot(sums: v128, codes: v128, activations: v128) -> v128 =
                 i16x8_add(sums, i16x8_relaxed_dot_i8x16_i7x16(activations, codes));
             fn start_sums(word: u32, shift: u32) -> v128 = i16x8_shl(u32x4_splat(word), shift);
+            fn xor_operands(a: v128, b: v128) -> v128 = v128_xor(a, b);
         }
 
         /// Not `extadd_pairwise`, for which V8 fetches these ones every time.
         #[inline(always)]
         fn finish_sums(self, sums: v128) -> v128 {
             i32x4_dot_i16x8(sums, self.constant(0x0001_0001))
-        }
-
-        #[inline(always)]
-        fn dot_bytes(self, sums: v128, codes: v128, [magnitudes, signs]: [v128; 2]) -> v128 {
-            i32x4_add(sums, self.finish_sums(self.dot(self.splat(0), magnitudes, v128_xor(codes, signs))))
         }
     }
 }

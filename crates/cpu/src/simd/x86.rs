@@ -102,11 +102,7 @@ impl Simd for Avx2 {
         fn start_sums(word: u32, shift: u32) -> __m256i =
             _mm256_sll_epi16(_mm256_set1_epi32(word as i32), _mm_cvtsi32_si128(shift as i32));
         fn finish_sums(sums: __m256i) -> __m256i = _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
-    }
-
-    #[inline(always)]
-    fn dot_bytes(self, sums: __m256i, codes: __m256i, [magnitudes, signs]: [__m256i; 2]) -> __m256i {
-        self.add_i32(sums, self.finish_sums(self.dot(self.splat(0), magnitudes, self.xor(codes, signs))))
+        fn xor_operands(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
     }
 }
 
