@@ -5,7 +5,7 @@ import type { ModelInfo } from "../client/types.js";
 import { type Listeners, RpcClient } from "../rpc/client.js";
 import type { Connection } from "../rpc/connection.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
-import type { LoadRequest, RpcCancel, RpcRequest, SourceConfig } from "../rpc/protocol.js";
+import type { LoadRequest, RpcCancel, RpcRequest } from "../rpc/protocol.js";
 import { Candidate } from "./candidate.js";
 import { groupName } from "./group-name.js";
 import { heldLocks } from "./locks.js";
@@ -21,13 +21,9 @@ type Start = (request: LoadRequest, listeners: Listeners) => Promise<[Connection
 
 /** Running replies and open sessions need the same weights and the same context length as before. */
 function forTakeover(request: LoadRequest, { contextLength }: ModelInfo): LoadRequest {
-  const asStored = (source: SourceConfig) => ({ ...source, refresh: false });
   return {
     ...request,
     isTakeover: true,
-    model: asStored(request.model),
-    draft: request.draft && asStored(request.draft),
-    adapters: request.adapters.map(asStored),
     options: JSON.stringify({ ...JSON.parse(request.options), contextLength }),
   };
 }

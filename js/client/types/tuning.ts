@@ -4,7 +4,7 @@ export interface TuningCandidate {
   name: string;
   /** For a matvec, the threads that share a row. */
   lanes?: number;
-  /** `"skipped"` if the budget did not reach it. One that was wrong or lost the device is never tried again. */
+  /** `"skipped"` if the budget did not reach it. One that was wrong or lost the device is not timed again. */
   check: "ok" | "skipped" | "wrong" | "refused" | "lost-device";
   ms?: number;
 }
