@@ -44,7 +44,9 @@ const SHARED_MEMORY = [
 const WASM_OPT = [
   "-O1",
   // Most of what `-Oz` saves, in far less time. It would also merge kernels that differ in a constant.
-  ...["--code-folding", "--dae-optimizing", "--duplicate-function-elimination", "--reorder-functions"],
+  ...["--code-folding", "--dae-optimizing", "--duplicate-function-elimination"],
+  // Instances of one generic function then lie within gzip's window of each other.
+  "--reorder-functions-by-name",
   "--strip-debug",
   "--strip-producers",
 ];

@@ -3,6 +3,7 @@
 use crate::{
     Budget, Collection, Result, Value,
     arguments::Arguments,
+    float::parse_float,
     methods,
     operators::{binary_op, checked_int},
     print, sequence_filters,
@@ -93,7 +94,7 @@ fn number(value: &Value, is_integer: bool, budget: &Budget) -> Result<Option<Val
     let (int, float) = match value {
         Value::Undefined => return Err(value.type_error("a number")),
         Value::Text(text) => {
-            budget.scan(text).map(|()| (text.trim().parse().ok(), text.trim().parse().ok()))?
+            budget.scan(text).map(|()| (text.trim().parse().ok(), parse_float(text.trim())))?
         }
         _ => (value.as_int(), value.as_float()),
     };
@@ -116,7 +117,7 @@ fn round(value: &Value, arguments: &Arguments) -> Result<Value> {
         Some("floor") => (number * scale).floor() / scale,
         _ if digits >= 0 && value.as_int().is_some() => return value.int().map(Value::Int),
         // Printing rounds the exact value, as Python does, where scaling would round twice.
-        _ if digits >= 0 => format!("{number:.0$}", digits as usize).parse().unwrap_or(number),
+        _ if digits >= 0 => parse_float(&format!("{number:.0$}", digits as usize)).unwrap_or(number),
         _ => (number * scale).round_ties_even() / scale,
     }))
 }

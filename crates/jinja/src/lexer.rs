@@ -1,6 +1,6 @@
 //! The lexer, with Jinja's whitespace control and with `trim_blocks` and `lstrip_blocks` on.
 
-use crate::{Result, Value, fail, failure, text::is_space};
+use crate::{Result, Value, fail, failure, float::parse_float, text::is_space};
 
 /// Bounds the cost of comparing names.
 const MAX_NAME_BYTES: usize = 128;
@@ -166,7 +166,7 @@ fn number(text: &str, is_index: bool) -> Result<(Token<'static>, usize)> {
     let value = if end == integer_end {
         digits.parse().ok().map(Value::Int)
     } else {
-        digits.parse().ok().map(Value::Float)
+        parse_float(&digits).map(Value::Float)
     };
     Ok((Token::Constant(value.ok_or_else(|| failure(&["a whole number does not fit in 64 bits"]))?), end))
 }

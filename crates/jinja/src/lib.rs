@@ -16,6 +16,7 @@ mod date;
 mod error;
 mod expressions;
 mod filters;
+mod float;
 mod formatting;
 mod lexer;
 mod methods;
