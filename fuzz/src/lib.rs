@@ -61,10 +61,13 @@ pub fn tokenizer(bytes: &[u8]) -> bool {
     let tokens_with_flag =
         |bit: u8| Array::of_i32((0..).zip(&flags).filter(|(_, flags)| *flags & bit != 0).map(|(id, _)| id));
     let mut metadata = Metadata::default();
-    metadata.set("tokenizer.ggml.model", ["gpt2", "llama", "gemma4", "bert"][usize::from(choice % 4)]);
+    metadata.set(
+        "tokenizer.ggml.model",
+        ["gpt2", "llama", "gemma4", "bert", "t5", "rwkv"][usize::from(choice % 6)],
+    );
     metadata.set(
         "tokenizer.ggml.pre",
-        PreTokenizer::ALL[usize::from(choice / 4) % PreTokenizer::ALL.len()].names[0],
+        PreTokenizer::ALL[usize::from(choice / 6) % PreTokenizer::ALL.len()].names[0],
     );
     metadata.set("tokenizer.ggml.tokens", Array::of_strings(&tokens));
     metadata.set("tokenizer.ggml.merges", Array::of_strings(merges));

@@ -106,7 +106,7 @@ fn mutated_vocabularies_and_texts() {
         .chain(&ordinary)
         .flat_map(|(flags, token)| [&[0xff, *flags], token.as_bytes()].concat());
     let rest: Vec<u8> = text.bytes().chain(tokens).collect();
-    let seeds: Vec<_> = (0..40).map(|choice| [&[choice], &rest[..]].concat()).collect();
+    let seeds: Vec<_> = (0..72).map(|choice| [&[choice], &rest[..]].concat()).collect();
     fuzz("tokenizer", minnow_fuzz::tokenizer, &seeds, 10_000);
 }
 

@@ -23,4 +23,5 @@ mod serving;
 mod support;
 mod tokenizers;
 mod tuning;
+mod unigram;
 mod vocabularies;

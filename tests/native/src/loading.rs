@@ -57,7 +57,7 @@ fn models_that_cannot_run_are_refused_at_load() {
         assert_refused(load(&[&with_edited_header(change)], Value::Null), code, cause)
     };
     check(|header| header.metadata.set("general.architecture", "mamba"), UnsupportedModel, "\"mamba\"");
-    check(|header| header.metadata.set("tokenizer.ggml.model", "t5"), UnsupportedModel, "\"t5\"");
+    check(|header| header.metadata.set("tokenizer.ggml.model", "plamo2"), UnsupportedModel, "\"plamo2\"");
     check(|header| header.metadata.set("llama.rope.scaling.type", "dynamic"), UnsupportedModel, "dynamic");
     check(|header| header.metadata.set("llama.expert_count", 8), UnsupportedModel, "experts");
     check(|header| header.metadata.set("llama.attention.head_count", 0), CorruptModel, "head_count");

@@ -13,7 +13,10 @@ use minnow_engine::{
     tokenizer::{PreTokenizer, TRIM_KEYS, Tokenizer},
 };
 
-use crate::support::{assert_refused, data, tiny_header};
+use crate::{
+    support::{assert_refused, data, recorded, tiny_header},
+    vocabularies::digests,
+};
 
 const NAMES: [&str; 12] = [
     "bert-bge",
@@ -30,15 +33,46 @@ const NAMES: [&str; 12] = [
     "tekken",
 ];
 
+fn metadata(name: &str) -> Metadata {
+    let packed = fs::File::open(data(&format!("tokenizers/{name}.gguf.gz"))).unwrap();
+    let mut file = Vec::new();
+    flate2::read::GzDecoder::new(packed).read_to_end(&mut file).unwrap();
+    read_header(&file).unwrap().metadata
+}
+
 /// A published vocabulary, loaded once for all the tests.
 pub fn tokenizer(name: &str) -> &'static Tokenizer {
     static LOADED: LazyLock<[OnceLock<Tokenizer>; NAMES.len()]> = LazyLock::new(Default::default);
-    let path = data(&format!("tokenizers/{name}.gguf.gz"));
-    LOADED[NAMES.iter().position(|&known| known == name).unwrap()].get_or_init(|| {
-        let mut file = Vec::new();
-        flate2::read::GzDecoder::new(fs::File::open(path).unwrap()).read_to_end(&mut file).unwrap();
-        Tokenizer::new(&read_header(&file).unwrap().metadata).unwrap()
-    })
+    LOADED[NAMES.iter().position(|&known| known == name).unwrap()]
+        .get_or_init(|| Tokenizer::new(&metadata(name)).unwrap())
+}
+
+#[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
+fn other_pre_tokenizers_give_the_recorded_tokens_with_gpt_2s_vocabulary() {
+    let mut metadata = metadata("gpt-2");
+    for (name, expected) in recorded("vocabularies.json")["preTokenizers"].as_object().unwrap() {
+        metadata.set("tokenizer.ggml.pre", &name[..]);
+        let tokenizer = Tokenizer::new(&metadata).unwrap();
+        assert_eq!(digests(|text| tokenizer.encode(text, false)), *expected, "{name}");
+    }
+}
+
+#[test]
+#[cfg_attr(lacks_data, ignore = "it needs the public test data")]
+fn rwkvs_tokenizer_gives_llama_cpps_tokens_and_decodes_back() {
+    let gpt2 = tokenizer("gpt-2");
+    let escaped = (0..gpt2.len() as u32).map(|token| gpt2.piece(token).escape_ascii().to_string());
+    let mut metadata = Metadata::default();
+    metadata.set("tokenizer.ggml.model", "rwkv");
+    metadata.set("tokenizer.ggml.tokens", Array::of_strings(escaped));
+    let tokenizer = Tokenizer::new(&metadata).unwrap();
+    let encode = |text: &str| {
+        let tokens = tokenizer.encode_document(text);
+        assert_eq!(tokenizer.decode(&tokens).unwrap(), text);
+        tokens
+    };
+    assert_eq!(digests(encode), recorded("vocabularies.json")["rwkv"]);
 }
 
 #[test]
@@ -112,8 +146,8 @@ fn vocabularies_that_would_be_misread_are_refused() {
         metadata.set("tokenizer.ggml.tokens", Array::of_strings(vec!["a".repeat(bytes); count]));
         metadata.set("tokenizer.ggml.token_type", Array::of_i32(vec![3; count]));
     }
-    check(|it| it.set("tokenizer.ggml.model", "t5"), UnsupportedModel, "\"t5\" tokenizer");
-    check(|it| byte_level(it, Some("default")), UnsupportedModel, "\"default\" pre-tokenizer");
+    check(|it| it.set("tokenizer.ggml.model", "plamo2"), UnsupportedModel, "\"plamo2\" tokenizer");
+    check(|it| byte_level(it, Some("jais")), UnsupportedModel, "\"jais\" pre-tokenizer");
     check(|it| byte_level(it, None), UnsupportedModel, "does not name its pre-tokenizer");
     check(|it| it.set("tokenizer.ggml.model", "gemma4"), CorruptModel, "merges is missing");
     check(|it| it.set("tokenizer.ggml.eos_token_id", 300), CorruptModel, "outside the vocabulary");
@@ -125,7 +159,7 @@ fn vocabularies_that_would_be_misread_are_refused() {
 #[test]
 fn pre_tokenizers_split_as_their_regular_expressions_do() {
     let letters: Vec<char> =
-        "  \n\r\t\u{a0}\u{85}\u{3000}''sStTrevmlLdſ012٣½Ⅷéʰ漢가ǅЖ×\u{301}\u{93e}.!-_/$。’🙂\u{200d}\0"
+        "  \n\r\t\u{a0}\u{85}\u{3000}''sStTrevmlLdſ012٣½Ⅷéʰ漢가ǅЖ×\u{301}\u{93e}.!-_/$`。’🙂\u{200d}\0"
             .chars()
             .collect();
     let mut random = Random::new(1);

@@ -20,8 +20,17 @@ use crate::{
 
 const VOCAB_SIZE: usize = 640;
 
-fn digest(tokens: &[Token]) -> String {
+pub fn digest(tokens: &[Token]) -> String {
     sha256(format!("{tokens:?}"))[..8].into()
+}
+
+pub fn recorded_texts() -> Vec<String> {
+    serde_json::from_value(recorded("vocabularies.json")["texts"].take()).unwrap()
+}
+
+/// The digests of the tokens of those texts, as they are recorded.
+pub fn digests(encode: impl Fn(&str) -> Vec<Token>) -> String {
+    Vec::from_iter(recorded_texts().iter().map(|text| digest(&encode(text)))).join(" ")
 }
 
 /// The `tokenizer.json` of a recorded family.
@@ -41,7 +50,7 @@ fn tokenizer_json(family: &str) -> Value {
 }
 
 /// Converts the tokenizer as part of a minimal model.
-fn converted(tokenizer: &Value) -> Result<Metadata> {
+pub fn converted(tokenizer: &Value) -> Result<Metadata> {
     let folder = tempfile::tempdir().unwrap();
     let config = json!({
         "model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
@@ -137,7 +146,7 @@ fn tokenizers_that_gguf_cannot_express_are_refused() {
         ("mistral", "/pre_tokenizer/split", json!(true), "step"),
         ("llama2", "/normalizer/normalizers/0", json!({ "type": "NFKC" }), "NFKC"),
         ("llama2", "/model/merges/0", json!(["T", "T"]), "not made by SentencePiece"),
-        ("llama2", "/model/vocab", json!([["a", -1.0]]), "no BPE or WordPiece"),
+        ("llama2", "/model/vocab", json!(7), "no vocabulary"),
         ("gemma4", "/model/merges/0", json!(["T", "\n"]), "newlines"),
         ("bert-cased", "/normalizer/handle_chinese_chars", json!(false), "as BERT's does"),
     ];

@@ -121,6 +121,10 @@ impl Array {
         Self { kind: ValueType::I32, bytes, ends: Vec::new() }
     }
 
+    pub fn of_bytes(bytes: Vec<u8>) -> Self {
+        Self { kind: ValueType::U8, bytes, ends: Vec::new() }
+    }
+
     pub fn of_bools(values: impl IntoIterator<Item = bool>) -> Self {
         Self { kind: ValueType::Bool, bytes: values.into_iter().map(u8::from).collect(), ends: Vec::new() }
     }
@@ -148,6 +152,11 @@ impl Array {
 
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// All the items' bytes, end to end.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     /// One item's bytes. Strings in a vocabulary need not be UTF-8.

@@ -14,12 +14,14 @@ const END_TEXTS: &[&str] = &[
     "<|eom_id|>",
     "<|end|>",
     "<end_of_turn>",
+    "<end_of_utterance>",
     "<EOT>",
     "▁<EOT>",
     "<eos>",
     "<turn|>",
-    // Gemma 4 stops here to wait for a tool's result.
+    // Gemma 4 and FunctionGemma stop here to wait for a tool's result.
     "<|tool_response>",
+    "<start_function_response>",
     "<｜end▁of▁sentence｜>",
     // Code models end a file with these, and would go on to invent the next.
     "<|fim_pad|>",

@@ -1,24 +1,29 @@
-//! Tokenizers: byte-level BPE, SentencePiece and WordPiece, built from the vocabulary in a GGUF file.
+//! Tokenizers: byte-level BPE, SentencePiece's BPE and Unigram, WordPiece and RWKV's, built from the vocabulary
+//! in a GGUF file.
 //!
 //! Encoding first splits the text at special tokens, and then runs the model's algorithm on what lies between
 //! them.
 
 mod bpe;
+mod charsmap;
 mod continuation;
 mod end_tokens;
 mod fim;
 mod guard;
 mod merge;
 mod pretokenize;
+mod rwkv;
 mod scanners;
 mod sentencepiece;
 mod specials;
 mod unicode;
+mod unigram;
 mod vocabulary;
 mod wordpiece;
 
 use alloc::{string::String, vec::Vec};
 
+pub use charsmap::CHARSMAP_KEY;
 pub use continuation::PromptTail;
 pub use fim::FimTokens;
 pub use guard::TextGuard;
@@ -29,20 +34,24 @@ pub use vocabulary::TokenKind;
 use self::{
     bpe::Bpe,
     merge::{Merger, Merges},
+    rwkv::Rwkv,
     sentencepiece::{MergeOrder, SentencePiece},
     specials::{Segment, Specials},
+    unigram::Unigram,
     vocabulary::Vocabulary,
     wordpiece::WordPiece,
 };
 use crate::{
     Result, Token, bail,
-    gguf::{Array, Metadata, Value},
+    gguf::{Array, Metadata, Value, ValueType},
 };
 
 enum Algorithm {
     Bpe(Bpe),
     SentencePiece(SentencePiece),
+    Unigram(Unigram),
     WordPiece(WordPiece),
+    Rwkv(Rwkv),
 }
 
 pub struct Tokenizer {
@@ -64,6 +73,9 @@ pub struct Tokenizer {
     pub adds_bos: bool,
     /// Whether it expects `eos` after a document.
     adds_eos: bool,
+    /// What goes between the texts of a pair, after the first one's `eos`. BERT has none, and XLM-R another
+    /// `</s>`.
+    separator: Option<Token>,
 }
 
 impl Tokenizer {
@@ -71,13 +83,25 @@ impl Tokenizer {
         let Some(model) = metadata.string("tokenizer.ggml.model")? else {
             bail!(UnsupportedModel, "the file has no vocabulary, so it is not a language model");
         };
-        let mut vocabulary = Vocabulary::new(metadata)?;
+        let texts = metadata
+            .require("tokenizer.ggml.tokens", |metadata, key| metadata.array(key, ValueType::String))?;
+        let texts = match model {
+            "rwkv" => Array::of_strings(texts.items().map(rwkv::unescape)),
+            _ => texts.clone(),
+        };
+        let mut vocabulary = Vocabulary::new(metadata, texts)?;
         let id = |name| vocabulary.named(metadata, name);
+        let default = |token: Token| Some(token).filter(|&token| (token as usize) < vocabulary.len());
+        // The default ids apply only if the key is absent. A file that writes "none" has no such token.
+        let is_absent = |key: &str| !metadata.0.contains_key(key);
         let mut bos = id("bos")?;
         let mut eos = id("eos")?;
         let unknown = id("unknown")?;
         let bos_setting = metadata.bool("tokenizer.ggml.add_bos_token")?;
-        let mut adds_eos = metadata.bool("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+        let mut adds_eos = metadata.bool("tokenizer.ggml.add_eos_token")?.unwrap_or(model == "t5");
+        // GGUF itself misspells this key.
+        let separator = id("seperator")?;
+        let adds_separator = model != "bert" && metadata.bool("tokenizer.ggml.add_sep_token")? != Some(false);
         let (algorithm, adds_bos) = match model {
             "gpt2" => {
                 let bpe = Bpe::new(metadata, &vocabulary)?;
@@ -85,10 +109,6 @@ impl Tokenizer {
                 (Algorithm::Bpe(bpe), adds_bos)
             }
             "llama" => {
-                let default = |token: Token| Some(token).filter(|&token| (token as usize) < vocabulary.len());
-                // The default ids apply only if the key is absent. A file that writes "none" has no such
-                // token.
-                let is_absent = |key: &str| !metadata.0.contains_key(key);
                 bos = bos.or(default(1).filter(|_| is_absent("tokenizer.ggml.bos_token_id")));
                 eos = eos.or(default(2).filter(|_| is_absent("tokenizer.ggml.eos_token_id")));
                 let order = MergeOrder::by_scores(metadata, &vocabulary)?;
@@ -103,12 +123,17 @@ impl Tokenizer {
             }
             "bert" => {
                 bos = id("cls")?.or(bos).or(vocabulary.find(b"[CLS]"));
-                // GGUF itself misspells this key.
-                eos = id("seperator")?.or(eos).or(vocabulary.find(b"[SEP]"));
+                eos = separator.or(eos).or(vocabulary.find(b"[SEP]"));
                 adds_eos = true;
                 let unknown = unknown.or(vocabulary.find(b"[UNK]"));
                 (Algorithm::WordPiece(WordPiece::new(metadata, &vocabulary, unknown)?), true)
             }
+            "t5" => {
+                eos = eos.or(default(1).filter(|_| is_absent("tokenizer.ggml.eos_token_id")));
+                let unigram = Unigram::new(metadata, &vocabulary, unknown.or(default(2)))?;
+                (Algorithm::Unigram(unigram), bos_setting.unwrap_or(false))
+            }
+            "rwkv" => (Algorithm::Rwkv(Rwkv::new(&vocabulary)?), bos_setting.unwrap_or(false)),
             _ => bail!(UnsupportedModel, "the \"{model}\" tokenizer is not supported"),
         };
         let named_ends = [eos, id("eot")?, id("eom")?, id("fim_pad")?, id("fim_rep")?, id("fim_sep")?];
@@ -118,6 +143,7 @@ impl Tokenizer {
             Array::of_strings(vocabulary.entries().map(|(_, text, kind)| match (&algorithm, kind) {
                 (_, TokenKind::Control | TokenKind::UserDefined | TokenKind::Unknown) => text.to_vec(),
                 (_, TokenKind::Unused) => Vec::new(),
+                (Algorithm::Rwkv(_), _) => text.to_vec(),
                 (Algorithm::Bpe(_), TokenKind::Normal | TokenKind::Byte) => bpe::decode(text),
                 (_, TokenKind::Normal | TokenKind::Byte) => sentencepiece::decode(text, kind),
             }));
@@ -134,6 +160,7 @@ impl Tokenizer {
             fim,
             adds_bos,
             adds_eos,
+            separator: separator.or(eos).filter(|_| adds_separator),
         })
     }
 
@@ -157,7 +184,8 @@ impl Tokenizer {
 
     pub fn adds_space_prefix(&self) -> bool {
         match &self.algorithm {
-            Algorithm::Bpe(_) => false,
+            Algorithm::Bpe(_) | Algorithm::Rwkv(_) => false,
+            Algorithm::Unigram(unigram) => unigram.adds_space_prefix,
             Algorithm::SentencePiece(pieces) => pieces.adds_space_prefix,
             Algorithm::WordPiece(_) => true,
         }
@@ -194,6 +222,13 @@ impl Tokenizer {
         self.encode_plain(text, true, None, &mut Merger::default(), &mut tokens);
         tokens.extend(self.eos.filter(|_| self.adds_eos));
         tokens
+    }
+
+    /// The tokens that a cross-encoder expects before, between and after the two texts of a pair.
+    pub fn pair_delimiters(&self) -> [Vec<Token>; 3] {
+        let eos = self.eos.filter(|_| self.adds_eos);
+        [[self.bos.filter(|_| self.adds_bos), None], [eos, self.separator], [eos, None]]
+            .map(|tokens| tokens.into_iter().flatten().collect())
     }
 
     /// Makes a guard against special-token injection for a `prompt`. `markup` is the chat template's source,
@@ -259,6 +294,10 @@ impl Tokenizer {
             (Segment::Text(text), Algorithm::SentencePiece(pieces)) => {
                 pieces.encode(text, starts_text, &self.vocabulary, merger, tokens)
             }
+            (Segment::Text(text), Algorithm::Unigram(unigram)) => {
+                unigram.encode(text, starts_text, &self.vocabulary, tokens)
+            }
+            (Segment::Text(text), Algorithm::Rwkv(rwkv)) => rwkv.encode(text, &self.vocabulary, tokens),
             (Segment::Text(text), Algorithm::WordPiece(words)) => {
                 words.encode(text, &self.vocabulary, tokens)
             }

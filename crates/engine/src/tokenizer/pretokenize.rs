@@ -16,15 +16,20 @@ pub struct PreTokenizer {
 
 impl PreTokenizer {
     pub const ALL: &[Self] = &[
-        Self::merging(&["gpt-2", "phi-2", "olmo", "mpt"], &[GPT2]),
+        Self::merging(&["gpt-2", "phi-2", "olmo", "mpt", "granite-docling"], &[GPT2]),
         Self::merging(&["smollm", "starcoder", "refact"], &[DIGIT, GPT2]),
-        Self::ignoring_merges_with_bos(&["llama-bpe", "llama3", "llama-v3", "lfm2"], &[LLAMA3]),
+        Self::ignoring_merges_with_bos(
+            &["llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3", "falcon-h1", "pixtral"],
+            &[LLAMA3],
+        ),
         Self::merging(&["dbrx", "smaug-bpe"], &[LLAMA3]),
         Self::merging(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]),
         Self::merging(&["qwen35"], &[QWEN35]),
         Self::ignoring_merges_with_bos(&["tekken"], &[TEKKEN]),
         Self::merging(&["gpt-4o"], &[GPT4O]),
         Self::merging(&["falcon"], &[FALCON_PUNCTUATION, GPT2, THREE_DIGITS]),
+        Self::merging(&["default"], &[DEFAULT_PUNCTUATION, GPT2, DIGITS, THREE_DIGITS]),
+        Self { ignore_merges: true, ..Self::merging(&["minicpm5"], &[UP_TO_THREE_DIGITS, MINICPM5]) },
         Self::merging(
             &["deepseek-llm"],
             &[

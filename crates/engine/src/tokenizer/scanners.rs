@@ -12,6 +12,7 @@ pub struct Stage {
 
 pub const DIGIT: Stage = Stage { pattern: r"\p{N}", scan: |text| digits(text, 1) };
 pub const DIGITS: Stage = Stage { pattern: r"\p{N}+", scan: |text| span(text, NUMBER) };
+pub const UP_TO_THREE_DIGITS: Stage = Stage { pattern: r"\p{N}{1,3}", scan: |text| digits(text, 3) };
 pub const THREE_DIGITS: Stage = Stage {
     pattern: "[0-9][0-9][0-9]",
     scan: |text| if run(text, 3, &|character| character.is_ascii_digit()) == 3 { 3 } else { 0 },
@@ -35,6 +36,10 @@ pub const LLAMA3: Stage = Stage {
 pub const QWEN2: Stage = Stage {
     pattern: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     scan: |text| gpt4(text, LETTER, 1),
+};
+pub const MINICPM5: Stage = Stage {
+    pattern: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}+| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    scan: |text| gpt4(text, LETTER, usize::MAX),
 };
 pub const QWEN35: Stage = Stage {
     pattern: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -60,11 +65,11 @@ pub const GPT4O: Stage = Stage {
     },
 };
 
-pub const FALCON_PUNCTUATION: Stage = Stage {
-    pattern: r"[\p{P}$+<=>^~|`]+",
-    scan: |text| {
-        run(text, usize::MAX, &|character| character.is_ascii_punctuation() || is(character, PUNCTUATION))
-    },
+pub const FALCON_PUNCTUATION: Stage =
+    Stage { pattern: r"[\p{P}$+<=>^~|`]+", scan: |text| run(text, usize::MAX, &is_punctuation) };
+pub const DEFAULT_PUNCTUATION: Stage = Stage {
+    pattern: r"[\p{P}$+<=>^~|]+",
+    scan: |text| run(text, usize::MAX, &|character| character != '`' && is_punctuation(character)),
 };
 
 /// A stage for `\s?[…]+`, which reads the ranges from its own pattern.
@@ -105,6 +110,10 @@ pub const DEEPSEEK_IDEOGRAPHS: Stage = Stage {
 };
 
 type Class<'a> = &'a dyn Fn(char) -> bool;
+
+fn is_punctuation(character: char) -> bool {
+    character.is_ascii_punctuation() || is(character, PUNCTUATION)
+}
 
 fn is_line_break(character: char) -> bool {
     matches!(character, '\r' | '\n')

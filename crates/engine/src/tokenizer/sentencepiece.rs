@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Result, Token, ensure,
-    gguf::{Metadata, Value, ValueType},
+    gguf::{Metadata, ValueType},
 };
 
 pub const SPACE: &str = "\u{2581}";
@@ -34,16 +34,19 @@ pub enum MergeOrder {
 
 impl MergeOrder {
     pub fn by_scores(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
-        let scores =
-            metadata.require("tokenizer.ggml.scores", |metadata, key| metadata.array(key, ValueType::F32))?;
-        ensure!(
-            scores.len() == vocabulary.len(),
-            CorruptModel,
-            "the vocabulary's tokens and scores differ in number"
-        );
-        let rank = |score| if let Value::Float(score, _) = score { rank(score as f32) } else { 0 };
-        Ok(Self::Scores(scores.values().map(rank).collect()))
+        Ok(Self::Scores(scores(metadata, vocabulary)?.into_iter().map(rank).collect()))
     }
+}
+
+pub fn scores(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Vec<f32>> {
+    let scores =
+        metadata.require("tokenizer.ggml.scores", |metadata, key| metadata.array(key, ValueType::F32))?;
+    ensure!(
+        scores.len() == vocabulary.len(),
+        CorruptModel,
+        "the vocabulary's tokens and scores differ in number"
+    );
+    Ok(scores.bytes().as_chunks().0.iter().map(|&score| f32::from_le_bytes(score)).collect())
 }
 
 pub struct SentencePiece {

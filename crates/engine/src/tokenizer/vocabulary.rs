@@ -41,6 +41,9 @@ impl TokenKind {
     }
 }
 
+/// Bounds the work at each position of a text. RWKV's longest token has 128 bytes, and XLM-R's 48.
+const MAX_SEARCHED_BYTES: usize = u8::MAX as usize;
+
 /// Tokens as the file spells them, with a look-up by spelling.
 pub struct Vocabulary {
     texts: Array,
@@ -50,9 +53,7 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn new(metadata: &Metadata) -> Result<Self> {
-        let texts = metadata
-            .require("tokenizer.ggml.tokens", |metadata, key| metadata.array(key, ValueType::String))?;
+    pub fn new(metadata: &Metadata, texts: Array) -> Result<Self> {
         let count = texts.len();
         ensure!((1..=MAX_DIMENSION).contains(&count), CorruptModel, "the vocabulary has {count} tokens");
         let kinds = match metadata.array("tokenizer.ggml.token_type", ValueType::I32)? {
@@ -79,7 +80,7 @@ impl Vocabulary {
                 )
                 .insert(token);
         }
-        Ok(Self { texts: texts.clone(), kinds, index, hasher })
+        Ok(Self { texts, kinds, index, hasher })
     }
 
     pub fn len(&self) -> usize {
@@ -120,5 +121,21 @@ impl Vocabulary {
     #[inline(never)]
     pub fn find_ordinary(&self, text: &[u8]) -> Option<Token> {
         self.find(text).filter(|&token| !self.kinds[token as usize].is_control() && !self.is_tag(token))
+    }
+
+    /// Like `find_ordinary`, but also leaves out the tokens that only pad the vocabulary, such as `[PAD7]`.
+    pub fn find_in_use(&self, text: &[u8]) -> Option<Token> {
+        self.find_ordinary(text).filter(|&token| self.kinds[token as usize] != TokenKind::Unused)
+    }
+
+    /// The bytes of the longest token, for an algorithm that looks up a text at each length in turn.
+    pub fn longest_to_search(&self) -> Result<usize> {
+        let longest = self.texts.items().map(<[u8]>::len).max().unwrap_or(0);
+        ensure!(
+            longest <= MAX_SEARCHED_BYTES,
+            UnsupportedModel,
+            "a token of {longest} bytes passes the limit of {MAX_SEARCHED_BYTES}"
+        );
+        Ok(longest)
     }
 }

@@ -3,6 +3,7 @@
 mod byte_level;
 mod sentencepiece;
 mod special_tokens;
+mod unigram;
 mod wordpiece;
 
 use minnow_engine::{
@@ -50,10 +51,12 @@ pub fn describe(
     // Older files do not give the model's type.
     if model["max_input_chars_per_word"].is_number() {
         wordpiece::describe(&tokenizer, &config.json, &mut entries, metadata)?;
+    } else if model["vocab"].is_array() {
+        unigram::describe(&tokenizer, &config.json, &mut entries, metadata)?;
     } else if !model["merges"].is_array() {
         bail!(
             UnsupportedModel,
-            "the tokenizer is {}; only BPE and WordPiece can be converted",
+            "the tokenizer is {}; only BPE, Unigram and WordPiece can be converted",
             model["type"]
         );
     } else if model["byte_fallback"] == true {
@@ -94,10 +97,15 @@ fn describe_strip_flags(tokenizer: &Value, rows: usize, metadata: &mut Metadata)
 /// One entry for each row of the embeddings. Rows that have no token get a padding token.
 fn entries(tokenizer: &Value, rows: usize) -> Result<Vec<Entry>> {
     let mut entries: Vec<_> = (0..rows).map(|id| (format!("[PAD{id}]"), TokenKind::Unused)).collect();
-    let vocabulary = tokenizer["model"]["vocab"]
-        .as_object()
-        .ok_or_else(|| error!(UnsupportedModel, "tokenizer.json has no BPE or WordPiece vocabulary"))?;
-    let ordinary = vocabulary.iter().map(|(text, id)| (Some(text.as_str()), id, TokenKind::Normal));
+    let vocabulary: Vec<_> = match &tokenizer["model"]["vocab"] {
+        Value::Object(ids) => ids.iter().map(|(text, id)| (Some(text.as_str()), id.clone())).collect(),
+        // Unigram lists each token with its score.
+        Value::Array(list) => {
+            list.iter().enumerate().map(|(id, entry)| (entry[0].as_str(), id.into())).collect()
+        }
+        _ => bail!(UnsupportedModel, "tokenizer.json has no vocabulary"),
+    };
+    let ordinary = vocabulary.iter().map(|(text, id)| (*text, id, TokenKind::Normal));
     let added = items(&tokenizer["added_tokens"]).iter().map(|token| {
         let text = token["content"].as_str();
         // Some checkpoints do not flag their turn markers as special, and a user must not be able to type one.

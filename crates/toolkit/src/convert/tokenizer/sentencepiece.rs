@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{Entry, merges, set_merges, steps};
 
-const SPACE: &str = "\u{2581}";
+pub const SPACE: &str = "\u{2581}";
 
 /// Gemma 4 writes these around its reasoning and tool calls. Published files keep them in the reply's text.
 const GEMMA4_VISIBLE: [&str; 7] = [

@@ -29,13 +29,15 @@ impl Sources<'_> {
         let listed = [self.generation, self.config].map(|file| items(&file["eos_token_id"]));
         let listed = listed.into_iter().find(|ends| !ends.is_empty()).unwrap_or_default();
         let mut other_ends = listed.iter().filter_map(by_number).filter(|&id| Some(id) != eos);
-        let is_bert = self.tokenizer["model"]["max_input_chars_per_word"].is_number();
+        let model = &self.tokenizer["model"];
+        // WordPiece or Unigram.
+        let is_bert = model["max_input_chars_per_word"].is_number() || model["vocab"].is_array();
         let ids = [
             ("bos", first.or(find("bos"))),
             ("eos", eos),
             ("eot", other_ends.next()),
             ("eom", other_ends.next()),
-            ("unknown", by_text(&self.tokenizer["model"]["unk_token"]).or(find("unk"))),
+            ("unknown", by_text(&model["unk_token"]).or(find("unk"))),
             ("padding", find("pad")),
             ("seperator", last.filter(|_| is_bert)),
             ("mask", find("mask").filter(|_| is_bert)),
@@ -47,6 +49,18 @@ impl Sources<'_> {
         }
         metadata.set("tokenizer.ggml.add_bos_token", first.is_some());
         metadata.set("tokenizer.ggml.add_eos_token", last.is_some());
+        if is_bert {
+            metadata.set("tokenizer.ggml.add_sep_token", self.doubles_separator());
+        }
+    }
+
+    /// Whether two tokens go between the texts of a pair, as in `<s> A </s> </s> B </s>`.
+    fn doubles_separator(&self) -> bool {
+        steps(&self.tokenizer["post_processor"], "processors").iter().any(|step| {
+            let is_text = |part: &Value| part.get("Sequence").is_some();
+            let between = items(&step["pair"]).split(is_text).nth(1);
+            step["type"] == "RobertaProcessing" || between.is_some_and(|tokens| tokens.len() == 2)
+        })
     }
 
     /// The texts of the tokens that the tokenizer puts before and after a text.
