@@ -193,22 +193,29 @@ def weights(name: str, shape: tuple[int, ...], centre: float, spread: float) -> 
     return (centre + spread * ((bits >> 8) / 2**23 - 1)).astype(np.float32).reshape(shape)
 
 
+def listing(tensors: dict[str, tuple[tuple[int, ...], float, float]]) -> dict[str, str]:
+    """For each name, shape, centre and spread, the layers that have such a tensor."""
+    listed: dict[str, str] = {}
+    for name, (shape, centre, spread) in tensors.items():
+        layer = re.search(r"\.(\d+)\.", name)
+        pattern = name.replace(layer[0], ".#.", 1) if layer else name
+        key = f"{pattern} {'x'.join(map(str, shape))} {centre} {spread}"
+        listed[key] = listed.get(key, "") + (layer[1] if layer else "0")
+    return listed
+
+
 def build(config: dict, folder: Path) -> tuple[torch.nn.Module, dict]:
     """Writes a checkpoint. Gives its model, and the layers that have each tensor."""
     kind = transformers.AutoModel if config["model_type"] == "bert" else transformers.AutoModelForCausalLM
     (folder / "config.json").write_text(json.dumps(config))
     kind.from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder / "random")
-    tensors, listed = {}, {}
-    for name, values in safetensors.numpy.load_file(folder / "random/model.safetensors").items():
-        centre, spread = centre_and_spread(config, name, values.shape)
-        tensors[name] = weights(name, values.shape, centre, spread)
-        layer = re.search(r"\.(\d+)\.", name)
-        pattern = name.replace(layer[0], ".#.", 1) if layer else name
-        key = f"{pattern} {'x'.join(map(str, values.shape))} {centre} {spread}"
-        listed[key] = listed.get(key, "") + (layer[1] if layer else "0")
+    random = safetensors.numpy.load_file(folder / "random/model.safetensors")
+    described = {name: (x.shape, *centre_and_spread(config, name, x.shape)) for name, x in random.items()}
+    tensors = {name: weights(name, *description) for name, description in described.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER))
-    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval(), listed
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.eval(), listing(described)
 
 
 def sequences() -> Iterator[list[int]]:
