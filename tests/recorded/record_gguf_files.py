@@ -39,6 +39,19 @@ Tensors = dict[str, np.ndarray]
 Shapes = dict[str, tuple[int, ...]]
 # The first is a reranker's query, and the others are its documents.
 TEXTS = ["ab a", "b", "ba ab aab b abba a bb ab ba a b", "aabb bab"]
+# Minnow also converts bert-reranker, but keeps the pooler.
+CONVERTED_BY_MINNOW = {
+    "nomic-bert",
+    "gemma-embedding",
+    "lfm2-embedding",
+    "gte-qwen2",
+    "xlm-roberta-reranker",
+    "qwen3-reranker",
+    "gpt2",
+    "mistral3",
+    "lfm2moe",
+    "mamba2",
+}
 MAIN = "model.safetensors"
 
 
@@ -46,7 +59,8 @@ def rwkv_shapes(config: dict) -> Shapes:
     """The tensors of its author's checkpoints."""
     size, hidden, head = config["hidden_size"], config["intermediate_size"], config["head_size"]
     layer: Shapes = {f"att.{name}.weight": (size, size) for name in ["receptance", "key", "value", "output"]}
-    layer |= {f"att.{name}": (1, 1, size) for name in "x_r x_w x_k x_v x_a x_g w0 a0 v0 k_k k_a".split()}
+    layer |= {f"att.x_{letter}": (1, 1, size) for letter in "rwkvag"}
+    layer |= {f"att.{name}": (1, 1, size) for name in ["w0", "a0", "v0", "k_k", "k_a"]}
     for letter, rank in zip("wavg", ["decay", "iclr", "value_residual_mix", "gate"], strict=True):
         layer[f"att.{letter}1"] = (size, config[f"lora_rank_{rank}"])
         layer[f"att.{letter}2"] = (config[f"lora_rank_{rank}"], size)
@@ -54,7 +68,9 @@ def rwkv_shapes(config: dict) -> Shapes:
     layer |= {"ffn.key.weight": (hidden, size), "ffn.value.weight": (size, hidden)}
     layer |= {f"{norm}.{part}": (size,) for norm in ["ln1", "ln2", "att.ln_x"] for part in ["weight", "bias"]}
     shapes = {f"blocks.{n}.{name}": layer[name] for n in range(config["num_hidden_layers"]) for name in layer}
-    shapes |= {f"{norm}.{part}": (size,) for norm in ["blocks.0.ln0", "ln_out"] for part in ["weight", "bias"]}
+    shapes |= {
+        f"{norm}.{part}": (size,) for norm in ["blocks.0.ln0", "ln_out"] for part in ["weight", "bias"]
+    }
     return shapes | dict.fromkeys(["emb.weight", "head.weight"], (config["vocab_size"], size))
 
 
@@ -92,7 +108,11 @@ def write_settings(checkpoint: Checkpoint, folder: Path) -> Shapes:
         (folder / path).mkdir()
         (folder / path / "config.json").write_text(json.dumps(settings))
     listed = [
-        {"name": str(index), "path": path, "type": f"sentence_transformers.models.{path[2:] or 'Transformer'}"}
+        {
+            "name": str(index),
+            "path": path,
+            "type": f"sentence_transformers.models.{path[2:] or 'Transformer'}",
+        }
         for index, path in enumerate(["", *modules])
     ]
     (folder / "modules.json").write_text(json.dumps(listed))
@@ -109,7 +129,9 @@ def convert(checkpoint: Checkpoint, folder: Path, tensors: Tensors, file: Path) 
     kind = conversion.get_model_class(checkpoint.architecture)
     # These are shared between its instances.
     kind.module_paths, kind.lerp_weights = [], {}
-    kind(folder, gguf.LlamaFileType.ALL_F32, file, eager=True, sentence_transformers_dense_modules=True).write()
+    kind(
+        folder, gguf.LlamaFileType.ALL_F32, file, eager=True, sentence_transformers_dense_modules=True
+    ).write()
     return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(file).tensors}
 
 
@@ -171,14 +193,32 @@ def write_file(checkpoint: Checkpoint, folder: Path, shapes: Shapes, file: Path)
     written = file.read_bytes()
     return {
         "header": base64.b64encode(zlib.compress(written[: reader.data_offset], 9)).decode(),
-        "tensors": listing({name: (x.shape, *centre_and_spread(name, x.shape)) for name, x in wanted.items()}),
+        "tensors": listing(
+            {name: (x.shape, *centre_and_spread(name, x.shape)) for name, x in wanted.items()}
+        ),
         "sha256": hashlib.sha256(written).hexdigest(),
     }, tensors
 
 
+def record_conversion(checkpoint: Checkpoint, folder: Path, shapes: Shapes) -> dict:
+    """A checkpoint from the hash, and a digest of the tensors that the converter makes of it."""
+    described = {name: (shape, 0.0, 0.5) for name, shape in shapes.items()}
+    tensors = {name: weights(name, *description) for name, description in described.items()}
+    digest = hashlib.sha256()
+    for name, values in sorted(convert(checkpoint, folder, tensors, folder / "other.gguf").items()):
+        # The top half of each value, since an exponential's last bit depends on the library.
+        digest.update(name.encode() + values.ravel().view(np.uint16)[1::2].tobytes())
+    settings = [*folder.glob("*config.json"), *folder.glob("*/config.json"), *folder.glob("modules.json")]
+    files = {str(path.relative_to(folder)): path.read_text() for path in sorted(settings)}
+    files["tokenizer.json"] = json.dumps(json.loads((folder / "tokenizer.json").read_text()))
+    return {"files": files, "tensors": listing(described), "sha256": digest.hexdigest()}
+
+
 def by_rwkv(checkpoint: Checkpoint, folder: Path, tensors: Tensors) -> np.ndarray:
     names = rwkv_shapes(checkpoint.config)
-    torch.save({name: torch.tensor(tensors[rwkv_hub_name(name)]).float() for name in names}, folder / "rwkv.pth")
+    torch.save(
+        {name: torch.tensor(tensors[rwkv_hub_name(name)]).float() for name in names}, folder / "rwkv.pth"
+    )
     model = rwkv.model.RWKV(str(folder / "rwkv"), "cpu fp32")
     return torch.cat([model.forward(tokens, None, True)[0] for tokens in sequences()]).log_softmax(-1).numpy()
 
@@ -293,7 +333,11 @@ def record(name: str, folder: Path, output: Path) -> dict:
     result |= {"llama.cpp pooled": thousandths(other)} if has_head else {"llama.cpp": sample(other)}
     difference = np.abs((pooled(checkpoint, expected) if has_head else expected) - other).max()
     print(f"{name}: they differ by {difference:.4f}", file=sys.stderr)
-    return result | ({"texts": thousandths(np.array(texts))} if texts else {})
+    if texts:
+        result["texts"] = thousandths(np.array(texts))
+    if name in CONVERTED_BY_MINNOW:
+        result["checkpoint"] = record_conversion(checkpoint, folder, shapes)
+    return result
 
 
 def main(output: Path, names: list[str]) -> None:

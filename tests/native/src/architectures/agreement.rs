@@ -33,6 +33,11 @@ impl Tiny {
         Case::of_file(&self.file, records()["context"].as_u64().unwrap() as usize).unwrap()
     }
 
+    /// A list of numbers, which is recorded in thousandths.
+    pub(super) fn recorded(&self, key: &str) -> impl Iterator<Item = f32> + Clone + use<> {
+        self.record[key].as_str().unwrap().split(' ').map(|x| x.parse::<f32>().unwrap() / 1000.0)
+    }
+
     /// The first schedule is a single batch. A bidirectional model needs each text whole, so its schedules
     /// can only vary which texts share a batch.
     fn schedules(plan: &Plan) -> Vec<Schedule> {
@@ -48,13 +53,15 @@ impl Tiny {
     fn error(&self, case: &Case, backend: &mut dyn Backend, schedule: &Schedule) -> f32 {
         let outputs = case.outputs(backend, schedule).unwrap();
         let columns = records()["columns"].as_u64().unwrap() as usize;
+        let generates = self.generates();
         let sampled = outputs.chunks(case.plan.vocab_size()).enumerate().flat_map(|(index, row)| {
-            let normaliser = if case.plan.pools_rows { 0.0 } else { log_sum_exp(row) };
+            let normaliser = if generates { log_sum_exp(row) } else { 0.0 };
             (0..columns).map(move |column| row[(7 * index + 23 * column) % row.len()] - normaliser)
         });
-        let errors = ["transformers", "llama.cpp"].into_iter().flat_map(|source| {
-            let expected =
-                self.record[source].as_str().unwrap().split(' ').map(|x| x.parse::<f32>().unwrap() / 1000.0);
+        // llama.cpp runs a head only after pooling, so it has no rows for a model with one.
+        let has_rows = |source: &&str| self.record[format!("{source} pooled")].is_null();
+        let errors = ["transformers", "llama.cpp"].into_iter().filter(has_rows).flat_map(|source| {
+            let expected = self.recorded(source);
             assert!(expected.clone().count() >= 60);
             sampled.clone().zip(expected).map(|(found, expected)| (found - expected).abs())
         });
@@ -231,6 +238,37 @@ fn ablating_any_feature_breaks_the_agreement() {
         }
     }
     assert_eq!(ablated.len(), ABLATIONS.len() + 1);
+}
+
+/// This needs no knowledge of the plan, so it also covers what an operation does inside: a scan's skip
+/// connection, a selection bias, or one of RWKV's gates.
+#[test]
+fn flattening_any_tensor_of_llama_cpps_files_breaks_the_agreement() {
+    let cpu = cpu_backends().remove(0);
+    for tiny in all().iter().filter(|tiny| !tiny.record["sha256"].is_null()) {
+        let header = read_header(&tiny.file).unwrap();
+        let spec = arch::describe(&header).unwrap();
+        let role =
+            |name: &str| name.trim_start_matches("blk.").trim_start_matches(char::is_numeric).to_owned();
+        let roles: BTreeSet<_> = spec.sources.iter().map(|source| role(&source.tensor)).collect();
+        // Softmax cancels a key bias, as `only_shifts_scores` says.
+        for wanted in roles.iter().filter(|role| *role != ".attn_k.bias") {
+            // Each value becomes the mean of its tensor, in every layer.
+            let mut file = tiny.file.clone();
+            for tensor in header.tensors.iter().filter(|tensor| role(&tensor.name) == *wanted) {
+                let values = file[tensor.offset as usize..][..tensor.bytes as usize].as_chunks_mut().0;
+                let mean = values.iter().copied().map(f32::from_le_bytes).sum::<f32>() / values.len() as f32;
+                values.fill(if values.len() == 1 { 0.0 } else { mean }.to_le_bytes());
+            }
+            let case = Case::of_file(&file, records()["context"].as_u64().unwrap() as usize).unwrap();
+            let error = tiny.error(
+                &case,
+                &mut *(cpu.make)(case.plan.clone(), 0).unwrap(),
+                &Tiny::schedules(&case.plan)[0],
+            );
+            assert!(error > 2.0 * TOLERANCE, "{} hardly needs {wanted}: {error}", tiny.name);
+        }
+    }
 }
 
 /// Without RoPE, the key bias adds one constant to all of a query's scores, which softmax cancels.

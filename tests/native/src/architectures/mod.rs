@@ -1,23 +1,35 @@
-//! A tiny model of each architecture, converted from a Hugging Face checkpoint for which the outputs of
-//! transformers and llama.cpp are recorded in `tests/recorded/architectures.json`.
+//! A tiny model of each architecture, for which the outputs of transformers and llama.cpp are recorded. Those in
+//! `tests/recorded/architectures.json` are converted here, and the rest are [llama.cpp's files](gguf_files).
 
 pub mod agreement;
+mod gguf_files;
 pub mod requests;
 
 use std::{fs, sync::OnceLock};
 
-use minnow_engine::format::TensorType;
+use minnow_engine::{
+    arch,
+    format::TensorType,
+    gguf::{TensorInfo, read_header},
+};
 use minnow_toolkit::convert::convert;
 use safetensors::{Dtype, tensor::TensorView};
 use serde_json::Value;
 
-use crate::support::recorded;
+use crate::support::{assemble, recorded, tensor_bytes};
 
 /// A GGUF file, and the outputs recorded for it.
 pub struct Tiny {
     pub name: &'static str,
     pub file: Vec<u8>,
     record: &'static Value,
+}
+
+impl Tiny {
+    /// Whether it generates, as opposed to embedding or reranking.
+    pub fn generates(&self) -> bool {
+        arch::describe(&read_header(&self.file).unwrap()).unwrap().pooling().is_none()
+    }
 }
 
 pub fn records() -> &'static Value {
@@ -105,10 +117,42 @@ pub fn all() -> &'static [Tiny] {
             file: converted(name, TensorType::F32, |_, _| ()).unwrap(),
             record,
         };
-        records()["models"].as_object().unwrap().iter().map(tiny).collect()
+        records()["models"].as_object().unwrap().iter().map(tiny).chain(gguf_files::all()).collect()
     })
 }
 
 pub fn file(name: &str) -> &'static [u8] {
     &all().iter().find(|tiny| tiny.name == name).unwrap().file
+}
+
+/// A model with its matrices rounded to another type, but for those that llama.cpp leaves as floats.
+pub fn quantised(name: &str, kind: TensorType) -> Vec<u8> {
+    const FLOATS: [&str; 6] = ["norm", "gate_inp", "position_embd", "token_types", "ssm_a", "lerp"];
+    if !records()["models"][name].is_null() {
+        return converted(name, kind, |_, _| ()).unwrap();
+    }
+    let original = read_header(file(name)).unwrap();
+    let mut header = original.clone();
+    let is_matrix = |tensor: &TensorInfo| {
+        tensor.shape.len() > 1
+            && tensor.shape[0].is_multiple_of(kind.block().0 as u64)
+            && !FLOATS.iter().any(|part| tensor.name.contains(part))
+    };
+    for tensor in header.tensors.iter_mut().filter(|tensor| is_matrix(tensor)) {
+        *tensor = TensorInfo::new(tensor.name.clone(), tensor.shape.clone(), kind).unwrap();
+    }
+    assemble(header.clone(), |tensor| {
+        let floats = tensor_bytes(file(name), &original, tensor).as_chunks().0.iter();
+        let floats: Vec<_> = floats.copied().map(f32::from_le_bytes).collect();
+        let mut bytes = Vec::new();
+        header
+            .tensors
+            .iter()
+            .find(|info| info.name == tensor)
+            .unwrap()
+            .kind
+            .encode(&floats, &mut bytes)
+            .unwrap();
+        bytes
+    })
 }

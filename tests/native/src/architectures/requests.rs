@@ -10,7 +10,7 @@ use minnow_engine::{
 use minnow_runtime::{EmbedOptions, Event, Model, Request};
 use serde_json::{Value, json};
 
-use super::{all, converted, file};
+use super::{all, file, quantised};
 use crate::{
     requests::drain,
     support::{assemble, assert_refused, generate, load, tensor_bytes},
@@ -84,7 +84,7 @@ fn a_sliding_windows_kv_cache_stops_growing() {
 
 #[test]
 fn every_architecture_runs_when_quantised() {
-    for tiny in all().iter().filter(|tiny| tiny.name != "bert") {
+    for tiny in all().iter().filter(|tiny| tiny.generates()) {
         let top = |file: &[u8]| {
             let asked = json!({ "maxTokens": 1, "logprobs": 64 });
             let reply =
@@ -94,7 +94,7 @@ fn every_architecture_runs_when_quantised() {
             top
         };
         let exact = top(&tiny.file);
-        let quantised = top(&converted(tiny.name, TensorType::Q8_0, |_, _| ()).unwrap());
+        let quantised = top(&quantised(tiny.name, TensorType::Q8_0));
         let divergence: f32 = exact.iter().zip(&quantised).map(|(a, b)| a.1.exp() * (a.1 - b.1)).sum();
         assert!(exact != quantised && divergence < 0.01, "{}: {divergence}", tiny.name);
     }

@@ -8,7 +8,7 @@ use minnow_runtime::Event;
 use serde_json::{Value, json};
 
 use super::{Gpus, ask, assert_same, lora::adapter, open, request, tokens};
-use crate::architectures::{converted, file};
+use crate::architectures::{file, quantised};
 
 /// Returns the counts of accepted draft tokens, rejected draft tokens, and tokens that hit the prefix cache.
 pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) -> [usize; 3] {
@@ -19,7 +19,7 @@ pub fn churn(gpus: Gpus, name: &str, options: &Value, requests: u32, seed: u64) 
     let mut cold = open(None, &files, &plain, None).unwrap();
     plain.as_object_mut().unwrap().extend(options.as_object().unwrap().clone());
     // As a draft model, a Q4_0 copy is accepted often, but not always.
-    let draft = (options["draft"] == "model").then(|| converted(name, TensorType::Q4_0, |_, _| ()).unwrap());
+    let draft = (options["draft"] == "model").then(|| quantised(name, TensorType::Q4_0));
     let mut model = open(gpus, &files, &plain, draft.as_deref()).unwrap();
 
     let mut random = Random::new(seed);

@@ -114,7 +114,7 @@ fn every_operations_backward_pass_matches_finite_differences() {
         let (error, tensor) = worst_gradient_error(&mut trainer(&base, &lora, &workers));
         assert!(error < 0.03, "{}, {tensor}: {error}", tiny.name);
     }
-    assert_eq!(refused, ["qwen3moe", "qwen35", "lfm2", "bert"]);
+    assert_eq!(refused, ["qwen3moe", "qwen35", "lfm2", "bert", "gte-qwen2"]);
     for rule in ["Activate", "Add", "Attention", "Lora", "MatMul", "Norm", "Rope", "Scale"] {
         assert!(operations.contains(rule), "no model has {rule}");
     }

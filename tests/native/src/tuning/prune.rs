@@ -102,9 +102,7 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
     let mut refused = Vec::new();
     for (tiny, kind) in all().iter().flat_map(|tiny| Kind::ALL.map(|kind| (tiny, kind))) {
         match prune(&tiny.file, 0.05, &[kind], &ab_text(1)) {
-            Ok((file, _)) if tiny.name == "bert" => {
-                drop(arch::describe(&read_header(&file).unwrap()).unwrap())
-            }
+            Ok((file, _)) if !tiny.generates() => drop(arch::describe(&read_header(&file).unwrap()).unwrap()),
             Ok((file, _)) => {
                 // Losing a part of each block must cost far less than losing the whole.
                 let output_projections =

@@ -118,7 +118,7 @@ fn every_architecture_survives_scale_folding_and_refitting() {
     for tiny in all() {
         let [rtn, awq, best] = [Method::Rtn, Method::Awq, Method::Best]
             .map(|method| run(&folder, &tiny.file, &settings(&folder, "Q4_0", method, &ab_text(1))).unwrap());
-        if tiny.name == "bert" {
+        if !tiny.generates() {
             load(&[&best], serde_json::json!({})).unwrap();
             continue;
         }
