@@ -2,7 +2,7 @@
 // kernel. With a constant `quad`, each choice below is made by the compiler.
 
 // The bits of a code that are in its first plane.
-const LOW_BITS = select(select(2u, 4u, BITS >= 4), 8u, BITS == 8);
+const LOW_BITS = select(select(min(2u, BITS), 4u, BITS >= 4), 8u, BITS == 8);
 const EACH_BYTE = 0x01010101u;
 
 // Moves bit `source` of each word to bit `destination`.
@@ -12,7 +12,7 @@ fn move_bits(words: vec4u, source: u32, destination: u32) -> vec4u {
 
 // Where a quad's bits are in each byte of its first plane.
 fn low_position(quad: u32) -> u32 {
-    return select(select(quad % 4 * 2, quad / 4 * 4, LOW_BITS == 4), 0, LOW_BITS == 8);
+    return select(quad * LOW_BITS % 8, quad / 4 * 4, LOW_BITS == 4);
 }
 
 // A quad's four codes, one in each byte, from bit `code_position(quad)` up. The other bits are arbitrary, so that
@@ -80,15 +80,16 @@ fn read_bytes(panel: u32, sub_block: u32, quad: u32) -> vec4u {
     return look_up_byte(indexes, 0) + look_up_byte(indexes, 1) + look_up_byte(indexes, 2) + look_up_byte(indexes, 3);
 }
 #else
-const VALUE_ZERO = f32((1u << BITS) + OFFSET);
+// A code is its own value, except that a single bit is doubled.
+const VALUE_ZERO = f32((1u << VALUE_BITS) + OFFSET);
 
 fn load_levels(thread: u32) {}
 
-// Converts the codes at `position` and `position + 16` to 2^BITS + code, by masking them into the top of the
-// mantissas of two f16. Many GPUs then multiply an f16 as it is, with no conversion.
+// Converts the codes at `position` and `position + 16` to 2^VALUE_BITS + value, by masking them into the top of
+// the mantissas of two f16. Many GPUs then multiply an f16 as it is, with no conversion.
 fn code_pairs(codes: vec4u, position: u32) -> mat2x4f {
     const MANTISSAS = ((1u << BITS) - 1) << (10 - BITS);
-    const EXPONENTS = (15 + BITS) << 10;
+    const EXPONENTS = (15 + VALUE_BITS) << 10;
     return unpack_pairs((move_bits(codes, position, 10 - BITS) & vec4u(MANTISSAS * 0x10001)) | vec4u(EXPONENTS * 0x10001));
 }
 
@@ -101,6 +102,9 @@ fn read_values(panel: u32, sub_block: u32, quad: u32) -> mat4x4f {
 
 // A quad's values as the four bytes of each row's word, for a packed dot product.
 fn read_bytes(panel: u32, sub_block: u32, quad: u32) -> vec4u {
+    if BITS == 1 {
+        return move_bits(read_codes(panel, sub_block, quad), quad, 1) & vec4u(2 * EACH_BYTE);
+    }
     return read_bare_codes(panel, sub_block, quad) ^ vec4u(SIGN_FLIP * EACH_BYTE);
 }
 #end
@@ -119,14 +123,21 @@ fn read_scales(panel: u32, sub_block: u32, group: u32) -> Scales {
         let both = matrix[panel + params.sub_block_plane + sub_block];
         return Scales(unpack_4xf16(both.xy), unpack_4xf16(both.zw));
     }
-    let two_entries = matrix[panel + params.sub_block_plane + sub_block / 2];
-    let entry = select(two_entries.xy, two_entries.zw, sub_block % 2 == 1);
+    let index = sub_block / select(SUB_BLOCKS_PER_BLOCK, 1u, HAS_SUB_SCALES);
+    let two_entries = matrix[panel + params.sub_block_plane + index / 2];
+    let entry = select(two_entries.xy, two_entries.zw, index % 2 == 1);
     if !HAS_SUB_SCALES {
         let of_bf16 = bitcast<vec4f>((entry.xxyy << vec4u(16, 0, 16, 0)) & vec4u(0xffff0000));
         return Scales(select(unpack_4xf16(entry), of_bf16, IS_BF16), vec4f());
     }
-    let block = matrix[panel + params.block_plane + sub_block / 8];
     let of_group = select(entry.x, entry.y, group == 1);
+    if IS_FLOAT8 {
+        // A byte is the exponent and the first three bits of an f16's mantissa. An f32's exponent bias is 112 more.
+        let bytes = (vec4u(of_group) >> vec4u(0, 8, 16, 24)) & vec4u(0xff);
+        let scales = bitcast<vec4f>((bytes << vec4u(20)) + (112u << 23));
+        return Scales(select(scales, vec4f(), bytes == vec4u()), vec4f());
+    }
+    let block = matrix[panel + params.block_plane + sub_block / 8];
     if !HAS_MIN {
         return Scales(bitcast<vec4f>(block) * signed_bytes(of_group), vec4f());
     }

@@ -3,10 +3,11 @@
 Usage: record.py DATA MODELS LLAMA_BIN
 
 DATA is the public test data. MODELS holds 135M-{F16,Q8_0,Q4_0,Q4_K_M}.gguf: SmolLM2-135M-Instruct as
-written by the gguf package and llama-quantize. LLAMA_BIN holds llama-perplexity.
+written by the gguf package and llama-quantize. LLAMA_BIN holds llama-perplexity, with ggml in ../lib.
 It needs the packages gguf, llama-cpp-python and numpy.
 """
 
+import ctypes
 import hashlib
 import json
 import re
@@ -23,6 +24,7 @@ import numpy as np
 TYPES = [
     *["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"],
     *["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL", "MXFP4"],
+    *["Q1_0", "TQ1_0", "TQ2_0", "IQ1_S", "IQ1_M", "NVFP4"],
 ]
 STORY = "Once upon a time, a little dog named Max found a red ball. He took it to the park, and then he"
 
@@ -39,20 +41,32 @@ def random_bytes(count: int) -> np.ndarray:
     return np.array(out, dtype=np.uint8)
 
 
-def formats() -> dict:
+def dequantize(blocks: np.ndarray, kind: gguf.GGMLQuantizationType, tools: Path) -> np.ndarray:
+    """Use the gguf package, or ggml itself for a type that the package lacks."""
+    try:
+        return gguf.dequantize(blocks, kind)
+    except NotImplementedError:
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        values = np.empty(len(blocks) // size * weights, dtype=np.float32)
+        ggml = ctypes.CDLL(str(tools.parent / "lib/libggml-base.so"))
+        ggml[f"dequantize_row_{kind.name.lower()}"](blocks.ctypes, values.ctypes, ctypes.c_int64(len(values)))
+        return values
+
+
+def formats(tools: Path) -> dict:
     decoded = {}
     for name in TYPES:
         kind = gguf.GGMLQuantizationType[name]
         weights, size = gguf.GGML_QUANT_SIZES[kind]
         with np.errstate(all="ignore"):
-            values = gguf.dequantize(random_bytes(16384 // weights * size), kind)
+            values = dequantize(random_bytes(16384 // weights * size), kind, tools)
             decoded[name] = sha256(np.where(np.isfinite(values), values + 0, 0).astype("<f4").tobytes())
     values = random_bytes(8192).view("<i2").astype(np.float32) / np.float32(9973)
     encoded = {
         name: sha256(gguf.quantize(values, gguf.GGMLQuantizationType[name]).tobytes())
         for name in ["F16", "BF16", "Q8_0", "Q4_0"]
     }
-    return {"source": f"gguf {version('gguf')}", "decoded": decoded, "encoded": encoded}
+    return {"source": f"gguf {version('gguf')}, ggml b9222", "decoded": decoded, "encoded": encoded}
 
 
 def write_variant(source: Path, name: str, target: Path) -> None:
@@ -122,7 +136,7 @@ def main(data: Path, models: Path, tools: Path) -> None:
     def save(name: str, results: dict) -> None:
         Path(__file__).with_name(name).write_text(json.dumps(results, indent=2, ensure_ascii=False) + "\n")
 
-    save("formats.json", formats())
+    save("formats.json", formats(tools))
     with tempfile.TemporaryDirectory() as scratch:
         save("llama.json", llama(data, models, tools, Path(scratch)))
 

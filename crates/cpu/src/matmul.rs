@@ -14,7 +14,7 @@ use minnow_engine::{
 use crate::{
     Isa, Pool,
     kernels::{
-        PANEL, float_matmul,
+        PANEL, float_matmul, lookup,
         quant_matmul::{MatVec, STREAMS},
         quantize::{Quantize, TILE_ROWS, tiled_rows},
         tiling::{Kernels, QuantMatMul},
@@ -30,11 +30,14 @@ pub struct MatMul {
     isa: Isa,
     /// The input as int8: in the usual form, and with its signs apart.
     quantised: [Allocation; 2],
+    /// The [`lookup`] tables of the rows that are in no tile.
+    input_tables: Allocation,
 }
 
 impl MatMul {
     pub fn new(isa: Isa) -> Result<Self> {
-        Ok(Self { isa, quantised: [Allocation::zeroed(0)?, Allocation::zeroed(0)?] })
+        let empty = || Allocation::zeroed(0);
+        Ok(Self { isa, quantised: [empty()?, empty()?], input_tables: empty()? })
     }
 
     /// Multiplies the first `rows` of `input` by each matrix, into its output.
@@ -74,6 +77,24 @@ impl MatMul {
                 }
             });
         }
+        #[cfg(target_arch = "wasm32")]
+        if matmuls
+            .iter()
+            .filter_map(|(matrix, _)| matrix.weight.kind.format())
+            .any(|format| lookup::is_used_for(format.shape))
+        {
+            let sub_blocks = tiled_rows(rows) * input.width / SUB_BLOCK..rows * input.width / SUB_BLOCK;
+            self.input_tables.reserve((sub_blocks.len() * lookup::TABLES_BYTES) as u64)?;
+            // SAFETY: such a shape takes the usual form of activations, and the room was just reserved.
+            unsafe {
+                isa.run(lookup::BuildTables {
+                    input: quantised[0].start(),
+                    sub_blocks,
+                    out: self.input_tables.start(),
+                })
+            };
+        }
+        let input_tables = &self.input_tables;
 
         // A work unit is `streams` panels. Several threads already keep enough memory streams in flight, and
         // gain more from small units.
@@ -92,6 +113,7 @@ impl MatMul {
                         streams,
                         input,
                         quantised,
+                        input_tables,
                         rows,
                         out,
                     });
@@ -128,6 +150,7 @@ struct MatMulTask<'a> {
     streams: usize,
     input: &'a Rows,
     quantised: &'a [Allocation; 2],
+    input_tables: &'a Allocation,
     rows: usize,
     out: &'a Rows,
 }
@@ -148,6 +171,7 @@ impl MatMulTask<'_> {
         let panels = self.matrix.panels();
         let table = format.table();
         let blocks = self.blocks(format);
+        let tables_bytes = self.input.width / SUB_BLOCK * lookup::TABLES_BYTES;
         let panel_step = panels.div_ceil(self.streams);
         for first in self.units.clone() {
             for row in 0..self.rows {
@@ -160,6 +184,7 @@ impl MatMulTask<'_> {
                         panel_step,
                         blocks,
                         input: input.add(row * row_bytes),
+                        input_tables: self.input_tables.start().wrapping_add(row * tables_bytes),
                         out: self.out(first).add(row * self.out.stride),
                     };
                     (kernels.matvec)(&self.isa, &matvec);
@@ -169,7 +194,7 @@ impl MatMulTask<'_> {
     }
 
     fn blocks(&self, format: &Format) -> usize {
-        self.input.width / SUB_BLOCK / format.shape.sub_blocks()
+        self.input.width / format.shape.block_size
     }
 
     #[inline(never)]
@@ -191,6 +216,7 @@ impl MatMulTask<'_> {
             readable_panels: self.matrix.panels() - self.panels().start,
             blocks: self.blocks(format),
             input,
+            input_tables: self.input_tables.start(),
             rows: self.rows,
             out: self.out(self.panels().start),
             out_stride: self.out.stride,

@@ -8,13 +8,14 @@
 //! codes       a plane of one word for each bit of a code. Four planes hold the low nibbles: code i in the low
 //!             half of byte i, and code 16 + i in the high half. Two planes hold two more bits, and one holds
 //!             one more. 8-bit codes are plain bytes
-//! sub-blocks  2 bytes a row: the scale, or in a super-block the integer sub-scales. 4 for a scale and a min
+//! sub-blocks  2 bytes a row: the sub-scales, or in a shape that has none each block's scale. 4 for a scale
+//!             and a min
 //! blocks      4 bytes a row for each super-block: its scale as f32, or its scale and min as f16
 //! factors     an f32 for each row, which multiplies all of its weights
 //! ```
 //!
-//! A row takes about as many bytes as in the file, unless the format stores indexes into a grid, which are
-//! expanded. A panel of floats has a plane for each word of a sub-block.
+//! A row takes about as many bytes as in the file, unless the format stores indexes into a grid or digits in
+//! base 3, which are expanded. A panel of floats has a plane for each word of a sub-block.
 
 use minnow_engine::{
     format::{BlockFormat, Float, FloatKind, Format, FormatVisitor, QuantShape, SUB_BLOCK, ScaleKind},
@@ -71,18 +72,20 @@ impl FormatVisitor for LayoutVisitor {
     fn quant<B: BlockFormat>(self) -> Layout {
         const {
             let shape = B::FORMAT.shape;
-            let block = shape.sub_blocks() * (4 * shape.bits + sub_block_entry_bytes(shape))
+            let block = 4 * shape.bits * shape.sub_blocks()
+                + sub_block_plane_bytes(shape)
                 + 4 * shape.has_sub_scales() as usize;
             assert!(block <= shape.loaded_bytes(), "memory is planned for less");
-            assert!(matches!(shape.bits, 2..=6 | 8), "quant.wgsl has no planes for this width");
+            assert!(matches!(shape.bits, 1..=6 | 8), "quant.wgsl has no planes for this width");
         };
         let shape = B::FORMAT.shape;
         let sub_block_plane = self.sub_blocks * shape.bits * VEC4_BYTES;
+        let blocks = self.sub_blocks / shape.sub_blocks();
         let block_plane = sub_block_plane
-            + (self.sub_blocks * PANEL_ROWS * sub_block_entry_bytes(shape)).next_multiple_of(VEC4_BYTES);
-        let blocks = if shape.has_sub_scales() { self.sub_blocks / shape.sub_blocks() } else { 0 };
+            + (blocks * PANEL_ROWS * sub_block_plane_bytes(shape)).next_multiple_of(VEC4_BYTES);
+        let super_blocks = if shape.has_sub_scales() { blocks } else { 0 };
         Layout {
-            panel_bytes: block_plane + (blocks + 1) * VEC4_BYTES,
+            panel_bytes: block_plane + (super_blocks + 1) * VEC4_BYTES,
             sub_blocks: self.sub_blocks,
             bits: shape.bits,
             is_bf16: shape.scales == ScaleKind::BF16,
@@ -94,9 +97,9 @@ impl FormatVisitor for LayoutVisitor {
     }
 }
 
-/// The size of one row's entry in the sub-block plane.
-const fn sub_block_entry_bytes(shape: QuantShape) -> usize {
-    if shape.has_min && !shape.has_sub_scales() { 4 } else { 2 }
+/// What one block of one row takes in the sub-block plane.
+const fn sub_block_plane_bytes(shape: QuantShape) -> usize {
+    2 * if shape.has_sub_scale_bytes() { shape.sub_blocks() } else { 1 + shape.has_min as usize }
 }
 
 /// Multiplies an f16 under 64 by 2¹⁰, exactly.
@@ -168,7 +171,7 @@ impl Layout {
                 put(plane + index * VEC4_BYTES + 2 * (PANEL_ROWS + row), &min);
             } else if shape.has_sub_scales() {
                 put(plane + index * VEC4_BYTES + 4 * row, &format.scale_to_f32(scale_bits[0]).to_le_bytes());
-            } else {
+            } else if shape.scales != ScaleKind::Float8 {
                 put(plane + 2 * (index * PANEL_ROWS + row), &scale);
             }
             for within in 0..shape.sub_blocks() {
@@ -179,7 +182,7 @@ impl Layout {
                 {
                     put(self.word_offset(plane, at, row), &word.to_le_bytes());
                 }
-                if shape.has_sub_scales() {
+                if shape.has_sub_scale_bytes() {
                     for (half, byte) in sub_block.sub_scale_bytes(shape).into_iter().enumerate() {
                         put(self.sub_block_plane + (2 * at + half) * PANEL_ROWS + row, &[byte]);
                     }
@@ -214,7 +217,9 @@ impl Layout {
             .param_u32("block_plane", self.block_plane / VEC4_BYTES)
             .constant("VALUE_BITS", shape.value_bits)
             .constant("OFFSET", shape.offset() as usize)
-            .flag("HAS_SUB_SCALES", shape.has_sub_scales())
+            .constant("SUB_BLOCKS_PER_BLOCK", shape.sub_blocks())
+            .flag("HAS_SUB_SCALES", shape.has_sub_scale_bytes())
+            .flag("IS_FLOAT8", shape.scales == ScaleKind::Float8)
             .flag("HAS_SIGNED_BYTES", has_signed_bytes)
             .enable_if("has_signed_bytes", has_signed_bytes)
             .include(QUANT);

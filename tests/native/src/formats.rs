@@ -1,4 +1,4 @@
-//! Quantisation formats, against results recorded from the `gguf` Python package.
+//! Quantisation formats, against results recorded from the `gguf` Python package, and for Q1_0 from ggml.
 
 use minnow_engine::{ErrorCode, format::TensorType};
 

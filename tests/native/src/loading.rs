@@ -93,13 +93,14 @@ fn an_unknown_tensor_type_is_named() {
     let mut file = tiny_file();
     let name = b"token_embd.weight";
     let kind = file.windows(name.len()).position(|window| window == name).unwrap() + name.len() + 4 + 16;
-    file[kind] = 19;
-    assert_refused(load(&[&file], Value::Null), UnsupportedModel, "IQ1_S");
+    file[kind] = 42;
+    assert_refused(load(&[&file], Value::Null), UnsupportedModel, "Q2_0");
 }
 
 #[test]
 fn weights_that_are_not_finite_are_refused_at_load() {
-    for &kind in TensorType::ALL {
+    // No bytes make an NVFP4 weight infinite.
+    for &kind in TensorType::ALL.iter().filter(|&&kind| kind != TensorType::NVFP4) {
         let mut file = synthetic::file(
             synthetic::header(&synthetic::shape(1, 256, 256, [2, 1], 16, 260), kind).unwrap(),
             1,

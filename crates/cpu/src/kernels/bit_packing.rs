@@ -14,6 +14,7 @@ type Source = (usize, u32);
 #[inline(always)]
 const fn sources(bits: usize) -> [&'static [Source]; 8] {
     match bits {
+        1 => [&[(0, 0)], &[(0, 1)], &[(0, 2)], &[(0, 3)], &[(0, 4)], &[(0, 5)], &[(0, 6)], &[(0, 7)]],
         2 => [&[(0, 0)], &[(0, 2)], &[(0, 4)], &[(0, 6)], &[(1, 0)], &[(1, 2)], &[(1, 4)], &[(1, 6)]],
         3 => [
             &[(0, 0)],
@@ -58,6 +59,15 @@ type Adjustment = (usize, usize, u8);
 #[inline(always)]
 const fn adjustments(bits: usize) -> &'static [Adjustment] {
     match bits {
+        1 => &[
+            (1, 0, 0x02),
+            (2, 0, 0x04),
+            (3, 0, 0x08),
+            (4, 0, 0x10),
+            (5, 0, 0x20),
+            (6, 0, 0x40),
+            (7, 0, 0x80),
+        ],
         2 => &[(1, 0, 0x0c), (2, 0, 0x30), (3, 0, 0xc0), (5, 0, 0x0c), (6, 0, 0x30), (7, 0, 0xc0)],
         3 => &[
             (1, 0, 0x38),
@@ -122,10 +132,10 @@ fn adjusted(bits: usize, quads: [u32; 8]) -> [u32; 8] {
 
 /// Unpacks the quads of one row, whose words are `stride` apart.
 pub fn unpack_lane(bits: usize, words: &[[u8; 4]], stride: usize) -> [u32; 8] {
-    static SOURCES: [[&[Source]; 8]; 6] =
-        [sources(2), sources(3), sources(4), sources(5), sources(6), sources(8)];
+    static SOURCES: [[&[Source]; 8]; 7] =
+        [sources(1), sources(2), sources(3), sources(4), sources(5), sources(6), sources(8)];
     let mut quads = [0; 8];
-    for (quad, sources) in quads.iter_mut().zip(&SOURCES[bits.min(7) - 2]) {
+    for (quad, sources) in quads.iter_mut().zip(&SOURCES[bits.min(7) - 1]) {
         for &(word, shift) in *sources {
             *quad ^= u32::from_le_bytes(words[word * stride]) >> shift;
         }
@@ -134,12 +144,19 @@ pub fn unpack_lane(bits: usize, words: &[[u8; 4]], stride: usize) -> [u32; 8] {
     quads
 }
 
-/// Unpacks one quad for a vector of rows, whose words are `stride` bytes apart.
+/// Unpacks one quad for a vector of rows, whose words are `stride` bytes apart. 1-bit codes come doubled, as
+/// the values that they stand for.
 ///
 /// # Safety
 /// A vector is readable at each of the `bits` words.
 #[inline(always)]
 pub unsafe fn unpack<S: Simd>(simd: S, bits: usize, words: *const u8, stride: usize, quad: usize) -> S::V {
+    if bits == 1 {
+        // SAFETY: the caller's promise.
+        let word = unsafe { simd.load(words) };
+        let moved = if quad == 0 { simd.shl(word, 1) } else { simd.shr(word, quad as u32 - 1) };
+        return simd.and(moved, simd.constant(2 * EACH_BYTE));
+    }
     let sources = sources(bits)[quad];
     let mut codes = simd.splat(0);
     for index in 0..3 {

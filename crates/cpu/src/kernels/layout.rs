@@ -7,36 +7,37 @@
 //! sub_block = [sub_scale…] [sub_min] word…
 //! ```
 //!
-//! A block of one sub-block has 16-bit scales and no sub-scales. The super-blocks of K-quants have f32
-//! scales, because theirs are often subnormal as f16, which is slow to convert on some processors. Where each
-//! half of a sub-block has a minimum (Q2_K), the sub-min is the high nibble of the sub-scale's byte.
+//! Blocks of 256 weights have f32 scales, because those of K-quants are often subnormal as f16, which is slow
+//! to convert on some processors. Smaller blocks have 16-bit scales and no sub-scales, except that NVFP4 has
+//! only sub-scales. Where each half of a sub-block has a minimum (Q2_K), the sub-min is the high nibble of the
+//! sub-scale's byte. For a shape that is multiplied by [`lookup`], bit planes take the place of the words.
 
 use std::{array, marker::PhantomData};
 
 use minnow_engine::format::{BlockFormat, Format, Quant, QuantShape, SUB_BLOCK, ScaleKind, SubBlock};
 
-use super::{PANEL, bit_packing, terms::Terms};
+use super::{PANEL, bit_packing, lookup, terms::Terms};
 use crate::simd::Simd;
 
 const WORD_BYTES: usize = 4 * PANEL;
 
 #[derive(Clone, Copy)]
 pub struct Layout {
-    scales_bytes: usize,
+    pub scales_bytes: usize,
     sub_scales_bytes: usize,
-    sub_block_bytes: usize,
+    pub sub_block_bytes: usize,
     pub block_bytes: usize,
 }
 
 impl Layout {
     #[inline(always)]
     pub const fn of(shape: QuantShape) -> Self {
-        let (scale_bytes, sub_scales) = if shape.has_sub_scales() {
-            (4, shape.groups() + (shape.has_min && !shape.has_min_per_half()) as usize)
+        let sub_scales = if shape.has_sub_scale_bytes() {
+            shape.groups() + (shape.has_min && !shape.has_min_per_half()) as usize
         } else {
-            (2, 0)
+            0
         };
-        let scales_bytes = PANEL * scale_bytes * (1 + shape.has_min as usize);
+        let scales_bytes = PANEL * shape.loaded_scale_bytes() * (1 + shape.has_min as usize);
         let sub_scales_bytes = PANEL * sub_scales;
         let sub_block_bytes = sub_scales_bytes + shape.bits * WORD_BYTES;
         Self {
@@ -61,10 +62,11 @@ pub fn pack_row<B: BlockFormat>(source: &[u8], panel: &mut [u8], row: usize) -> 
         finite &= format.are_finite(scale_bits);
         for which in 0..1 + usize::from(shape.has_min) {
             let at = which * PANEL + row;
-            if shape.has_sub_scales() {
-                block[4 * at..][..4].copy_from_slice(&format.scale_to_f32(scale_bits[which]).to_le_bytes());
-            } else {
-                block[2 * at..][..2].copy_from_slice(&scale_bits[which].to_le_bytes());
+            match shape.loaded_scale_bytes() {
+                4 => block[4 * at..][..4]
+                    .copy_from_slice(&format.scale_to_f32(scale_bits[which]).to_le_bytes()),
+                2 => block[2 * at..][..2].copy_from_slice(&scale_bits[which].to_le_bytes()),
+                _ => {}
             }
         }
         for index in 0..shape.sub_blocks() {
@@ -75,6 +77,10 @@ pub fn pack_row<B: BlockFormat>(source: &[u8], panel: &mut [u8], row: usize) -> 
                 if field * PANEL < layout.sub_scales_bytes {
                     out[field * PANEL + row] = sub_scale;
                 }
+            }
+            if const { lookup::is_used_for(B::Quant::SHAPE) } {
+                lookup::pack(sub_block.codes, out, row);
+                continue;
             }
             let words = bit_packing::pack(shape.bits, sub_block.codes);
             for word in 0..shape.bits {
@@ -95,10 +101,10 @@ pub fn decode_row(format: &Format, panel: &[u8], row: usize, out: &mut [f32]) {
     let blocks = out.as_chunks_mut::<SUB_BLOCK>().0.chunks_mut(shape.sub_blocks());
     for (sub_blocks, block) in blocks.zip(panel.chunks_exact(layout.block_bytes)) {
         let fields = [row, if shape.has_min { PANEL + row } else { row }];
-        let mut scales = if shape.has_sub_scales() {
-            fields.map(|at| f32::from_le_bytes(block.as_chunks().0[at]))
-        } else {
-            fields.map(|at| format.scale_to_f32(u16::from_le_bytes(block.as_chunks().0[at])))
+        let mut scales = match shape.loaded_scale_bytes() {
+            4 => fields.map(|at| f32::from_le_bytes(block.as_chunks().0[at])),
+            2 => fields.map(|at| format.scale_to_f32(u16::from_le_bytes(block.as_chunks().0[at]))),
+            _ => [1.0; 2],
         };
         if !shape.has_min {
             scales[1] = 0.0;
@@ -107,9 +113,12 @@ pub fn decode_row(format: &Format, panel: &[u8], row: usize, out: &mut [f32]) {
             sub_blocks.iter_mut().zip(block[layout.scales_bytes..].chunks_exact(layout.sub_block_bytes))
         {
             let (sub_scales, words) = packed.split_at(layout.sub_scales_bytes);
-            let mut sub_block =
-                SubBlock::plain(bit_packing::unpack_lane(shape.bits, &words.as_chunks().0[row..], PANEL));
-            if shape.has_sub_scales() {
+            let mut sub_block = SubBlock::plain(if lookup::is_used_for(shape) {
+                lookup::unpack_row(words, row)
+            } else {
+                bit_packing::unpack_lane(shape.bits, &words.as_chunks().0[row..], PANEL)
+            });
+            if shape.has_sub_scale_bytes() {
                 sub_block.set_sub_scales(
                     shape,
                     array::from_fn(|field| sub_scales[(field * PANEL + row) % sub_scales.len()]),
@@ -157,6 +166,11 @@ impl<Q: Quant> SubBlockView<Q> {
     #[inline(always)]
     pub fn codes<S: Simd>(&self, simd: S, table: &Table<S>, term: usize, quad: usize) -> S::V {
         let quad = term * Terms::<S, Q>::QUADS + quad;
+        #[cfg(target_arch = "wasm32")]
+        if const { lookup::is_used_for(Q::SHAPE) } {
+            // SAFETY: promised to `new`.
+            return unsafe { lookup::unpack::<S, Q>(simd, self.sub_block.add(self.row), quad) };
+        }
         // SAFETY: promised to `new`.
         let codes = unsafe {
             let words = self.sub_block.add(Self::LAYOUT.sub_scales_bytes + 4 * self.row);
@@ -169,15 +183,16 @@ impl<Q: Quant> SubBlockView<Q> {
         }
     }
 
-    /// The sub-block's packed words, if its values are nibbles that share one scale.
+    /// The sub-block's packed words, if its values have `BITS` bits and share one scale.
     #[inline(always)]
-    pub fn nibbles<S: Simd>(&self, simd: S) -> Option<[S::V; 4]> {
-        if const { Self::SHAPE.bits != 4 || Self::SHAPE.has_table() || Self::SHAPE.group_size != SUB_BLOCK } {
+    pub fn words<S: Simd, const BITS: usize>(&self, simd: S) -> Option<[S::V; BITS]> {
+        if const { Self::SHAPE.bits != BITS || Self::SHAPE.has_table() || Self::SHAPE.group_size != SUB_BLOCK }
+        {
             return None;
         }
-        let mut words = [simd.splat(0); 4];
+        let mut words = [simd.splat(0); BITS];
         let start = Self::LAYOUT.sub_scales_bytes + 4 * self.row;
-        for index in 0..4 {
+        for index in 0..BITS {
             // SAFETY: promised to `new`.
             words[index] = unsafe { simd.load(self.sub_block.add(start + index * WORD_BYTES)) };
         }
@@ -204,9 +219,17 @@ impl<Q: Quant> SubBlockView<Q> {
         // SAFETY: promised to `new`; the caller asks only for fields that the shape has.
         unsafe {
             if const { matches!(Self::SHAPE.scales, ScaleKind::F16) } {
-                return simd.load_f16(self.block.add(2 * at));
+                return if const { Self::SHAPE.loaded_scale_bytes() == 4 } {
+                    simd.load(self.block.add(4 * at))
+                } else {
+                    simd.load_f16(self.block.add(2 * at))
+                };
             } else if const { matches!(Self::SHAPE.scales, ScaleKind::BF16) } {
                 return simd.shl(simd.load_i16(self.block.add(2 * at)), 16);
+            } else if const { matches!(Self::SHAPE.scales, ScaleKind::Float8) } {
+                // As in `load_f16`.
+                let bytes = simd.shl(simd.load_i8(self.sub_block.add(group * PANEL + self.row)), 24);
+                return simd.mul(simd.shr(bytes, 4), simd.constant((127 + 112) << 23));
             }
             let sub_scale = if const { Self::SHAPE.has_min_per_half() } {
                 let both = simd.load_i8(self.sub_block.add(group * PANEL + self.row));

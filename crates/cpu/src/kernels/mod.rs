@@ -4,7 +4,7 @@
 //! Terms that the quantised kernels share:
 //!
 //! - A code is a quantised weight, before its scale is applied (ggml's "quants").
-//! - A sub-block is 32 consecutive codes of one row. A block is one sub-block, or eight in K-quants.
+//! - A sub-block is 32 consecutive codes of one row. A block is one sub-block, or up to eight, as in K-quants.
 //! - A quad is four codes or four int8 activations in one 32-bit lane: the operand of one int8 dot product.
 //! - A panel is [`PANEL`] interleaved rows of a weight matrix, which give `PANEL` columns of the output.
 //! - A tile is the block of outputs that a micro-kernel accumulates in registers.
@@ -31,6 +31,7 @@ pub mod dequantize_kv;
 pub mod flash_attention;
 pub mod float_matmul;
 pub mod layout;
+pub mod lookup;
 pub mod quant_matmul;
 pub mod quantize;
 pub mod recurrent;

@@ -102,6 +102,9 @@ pub struct MatVec {
     pub panel_step: usize,
     pub blocks: usize,
     pub input: *const u8,
+    /// The row's [`lookup`](super::lookup) tables, if the shape uses them.
+    #[cfg_attr(not(target_arch = "wasm32"), expect(dead_code, reason = "only wasm has such shapes"))]
+    pub input_tables: *const u8,
     pub out: *mut f32,
 }
 
@@ -113,6 +116,11 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, MatVec> {
         let work = *self.0;
         let sub_blocks = const { Q::SHAPE.sub_blocks() };
         let block_bytes = const { Layout::of(Q::SHAPE).block_bytes };
+        #[cfg(target_arch = "wasm32")]
+        if const { super::lookup::is_used_for(Q::SHAPE) } {
+            // SAFETY: the caller's promise.
+            return unsafe { super::lookup::matvec::<S, Q>(simd, work) };
+        }
         let table = Table::new::<Q>(simd, &work.table);
         let mut totals = [[0f32; PANEL]; STREAMS];
         let totals = &mut totals[..work.panels];
@@ -138,8 +146,12 @@ impl<Q: Quant> Kernel for ForShape<'_, Q, MatVec> {
                         let mut total = simd.load(accumulator);
                         unroll!(2, term in Terms::<S, Q>::COUNT => {
                             let mut sums = Terms::<S, Q>::start(simd, term, &*input);
-                            if let Some(words) = view.nibbles(simd)
+                            if let Some(words) = view.words(simd)
                                 && let Some(whole) = simd.dot_nibbles(sums, words, &(*input).quads)
+                            {
+                                sums = whole;
+                            } else if let Some(words) = view.words(simd)
+                                && let Some(whole) = simd.dot_two_bits(sums, words, &(*input).quads)
                             {
                                 sums = whole;
                             } else {

@@ -9,6 +9,7 @@ use minnow_engine::format::{Format, Quant};
 use super::{
     PANEL, SCRATCH_BYTES, Scratch,
     layout::Layout,
+    lookup,
     quant_matmul::{ForShape, MatVec, Measure, Sizes, TILE_VECTORS, Tiles, Unpack},
     quantize::{TILE_ROWS, tiled_rows},
 };
@@ -54,6 +55,8 @@ pub struct QuantMatMul<'a> {
     pub readable_panels: usize,
     pub blocks: usize,
     pub input: *const u8,
+    /// The [`lookup`] tables of the rows that are in no tile, if the shape uses them.
+    pub input_tables: *const u8,
     pub rows: usize,
     pub out: *mut f32,
     pub out_stride: usize,
@@ -65,7 +68,18 @@ impl QuantMatMul<'_> {
     /// `input` has `rows` rows, some of them tiled, of activations to match, made on this instruction set. `out` has `rows` rows,
     /// whose columns no other thread uses.
     pub unsafe fn run(self, isa: &Isa, kernels: &Kernels) {
-        let Self { format, weights, panels, readable_panels, blocks, input, rows, out, out_stride } = self;
+        let Self {
+            format,
+            weights,
+            panels,
+            readable_panels,
+            blocks,
+            input,
+            input_tables,
+            rows,
+            out,
+            out_stride,
+        } = self;
         let Sizes { lanes, activations_bytes, unpacked_bytes, .. } = kernels.sizes(isa);
         let block_bytes = Layout::of(format.shape).block_bytes;
         let sub_blocks_per_block = format.shape.sub_blocks();
@@ -128,6 +142,8 @@ impl QuantMatMul<'_> {
                         panel_step: 1,
                         blocks,
                         input: input.add(row * sub_blocks * activations_bytes),
+                        input_tables: input_tables
+                            .wrapping_add((row - tiled_rows) * sub_blocks * lookup::TABLES_BYTES),
                         out: out.add(row * out_stride + first_panel * PANEL),
                     };
                     (kernels.matvec)(isa, &matvec);

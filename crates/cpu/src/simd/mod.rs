@@ -107,6 +107,12 @@ pub trait Simd: Copy {
         None
     }
 
+    /// As [`dot_nibbles`](Self::dot_nibbles), for 2-bit codes.
+    #[inline(always)]
+    fn dot_two_bits(self, _sums: Self::V, _words: [Self::V; 2], _quads: &[Self::Quad; 8]) -> Option<Self::V> {
+        None
+    }
+
     /// # Safety
     /// `at` has `LANES` readable values, as for the other widening loads.
     unsafe fn load_i8(self, at: *const u8) -> Self::V;

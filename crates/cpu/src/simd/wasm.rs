@@ -5,19 +5,26 @@ use std::arch::wasm32::*;
 use super::{ByteCodes, Kernel, LoadConstants, Simd, Tile, enter_with, operations};
 
 /// What inner loops pass to [`Simd::constant`].
-const CONSTANT_BITS: [u32; 16] = [
+const CONSTANT_BITS: [u32; 23] = [
     0x0000_000f,
     0x0001_0001,
     0x000f_000f,
     0x00f0_00f0,
+    0x0101_0101,
+    0x0202_0202,
     0x0303_0303,
     0x0707_0707,
+    0x0804_0201,
+    0x0c0c_0c0c,
     0x0f00_0f00,
     0x00ff_00ff,
     0x0f0f_0f0f,
     0x1c1c_1c1c,
     0x1f1f_1f1f,
+    0x2001_2001,
     0x3f3f_3f3f,
+    0x4002_4002,
+    0x8040_2010,
     0x8080_8080,
     0x8fff_e000,
     (127 + 112) << 23,
@@ -186,6 +193,24 @@ macro_rules! relaxed {
                     fn look_up(table: v128, bytes: v128) -> v128 = i8x16_relaxed_swizzle(table, bytes);
                     fn codes(bytes: v128) -> v128 = bytes;
                     fn splat_quad(quad: &u32) -> v128 = u32x4_splat(*quad);
+                }
+
+                /// Every other quad is multiplied where it lies, and their sum is shifted once.
+                #[inline(always)]
+                fn dot_two_bits(self, mut ones: v128, words: [v128; 2], quads: &[u32; 8]) -> Option<v128> {
+                    let mut by_4 = i32x4_splat(0);
+                    for pair in 0..4 {
+                        let nibbles = u32x4_shr(words[pair / 2], pair as u32 % 2 * 4);
+                        let low = self.splat_quad(&quads[2 * pair]);
+                        let high = self.splat_quad(&quads[2 * pair + 1]);
+                        ones = self.dot(ones, v128_and(nibbles, self.constant(0x0303_0303)), low);
+                        by_4 = self.dot(by_4, v128_and(nibbles, self.constant(0x0c0c_0c0c)), high);
+                    }
+                    Some(if Self::NARROW_SUMS {
+                        i16x8_add(ones, i16x8_shr(by_4, 2))
+                    } else {
+                        i32x4_add(ones, i32x4_shr(by_4, 2))
+                    })
                 }
 
                 #[inline(always)]

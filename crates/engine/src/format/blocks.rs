@@ -5,7 +5,7 @@ use core::array;
 
 use half::{bf16, f16};
 
-use super::{Quant, QuantShape, SUB_BLOCK, ScaleKind};
+use super::{Quant, QuantShape, SUB_BLOCK, ScaleKind, codebook};
 
 /// 32 consecutive weights of a block, unpacked. With `half = i / 16`, weight `i` is
 /// `scale × sub_scales[half] × (value(code[i]) − offset) − min_scale × sub_mins[half]`.
@@ -13,6 +13,7 @@ use super::{Quant, QuantShape, SUB_BLOCK, ScaleKind};
 pub struct SubBlock {
     /// 32 unsigned codes of one byte each, packed four to a word (a quad) so that they can be moved together.
     pub codes: [u32; 8],
+    /// Integers, or the bits of [`ScaleKind::Float8`]s.
     pub sub_scales: [i8; 2],
     pub sub_mins: [i8; 2],
 }
@@ -64,6 +65,8 @@ pub struct Format {
     pub unpack: fn(block: &[u8], index: usize) -> SubBlock,
     /// The byte offset of the block's scale. The scale of the minimums follows it.
     pub(super) scale_at: usize,
+    /// Whether the scale is spread over the top nibbles of four u16s, as in IQ1_M.
+    pub(super) has_split_scale: bool,
     /// A power of two that multiplies the scale, so that sub-scales can be integers.
     pub(super) unit: f32,
     /// The signed value of each code, if the shape has a lookup table.
@@ -79,12 +82,15 @@ pub trait BlockFormat: 'static {
 const HALF: usize = SUB_BLOCK / 2;
 const SIGN: u16 = 0x8000;
 
+/// With its fields moved into place, an f16 is an f32 that is this many times too small.
+const F16_TO_F32: f32 = f32::from_bits((127 + 112) << 23);
+
 /// The least bf16 whose product with the greatest MXFP4 level overflows.
 const MIN_OVERFLOWING_BF16: u16 = 0x7e00;
 
 impl Format {
     pub(super) const fn new(shape: QuantShape, bytes: usize, unpack: fn(&[u8], usize) -> SubBlock) -> Self {
-        Self { shape, bytes, unpack, scale_at: 0, unit: 1.0, levels: [0; 16] }
+        Self { shape, bytes, unpack, scale_at: 0, has_split_scale: false, unit: 1.0, levels: [0; 16] }
     }
 
     /// The unsigned value of each code, if the shape has a lookup table.
@@ -103,6 +109,15 @@ impl Format {
             let exponent = u16::from(block[at]);
             return [if exponent < 2 { 0x20 << exponent } else { (exponent - 1) << 7 }, 0];
         }
+        if shape.scales == ScaleKind::Float8 {
+            return [f16::ONE.to_bits(), 0];
+        }
+        if self.has_split_scale {
+            return [
+                (0..4).fold(0, |bits, nibble| bits | (u16_at(block, at + 2 * nibble) >> 12) << (4 * nibble)),
+                0,
+            ];
+        }
         let min = if shape.has_min { u16_at(block, at + 2) ^ min_sign(shape) } else { 0 };
         [u16_at(block, at), min]
     }
@@ -112,7 +127,7 @@ impl Format {
     pub fn scale_to_f32(&self, bits: u16) -> f32 {
         match self.shape.scales {
             ScaleKind::BF16 => bf16::from_bits(bits).to_f32(),
-            ScaleKind::F16 | ScaleKind::SubScales => f16::from_bits(bits).to_f32() * self.unit,
+            _ => f16::from_bits(bits).to_f32() * self.unit,
         }
     }
 
@@ -125,14 +140,26 @@ impl Format {
         f16::from_bits(scale_bits[0]).is_finite() & f16::from_bits(scale_bits[1]).is_finite()
     }
 
-    /// Overwrites a block's `scale` and `min_scale` with the nearest values that it can hold.
+    /// Overwrites a block's `scale` and `min_scale` with the nearest values that it can hold. If it has
+    /// only its groups' scales, each becomes `scale`.
     pub fn set_scales(&self, block: &mut [u8], scale: f32, min_scale: f32) {
         let out = &mut block[self.scale_at..];
         if self.shape.scales == ScaleKind::BF16 {
             out[0] = (((scale * core::f32::consts::SQRT_2).to_bits() >> 23) as u8).saturating_add(1);
             return;
         }
-        out[..2].copy_from_slice(&f16::from_f32(scale / self.unit).to_le_bytes());
+        if self.shape.scales == ScaleKind::Float8 {
+            out[..self.shape.block_size / self.shape.group_size].fill(codebook::to_e4m3(scale));
+            return;
+        }
+        let bits = f16::from_f32(scale / self.unit).to_bits();
+        if self.has_split_scale {
+            for nibble in 0..4 {
+                out[2 * nibble + 1] = out[2 * nibble + 1] & 0xf | ((bits >> (4 * nibble)) as u8) << 4;
+            }
+            return;
+        }
+        out[..2].copy_from_slice(&bits.to_le_bytes());
         if self.shape.has_min {
             let bits = f16::from_f32(min_scale).to_bits() ^ min_sign(self.shape);
             out[2..4].copy_from_slice(&bits.to_le_bytes());
@@ -162,11 +189,17 @@ impl Format {
         let levels = levels.as_flattened_mut();
         if self.shape.has_table() {
             levels.iter_mut().for_each(|code| *code = self.levels[usize::from(*code % 16)] as u8);
+        } else if self.shape.bits == 1 {
+            levels.iter_mut().for_each(|code| *code *= 2);
         }
         let offset = if self.shape.has_table() { 0 } else { self.shape.offset() as u8 };
         let halves = out.as_chunks_mut::<HALF>().0.iter_mut().zip(levels.as_chunks::<HALF>().0);
         for (half, (out, levels)) in halves.enumerate() {
-            let scale = scale * f32::from(sub_block.sub_scales[half]);
+            let sub_scale = sub_block.sub_scales[half];
+            let scale = match self.shape.scales {
+                ScaleKind::Float8 => f32::from_bits(u32::from(sub_scale as u8) << 20) * F16_TO_F32,
+                _ => scale * f32::from(sub_scale),
+            };
             let min = min_scale * f32::from(sub_block.sub_mins[half]);
             *out = levels.map(|level| scale * f32::from(level.wrapping_sub(offset) as i8) - min);
         }

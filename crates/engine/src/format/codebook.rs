@@ -1,13 +1,14 @@
-//! Unpackers and levels for the formats that have a codebook: the I-quants and MXFP4. Each comment lists a
-//! block's fields in order, where `d` is the f16 scale.
+//! Unpackers and levels for the formats that have a codebook: the I-quants, MXFP4 and NVFP4. Each comment
+//! lists a block's fields in order, where `d` is the f16 scale.
 //!
 //! The IQ2 and IQ3 formats store indices of grid points, and signs. They unpack to a code for each weight:
-//! the index of its magnitude, with the sign in the bit above.
+//! the index of its magnitude, with the sign in the bit above. The IQ1 formats store indices of ternary grid
+//! points, and whether to move each up or down by an eighth. That bit goes above the ternary digit.
 
 use core::array;
 
 use super::{
-    blocks::{SubBlock, split_nibbles, spread_bits, u16_at, words_at},
+    blocks::{NIBBLES, SubBlock, split_nibbles, spread_bits, u16_at, words_at},
     grids,
 };
 
@@ -18,6 +19,13 @@ pub const IQ3_S_LEVELS: [i8; 16] = with_signs(&[1, 3, 5, 7, 9, 11, 13, 15]);
 pub const IQ3_XXS_LEVELS: [i8; 16] = with_signs(&[4, 12, 20, 28, 36, 44, 52, 62]);
 /// No grid point uses the fourth magnitude.
 pub const IQ2_LEVELS: [i8; 16] = with_signs(&[8, 25, 43, 0]);
+/// In eighths: −1, 0 and 1 moved up, and then moved down.
+pub const IQ1_LEVELS: [i8; 16] = [-7, 1, 9, 0, -9, -1, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
+/// With its fields moved into place, an E4M3 is an f32 that is 2^120 times too small. NVFP4's scales are also
+/// halved here, since its levels are doubled.
+const E4M3_TO_F32: f32 = f32::from_bits((127 + 119) << 23);
+const E4M3_NAN: u8 = 0x7f;
 
 const fn with_signs(magnitudes: &[i8]) -> [i8; 16] {
     let mut levels = [0; 16];
@@ -113,4 +121,53 @@ pub fn iq3_s(block: &[u8], index: usize) -> SubBlock {
     let fours = array::from_fn(|quad| grids::IQ3_S[usize::from(low[quad]) | ((high >> quad) & 1) << 8]);
     let [signs] = words_at(block, 74 + 4 * index);
     signed_sub_block(3, &fours, signs, [block[106 + index / 2] >> (index % 2 * 4); 2])
+}
+
+/// The low bytes of a sub-block's grid indices are at `at`. `high` has the three top bits of each, `stride`
+/// bits apart.
+#[inline(never)]
+fn iq1_points(block: &[u8], at: usize, high: u16, stride: usize) -> [u16; 4] {
+    array::from_fn(|run| {
+        grids::iq1(usize::from(block[at + run]) | usize::from((high >> (stride * run)) & 7) << 8)
+    })
+}
+
+/// `d`, the low bytes of 32 grid indices, then for each sub-block a u16 with its indices' top three bits, a
+/// 3-bit sub-scale, and a bit that moves all its points down.
+#[inline(never)]
+pub fn iq1_s(block: &[u8], index: usize) -> SubBlock {
+    let high = u16_at(block, 34 + 2 * index);
+    let moved_down = u32::from(high >> 15) * u32::MAX;
+    iq2_sub_block(iq1_points(block, 2 + 4 * index, high, 3), moved_down, [(high >> 12) as u8 & 7; 2])
+}
+
+/// The low bytes of 32 grid indices, then for each a nibble with its top three bits and a bit that moves its
+/// point down, then four u16s that each have four 3-bit sub-scales and a nibble of `d`.
+#[inline(never)]
+pub fn iq1_m(block: &[u8], index: usize) -> SubBlock {
+    let high = u16_at(block, 32 + 2 * index);
+    let moved_down = u32::from_le_bytes(array::from_fn(|run| ((high >> (4 * run + 3)) & 1) as u8 * 0xff));
+    let sub_scales = (u16_at(block, 48 + index / 2 * 2) >> (index % 2 * 6)) as u8;
+    iq2_sub_block(iq1_points(block, 4 * index, high, 4), moved_down, [sub_scales & 7, (sub_scales >> 3) & 7])
+}
+
+/// Four E4M3 scales, then for each 8 bytes, whose low nibbles are its first 8 codes and whose high nibbles are
+/// the rest. As in ggml, a scale's sign is ignored, and the positive NaN is zero.
+#[inline]
+pub fn nvfp4(block: &[u8], index: usize) -> SubBlock {
+    let words = words_at::<4>(block, 4 + 16 * index);
+    let float8 = |half: usize| {
+        let e4m3 = block[2 * index + half];
+        let magnitude = if e4m3 == E4M3_NAN { 0 } else { u32::from(e4m3 & 0x7f) };
+        let scale = f32::from_bits(magnitude << 20) * E4M3_TO_F32;
+        // From an f32's exponent bias to an f16's.
+        (scale.to_bits() >> 20).saturating_sub((127 - 15) << 3) as i8
+    };
+    let codes = array::from_fn(|quad| (words[quad / 4 * 2 + quad % 2] >> (quad / 2 % 2 * 4)) & NIBBLES);
+    SubBlock::scaled(codes, [float8(0), float8(1)])
+}
+
+/// The NVFP4 scale that is nearest to the magnitude of `scale`.
+pub fn to_e4m3(scale: f32) -> u8 {
+    (((scale.abs() / E4M3_TO_F32).to_bits() + (1 << 19)) >> 20).min(u32::from(E4M3_NAN) - 1) as u8
 }

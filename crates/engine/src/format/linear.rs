@@ -1,5 +1,6 @@
-//! Unpackers for the formats whose levels are evenly spaced: the legacy quants and the K-quants. Each comment
-//! lists a block's fields in order, where `d` is the f16 scale and `dmin` that of the minimums, as in ggml.
+//! Unpackers for the formats whose levels are evenly spaced: the legacy quants, the K-quants, and the binary
+//! and ternary types. Each comment lists a block's fields in order, where `d` is the f16 scale and `dmin` that
+//! of the minimums, as in ggml.
 
 use core::array;
 
@@ -101,4 +102,38 @@ pub fn q6_k(block: &[u8], index: usize) -> SubBlock {
     let low = bit_plane(block, index / 4 * 64, index % 2 * 2 + index % 4 / 2, 4);
     let sub_scales = [block[192 + 2 * index] as i8, block[193 + 2 * index] as i8];
     SubBlock::scaled(join_bits(low, bit_plane(block, 128, index, 2), 4), sub_scales)
+}
+
+/// `d`, then 128 bits. A set bit is +1, and a clear one −1.
+#[inline]
+pub fn q1_0(block: &[u8], index: usize) -> SubBlock {
+    let [bits] = words_at(block, 2 + 4 * index);
+    SubBlock::plain(array::from_fn(|quad| spread_bits(bits, quad)))
+}
+
+/// 256 2-bit codes, then `d`.
+#[inline]
+pub fn tq2_0(block: &[u8], index: usize) -> SubBlock {
+    SubBlock::plain(bit_plane(block, 0, index, 2))
+}
+
+/// Runs of 32, 16 and 4 bytes, then `d`. A byte is a fraction of 256 whose first five digits in base 3 are
+/// codes, or four in the last run. A run gives the first digit of each of its bytes, then the second, and so on.
+#[inline(never)]
+pub fn tq1_0(block: &[u8], index: usize) -> SubBlock {
+    const EVEN_BYTES: u32 = 0x00ff_00ff;
+    let mut codes = [0; 8];
+    for (quad, codes) in (8 * index..).zip(&mut codes) {
+        let (word, digit) = match quad {
+            0..40 => (quad % 8, quad / 8),
+            40..60 => (8 + quad % 4, (quad - 40) / 4),
+            _ => (12, quad % 4),
+        };
+        let [bytes] = words_at(block, 4 * word);
+        // Multiplying by 3 moves a fraction's first digit above the byte, so each byte needs 16 bits of room.
+        let digits =
+            |pair: u32| ((((pair & EVEN_BYTES) * [1, 3, 9, 27, 81][digit]) & EVEN_BYTES) * 3) & !EVEN_BYTES;
+        *codes = digits(bytes) >> 8 | digits(bytes >> 8);
+    }
+    SubBlock::plain(codes)
 }

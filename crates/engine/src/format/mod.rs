@@ -1,5 +1,5 @@
-//! GGUF's tensor types (floats, the legacy quants, K-quants, I-quants and MXFP4), and how each is
-//! dequantised.
+//! GGUF's tensor types (floats, the legacy quants, K-quants, I-quants, binary and ternary types, MXFP4 and
+//! NVFP4), and how each is dequantised.
 //!
 //! Every quantised block unpacks to [`SubBlock`]s of 32 weights, in one of a few [`QuantShape`]s. So a new
 //! type needs a line in the table below and an unpacker, and a new kernel only if its shape is new.
@@ -120,7 +120,7 @@ macro_rules! tensor_types {
             pub fn block(self) -> (usize, usize) {
                 match self {
                     $(Self::$float => (1, $float::BYTES),)+
-                    $(Self::$quant => (shape::$shape::SHAPE.sub_blocks() * SUB_BLOCK, $bytes),)+
+                    $(Self::$quant => (shape::$shape::SHAPE.block_size, $bytes),)+
                 }
             }
 
@@ -149,11 +149,17 @@ tensor_types! {
         Q5_0 = 6 "Q5_0" Plain5, 22, linear::five_bits::<2>;
         Q5_1 = 7 "Q5_1" Min5, 24, linear::five_bits::<4>;
         Q8_0 = 8 "Q8_0" Plain8, 34, linear::q8_0;
+        Q1_0 = 41 "Q1_0" Plain1, 18, linear::q1_0;
+        TQ1_0 = 34 "TQ1_0" Plain2, 54, linear::tq1_0, scale_at: 52;
+        TQ2_0 = 35 "TQ2_0" Plain2, 66, linear::tq2_0, scale_at: 64;
         Q2K = 10 "Q2_K" Group16Min2, 84, linear::q2_k, scale_at: 80;
         Q3K = 11 "Q3_K" Group16Plain3, 110, linear::q3_k, scale_at: 108;
         Q4K = 12 "Q4_K" SuperMin4, 144, linear::q4_k;
         Q5K = 13 "Q5_K" SuperMin5, 176, linear::q5_k;
         Q6K = 14 "Q6_K" Group16Plain6, 210, linear::q6_k, scale_at: 208;
+        IQ1S = 19 "IQ1_S" Group16Table3, 50, codebook::iq1_s, levels: codebook::IQ1_LEVELS, unit: 0.125;
+        IQ1M = 29 "IQ1_M" Group16Table3, 56, codebook::iq1_m, levels: codebook::IQ1_LEVELS, unit: 0.125,
+            scale_at: 48, has_split_scale: true;
         IQ2XXS = 16 "IQ2_XXS" Group16Table3, 66, codebook::iq2_xxs, levels: codebook::IQ2_LEVELS, unit: 0.125;
         IQ2XS = 17 "IQ2_XS" Group16Table3, 74, codebook::iq2_xs, levels: codebook::IQ2_LEVELS, unit: 0.125;
         IQ2S = 22 "IQ2_S" Group16Table3, 82, codebook::iq2_s, levels: codebook::IQ2_LEVELS, unit: 0.125;
@@ -162,12 +168,12 @@ tensor_types! {
         IQ4XS = 23 "IQ4_XS" SuperTable4, 136, codebook::iq4_xs, levels: codebook::IQ4_LEVELS;
         IQ4NL = 20 "IQ4_NL" Table4, 18, linear::nibbles::<2>, levels: codebook::IQ4_LEVELS;
         MXFP4 = 39 "MXFP4" Bf16Table4, 17, linear::nibbles::<1>, levels: codebook::MXFP4_LEVELS;
+        NVFP4 = 40 "NVFP4" Group16Table4, 36, codebook::nvfp4, levels: codebook::MXFP4_LEVELS;
     }
 }
 
 /// Types that exist in published files and that Minnow does not run, so that an error can name them.
-const OTHER_TYPES: &[(u32, &str)] =
-    &[(19, "IQ1_S"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4")];
+const OTHER_TYPES: &[(u32, &str)] = &[(42, "Q2_0")];
 
 impl TensorType {
     pub fn from_id(id: u32) -> Result<Self> {
@@ -191,7 +197,7 @@ impl TensorType {
     }
 
     /// The most memory that `weights` values take once a back end has repacked them, apart from padding. The
-    /// IQ2 types grow by up to three quarters.
+    /// IQ2 types grow by up to three quarters, the IQ1 types to over twice their size, and TQ1_0 by a quarter.
     pub fn loaded_bytes(self, weights: usize) -> usize {
         let (per_block, bytes) = self.block();
         weights / per_block * self.format().map_or(bytes, |format| format.shape.loaded_bytes())

@@ -2,7 +2,7 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{BlockFormat, Float, Format, FormatVisitor, SUB_BLOCK, TensorType};
+use super::{BlockFormat, Float, Format, FormatVisitor, ScaleKind, TensorType};
 use crate::random::Random;
 
 impl TensorType {
@@ -47,7 +47,7 @@ impl Fill<'_> {
         let set_scale = |block: &mut [u8], scale: f32| {
             format.set_scales(block, scale, scale * ((1 << shape.bits) - 1) as f32 / 2.0);
         };
-        let mut sample = vec![0.0; shape.sub_blocks() * SUB_BLOCK];
+        let mut sample = vec![0.0; shape.block_size];
         let sampled = bytes.chunks_exact_mut(format.bytes).take(16).map(|block| {
             set_scale(block, 1.0);
             format.decode(block, &mut sample);
@@ -59,6 +59,11 @@ impl Fill<'_> {
         for block in bytes.chunks_exact_mut(format.bytes) {
             let sign = if shape.has_min || self.random.next_u64() & 1 == 0 { 1.0 } else { -1.0 };
             set_scale(block, sign * scale * (0.5 + self.random.uniform() as f32));
+            if shape.scales == ScaleKind::Float8 {
+                // Each group gets a mantissa of its own.
+                let scales = &mut block[format.scale_at..][..shape.block_size / shape.group_size];
+                scales.iter_mut().for_each(|scale| *scale ^= self.random.next_u64() as u8 & 3);
+            }
         }
         bytes
     }

@@ -64,7 +64,7 @@ fn on_variants(
 /// Every variant dequantises with the same code, and differs only in how it multiplies. So the baseline takes
 /// every type, and each other variant these, which between them have each kind of value, scale and min.
 const TYPES_OF_VARIANTS: [&[TensorType]; 4] =
-    [TensorType::ALL, &[F32, F16, BF16, Q4K], &[Q4_0, Q8_0, Q6K, IQ4NL], &[Q5_0, Q8_0, Q4K]];
+    [TensorType::ALL, &[F32, F16, BF16, Q4K], &[Q4_0, Q8_0, Q6K, IQ4NL, Q1_0], &[Q5_0, Q8_0, Q4K, TQ2_0]];
 
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
