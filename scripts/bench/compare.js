@@ -5,7 +5,7 @@ import { basename } from "node:path";
 import { say } from "../lib/shell.js";
 
 /** @typedef {{ file: string, threads: number, prompt: number, tokens: number }} Trial */
-/** @typedef {"prefill" | "decode" | "bandwidth" | "jitter" | "startMs" | "peakBytes" | "firstVisitPeakBytes" | "cacheBytes" | "longestTaskMs"} Measure */
+/** @typedef {"prefill" | "decode" | "bandwidth" | "jitter" | "startMs" | "peakBytes" | "firstVisitPeakBytes" | "loadedBytes" | "cacheBytes" | "longestTaskMs"} Measure */
 /** @typedef {Partial<Record<Measure, number>>} Figures */
 /** @typedef {(trial: Trial) => Promise<Figures>} Runtime */
 
@@ -23,36 +23,64 @@ export function median(samples) {
 }
 
 /**
- * Gives a Markdown table.
- * @param {Trial} trial
- * @param {Map<string, Runtime>} runtimes
+ * The median of the ratios within each round.
+ * @param {Figures[] | undefined} runs
+ * @param {Figures[] | undefined} baseline
+ * @param {Measure} measure
+ */
+export function medianRatio(runs, baseline, measure) {
+  return median(
+    baseline?.map(
+      (base, round) => (runs?.[round]?.[measure] ?? Number.NaN) / (base[measure] ?? Number.NaN),
+    ) ?? [],
+  );
+}
+
+/** @type {(value: number, decimals: number, unit?: string) => string} */
+export const show = (value, decimals, unit = "") =>
+  Number.isNaN(value) ? "" : value.toFixed(decimals) + unit;
+
+/** @type {(heads: string[], rows: string[][]) => string} */
+export const markdownTable = (heads, rows) =>
+  [heads, heads.map(() => "---"), ...rows].map((row) => `| ${row.join(" | ")} |\n`).join("");
+
+/**
+ * @param {Map<string, () => Promise<Figures>>} measurements
  * @param {number} rounds
  */
-export async function compare(trial, runtimes, rounds) {
+export async function inTurns(measurements, rounds) {
   /** @type {Record<string, Figures[]>} */
   const runs = {};
   for (let round = 1; round <= rounds; round++) {
-    for (const [name, runtime] of runtimes) {
-      const figures = await runtime(trial);
+    for (const [name, measurement] of measurements) {
+      const figures = await measurement();
       say(
         `round ${round}, ${name}: prefill ${figures.prefill?.toFixed(1)}, decode ${figures.decode?.toFixed(1)}`,
       );
       runs[name] = [...(runs[name] ?? []), figures];
     }
   }
+  return runs;
+}
+
+/**
+ * Gives a Markdown table.
+ * @param {Trial} trial
+ * @param {Map<string, Runtime>} runtimes
+ * @param {number} rounds
+ */
+export async function compare(trial, runtimes, rounds) {
+  const runs = await inTurns(
+    new Map([...runtimes].map(([name, runtime]) => [name, () => runtime(trial)])),
+    rounds,
+  );
   /** @type {(name: string, measure: Measure) => number} */
   const of = (name, measure) => median(runs[name]?.map((figures) => figures[measure]) ?? []);
-  /** @type {(value: number, decimals: number, unit?: string) => string} */
-  const show = (value, decimals, unit = "") => (Number.isNaN(value) ? "" : value.toFixed(decimals) + unit);
   const bytes = statSync(trial.file).size;
   const bandwidth = of("native", "bandwidth");
 
   /** @type {(name: string, measure: Measure) => string} */
-  const gain = (name, measure) => {
-    const ratio = (/** @type {Figures} */ before, /** @type {number} */ round) =>
-      (runs[name]?.[round]?.[measure] ?? Number.NaN) / (before[measure] ?? Number.NaN);
-    return show(median(runs[name + EARLIER]?.map(ratio) ?? []), 2, "x");
-  };
+  const gain = (name, measure) => show(medianRatio(runs[name], runs[name + EARLIER], measure), 2, "x");
   const hasEarlier = [...runtimes.keys()].some((name) => name.endsWith(EARLIER));
 
   /** @type {Record<string, (name: string) => string>} */
@@ -78,12 +106,8 @@ export async function compare(trial, runtimes, rounds) {
         "none",
       ),
   };
-  const rows = [
-    Object.keys(columns),
-    Object.keys(columns).map(() => "---"),
-    ...[...runtimes.keys()].map((name) => Object.values(columns).map((cell) => cell(name))),
-  ];
+  const rows = [...runtimes.keys()].map((name) => Object.values(columns).map((cell) => cell(name)));
   const title = `${basename(trial.file)}, ${show(bytes / 1e6, 0)} MB: ${trial.prompt} prompt tokens and then ${trial.tokens}, on ${trial.threads} thread(s)`;
   const measured = Number.isNaN(bandwidth) ? "" : `; memory bandwidth ${show(bandwidth / 1e9, 1)} GB/s`;
-  return `${title}${measured}\n\n${rows.map((row) => `| ${row.join(" | ")} |`).join("\n")}\n`;
+  return `${title}${measured}\n\n${markdownTable(Object.keys(columns), rows)}`;
 }

@@ -21,6 +21,7 @@ export async function minnow({ url, threads, prompt, tokens, fillOnly }) {
     timeStart(url, options),
   );
   if (fillOnly) return { longestTaskMs };
+  const loadedBytes = (await model.stats()).memoryBytes;
   const result = await timePrompt(model, prompt, {
     tokens,
     repeats: 1,
@@ -30,6 +31,7 @@ export async function minnow({ url, threads, prompt, tokens, fillOnly }) {
     prefill: result.prefillTokensPerSecond,
     decode: result.decodeTokensPerSecond,
     jitter: result.betweenTokensMs.p95 / result.betweenTokensMs.p50,
+    loadedBytes,
     cacheBytes: (await model.stats()).cacheBytes,
     startMs,
     longestTaskMs,

@@ -37,7 +37,11 @@ pub fn moe_layers(backends: &[TestBackend]) -> CheckResult {
         };
         backends.chunk_by(|a, b| a.rounding == b.rounding).map(check).sum::<CheckResult>()
     };
-    let shapes =
-        [(TensorType::F32, 1, 1, 16, 16), (TensorType::F32, 70, 8, 32, 48), (TensorType::Q4_0, 9, 3, 64, 96)];
+    let shapes = [
+        (TensorType::F32, 1, 1, 16, 16),
+        (TensorType::F32, 70, 8, 32, 48),
+        (TensorType::Q4_0, 9, 3, 64, 96),
+        (TensorType::Q1_0, 3, 2, 128, 128),
+    ];
     shapes.map(check).into_iter().sum()
 }
