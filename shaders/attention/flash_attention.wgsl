@@ -1,5 +1,6 @@
 // Flash attention (Dao et al., 2022) over the paged KV cache: an online softmax takes CHUNK positions at a time,
-// so the scores are never stored. It handles GQA, and the causal mask, sliding window and bidirectional mask.
+// so the scores are never stored. It handles GQA, and any mask by which a row sees `look_back` positions before
+// its own and `look_ahead` after it.
 //
 // A workgroup computes four or eight queries that share a KV head. Four queries occupy the components of a vec4,
 // which is called a query vec below.
@@ -51,7 +52,7 @@ fn locate_queries(index: u32, id: vec3u) -> QueryVec {
             min(params.gqa_group - min(heads.x, params.gqa_group), 4),
         );
     }
-    let tile = batch.rows[id.y];
+    let tile = batch_row(id.y);
     let rows = tile.tile_start + min(indices, vec4u(tile.tile_rows - 1));
     let count = min(tile.tile_rows - min(indices.x, tile.tile_rows), 4);
     return QueryVec(rows, vec4u(first_head + id.x % params.group_tiles), count);
@@ -119,13 +120,13 @@ fn write_output(query_vec: QueryVec, split: u32, dimension: u32, sums: vec4f, ma
 fn main(group: Workgroup, invocation: Invocation) {
     let thread = thread_index(group, invocation);
     let id = group.id;
-    let tile = batch.rows[id.y];
+    let tile = batch_row(id.y);
     let last_row = select(tile.tile_start + tile.tile_rows - 1, id.y, IS_DECODE);
-    let last = batch.rows[last_row];
-    let first_end = last.position + 1 - select(tile.tile_rows - 1, 0, IS_DECODE);
-    // The positions that any of the queries can see. Without a sliding window, its size is the largest u32.
-    var begin = first_end - min(first_end, params.sliding_window);
-    var end = select(last.position + 1, last.end, params.is_bidirectional != 0);
+    let last = batch_row(last_row);
+    let first_position = last.position - select(tile.tile_rows - 1, 0, IS_DECODE);
+    // The positions that any of the queries can see.
+    var begin = first_position - min(first_position, params.look_back);
+    var end = min(last.position + 1 + params.look_ahead, last.end);
     if IS_DECODE {
         let split_size = ((end - begin - 1) / kv_splits() / CHUNK + 1) * CHUNK;
         begin += id.z * split_size;
@@ -136,9 +137,8 @@ fn main(group: Workgroup, invocation: Invocation) {
 
     #repeat vec
     let query_vec$vec = locate_queries($vec, id);
-    // The last position that each query can see.
-    let positions$vec =
-        select(last.position - (last_row - query_vec$vec.rows), vec4u(end - 1), params.is_bidirectional != 0);
+    // The last position that each query could see.
+    let furthest$vec = last.position - (last_row - query_vec$vec.rows) + params.look_ahead;
     for (var dimension = thread; dimension < PADDED_HEAD_SIZE; dimension += THREADS) {
         queries$vec[dimension] = load_queries(query_vec$vec, dimension);
     }
@@ -172,8 +172,8 @@ fn main(group: Workgroup, invocation: Invocation) {
         #repeat vec
         {
             // Mask, then update the online softmax.
-            let causal_mask = vec4u(position) <= min(positions$vec, vec4u(end - 1));
-            let is_visible = causal_mask & (positions$vec - position < vec4u(params.sliding_window));
+            let is_reached = vec4u(position) <= min(furthest$vec, vec4u(end - 1));
+            let is_visible = is_reached & (furthest$vec - position <= vec4u(params.look_back + params.look_ahead));
             let scores = select(vec4f(MASKED), softcap(reduce(group, thread, scores$vec, KEY_LANES, false)), is_visible);
             let max_score = max(max_score$vec, reduce(group, thread, scores, THREADS, true));
             let rescale = exp(max_score$vec - max_score);

@@ -108,7 +108,7 @@ fn write_kv(group: Workgroup, thread: u32, start: u32, row: Row) {
 @compute @workgroup_size(THREADS)
 fn main(group: Workgroup, invocation: Invocation) {
     let thread = thread_index(group, invocation);
-    let row = batch.rows[group.id.y];
+    let row = batch_row(group.id.y);
     let head = params.first_kv_head + group.id.x;
     #if has_query
     for (var query_head = head * params.gqa_group; query_head < (head + 1) * params.gqa_group; query_head++) {

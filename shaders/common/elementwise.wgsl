@@ -30,6 +30,9 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         }
         case MUL_SCALAR: {
             value *= input[params.first_vec4].x;
+            if params.bias != NONE {
+                value += input[params.bias / 4 + id.x];
+            }
         }
         case ACTIVATE, default: {
             value = activate(value);

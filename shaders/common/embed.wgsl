@@ -1,5 +1,5 @@
-// Embedding lookup: dequantises one row of a table for each row of the batch. The index is the token, the position
-// or zero, as `by_token` and `by_position` say.
+// Embedding lookup: dequantises one row of a table for each row of the batch. The index is the token, the position,
+// the segment or zero, as `by_token`, `by_position` and `by_segment` say.
 //
 // Grid: [8 * sub_blocks / 64, rows], with a thread for each four columns.
 
@@ -11,11 +11,12 @@
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
     load_levels(thread);
-    var token = batch.rows[id.y].token;
+    let source = batch_row(id.y);
+    var token = source.token;
     if batch.chain_index != 0 {
         token = sampled_tokens[token];
     }
-    token = params.by_token * token + params.by_position * batch.rows[id.y].position;
+    token = params.by_token * token + params.by_position * source.position + params.by_segment * source.segment;
     // A large table is split over several dispatches. An index below this slice wraps around, and fails the bound.
     let row = token - params.first_row;
     if id.x < 8 * params.sub_blocks && row < params.rows {

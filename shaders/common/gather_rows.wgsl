@@ -10,7 +10,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     if id.x < params.row_vec4s {
         // One thread moves a whole column in ascending order, so no row is overwritten before it has been read.
         for (var row = 0u; row < batch.count; row++) {
-            rows[row * params.row_vec4s + id.x] = rows[batch.rows[row].source_row * params.row_vec4s + id.x];
+            rows[row * params.row_vec4s + id.x] = rows[batch_row(row).source_row * params.row_vec4s + id.x];
         }
     }
 }

@@ -1,4 +1,4 @@
-// f16 conversions and horizontal sums, which every shader includes.
+// f16 conversions, horizontal sums and other small functions, which every shader includes.
 
 // Marks an optional offset, state or window as missing.
 const NONE = 0xffffffffu;
@@ -31,4 +31,16 @@ fn sum4(x: vec4f) -> f32 {
 // sums + columns × x, written out so that it compiles to one multiply-add for each product.
 fn multiply_add(sums: vec4f, columns: mat4x4f, x: vec4f) -> vec4f {
     return fma(columns[3], x.wwww, fma(columns[2], x.zzzz, fma(columns[1], x.yyyy, fma(columns[0], x.xxxx, sums))));
+}
+
+// The exponent is clamped, since WGSL leaves the result of an overflow undefined.
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(min(-x, 80.0)));
+}
+
+// ln(1 + exp(x)). Near 1, `log` has too large a relative error, so a series takes its place there.
+fn softplus(x: vec4f) -> vec4f {
+    let small = exp(-abs(x));
+    let series = small * (1.0 - small * (0.5 - small / 3.0));
+    return max(x, vec4f()) + select(log(1.0 + small), series, small < vec4f(0.01));
 }

@@ -1,5 +1,6 @@
 // RMSNorm or LayerNorm, where it was not fused into another kernel. It can add its result to the residual stream.
-// Each `norm_size` values of a row (the whole row, or one head) are normalised on their own.
+// Each `norm_size` values of a row (the whole row, or one head) are normalised on their own. `weight_stride`
+// is 0 if they all have the same weight.
 //
 // Grid: [width / norm_size, rows].
 
@@ -40,8 +41,9 @@ fn main(group: Workgroup, invocation: Invocation) {
     }
     let scale = inverseSqrt(moments(group, thread, start, mean).y + params.epsilon);
     for (var index = thread; index < params.norm_size; index += THREADS) {
-        var value = (read_input(start + index) - mean) * scale * vector_or(params.norm_weight, index, 1.0);
-        value += vector_or(params.bias, index, 0.0);
+        let channel = group.id.x * params.weight_stride + index;
+        var value = (read_input(start + index) - mean) * scale * vector_or(params.norm_weight, channel, 1.0);
+        value += vector_or(params.bias, channel, 0.0);
         if params.adds_residual != 0 {
             value = output[start + index] + params.factor * value;
         }

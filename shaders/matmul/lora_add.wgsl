@@ -11,7 +11,7 @@
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    if id.x < params.row_vec4s && adapter_ids[batch.rows[id.y].source_row] == params.adapter {
+    if id.x < params.row_vec4s && adapter_ids[batch_row(id.y).source_row] == params.adapter {
         let at = id.y * params.row_vec4s + id.x;
         output[at] += params.factor * input[at];
     }

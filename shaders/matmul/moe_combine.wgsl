@@ -1,8 +1,8 @@
-// MoE combine: sums the outputs of each row's experts, weighted by the softmax of their router logits.
+// MoE combine: sums the outputs of each row's experts, with the router's weights.
 //
 // Grid: [row_vec4s / 64, rows].
 
-// [rows, top_k] The expert, and the bits of its router logit. The largest logit comes first.
+// [rows, top_k] The expert, and the bits of its weight.
 @group(0) @binding(#) var<storage, read> routes: array<vec2u>;
 // [rows, top_k, row_vec4s] The experts' outputs.
 @group(0) @binding(#) var<storage, read> input: array<vec4f>;
@@ -16,11 +16,11 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     }
     let first = id.y * params.top_k;
     var sum = vec4f();
-    var exp_sum = 0.0;
+    var total = 0.0;
     for (var route = first; route < first + params.top_k; route++) {
-        let prob = exp(bitcast<f32>(routes[route].y) - bitcast<f32>(routes[first].y));
-        sum += prob * input[route * params.row_vec4s + id.x];
-        exp_sum += prob;
+        let weight = bitcast<f32>(routes[route].y);
+        sum += weight * input[route * params.row_vec4s + id.x];
+        total += weight;
     }
-    output[id.y * params.row_vec4s + id.x] = sum / exp_sum;
+    output[id.y * params.row_vec4s + id.x] = sum / select(1.0, total, params.renormalises != 0);
 }

@@ -5,7 +5,7 @@
 
 const THREADS = 256u;
 
-// [rows, top_k] The expert, and the bits of its router logit.
+// [rows, top_k] The expert, and the bits of its weight.
 @group(0) @binding(#) var<storage, read> routes: array<vec2u>;
 // [max_tiles, 1 + tile_tokens] An expert, and then its routes. What is unused holds NONE.
 @group(0) @binding(#) var<storage, read_write> tiles: array<u32>;

@@ -56,9 +56,8 @@ fn main(group: Workgroup, invocation: Invocation) {
         let inverse_norms = inverseSqrt(reduce(group, thread, squares, LANES, false).xy + params.epsilon);
         state_key = reduce(group, thread, state_key, LANES, false);
 
-        let decay_input = decay[row * params.head_stride + head];
-        let alpha = exp(rate * (max(decay_input, 0.0) + log(1.0 + exp(-abs(decay_input)))));
-        let update_rate = 1.0 / (1.0 + exp(min(-beta[row * params.head_stride + head], 80.0)));
+        let alpha = exp(rate * softplus(vec4f(decay[row * params.head_stride + head])).x);
+        let update_rate = sigmoid(beta[row * params.head_stride + head]);
         let at = row * params.qkv_stride + (2 * params.key_heads + head) * HEAD_SIZE + 4 * vec4_index;
         let value = vec4f(qkv[at], qkv[at + 1], qkv[at + 2], qkv[at + 3]);
         let delta = (value - alpha * inverse_norms.y * state_key) * update_rate * inverse_norms.y;

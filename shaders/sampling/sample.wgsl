@@ -99,7 +99,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
         sampled_tokens[output] = token;
         history[newest] = token;
     } else if thread <= min(batch.chain_index, MAX_CHAINED_BATCHES - 1) {
-        history[newest + thread] = history[history_start(batch.chain_index - 1, batch.rows[output].token) + thread - 1];
+        history[newest + thread] = history[history_start(batch.chain_index - 1, batch_row(output).token) + thread - 1];
     }
 
     if sampling[output].lengths[RAW_LIST] == 0 {

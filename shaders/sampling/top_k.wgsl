@@ -22,7 +22,7 @@ var<workgroup> exp_sums: array<f32, THREADS>;
 
 // A token that an earlier batch of the chain sampled for this output's sequence. Age 0 is the newest.
 fn pending_token(output: u32, age: u32) -> u32 {
-    return history[history_start(batch.chain_index - 1, batch.rows[output].token) + age];
+    return history[history_start(batch.chain_index - 1, batch_row(output).token) + age];
 }
 
 // How often a token is among the newest `count` pending ones.

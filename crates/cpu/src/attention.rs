@@ -7,7 +7,7 @@
 //! A tile is some adjacent rows of one sequence, with all the query heads that share one KV head (GQA), so
 //! that each key and value is read once for them all. In prefill, each thread takes whole tiles. Decode has
 //! too few tiles, so the chunks of the KV cache are split over the threads too, as in Flash-Decoding. The
-//! causal mask, a sliding window and a bidirectional mask all reduce to a range of positions for each row.
+//! causal mask, the windows and the bidirectional mask all reduce to a range of positions for each row.
 
 use std::{
     f32::consts::LOG2_E,

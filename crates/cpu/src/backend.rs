@@ -27,7 +27,7 @@ use crate::{
     memory::Rows,
     moe::MoeDispatch,
     recurrent::RecurrentStates,
-    rows::{ROW_GRAIN, activate, for_row_pairs, for_rows},
+    rows::{ROW_GRAIN, activate, add_bias, for_row_pairs, for_rows},
     weights::Weights,
 };
 
@@ -113,24 +113,28 @@ impl Cpu {
 
     /// Runs the next operation, and any before `end` that fuse with it. Returns how many multiplications they took.
     fn advance(&mut self, end: usize) -> Result<u64> {
-        let op = self.plan.ops[self.next_op];
+        let mut op = self.plan.ops[self.next_op];
         let rows = self.batch.rows.len();
         if let Some(out) = op.writes() {
             self.buffers[out].reserve(rows)?;
         }
         let Self { isa, pool, weights, buffers, kv_cache, batch, .. } = self;
         let isa = *isa;
-        let mut work = 0;
+        let mut work = op.state_mut().map_or(0, |state| 16 * rows as u64 * self.plan.states[*state] as u64);
         match op {
-            Op::Embed { table, index, out } => for_rows(pool, rows, &buffers[out], &|row, out| {
-                weights.matrix(table).decode_row(batch.rows[row].table_row(index), out);
-            }),
+            Op::Embed { table, index, out } => {
+                let table_rows = batch.table_rows(index);
+                for_rows(pool, rows, &buffers[out], &|row, out| {
+                    weights.matrix(table).decode_row(table_rows[row] as usize, out);
+                });
+            }
             Op::Receive { index, out } => for_rows(pool, rows, &buffers[out], &|row, values| {
                 let width = buffers[out].width;
                 values[..width].copy_from_slice(&batch.inputs[index][row * width..][..width]);
             }),
             Op::Norm { input, norm, out } => {
-                let [weight, bias] = [norm.weight, norm.bias].map(|id| id.map(|id| weights.vector(id)));
+                let [weight, bias] = [norm.weight, norm.bias]
+                    .map(|id| id.map(|id| &weights.vector(id)[..self.plan.weights[id].columns]));
                 for_rows(pool, rows, &buffers[out], &|row, values| {
                     // SAFETY: an input that is read is not the output, and this kernel works on slices.
                     unsafe {
@@ -220,8 +224,9 @@ impl Cpu {
                 let multiplier = multiplier.map(|(multiplier, first)| (&buffers[multiplier], first));
                 activate(isa, pool, rows, &buffers[buffer], activation, multiplier);
             }
-            Op::Scale { buffer, by } => {
+            Op::Scale { buffer, by, bias } => {
                 activate(isa, pool, rows, &buffers[buffer], Activation::Scale(weights.vector(by)[0]), None);
+                add_bias(isa, pool, rows, &buffers[buffer], bias.map(|id| weights.vector(id)));
             }
             Op::Add { input, factor, sum } => {
                 // SAFETY: this kernel works on slices.
@@ -229,8 +234,24 @@ impl Cpu {
                     isa.run(Add { input, factor, sum })
                 })
             }
-            Op::CausalConv { state, buffer, conv_weight } => {
-                self.states.causal_conv(pool, batch, state, &buffers[buffer], weights.vector(conv_weight));
+            Op::Conv1d { state, input, conv, out } => {
+                self.states.conv1d(pool, batch, state, conv, weights, [&buffers[input], &buffers[out]]);
+            }
+            Op::SelectiveScan { state, x, dt, b, c, scan, out } => {
+                let operands = [x, dt, b.0, c.0, out].map(|buffer| &buffers[buffer]);
+                let vectors = [scan.a, scan.d].map(|id| weights.vector(id));
+                self.states.selective_scan(pool, batch, state, scan, vectors, (operands, [b.1, c.1]));
+            }
+            Op::Wkv7 { state, receptance, inputs, wkv } => {
+                let vectors = wkv.weights().map(|id| weights.vector(id));
+                self.states.wkv7(
+                    pool,
+                    batch,
+                    state,
+                    vectors,
+                    &buffers[receptance],
+                    inputs.map(|id| &buffers[id]),
+                );
             }
             Op::GatedDeltaNet { state, qkv, decay, beta, rule, out } => {
                 let operands = [qkv, decay, beta, out].map(|buffer| &buffers[buffer]);
@@ -242,19 +263,19 @@ impl Cpu {
                     weights.vector(rule.decay_rates),
                     operands,
                 );
-                work = 16 * (rows * self.plan.states[state]) as u64;
             }
             Op::Moe { input, router_logits, experts, out } => {
-                let matrices = [experts.gate, experts.up, experts.down].map(|id| weights.matrix(id));
                 // Every layer's experts have one shape.
                 let moe = match &mut self.moe {
                     Some(existing) => existing,
-                    empty => {
-                        empty.insert(MoeDispatch::new(isa, buffers[input].width, matrices[2].weight.columns)?)
-                    }
+                    empty => empty.insert(MoeDispatch::new(
+                        isa,
+                        buffers[input].width,
+                        self.plan.weights[experts.down].columns,
+                    )?),
                 };
                 let operands = [input, router_logits, out].map(|buffer| &buffers[buffer]);
-                work = moe.run(pool, experts, matrices, rows, operands)?;
+                work = moe.run(pool, experts, weights, rows, operands)?;
             }
         }
         self.next_op += 1;
@@ -291,14 +312,15 @@ impl Cpu {
             group.iter().map(|&(weight, _, out)| (self.weights.matrix(weight), &self.buffers[out])).collect();
         // SAFETY: the buffers all differ, as just checked, and no other work is under way.
         unsafe { self.matmul.run(&mut self.pool, &self.buffers[input], rows, &matmuls)? };
-        for (bias, out) in group.iter().filter_map(|&(_, bias, out)| Some((self.weights.vector(bias?), out)))
-        {
-            let isa = self.isa;
-            // SAFETY: this kernel works on slices.
-            for_rows(&mut self.pool, rows, &self.buffers[out], &|_, sum| unsafe {
-                isa.run(Add { input: bias, factor: 1.0, sum })
-            });
-        }
+        group.iter().for_each(|&(_, bias, out)| {
+            add_bias(
+                self.isa,
+                &mut self.pool,
+                rows,
+                &self.buffers[out],
+                bias.map(|id| self.weights.vector(id)),
+            );
+        });
         Ok(matmuls
             .iter()
             .map(|(matrix, _)| rows as u64 * matrix.weight.rows as u64 * matrix.weight.columns as u64)

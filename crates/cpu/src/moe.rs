@@ -11,9 +11,9 @@ use crate::{
     Isa, Pool,
     kernels::rowwise::Add,
     matmul::MatMul,
-    matrix::Matrix,
     memory::Rows,
     rows::{activate, for_rows},
+    weights::Weights,
 };
 
 pub struct MoeDispatch {
@@ -36,25 +36,26 @@ impl MoeDispatch {
         })
     }
 
-    /// `matrices` are gate, up and down, each with all the experts stacked. `buffers` are the input, the
-    /// router logits and the output. Returns how many multiplications it took.
+    /// `buffers` are the input, the router logits and the output. Returns how many multiplications it took.
     pub fn run(
         &mut self,
         pool: &mut Pool,
         experts: Moe,
-        matrices: [&Matrix; 3],
+        weights: &Weights,
         rows: usize,
         buffers: [&Rows; 3],
     ) -> Result<u64> {
         let Self { isa, matmul, gathered, gate, up } = self;
         let [input, router_logits, out] = buffers;
         assert!(!std::ptr::eq(input, out) && !std::ptr::eq(router_logits, out), "the buffers must differ");
+        let matrices = [experts.gate, experts.up, experts.down].map(|id| weights.matrix(id));
+        let selection_bias = experts.selection_bias().map(|id| weights.vector(id));
         let mut routed = vec![Vec::new(); experts.count];
         for row in 0..rows {
             // SAFETY: no other work is under way.
             let router_logits = unsafe { router_logits.row(row) };
             experts
-                .route(router_logits)
+                .route(router_logits, selection_bias)
                 .into_iter()
                 .for_each(|(expert, weight)| routed[expert].push((row, weight)));
         }

@@ -2,7 +2,11 @@
 
 use minnow_engine::activation::Activation;
 
-use crate::{Isa, Pool, kernels::rowwise::Activate, memory::Rows};
+use crate::{
+    Isa, Pool,
+    kernels::rowwise::{Activate, Add},
+    memory::Rows,
+};
 
 /// Fewer rows than this are not worth handing to another thread.
 pub const ROW_GRAIN: usize = 2;
@@ -49,4 +53,11 @@ pub fn activate(
         }),
         None => for_rows(pool, rows, target, &|_, values| run(values, None)),
     }
+}
+
+/// Adds a bias, if there is one, to each row of `target`.
+pub fn add_bias(isa: Isa, pool: &mut Pool, rows: usize, target: &Rows, bias: Option<&[f32]>) {
+    let Some(bias) = bias else { return };
+    // SAFETY: this kernel works on slices.
+    for_rows(pool, rows, target, &|_, sum| unsafe { isa.run(Add { input: bias, factor: 1.0, sum }) });
 }

@@ -7,7 +7,7 @@ use minnow_engine::{
     weights::WeightId,
 };
 
-use crate::{Pool, matrix::Matrix, simd::MAX_LANES};
+use crate::{Pool, kernels::PANEL, matrix::Matrix, simd::MAX_LANES};
 
 enum Stored {
     Matrix(Matrix),
@@ -44,16 +44,23 @@ impl Weights {
             Stored::Vector(values) => values,
         };
         plan.weights[id].decode_vector(bytes, values)?;
+        let length = plan.weights[id].columns;
+        // These are transposed, so that adjacent channels load as a vector.
         for op in &plan.ops {
-            // Transpose a convolution's weights from [width, kernel_size] to [kernel_size, width], so that
-            // each tap loads as vectors.
-            if let Op::CausalConv { buffer, conv_weight, .. } = *op
-                && conv_weight == id
-            {
-                let width = plan.buffers[buffer];
-                let length = plan.weights[id].columns;
-                *values = (0..length).map(|at| values[at % width * (length / width) + at / width]).collect();
-            }
+            *values = match *op {
+                // To `[kernel_size, width]`.
+                Op::Conv1d { input, conv, .. } if conv.weight == id => {
+                    let width = plan.buffers[input];
+                    (0..conv.kernel_size * width).map(|at| conv.tap(values, at % width, at / width)).collect()
+                }
+                // To `[channels / PANEL, state_size, PANEL]`.
+                Op::SelectiveScan { scan, .. } if scan.a == id && scan.has_rate_per_state() => {
+                    let size = scan.state_size;
+                    let channel = |at: usize| at / (PANEL * size) * PANEL + at % PANEL;
+                    (0..length).map(|at| values[channel(at) * size + at / PANEL % size].abs()).collect()
+                }
+                _ => continue,
+            };
         }
         Ok(())
     }

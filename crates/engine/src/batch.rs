@@ -25,17 +25,6 @@ pub struct Row {
     pub wants_logits: bool,
 }
 
-impl Row {
-    /// The row of an embedding table that this row looks up.
-    pub fn table_row(&self, index: EmbedIndex) -> usize {
-        match index {
-            EmbedIndex::Token => self.token as usize,
-            EmbedIndex::Position => self.position as usize,
-            EmbedIndex::Zero => 0,
-        }
-    }
-}
-
 /// A sequence's block table, which maps its positions to pages of the KV cache, and the rest of what a back
 /// end must know of it.
 #[derive(Clone, Debug, Default)]
@@ -134,12 +123,27 @@ impl Batch {
 
     /// The positions that a row attends to.
     pub fn attended_positions(&self, row: &Row, mask: AttentionMask) -> Range<usize> {
-        let end = row.position as usize + 1;
-        match mask {
-            AttentionMask::Causal => 0..end,
-            AttentionMask::SlidingWindow(size) => end.saturating_sub(size)..end,
-            AttentionMask::Bidirectional => 0..self.sequences[row.sequence].end,
-        }
+        let [before, after] = mask.reach();
+        let position = row.position as usize;
+        position.saturating_sub(before)..self.sequences[row.sequence].end.min(position + 1 + after)
+    }
+
+    /// `[rows]`: the row of an embedding table that each looks up.
+    pub fn table_rows(&self, index: EmbedIndex) -> Vec<u32> {
+        let mut separated = None;
+        let table_row = |row: &Row| match index {
+            EmbedIndex::Token => row.token,
+            EmbedIndex::Position => row.position,
+            EmbedIndex::Zero => 0,
+            EmbedIndex::Segment { separator } => {
+                let is_second = separated == Some(row.sequence);
+                if row.token == separator {
+                    separated = Some(row.sequence);
+                }
+                is_second.into()
+            }
+        };
+        self.rows.iter().map(table_row).collect()
     }
 
     /// Each sequence that has rows, with the range of its rows.

@@ -23,6 +23,17 @@ pub struct Rope {
     pub freq_factors: Option<WeightId>,
     /// Multiplies the rotated values.
     pub attn_factor: f32,
+    /// Only queries are rotated with this.
+    pub query_scaling: Option<QueryScaling>,
+}
+
+/// Attention temperature tuning, as in Llama 4 and Ministral 3: a query is multiplied by
+/// `1 + beta × ln(1 + ⌊position / interval⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct QueryScaling {
+    pub beta: f32,
+    pub interval: usize,
 }
 
 impl Rope {
@@ -35,6 +46,7 @@ impl Rope {
             yarn_ramp: None,
             freq_factors: None,
             attn_factor: 1.0,
+            query_scaling: None,
         }
     }
 
@@ -51,11 +63,15 @@ impl Rope {
         (0..self.dimensions / 2).map(frequency).collect()
     }
 
-    /// The cosine and sine of a pair's angle, times `attn_factor`. The angle is an f64, since an f32 is too
+    /// The cosine and sine of a pair's angle, times the rotated values' factor. The angle is an f64, since an f32 is too
     /// imprecise at large positions.
     pub fn rotation(&self, frequency: f64, position: u32) -> [f32; 2] {
         let (sine, cosine) = libm::sincos(frequency * f64::from(position));
-        [cosine as f32 * self.attn_factor, sine as f32 * self.attn_factor]
+        let scaled = |QueryScaling { beta, interval }| {
+            self.attn_factor * (1.0 + beta * libm::logf((1 + position as usize / interval) as f32))
+        };
+        let factor = self.query_scaling.map_or(self.attn_factor, scaled);
+        [cosine as f32 * factor, sine as f32 * factor]
     }
 
     /// Rotates one head in place. `rotations`: `[dimensions / 2]`, from [`rotation`](Self::rotation).

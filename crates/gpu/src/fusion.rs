@@ -11,7 +11,7 @@ use minnow_engine::{
     lora::LoraDelta,
     plan::{BufferId, EmbedIndex, Op, Plan},
     rope::Rope,
-    spec::{DeltaRule, Moe, Norm, ScoreParams},
+    spec::{Conv1d, DeltaRule, Moe, Norm, ScoreParams, SelectiveScan, Wkv7},
     weights::WeightId,
 };
 
@@ -63,22 +63,71 @@ pub struct RopeKvWrite {
 pub enum ElementwiseOp {
     Activate(Activation, Option<(BufferId, usize)>),
     Add(BufferId, f32),
-    Scale(WeightId),
+    Scale(WeightId, Option<WeightId>),
 }
 
 /// One operation, or several that are fused.
 pub enum Stage {
-    Embed { table: WeightId, index: EmbedIndex, out: BufferId },
-    Norm { input: BufferId, norm: Norm, out: BufferId, residual_scale: Option<f32> },
+    Embed {
+        table: WeightId,
+        index: EmbedIndex,
+        out: BufferId,
+    },
+    Norm {
+        input: BufferId,
+        norm: Norm,
+        out: BufferId,
+        residual_scale: Option<f32>,
+    },
     MatMul(FusedMatMul),
-    Lora { input: BufferId, delta: LoraDelta, sum: BufferId },
+    Lora {
+        input: BufferId,
+        delta: LoraDelta,
+        sum: BufferId,
+    },
     RopeKvWrite(RopeKvWrite),
     GatherRows,
-    Attention { cache: usize, query: BufferId, scores: ScoreParams, out: BufferId },
-    Elementwise { out: BufferId, op: ElementwiseOp },
-    CausalConv { state: usize, buffer: BufferId, conv_weight: WeightId },
-    GatedDeltaNet { state: usize, inputs: [BufferId; 3], rule: DeltaRule, out: BufferId },
-    Moe { input: BufferId, router_logits: BufferId, experts: Moe, out: BufferId },
+    Attention {
+        cache: usize,
+        query: BufferId,
+        scores: ScoreParams,
+        out: BufferId,
+    },
+    Elementwise {
+        out: BufferId,
+        op: ElementwiseOp,
+    },
+    Conv1d {
+        state: usize,
+        input: BufferId,
+        conv: Conv1d,
+        out: BufferId,
+    },
+    SelectiveScan {
+        state: usize,
+        inputs: [BufferId; 2],
+        b_and_c: [(BufferId, usize); 2],
+        scan: SelectiveScan,
+        out: BufferId,
+    },
+    Wkv7 {
+        state: usize,
+        receptance: BufferId,
+        inputs: [BufferId; 4],
+        wkv: Wkv7,
+    },
+    GatedDeltaNet {
+        state: usize,
+        inputs: [BufferId; 3],
+        rule: DeltaRule,
+        out: BufferId,
+    },
+    Moe {
+        input: BufferId,
+        router_logits: BufferId,
+        experts: Moe,
+        out: BufferId,
+    },
 }
 
 struct Fuser<'a> {
@@ -129,9 +178,13 @@ pub fn stages(plan: &Plan, slice_bytes: u64) -> Vec<Stage> {
                 elementwise(buffer, ElementwiseOp::Activate(activation, multiplier))
             }
             Op::Add { input, factor, sum } => elementwise(sum, ElementwiseOp::Add(input, factor)),
-            Op::Scale { buffer, by } => elementwise(buffer, ElementwiseOp::Scale(by)),
-            Op::CausalConv { state, buffer, conv_weight } => {
-                unfused(Stage::CausalConv { state, buffer, conv_weight })
+            Op::Scale { buffer, by, bias } => elementwise(buffer, ElementwiseOp::Scale(by, bias)),
+            Op::Conv1d { state, input, conv, out } => unfused(Stage::Conv1d { state, input, conv, out }),
+            Op::SelectiveScan { state, x, dt, b, c, scan, out } => {
+                unfused(Stage::SelectiveScan { state, inputs: [x, dt], b_and_c: [b, c], scan, out })
+            }
+            Op::Wkv7 { state, receptance, inputs, wkv } => {
+                unfused(Stage::Wkv7 { state, receptance, inputs, wkv })
             }
             Op::GatedDeltaNet { state, qkv, decay, beta, rule, out } => {
                 unfused(Stage::GatedDeltaNet { state, inputs: [qkv, decay, beta], rule, out })

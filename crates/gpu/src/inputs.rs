@@ -8,7 +8,7 @@ use minnow_engine::{
     ensure,
     kv_cache::KvCacheNeeds,
     lora::NO_ADAPTER,
-    plan::{Op, Plan},
+    plan::{EmbedIndex, Op, Plan},
     rope::Rope,
     sampling::SamplingParams,
     weights::WeightId,
@@ -17,11 +17,13 @@ use wgpu::BufferUsages;
 
 use crate::buffers::{Allocator, Buffer};
 
-/// The length of `Batch.rows` in `batch.wgsl`.
-pub const MAX_ROWS: usize = 512;
-/// The sizes, in u32, of the start of `Batch` and of `Row` in `batch.wgsl`.
+/// Many grids have a workgroup for each row, and WebGPU allows this many along a dimension.
+pub const MAX_ROWS: usize = 65_535;
+/// The sizes, in u32, of `Batch` in `batch.wgsl` and of `Row` in `rows.wgsl`.
 const HEADER_WORDS: usize = 4;
-const ROW_WORDS: usize = 8;
+const ROW_WORDS: usize = 9;
+/// Enough for the rows and block tables of most batches. It grows when one needs more.
+const FIRST_TABLE_WORDS: usize = 8192;
 /// The size of `SamplingParams` in `argmax.wgsl`.
 const SAMPLING_WORDS: usize = 15;
 /// Enough for the adjustments of most replies, or for a mask of 32,768 tokens. It grows when a batch needs more.
@@ -65,7 +67,8 @@ pub struct EncodedBatch {
 pub struct BatchInputs {
     capacity: Capacity,
     /// The `Batch` uniforms: one with all rows, and one with only those that need logits.
-    pub rows: [Buffer; 2],
+    pub headers: [Buffer; 2],
+    /// The block tables, and then the rows of both: see `rows.wgsl`.
     pub block_tables: Buffer,
     pub sampling_params: Buffer,
     /// The outputs' adjustments and masks: see `top_k.wgsl`.
@@ -75,6 +78,8 @@ pub struct BatchInputs {
     /// Each row's LoRA adapter.
     pub adapters: Buffer,
     needs: KvCacheNeeds,
+    /// What gives each row's segment.
+    segments: EmbedIndex,
     rope_tables: Vec<RopeTable>,
 }
 
@@ -94,15 +99,16 @@ impl BatchInputs {
                 rope_tables.push(RopeTable { rope, frequencies: rope.frequencies(None), buffer });
             }
         }
-        let row_table_bytes = 4 * (HEADER_WORDS + MAX_ROWS * ROW_WORDS) as u64;
+        let segments = plan.ops.iter().find_map(|op| match *op {
+            Op::Embed { index: index @ EmbedIndex::Segment { .. }, .. } => Some(index),
+            _ => None,
+        });
         Ok(Self {
             capacity,
-            rows: [(); 2].map(|()| allocator.buffer("batch rows", row_table_bytes, BufferUsages::UNIFORM)),
-            block_tables: allocator.storage(
-                "the block tables",
-                capacity.outputs,
-                2 * 4 * capacity.cache.pages,
-            )?,
+            headers: [(); 2]
+                .map(|()| allocator.buffer("batch", 4 * HEADER_WORDS as u64, BufferUsages::UNIFORM)),
+            block_tables: allocator.storage("the block tables", FIRST_TABLE_WORDS, 4)?,
+            segments: segments.unwrap_or(EmbedIndex::Zero),
             sequences: allocator.storage("the sequences", capacity.outputs, 16)?,
             adapters: allocator.storage("the rows' adapters", capacity.rows, 4)?,
             needs: plan.cache_needs(),
@@ -157,7 +163,6 @@ impl BatchInputs {
                 && required.pages <= cache.pages
                 && (self.needs.window.is_none() || required.window_pages <= cache.window_pages)
                 && (!self.needs.has_state || required.states <= cache.states)
-                && pages.len() <= 2 * outputs * cache.pages
                 && [0, kept.len()].contains(&batch.sampling_params.len())
                 && batch.sampling_params.iter().all(is_bounded),
             Internal,
@@ -166,7 +171,7 @@ impl BatchInputs {
         let mut token_data = Vec::new();
         let sampling =
             batch.sampling_params.iter().flat_map(|params| sampling_words(params, &mut token_data));
-        let mut writes = vec![(self.block_tables, pages), (self.sampling_params, sampling.collect())];
+        let mut writes = vec![(self.sampling_params, sampling.collect())];
         writes.push((self.token_data, token_data));
         if batch.sequences.iter().any(|block_table| block_table.adapter != NO_ADAPTER) {
             writes.push((self.adapters, batch.rows.iter().map(|row| batch.adapter(row)).collect()));
@@ -189,22 +194,27 @@ impl BatchInputs {
             };
             writes.push((*buffer, batch.rows.iter().flat_map(of_row).map(f32::to_bits).collect()));
         }
-        let sizes = [(&all, self.rows[0]), (&kept, self.rows[1])].map(|(rows, buffer)| {
-            let (words, batch_size) = row_words(batch, rows, &starts, chain_index);
-            writes.push((buffer, words));
+        let mut tables = pages;
+        let segments = batch.table_rows(self.segments);
+        let sizes = [(&all, self.headers[0]), (&kept, self.headers[1])].map(|(rows, header)| {
+            let (words, batch_size) = row_words(batch, rows, &starts, &segments);
+            let fields: [usize; HEADER_WORDS] = [rows.len(), batch_size.longest, chain_index, tables.len()];
+            writes.push((header, fields.map(|field| field as u32).into()));
+            tables.extend(words);
             batch_size
         });
+        writes.push((self.block_tables, tables));
         writes.retain(|(_, words)| !words.is_empty());
         Ok(EncodedBatch { writes, sizes })
     }
 }
 
-/// Encodes a `Batch` uniform. Each of `rows` comes with its index in the whole batch.
+/// Encodes a `Row` for each of `rows`, which come with their indices in the whole batch.
 fn row_words(
     batch: &Batch,
     rows: &[(usize, &Row)],
     table_starts: &[[u32; 2]],
-    chain_index: usize,
+    segments: &[u32],
 ) -> (Vec<u32>, BatchSize) {
     let mut batch_size = BatchSize {
         rows: rows.len(),
@@ -215,18 +225,27 @@ fn row_words(
         adapters: rows.iter().fold(1, |set, (_, row)| set | 1 << batch.adapter(row)),
         ..BatchSize::default()
     };
-    let mut words = vec![rows.len() as u32, batch_size.longest as u32, chain_index as u32, 0];
+    let mut words = Vec::new();
     for (index, &(source_row, row)) in rows.iter().enumerate() {
         let [pages, window_pages] = table_starts[row.sequence];
         let end = batch.sequences[row.sequence].end as u32;
-        words.extend([row.token, row.position, pages, source_row as u32, 0, 0, window_pages, end]);
+        words.extend([
+            row.token,
+            row.position,
+            pages,
+            source_row as u32,
+            0,
+            0,
+            window_pages,
+            end,
+            segments[source_row],
+        ]);
         batch_size.needs_gather |= source_row != index;
     }
     let runs = rows.chunk_by(|(_, a), (_, b)| a.sequence == b.sequence && a.position + 1 == b.position);
     let mut start = 0;
     for tile in runs.flat_map(|run| run.chunks(QUERY_TILE_ROWS)) {
-        words[HEADER_WORDS + batch_size.query_tiles * ROW_WORDS + 4..][..2]
-            .copy_from_slice(&[start, tile.len() as u32]);
+        words[batch_size.query_tiles * ROW_WORDS + 4..][..2].copy_from_slice(&[start, tile.len() as u32]);
         start += tile.len() as u32;
         batch_size.query_tiles += 1;
     }

@@ -148,7 +148,7 @@ impl TestCase<'_> {
         for op in &mut plan.ops {
             if let Op::KvCacheWrite { cache, .. } | Op::Attention { cache, .. } = op {
                 plan.kv_caches = vec![caches[mem::take(cache)]];
-            } else if let Op::CausalConv { state, .. } | Op::GatedDeltaNet { state, .. } = op {
+            } else if let Some(state) = op.state_mut() {
                 plan.states = vec![states[mem::take(state)]];
             }
         }
@@ -167,8 +167,8 @@ impl TestCase<'_> {
             Op::KvCacheWrite { .. } | Op::Attention { .. } => "cache write, attention".into(),
             Op::Activate { multiplier: Some(_), .. } => "gated activation".into(),
             Op::Activate { .. } | Op::Scale { .. } => "activation".into(),
-            Op::CausalConv { .. } => "convolution".into(),
-            Op::GatedDeltaNet { .. } => "recurrence".into(),
+            Op::Conv1d { .. } => "convolution".into(),
+            Op::GatedDeltaNet { .. } | Op::SelectiveScan { .. } | Op::Wkv7 { .. } => "recurrence".into(),
             Op::Moe { experts, .. } => typed("experts", experts.down),
             Op::Add { .. } => "add".into(),
             Op::Receive { .. } | Op::KeepOutputRows => "rows".into(),

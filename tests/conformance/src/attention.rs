@@ -64,6 +64,7 @@ pub fn attention(backends: &[TestBackend]) -> CheckResult {
         ((8, 4, 8, 3.0), AttentionMask::SlidingWindow(21), Some(0.5)),
         ((2, 1, 8, 3000.0), AttentionMask::SlidingWindow(150), Some(50.0)),
         ((3, 1, 8, 3.0), AttentionMask::Bidirectional, None),
+        ((2, 1, 8, 3.0), AttentionMask::SymmetricWindow(5), None),
         ((1, 1, 512, 3.0), AttentionMask::SlidingWindow(12), None),
     ];
     for ((query, key_value, size, sharpness), mask, softcap) in
@@ -76,7 +77,7 @@ pub fn attention(backends: &[TestBackend]) -> CheckResult {
         let inputs = [input(query, sharpness), input(key_value, 2.0), input(key_value, 2.0)];
         case.add_attention(KvCacheShape { heads: Heads { query, key_value, size }, mask }, softcap, inputs);
         let schedules = match mask {
-            AttentionMask::Bidirectional => {
+            _ if !mask.is_causal() => {
                 vec![vec![vec![140, 3, 17]], vec![vec![0, 3, 0], vec![140, 0, 17]]]
             }
             _ if size > 256 => ragged_schedules([21, 3, 9]),

@@ -2,7 +2,12 @@
 //! sums.
 
 use minnow_engine::{
-    activation::Activation, format::TensorType, plan::Op, random::Random, rope::Rope, spec::Norm,
+    activation::Activation,
+    format::TensorType,
+    plan::Op,
+    random::Random,
+    rope::{QueryScaling, Rope},
+    spec::Norm,
 };
 
 use crate::harness::{Case, CheckResult, TestBackend, schedules, uniform};
@@ -20,12 +25,14 @@ pub fn embeddings(backends: &[TestBackend]) -> CheckResult {
     TensorType::ALL.iter().map(check).sum()
 }
 
-const OPERATIONS: [&str; 13] = [
+const OPERATIONS: [&str; 15] = [
     "RMSNorm",
     "per-head RMSNorm",
+    "grouped RMSNorm",
     "LayerNorm",
     "silu",
     "gelu",
+    "squared ReLU",
     "sigmoid",
     "constant scale",
     "softcap",
@@ -61,6 +68,7 @@ pub fn row_operations(backends: &[TestBackend]) -> CheckResult {
             let op = match name {
                 "RMSNorm" => Op::Norm { input, norm, out: case.buffer(width) },
                 "per-head RMSNorm" => Op::Norm { input, norm: Norm::rms(head_size, 1e-5), out: input },
+                "grouped RMSNorm" => Op::Norm { input, norm: Norm { size: head_size, ..norm }, out: input },
                 // With only two values, subtracting the mean leaves just their difference, with all of its
                 // rounding error.
                 "LayerNorm" => Op::Norm {
@@ -70,6 +78,7 @@ pub fn row_operations(backends: &[TestBackend]) -> CheckResult {
                 },
                 "silu" => gate(Activation::Silu),
                 "gelu" => gate(Activation::Gelu),
+                "squared ReLU" => gate(Activation::SquaredRelu),
                 "sigmoid" => gate(Activation::Sigmoid),
                 "constant scale" => gate(Activation::Scale(0.3)),
                 "softcap" => Op::Activate {
@@ -78,7 +87,7 @@ pub fn row_operations(backends: &[TestBackend]) -> CheckResult {
                     multiplier: None,
                 },
                 "add" => Op::Add { input: other, factor: 0.7, sum: input },
-                "scale" => Op::Scale { buffer: input, by: weight },
+                "scale" => Op::Scale { buffer: input, by: weight, bias: Some(weight) },
                 "bias" => {
                     let bytes = TensorType::F32.random(width * width, 0.1 / size, &mut random);
                     let matrix = case.weight(TensorType::F32, width, true, bytes);
@@ -88,7 +97,12 @@ pub fn row_operations(backends: &[TestBackend]) -> CheckResult {
                 _ => Op::Rope {
                     buffer: input,
                     head_size,
-                    rope: Rope { is_neox: true, attn_factor: 1.2, ..rope },
+                    rope: Rope {
+                        is_neox: true,
+                        attn_factor: 1.2,
+                        query_scaling: Some(QueryScaling { beta: 0.1, interval: 8 }),
+                        ..rope
+                    },
                 },
             };
             case.plan.ops.push(op);

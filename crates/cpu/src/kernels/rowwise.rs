@@ -75,7 +75,7 @@ pub fn reduce<S: Simd>(simd: S, vector: S::V, combine: impl Fn(f32, f32) -> f32)
 }
 
 /// RMSNorm or LayerNorm of each group of `norm.size` values: a whole row, or one head for QK-norm. `values`
-/// has no padding. weight, bias: `[norm.size]`.
+/// has no padding. weight, bias: `[norm.size]`, or as long as `values`.
 pub struct Norm<'a> {
     pub values: &'a mut [f32],
     pub norm: spec::Norm,
@@ -89,19 +89,32 @@ impl Kernel for Norm<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         let spec::Norm { size, epsilon, is_layer_norm, .. } = self.norm;
-        for group in self.values.chunks_exact_mut(size) {
+        for (index, group) in self.values.chunks_exact_mut(size).enumerate() {
+            let [weight, bias] =
+                [self.weight, self.bias].map(|all| all.map(|all| &all[index * size % all.len()..]));
             if is_layer_norm {
-                let mean = group.iter().sum::<f32>() / size as f32;
+                let mean = sum(simd, group) / size as f32;
                 group.iter_mut().for_each(|x| *x -= mean);
             }
             let scale = (dot(simd, group, group) / size as f32 + epsilon).sqrt().recip();
-            match self.weight {
+            match weight {
                 Some(weight) => group.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight),
                 None => group.iter_mut().for_each(|x| *x *= scale),
             }
-            group.iter_mut().zip(self.bias.unwrap_or_default()).for_each(|(x, bias)| *x += bias);
+            group.iter_mut().zip(bias.unwrap_or_default()).for_each(|(x, bias)| *x += bias);
         }
     }
+}
+
+#[inline(always)]
+fn sum<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let vectors = values.chunks_exact(S::LANES);
+    let rest: f32 = vectors.remainder().iter().sum();
+    let mut sums = simd.splat(0);
+    for vector in vectors {
+        sums = simd.add(sums, load(simd, vector));
+    }
+    reduce(simd, sums, |a, b| a + b) + rest
 }
 
 #[inline(always)]
@@ -116,7 +129,7 @@ pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
     reduce(simd, sums, |a, b| a + b) + rest
 }
 
-/// `values = activation(values) × multiplier`. One formula covers SiLU, GELU, sigmoid and soft-capping, by
+/// `values = activation(values) × multiplier`. One formula covers every activation function, by
 /// its coefficients.
 pub struct Activate<'a> {
     pub values: &'a mut [f32],
@@ -134,6 +147,7 @@ impl Kernel for Activate<'_> {
         let one = simd.splat_f32(1.0);
         let lowest = simd.splat_f32(-80.0);
         let to_power = simd.splat_f32(-LOG2_E);
+        let square = simd.splat_f32(coefficients.square);
         let slope = simd.splat_f32(coefficients.slope);
         let height = simd.splat_f32(coefficients.height);
         let floor = simd.splat_f32(coefficients.floor);
@@ -143,7 +157,8 @@ impl Kernel for Activate<'_> {
             let x = load(simd, values);
             let inner = simd.mul(x, simd.mul_add(simd.mul(x, cubic), x, linear));
             let divisor = simd.add(one, exp2.of(simd.mul(simd.max(inner, lowest), to_power)));
-            let mut result = simd.add(simd.div(simd.mul_add(x, slope, height), divisor), floor);
+            let polynomial = simd.mul_add(x, simd.mul_add(x, square, slope), height);
+            let mut result = simd.add(simd.div(polynomial, divisor), floor);
             if let Some(multiplier) = self.multiplier {
                 result = simd.mul(result, load(simd, &multiplier[index * S::LANES..]));
             }

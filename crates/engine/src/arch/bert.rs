@@ -1,55 +1,63 @@
-//! BERT, for embeddings: bidirectional attention, learned positions, and a LayerNorm after each residual sum.
+//! BERT and its relatives, for embeddings and reranking: bidirectional attention, and a LayerNorm after each
+//! residual sum. XLM-R's files are `bert` too.
 
 use alloc::vec;
 
 use super::{Architecture, SpecBuilder, TensorRole};
 use crate::{
-    Result,
+    Result, Token,
     activation::Activation,
-    spec::{AttentionMask, Layer, Norm, ResidualBlock, Sublayer},
+    rope::Rope,
+    spec::{AttentionMask, Layer, ResidualBlock, Sublayer},
 };
 
-pub const BERT: Architecture = Architecture::new("bert", describe);
+pub const BERT: Architecture = Architecture::new("bert", bert);
+pub const NOMIC_BERT: Architecture = Architecture::new("nomic-bert", nomic_bert);
 
-fn layer_norm(builder: &mut SpecBuilder, role: TensorRole) -> Result<Option<Norm>> {
-    let size = builder.hidden_size;
-    let epsilon = builder.keys.positive("attention.layer_norm_epsilon", None)?;
-    let weight = builder.vector(role, size)?;
-    let bias = builder.tensors.vector(&role.bias_name(builder.layer), size)?;
-    Ok(Some(Norm { size, epsilon, is_layer_norm: true, weight: Some(weight), bias: Some(bias) }))
+/// `[SEP]` in BERT's vocabulary, which llama.cpp too assumes if a file names none.
+const DEFAULT_SEPARATOR: usize = 102;
+
+fn bert(builder: &mut SpecBuilder) -> Result<()> {
+    builder.add_learned_positions()?;
+    encoder(builder, None, |builder| builder.gelu_mlp())
 }
 
-fn describe(builder: &mut SpecBuilder) -> Result<()> {
+/// BERT with RoPE and SwiGLU.
+fn nomic_bert(builder: &mut SpecBuilder) -> Result<()> {
+    let rope = builder.rope()?;
+    encoder(builder, Some(rope), |builder| builder.gated_mlp(Activation::Silu))
+}
+
+fn encoder(
+    builder: &mut SpecBuilder,
+    rope: Option<Rope>,
+    mlp: fn(&mut SpecBuilder) -> Result<Sublayer>,
+) -> Result<()> {
     let hidden_size = builder.hidden_size;
+    builder.is_encoder = true;
+    builder.uses_layer_norm = true;
     builder.output_norm = None;
-    // Converters write these for every architecture. BERT has a table of positions, and no RoPE.
-    ["rope.dimension_count", "rope.freq_base"].iter().for_each(|key| builder.keys.ignore(key));
-    builder.input.positions =
-        Some(builder.matrix(TensorRole::Positions, hidden_size, builder.context_length)?);
     if builder.has(TensorRole::TokenTypes) {
-        builder.input.token_types = Some(builder.matrix(
-            TensorRole::TokenTypes,
-            hidden_size,
-            builder.tensors.rows(&TensorRole::TokenTypes.name(0))?,
-        )?);
+        let types = builder.tensors.rows(&TensorRole::TokenTypes.name(0))?;
+        builder.input.token_types = Some(builder.matrix(TensorRole::TokenTypes, hidden_size, types)?);
+        if types > 1 && builder.has(TensorRole::Classifier) {
+            // GGUF spells the key this way.
+            let separator = builder.keys.metadata.int("tokenizer.ggml.seperator_token_id")?;
+            builder.input.separator = Some(separator.unwrap_or(DEFAULT_SEPARATOR) as Token);
+        }
     }
-    builder.input.norm = layer_norm(builder, TensorRole::EmbeddingNorm)?;
+    builder.input.norm = Some(builder.norm(TensorRole::EmbeddingNorm, hidden_size)?);
     builder.each_layer(&mut |builder| {
-        let mut attention = builder.attention(None)?;
-        let intermediate_size = builder.intermediate_size()?;
+        let mut attention = builder.attention(rope)?;
         attention.kv_cache.mask = AttentionMask::Bidirectional;
-        let up = builder.linear(TensorRole::Up, hidden_size, intermediate_size)?;
-        let down = builder.linear(TensorRole::Down, intermediate_size, hidden_size)?;
-        let feed_forward = Sublayer::FeedForward { gate: None, up, down, activation: Activation::Gelu };
+        let feed_forward = mlp(builder)?;
+        let mut block = |sublayer, norm| -> Result<ResidualBlock> {
+            let residual_norm = Some(builder.norm(norm, hidden_size)?);
+            Ok(ResidualBlock { residual_norm, ..ResidualBlock::without_norms(sublayer) })
+        };
         let blocks = vec![
-            ResidualBlock {
-                residual_norm: layer_norm(builder, TensorRole::AttentionResidualNorm)?,
-                ..ResidualBlock::without_norms(Sublayer::Attention(attention))
-            },
-            ResidualBlock {
-                residual_norm: layer_norm(builder, TensorRole::FeedForwardResidualNorm)?,
-                ..ResidualBlock::without_norms(feed_forward)
-            },
+            block(Sublayer::Attention(attention), TensorRole::AttentionResidualNorm)?,
+            block(feed_forward, TensorRole::FeedForwardResidualNorm)?,
         ];
         Ok(Layer { blocks, scale: None })
     })

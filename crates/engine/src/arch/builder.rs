@@ -1,5 +1,5 @@
-//! The spec builder: reads the components that most architectures share (norms, attention, MLPs and the
-//! output head) from a GGUF header.
+//! The spec builder: reads the components that most architectures share (norms, attention and
+//! residual blocks) from a GGUF header.
 
 use alloc::{vec, vec::Vec};
 
@@ -7,11 +7,11 @@ use super::{Architecture, TensorRole, keys::ArchKeys, tensor_lookup::TensorLooku
 use crate::{
     Result,
     activation::Activation,
-    bail, ensure,
+    ensure,
     rope::Rope,
     spec::{
-        Attention, AttentionMask, Heads, InputEmbedding, KvCacheShape, KvSource, Layer, Linear,
-        MAX_CONV_KERNEL, ModelSpec, Norm, OutputHead, Pooling, ResidualBlock, ScoreParams, Sublayer,
+        Attention, AttentionMask, Conv1d, ConvKind, Heads, InputEmbedding, KvCacheShape, KvSource, Layer,
+        Linear, ModelSpec, Norm, OutputHead, ResidualBlock, ScoreParams, Sublayer,
     },
     weights::WeightId,
 };
@@ -27,10 +27,16 @@ pub struct SpecBuilder<'a> {
     /// The index of the layer being built.
     pub layer: usize,
     pub input: InputEmbedding,
+    /// Whether its norms are LayerNorms with a bias, and not RMSNorms.
+    pub uses_layer_norm: bool,
+    /// Whether it has no LM head, whatever its metadata says.
+    pub is_encoder: bool,
     pub output_norm: Option<TensorRole>,
     pub logit_scale: f32,
     pub long_rope: Option<(usize, WeightId)>,
-    layers: Vec<Layer>,
+    /// The intermediate size of the experts so far.
+    pub expert_size: Option<usize>,
+    pub layers: Vec<Layer>,
 }
 
 impl<'a> SpecBuilder<'a> {
@@ -56,12 +62,16 @@ impl<'a> SpecBuilder<'a> {
                 scale: 1.0,
                 positions: None,
                 token_types: None,
+                separator: None,
                 norm: None,
                 per_layer: None,
             },
+            uses_layer_norm: false,
+            is_encoder: false,
             output_norm: Some(TensorRole::OutputNorm),
             logit_scale: 1.0,
             long_rope: None,
+            expert_size: None,
             layers: Vec::new(),
         })
     }
@@ -84,16 +94,39 @@ impl<'a> SpecBuilder<'a> {
         Ok(Linear { weight, bias: self.tensors.optional_vector(&role.bias_name(self.layer), rows)? })
     }
 
-    /// A depthwise convolution's weight, `[columns, kernel_size]`. `size_key` is the metadata key of the
+    /// A causal depthwise convolution, with its bias if the file has one. `size_key` is the metadata key of the
     /// kernel size.
-    pub fn conv_weight(&mut self, role: TensorRole, size_key: &str, columns: usize) -> Result<WeightId> {
-        let count = self.keys.size(size_key, None)?;
+    pub fn conv(&mut self, role: TensorRole, size_key: &str, channels: usize) -> Result<Conv1d> {
+        let kernel_size = self.keys.size(size_key, None)?;
         ensure!(
-            (2..=MAX_CONV_KERNEL).contains(&count),
+            (2..=Conv1d::MAX_KERNEL_SIZE).contains(&kernel_size),
             UnsupportedModel,
-            "a convolution over {count} tokens is not supported"
+            "a convolution over {kernel_size} tokens is not supported"
         );
-        self.tensors.flattened(&role.name(self.layer), count, columns)
+        Ok(Conv1d {
+            kind: ConvKind::Causal,
+            kernel_size,
+            weight: self.tensors.flattened(&role.name(self.layer), kernel_size, channels)?,
+            bias: self.tensors.optional_vector(&role.bias_name(self.layer), channels)?,
+        })
+    }
+
+    /// In a hybrid model, whether this layer has a recurrent mixer in place of attention.
+    pub fn is_recurrent_layer(&self) -> Result<bool> {
+        const KEY: &str = "attention.head_count_kv";
+        Ok(match self.keys.layer_entry(KEY, self.layer)? {
+            Some(kv_heads) => kv_heads == 0,
+            None => self.keys.int(KEY)? == Some(0),
+        })
+    }
+
+    /// A table with a row for each position.
+    pub fn add_learned_positions(&mut self) -> Result<()> {
+        // Converters write these for every architecture.
+        ["rope.dimension_count", "rope.freq_base"].iter().for_each(|key| self.keys.ignore(key));
+        self.input.positions =
+            Some(self.matrix(TensorRole::Positions, self.hidden_size, self.context_length)?);
+        Ok(())
     }
 
     /// An RMSNorm with no weight.
@@ -101,9 +134,15 @@ impl<'a> SpecBuilder<'a> {
         Ok(Norm::rms(size, self.keys.positive("attention.layer_norm_rms_epsilon", None)?))
     }
 
-    /// An RMSNorm whose weight is the tensor `role`.
+    /// The model's kind of norm, with the tensor `role`.
     pub fn norm(&mut self, role: TensorRole, size: usize) -> Result<Norm> {
-        Ok(Norm { weight: Some(self.vector(role, size)?), ..self.unweighted_norm(size)? })
+        let weight = Some(self.vector(role, size)?);
+        if !self.uses_layer_norm {
+            return Ok(Norm { weight, ..self.unweighted_norm(size)? });
+        }
+        let epsilon = self.keys.positive("attention.layer_norm_epsilon", None)?;
+        let bias = Some(self.tensors.vector(&role.bias_name(self.layer), size)?);
+        Ok(Norm { size, epsilon, is_layer_norm: true, weight, bias })
     }
 
     pub fn head_size(&self) -> Result<usize> {
@@ -175,10 +214,15 @@ impl<'a> SpecBuilder<'a> {
         let heads = self.heads(self.head_size()?)?;
         let (query, kv) = if self.has(TensorRole::QueryKeyValue) {
             let runs = [heads.query_width(), heads.kv_width(), heads.kv_width()];
-            let [query, key, value] = self
-                .tensors
-                .fused(&TensorRole::QueryKeyValue.name(self.layer), self.hidden_size, runs, 1)?
-                .map(Linear::from);
+            let role = TensorRole::QueryKeyValue;
+            let mut parts =
+                self.tensors.fused(&role.name(self.layer), self.hidden_size, runs, 1)?.map(Linear::from);
+            let bias_name = role.bias_name(self.layer);
+            if self.tensors.has(&bias_name) {
+                let biases = self.tensors.fused_vectors(&bias_name, [runs.iter().sum(), 1, 1, 1], &runs)?;
+                parts.iter_mut().zip(biases).for_each(|(part, bias)| part.bias = Some(bias));
+            }
+            let [query, key, value] = parts;
             (query, KvSource::own(key, value))
         } else {
             (self.linear(TensorRole::Query, self.hidden_size, heads.query_width())?, self.own_kv(heads)?)
@@ -199,23 +243,6 @@ impl<'a> SpecBuilder<'a> {
     pub fn qk_norm_attention(&mut self, rope: Rope) -> Result<Attention> {
         let attention = self.attention(Some(rope))?;
         self.with_qk_norm(attention)
-    }
-
-    pub fn intermediate_size(&self) -> Result<usize> {
-        self.keys.layer_size("feed_forward_length", self.layer, None)
-    }
-
-    pub fn gated_mlp(&mut self, activation: Activation) -> Result<Sublayer> {
-        let hidden_size = self.hidden_size;
-        let intermediate_size = self.intermediate_size()?;
-        let gate = self.linear(TensorRole::Gate, hidden_size, intermediate_size)?;
-        let up = self.linear(TensorRole::Up, hidden_size, intermediate_size)?;
-        Ok(Sublayer::FeedForward {
-            gate: Some(gate),
-            up,
-            down: self.linear(TensorRole::Down, intermediate_size, hidden_size)?,
-            activation,
-        })
     }
 
     /// A pre-norm residual block.
@@ -250,62 +277,17 @@ impl<'a> SpecBuilder<'a> {
         Ok(())
     }
 
-    /// The LM head, which is tied to the embeddings if there is no output tensor. A file that names a pooling
-    /// type is an embedding model, whatever its architecture.
-    fn head(&mut self) -> Result<OutputHead> {
-        let has_logits = self.output_norm.is_some();
-        let softcap = self.keys.optional_positive("final_logit_softcapping")?;
-        let pooling = match self.keys.int("pooling_type")? {
-            None | Some(0) if has_logits => {
-                let weight = match self.has(TensorRole::Output) {
-                    true => self.matrix(TensorRole::Output, self.hidden_size, self.vocab_size)?,
-                    false => self.input.tokens,
-                };
-                return Ok(OutputHead::Logits { weight, scale: self.logit_scale, softcap });
-            }
-            Some(0) => bail!(
-                UnsupportedModel,
-                "pooling_type 0 asks for a vector for each token, which is not supported"
-            ),
-            None | Some(1) => Pooling::Mean,
-            Some(2) => Pooling::Cls,
-            Some(3) => Pooling::Last,
-            Some(other) => bail!(UnsupportedModel, "pooling type {other}, as in rerankers, is not supported"),
-        };
-        self.tensors.ignore(&TensorRole::Output.name(0));
-        Ok(OutputHead::Embedding(pooling))
-    }
-
-    /// Gives a decoder a bidirectional mask if its file asks for one, as gte-Qwen2's does.
-    fn apply_causal_flag(&mut self, head: OutputHead) -> Result<()> {
-        let Some(is_causal) = self.keys.flag("attention.causal")? else { return Ok(()) };
-        for block in self.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
-            let conflict = match &mut block.sublayer {
-                Sublayer::Attention(attention) => match (attention.kv_cache.mask, is_causal, head) {
-                    (AttentionMask::Bidirectional, true, _) => "an encoder",
-                    (AttentionMask::Bidirectional, false, _) | (_, true, _) => continue,
-                    (_, false, OutputHead::Logits { .. }) => "a model with no pooling_type",
-                    (AttentionMask::SlidingWindow(_), false, _) => "a sliding window",
-                    (AttentionMask::Causal, false, OutputHead::Embedding(_)) => {
-                        attention.kv_cache.mask = AttentionMask::Bidirectional;
-                        continue;
-                    }
-                },
-                Sublayer::ShortConv { .. } | Sublayer::GatedDeltaNet(_) if !is_causal => {
-                    "convolutions or recurrences"
-                }
-                _ => continue,
-            };
-            let name = self.architecture.name;
-            bail!(UnsupportedModel, "{name}.attention.causal = {is_causal} is not supported with {conflict}");
-        }
-        Ok(())
-    }
-
     pub fn finish(mut self) -> Result<ModelSpec> {
         let output_norm = self.output_norm.map(|role| self.norm(role, self.hidden_size)).transpose()?;
         let head = self.head()?;
+        let is_classifier = self.has(TensorRole::Classifier);
+        let dense_head = match head {
+            OutputHead::Logits { .. } => Vec::new(),
+            OutputHead::Embedding(_) if is_classifier => self.classifier()?,
+            OutputHead::Embedding(_) => self.dense_head()?,
+        };
         self.apply_causal_flag(head)?;
+        let matrix_scales = core::mem::take(&mut self.tensors.matrix_scales);
         let (weights, sources) = self.tensors.finish()?;
         Ok(ModelSpec {
             architecture: self.architecture.name,
@@ -318,6 +300,9 @@ impl<'a> SpecBuilder<'a> {
             layers: self.layers,
             output_norm,
             head,
+            dense_head,
+            is_classifier,
+            matrix_scales,
             long_rope: self.long_rope,
             weights,
             sources,

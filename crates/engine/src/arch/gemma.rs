@@ -1,4 +1,4 @@
-//! Gemma 2, 3 and 4. Each block has both a pre-norm and a post-norm, and local (sliding window) layers are
+//! Gemma 2, 3 and 4, and EmbeddingGemma. Each block has both a pre-norm and a post-norm, and local (sliding window) layers are
 //! interleaved with global ones.
 
 use super::{Architecture, SpecBuilder, TensorRole};
@@ -15,6 +15,7 @@ use crate::{
 
 pub const GEMMA2: Architecture = Architecture::new("gemma2", gemma2);
 pub const GEMMA3: Architecture = Architecture::new("gemma3", gemma3);
+pub const GEMMA_EMBEDDING: Architecture = Architecture::new("gemma-embedding", gemma_embedding);
 pub const GEMMA4: Architecture = Architecture::new("gemma4", gemma4);
 
 /// Whether a layer uses the sliding window. Unless the file has a per-layer array, all but the last layer of
@@ -60,10 +61,25 @@ fn gemma2(builder: &mut SpecBuilder) -> Result<()> {
 }
 
 fn gemma3(builder: &mut SpecBuilder) -> Result<()> {
+    gemma3_layers(builder, builder.window(0)?, AttentionMask::Causal)
+}
+
+/// Gemma 3 as an encoder. The window's size in the file counts both of its sides.
+fn gemma_embedding(builder: &mut SpecBuilder) -> Result<()> {
+    builder.is_encoder = true;
+    let radius = builder.keys.size("attention.sliding_window", None)? / 2;
+    gemma3_layers(builder, AttentionMask::SymmetricWindow(radius), AttentionMask::Bidirectional)
+}
+
+fn gemma3_layers(
+    builder: &mut SpecBuilder,
+    local_mask: AttentionMask,
+    global_mask: AttentionMask,
+) -> Result<()> {
     builder.input.scale = libm::sqrtf(builder.hidden_size as f32);
     let has_window = builder.keys.int("attention.sliding_window")?.unwrap_or(0) > 0;
-    let global = (builder.rope()?, AttentionMask::Causal);
-    let local = (builder.unscaled_rope("_swa", builder.head_size()?, 10_000.0)?, builder.window(0)?);
+    let global = (builder.rope()?, global_mask);
+    let local = (builder.unscaled_rope("_swa", builder.head_size()?, 10_000.0)?, local_mask);
     builder.each_layer(&mut |builder| {
         let (rope, mask) =
             if has_window && is_local(builder, builder.layer, Some(6))? { local } else { global };

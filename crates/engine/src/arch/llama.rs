@@ -1,15 +1,18 @@
 //! Llama and its relatives, such as Mistral, SmolLM and Granite.
 
-use super::{Architecture, SpecBuilder};
+use super::{Architecture, SpecBuilder, mamba::mamba2_mixer};
 use crate::{Result, ensure, spec::Sublayer};
 
 pub const LLAMA: Architecture = Architecture::new("llama", llama).with_permuted_qk();
+pub const MISTRAL3: Architecture = Architecture::new("mistral3", llama).with_permuted_qk();
 pub const SMOLLM3: Architecture = Architecture::new("smollm3", smollm3).with_permuted_qk();
 pub const GRANITE: Architecture = Architecture::new("granite", granite).with_permuted_qk();
+pub const GRANITE_HYBRID: Architecture = Architecture::new("granitehybrid", granite).with_permuted_qk();
 
 fn llama(builder: &mut SpecBuilder) -> Result<()> {
     let experts = builder.keys.int("expert_count")?.unwrap_or(0);
-    ensure!(experts == 0, UnsupportedModel, "llama models with experts are not supported");
+    let name = builder.architecture.name;
+    ensure!(experts == 0, UnsupportedModel, "{name} models with experts are not supported");
     let rope = builder.rope()?;
     let mask = builder.window(0)?;
     builder.each_layer(&mut |builder| {
@@ -29,7 +32,7 @@ fn smollm3(builder: &mut SpecBuilder) -> Result<()> {
 }
 
 /// Llama with four multipliers: for the embeddings, the attention scores, each residual block's output, and
-/// the logits.
+/// the logits. The hybrid has Mamba-2 in most layers, and its larger sizes have experts.
 fn granite(builder: &mut SpecBuilder) -> Result<()> {
     let keys = builder.keys;
     let has_rope = keys.flag("rope.scaling.finetuned")? != Some(false);
@@ -39,9 +42,16 @@ fn granite(builder: &mut SpecBuilder) -> Result<()> {
     builder.input.scale = keys.optional_positive("embedding_scale")?.unwrap_or(1.0);
     builder.logit_scale = keys.optional_positive("logit_scale")?.map_or(1.0, f32::recip);
     builder.each_layer(&mut |builder| {
-        let mut attention = builder.attention(rope)?;
-        attention.scores.scale = score_scale.unwrap_or(attention.scores.scale);
-        let mut layer = builder.swiglu_layer(Sublayer::Attention(attention))?;
+        let mixer = if builder.is_recurrent_layer()? {
+            mamba2_mixer(builder)?
+        } else {
+            let mut attention = builder.attention(rope)?;
+            attention.scores.scale = score_scale.unwrap_or(attention.scores.scale);
+            Sublayer::Attention(attention)
+        };
+        let feed_forward = builder.moe_or_mlp("feed_forward_length", true)?;
+        let mut layer = builder.pre_norm_layer(mixer, feed_forward)?;
+        layer.blocks[1].parallel = builder.shared_expert()?;
         layer.blocks.iter_mut().for_each(|block| block.residual_scale = residual_scale.unwrap_or(1.0));
         Ok(layer)
     })

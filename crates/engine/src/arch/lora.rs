@@ -43,6 +43,11 @@ impl ModelSpec {
             InvalidArgument,
             "it is for a {architecture} model, and this one is {ours}"
         );
+        ensure!(
+            self.matrix_scales.is_empty(),
+            UnsupportedModel,
+            "a model with NVFP4 scales takes no adapters"
+        );
         let alpha = metadata.float("adapter.lora.alpha")?.filter(|&alpha| alpha != 0.0);
         let matmul_weight = |op: &Op| if let Op::MatMul { weight, .. } = op { Some(*weight) } else { None };
         let mut matrices: Vec<_> = Plan::new(self).ops.iter().filter_map(matmul_weight).collect();

@@ -19,7 +19,12 @@ const MIN_DIMENSION: usize = 64;
 /// Long enough to exercise every kernel. A model with learned positions needs this many of them.
 const CONTEXT: usize = 96;
 
-const DIMENSION_KEYS: [&str; 3] = ["embedding_length", "feed_forward_length", "expert_feed_forward_length"];
+const DIMENSION_KEYS: [&str; 4] = [
+    "embedding_length",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+];
 const HEAD_COUNT_KEYS: [&str; 4] =
     ["attention.head_count", "attention.head_count_kv", "ssm.group_count", "ssm.time_step_rank"];
 

@@ -4,16 +4,21 @@
 mod bert;
 mod builder;
 mod dimensions;
+mod feed_forward;
 mod gemma;
+mod gpt2;
+mod head;
 mod keys;
 mod lfm2;
 mod llama;
 mod lora;
+mod mamba;
 mod miniature;
 mod phi3;
 mod qwen;
 mod qwen35;
 mod rope;
+mod rwkv;
 pub mod synthetic;
 mod tensor_lookup;
 mod tensors;
@@ -70,8 +75,10 @@ impl Architecture {
 
 const ARCHITECTURES: &[Architecture] = &[
     llama::LLAMA,
+    llama::MISTRAL3,
     llama::SMOLLM3,
     llama::GRANITE,
+    llama::GRANITE_HYBRID,
     qwen::QWEN2,
     qwen::QWEN3,
     qwen::QWEN3_MOE,
@@ -79,9 +86,17 @@ const ARCHITECTURES: &[Architecture] = &[
     gemma::GEMMA2,
     gemma::GEMMA3,
     gemma::GEMMA4,
+    gemma::GEMMA_EMBEDDING,
     phi3::PHI3,
+    gpt2::GPT2,
     lfm2::LFM2,
+    lfm2::LFM2_MOE,
+    mamba::MAMBA2,
+    mamba::FALCON_H1,
+    mamba::JAMBA,
+    rwkv::RWKV7,
     bert::BERT,
+    bert::NOMIC_BERT,
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {

@@ -77,7 +77,7 @@ fn gated_delta_net(builder: &mut SpecBuilder) -> Result<GatedDeltaNet> {
     let values = size.saturating_mul(value_heads);
     Ok(GatedDeltaNet {
         qkv: builder.matrix(TensorRole::QueryKeyValue, hidden_size, qkv)?,
-        conv_weight: builder.conv_weight(TensorRole::DeltaNetConv, "ssm.conv_kernel", qkv)?,
+        conv: builder.conv(TensorRole::DeltaNetConv, "ssm.conv_kernel", qkv)?,
         decay: Linear {
             weight: builder.matrix(TensorRole::DeltaNetDecay, hidden_size, value_heads)?,
             bias: Some(builder.vector(TensorRole::DeltaNetDecayBias, value_heads)?),

@@ -3,7 +3,10 @@
 use core::f32::consts::TAU;
 
 use super::{TensorRole, builder::SpecBuilder};
-use crate::{Result, bail, ensure, rope::Rope};
+use crate::{
+    Result, bail, ensure,
+    rope::{QueryScaling, Rope},
+};
 
 impl SpecBuilder<'_> {
     /// RoPE with no scaling. A `suffix` such as `_swa` selects the keys of the sliding window layers.
@@ -45,11 +48,24 @@ impl SpecBuilder<'_> {
                     .min(unscaled.dimensions as f32 - 1.0);
                 rope.scaling_factor = scaling_factor;
                 rope.yarn_ramp = Some([first, last.max(first + 0.001)]);
-                rope.attn_factor *= 1.0 + 0.1 * libm::logf(scaling_factor.max(1.0));
+                let magnitude =
+                    |multiplier: f32| 1.0 + 0.1 * multiplier * libm::logf(scaling_factor.max(1.0));
+                // Checkpoints call this `mscale_all_dim`.
+                let divisor =
+                    keys.optional_positive("rope.scaling.yarn_log_multiplier")?.map_or(1.0, magnitude);
+                rope.attn_factor *= magnitude(1.0) / divisor;
             }
             Some(other) => bail!(UnsupportedModel, "\"{other}\" rope scaling is not supported"),
         }
         let original = original()?;
+        if let Some(beta) = keys.optional_positive("attention.temperature_scale")? {
+            ensure!(
+                rope.dimensions == self.head_size()?,
+                UnsupportedModel,
+                "attention.temperature_scale is not supported with a partial RoPE"
+            );
+            rope.query_scaling = Some(QueryScaling { beta, interval: original });
+        }
         let mut freq_factors =
             |role: TensorRole| self.tensors.optional_vector(&role.name(0), unscaled.dimensions / 2);
         rope.freq_factors =

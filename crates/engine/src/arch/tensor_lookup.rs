@@ -1,7 +1,7 @@
 //! Looks up tensors by name, checks their shapes, and turns them into weights. It also records which were
 //! used, since an unused tensor means that the model is not fully supported.
 
-use alloc::{collections::BTreeMap, vec, vec::Vec};
+use alloc::{collections::BTreeMap, format, vec, vec::Vec};
 
 use crate::{
     Result, bail, ensure, error,
@@ -19,6 +19,8 @@ pub struct TensorLookup<'a> {
     /// For a [miniature](super::miniature()): tensors take whatever shape is asked for, and keep only their
     /// types.
     pub is_miniature: bool,
+    /// See [`ModelSpec::matrix_scales`](crate::spec::ModelSpec::matrix_scales).
+    pub matrix_scales: Vec<(WeightId, WeightId)>,
     weights: Vec<Weight>,
     sources: Vec<WeightSource>,
 }
@@ -30,7 +32,15 @@ impl<'a> TensorLookup<'a> {
             ensure!(by_name.insert(&name[..], id).is_none(), CorruptModel, "tensor {name} appears twice");
         }
         let is_used = vec![false; tensors.len()];
-        Ok(Self { tensors, by_name, is_used, is_miniature, weights: Vec::new(), sources: Vec::new() })
+        Ok(Self {
+            tensors,
+            by_name,
+            is_used,
+            is_miniature,
+            matrix_scales: Vec::new(),
+            weights: Vec::new(),
+            sources: Vec::new(),
+        })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -68,21 +78,52 @@ impl<'a> TensorLookup<'a> {
     ) -> Result<[WeightId; N]> {
         let step = runs.iter().fold(0, |sum: usize, &run| sum.saturating_add(run));
         let mut first = 0;
-        let tensor = self.take(name, [columns, step.saturating_mul(repeats), 1])?;
+        let tensor = self.take(name, [columns, step.saturating_mul(repeats), 1, 1])?;
         ensure_row_alignment(
             name,
             repeats == 1 || runs.iter().all(|run| run.is_multiple_of(LOAD_ROW_MULTIPLE)),
         )?;
+        let scale = self.scale_of(name)?;
         Ok(runs.map(|run| {
             first += run;
             let weight = Weight { kind: tensor.kind, columns, rows: run * repeats, is_matrix: true };
-            self.add(tensor, weight, first - run, [run, step])
+            let id = self.add(tensor, weight, first - run, [run, step]);
+            self.matrix_scales.extend(scale.map(|scale| (id, scale)));
+            id
         }))
     }
 
+    /// The scalar factor that an NVFP4 file has beside a matrix.
+    fn scale_of(&mut self, matrix: &str) -> Result<Option<WeightId>> {
+        let stem = matrix.strip_suffix("weight").unwrap_or(matrix);
+        // This one is for hardware that rounds the activations to four bits too.
+        self.ignore(&format!("{stem}input_scale"));
+        self.optional_vector(&format!("{stem}scale"), 1)
+    }
+
+    /// Splits a tensor of this shape into consecutive vectors, such as the biases of a fused QKV.
+    pub fn fused_vectors(
+        &mut self,
+        name: &str,
+        shape: [usize; 4],
+        lengths: &[usize],
+    ) -> Result<Vec<WeightId>> {
+        let tensor @ &TensorInfo { kind, .. } = self.take(name, shape)?;
+        let is_whole_blocks = lengths.iter().all(|length| length.is_multiple_of(kind.block().0));
+        ensure!(is_whole_blocks, UnsupportedModel, "tensor {name} cannot be split as {}", kind.name());
+        let mut offset = 0;
+        let vector = |&columns: &usize| {
+            let id = self.add(tensor, Weight { kind, columns, rows: 1, is_matrix: false }, 0, [1; 2]);
+            self.sources[id].offset += offset;
+            offset += kind.bytes(columns) as u64;
+            id
+        };
+        Ok(lengths.iter().map(vector).collect())
+    }
+
     /// The stacked matrices of MoE experts, as one matrix of `count × each` rows.
-    pub fn stack(&mut self, name: &str, shape @ [columns, each, count]: [usize; 3]) -> Result<WeightId> {
-        let tensor = self.take(name, shape)?;
+    pub fn stack(&mut self, name: &str, [columns, each, count]: [usize; 3]) -> Result<WeightId> {
+        let tensor = self.take(name, [columns, each, count, 1])?;
         let rows = each * count;
         ensure_row_alignment(name, each.is_multiple_of(LOAD_ROW_MULTIPLE))?;
         Ok(self.add(tensor, Weight { kind: tensor.kind, columns, rows, is_matrix: true }, 0, [rows; 2]))
@@ -98,24 +139,28 @@ impl<'a> TensorLookup<'a> {
 
     /// A small matrix, flattened to one vector.
     pub fn flattened(&mut self, name: &str, columns: usize, rows: usize) -> Result<WeightId> {
-        let tensor = self.take(name, [columns, rows, 1])?;
+        let tensor = self.take(name, [columns, rows, 1, 1])?;
         let columns = columns.saturating_mul(rows);
         ensure!(columns <= MAX_DIMENSION, UnsupportedModel, "tensor {name} is too large: {:?}", tensor.shape);
         Ok(self.add(tensor, Weight { kind: tensor.kind, columns, rows: 1, is_matrix: false }, 0, [1; 2]))
     }
 
-    fn take(&mut self, name: &str, expected @ [columns, rows, count]: [usize; 3]) -> Result<&'a TensorInfo> {
+    fn take(
+        &mut self,
+        name: &str,
+        expected @ [columns, rows, count, outer]: [usize; 4],
+    ) -> Result<&'a TensorInfo> {
         let id = self.find(name)?;
         let tensor @ TensorInfo { shape, kind, .. } = &self.tensors[id];
         let matches = |(axis, &size): (usize, &usize)| shape.get(axis).copied().unwrap_or(1) == size as u64;
         ensure!(
             match self.is_miniature {
                 true => columns.is_multiple_of(kind.block().0),
-                false => [columns, rows, count, 1].iter().enumerate().all(matches),
+                false => expected.iter().enumerate().all(matches),
             },
             CorruptModel,
             "tensor {name} has the shape {shape:?}, but the metadata implies {:?}",
-            &expected[..2 + usize::from(count > 1)]
+            &expected[..if outer > 1 { 4 } else { 2 + usize::from(count > 1) }]
         );
         let longest = columns.max(rows.saturating_mul(count));
         ensure!(longest <= MAX_DIMENSION, UnsupportedModel, "tensor {name} is too large: {shape:?}");

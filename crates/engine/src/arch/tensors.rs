@@ -29,8 +29,8 @@ macro_rules! roles {
 }
 
 roles! {
-    Embedding = "token_embd" "embed_tokens" "embeddings.word_embeddings",
-    Positions = "position_embd" "embeddings.position_embeddings",
+    Embedding = "token_embd" "embed_tokens" "embeddings.word_embeddings" "wte",
+    Positions = "position_embd" "embeddings.position_embeddings" "wpe",
     TokenTypes = "token_types" "embeddings.token_type_embeddings",
     EmbeddingNorm = "token_embd_norm" "embeddings.LayerNorm" "embedding_norm",
     PerLayerEmbedding = "per_layer_token_embd" "embed_tokens_per_layer",
@@ -39,14 +39,14 @@ roles! {
     RopeFactors = "rope_freqs",
     LongRopeFactors = "rope_factors_long",
     ShortRopeFactors = "rope_factors_short",
-    AttentionNorm = "blk.#.attn_norm" "input_layernorm" "operator_norm",
+    AttentionNorm = "blk.#.attn_norm" "input_layernorm" "operator_norm" "ln_1",
     Query = "blk.#.attn_q" "self_attn.q_proj" "attention.self.query",
     Key = "blk.#.attn_k" "self_attn.k_proj" "attention.self.key",
     Value = "blk.#.attn_v" "self_attn.v_proj" "attention.self.value",
-    QueryKeyValue = "blk.#.attn_qkv" "self_attn.qkv_proj" "linear_attn.in_proj_qkv",
+    QueryKeyValue = "blk.#.attn_qkv" "self_attn.qkv_proj" "linear_attn.in_proj_qkv" "attn.c_attn",
     QueryNorm = "blk.#.attn_q_norm" "self_attn.q_norm" "self_attn.q_layernorm",
     KeyNorm = "blk.#.attn_k_norm" "self_attn.k_norm" "self_attn.k_layernorm",
-    AttentionOutput = "blk.#.attn_output" "self_attn.o_proj" "self_attn.out_proj" "attention.output.dense",
+    AttentionOutput = "blk.#.attn_output" "self_attn.o_proj" "self_attn.out_proj" "attention.output.dense" "attn.c_proj",
     ShortConvInput = "blk.#.shortconv.in_proj" "conv.in_proj",
     ShortConvWeight = "blk.#.shortconv.conv" "conv.conv",
     ShortConvOutput = "blk.#.shortconv.out_proj" "conv.out_proj",
@@ -58,24 +58,64 @@ roles! {
     DeltaNetNorm = "blk.#.ssm_norm" "linear_attn.norm",
     DeltaNetGate = "blk.#.attn_gate" "linear_attn.in_proj_z",
     DeltaNetOutput = "blk.#.ssm_out" "linear_attn.out_proj",
+    SsmInput = "blk.#.ssm_in",
+    SsmSelection = "blk.#.ssm_x",
+    SsmTimeStep = "blk.#.ssm_dt",
+    SsmTimeStepNorm = "blk.#.ssm_dt_norm",
+    SsmBNorm = "blk.#.ssm_b_norm",
+    SsmCNorm = "blk.#.ssm_c_norm",
+    SsmD = "blk.#.ssm_d",
+    TimeMixShifts = "blk.#.time_mix_lerp_fused",
+    TimeMixReceptance = "blk.#.time_mix_receptance",
+    TimeMixKey = "blk.#.time_mix_key",
+    TimeMixValue = "blk.#.time_mix_value",
+    TimeMixDecayBias = "blk.#.time_mix_w0",
+    TimeMixDecayDown = "blk.#.time_mix_w1",
+    TimeMixDecayUp = "blk.#.time_mix_w2",
+    TimeMixRateBias = "blk.#.time_mix_a0",
+    TimeMixRateDown = "blk.#.time_mix_a1",
+    TimeMixRateUp = "blk.#.time_mix_a2",
+    TimeMixValueGateBias = "blk.#.time_mix_v0",
+    TimeMixValueGateDown = "blk.#.time_mix_v1",
+    TimeMixValueGateUp = "blk.#.time_mix_v2",
+    TimeMixGateDown = "blk.#.time_mix_g1",
+    TimeMixGateUp = "blk.#.time_mix_g2",
+    TimeMixRemovalKey = "blk.#.time_mix_k_k",
+    TimeMixReplacementKey = "blk.#.time_mix_k_a",
+    TimeMixBonus = "blk.#.time_mix_r_k",
+    TimeMixNorm = "blk.#.time_mix_ln",
+    TimeMixOutput = "blk.#.time_mix_output",
+    ChannelMixNorm = "blk.#.attn_norm_2",
+    ChannelMixShift = "blk.#.channel_mix_lerp_k",
+    ChannelMixUp = "blk.#.channel_mix_key",
+    ChannelMixDown = "blk.#.channel_mix_value",
     PostAttentionNorm = "blk.#.post_attention_norm",
     AttentionResidualNorm = "blk.#.attn_output_norm" "attention.output.LayerNorm",
-    FeedForwardNorm = "blk.#.ffn_norm" "post_attention_layernorm" "pre_feedforward_layernorm" "ffn_norm",
+    FeedForwardNorm = "blk.#.ffn_norm" "post_attention_layernorm" "pre_feedforward_layernorm" "ffn_norm" "ln_2",
+    FalconFeedForwardNorm = "blk.#.ffn_norm",
     Gate = "blk.#.ffn_gate" "mlp.gate_proj" "feed_forward.w1",
-    Up = "blk.#.ffn_up" "mlp.up_proj" "mlp.gate_up_proj" "feed_forward.w3" "intermediate.dense",
-    Down = "blk.#.ffn_down" "mlp.down_proj" "feed_forward.w2" "output.dense",
+    Up = "blk.#.ffn_up" "mlp.up_proj" "mlp.gate_up_proj" "feed_forward.w3" "intermediate.dense" "mlp.c_fc",
+    Down = "blk.#.ffn_down" "mlp.down_proj" "feed_forward.w2" "output.dense" "mlp.c_proj",
     Router = "blk.#.ffn_gate_inp" "mlp.gate",
     ExpertGates = "blk.#.ffn_gate_exps" "mlp.experts.gate_proj",
     ExpertUps = "blk.#.ffn_up_exps" "mlp.experts.up_proj",
     ExpertDowns = "blk.#.ffn_down_exps" "mlp.experts.down_proj",
+    ExpertSelection = "blk.#.exp_probs_b",
+    SharedExpertGate = "blk.#.ffn_gate_shexp",
+    SharedExpertUp = "blk.#.ffn_up_shexp",
+    SharedExpertDown = "blk.#.ffn_down_shexp",
     PostFeedForwardNorm = "blk.#.post_ffw_norm" "post_feedforward_layernorm",
     FeedForwardResidualNorm = "blk.#.layer_output_norm" "output.LayerNorm",
     PerLayerGate = "blk.#.inp_gate" "per_layer_input_gate",
     PerLayerDown = "blk.#.proj" "per_layer_projection",
     PerLayerPostNorm = "blk.#.post_norm" "post_per_layer_input_norm",
     LayerScale = "blk.#.layer_output_scale" "layer_scalar",
-    OutputNorm = "output_norm" "norm",
+    OutputNorm = "output_norm" "norm" "ln_f",
     Output = "output" "lm_head",
+    FirstDense = "dense_2",
+    SecondDense = "dense_3",
+    Pooler = "cls" "pooler.dense" "classifier.dense",
+    Classifier = "cls.output" "classifier" "classifier.out_proj",
 }
 
 impl TensorRole {
@@ -88,10 +128,11 @@ impl TensorRole {
 
     /// The name in GGUF. Roles outside the layers ignore `layer`.
     pub fn name(self, layer: usize) -> String {
-        self.with_suffix(
-            layer,
-            if matches!(self, Self::DeltaNetDecayRates | Self::DeltaNetDecayBias) { "" } else { ".weight" },
-        )
+        let has_no_suffix = matches!(
+            self,
+            Self::DeltaNetDecayRates | Self::DeltaNetDecayBias | Self::SsmD | Self::FalconFeedForwardNorm
+        );
+        self.with_suffix(layer, if has_no_suffix { "" } else { ".weight" })
     }
 
     pub fn is_in_layer(self) -> bool {

@@ -4,7 +4,7 @@ use super::{CacheSlot, PAGE_TOKENS};
 use crate::{
     limits::{MAX_CHAINED_BATCHES, MAX_PREFILL_ROWS},
     plan::Plan,
-    spec::{AttentionMask, KvCacheShape},
+    spec::KvCacheShape,
 };
 
 /// Recurrent states beyond one for each sequence. They hold the prefix cache's snapshots, and the state to
@@ -67,7 +67,7 @@ impl Plan {
             window: self.kv_caches.iter().filter_map(|cache| cache.mask.window()).max(),
             has_state: !self.states.is_empty(),
             needs_whole_sequence: self.pools_rows
-                || self.kv_caches.iter().any(|cache| cache.mask == AttentionMask::Bidirectional),
+                || self.kv_caches.iter().any(|cache| !cache.mask.is_causal()),
         }
     }
 

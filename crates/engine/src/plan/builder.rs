@@ -7,16 +7,17 @@ use super::{BufferId, EmbedIndex, Op, Plan};
 use crate::{
     activation::Activation,
     lora::LoraDelta,
+    rope::Rope,
     spec::{
-        Attention, GatedDeltaNet, InputEmbedding, KvSource, Linear, ModelSpec, Norm, OutputHead, Pooling,
-        ResidualBlock, Sublayer,
+        Attention, InputEmbedding, KvSource, Linear, ModelSpec, Norm, OutputHead, Pooling, ResidualBlock,
+        Sublayer,
     },
     weights::WeightId,
 };
 
 /// What a buffer is used for. All layers reuse one buffer for each role and width.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum BufferRole {
+pub(super) enum BufferRole {
     Residual,
     PerLayerInput,
     Normed,
@@ -26,15 +27,28 @@ enum BufferRole {
     MixerOutput,
     Gate,
     Up,
+    /// A recurrence's decay, or Mamba's Δ.
+    Decay,
+    LearningRate,
+    /// The middle of a low-rank projection.
+    LowRank,
+    /// The result of a token shift.
+    Shifted,
+    /// The values of RWKV's first layer, which every later one mixes into its own.
+    FirstValue,
     SublayerOutput,
+    ParallelOutput,
     Logits,
 }
 
-struct Builder {
-    plan: Plan,
+pub(super) struct Builder<'a> {
+    pub plan: Plan,
+    matrix_scales: &'a [(WeightId, WeightId)],
     roles: Vec<(BufferRole, usize)>,
     residual: BufferId,
     per_layer: BufferId,
+    /// Present once a layer has filled it.
+    pub first_value: Option<BufferId>,
     /// The layer that writes each KV cache.
     cache_owners: Vec<usize>,
 }
@@ -44,13 +58,25 @@ pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
     let pools_rows = matches!(spec.pooling(), Some(Pooling::Mean | Pooling::Cls));
     let plan =
         Plan { weights: spec.weights.clone(), pools_rows, cache_type: spec.cache_type, ..Plan::default() };
-    let mut builder =
-        Builder { plan, roles: Vec::new(), residual: 0, per_layer: 0, cache_owners: Vec::new() };
+    let mut builder = Builder {
+        plan,
+        matrix_scales: &spec.matrix_scales,
+        roles: Vec::new(),
+        residual: 0,
+        per_layer: 0,
+        first_value: None,
+        cache_owners: Vec::new(),
+    };
     builder.residual = builder.buffer(BufferRole::Residual, spec.hidden_size);
     let mut split_outputs = vec![builder.residual];
     if let Some(per_layer) = spec.input.per_layer {
         builder.per_layer = builder.buffer(BufferRole::PerLayerInput, spec.weights[per_layer.table].columns);
         split_outputs.push(builder.per_layer);
+    }
+    if spec.layers.iter().any(|layer| matches!(layer.blocks[0].sublayer, Sublayer::RwkvTimeMix(_))) {
+        let first_value = builder.buffer(BufferRole::FirstValue, spec.hidden_size);
+        builder.first_value = (layers.start > 0).then_some(first_value);
+        split_outputs.push(first_value);
     }
     match layers.start {
         0 => builder.input(&spec.input),
@@ -61,10 +87,11 @@ pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
     }
     for layer in layers.clone() {
         spec.layers[layer].blocks.iter().for_each(|block| builder.block(block, layer));
-        builder
-            .plan
-            .ops
-            .extend(spec.layers[layer].scale.map(|by| Op::Scale { buffer: builder.residual, by }));
+        builder.plan.ops.extend(spec.layers[layer].scale.map(|by| Op::Scale {
+            buffer: builder.residual,
+            by,
+            bias: None,
+        }));
     }
     if layers.end == spec.layers.len() {
         builder.head(spec);
@@ -78,8 +105,8 @@ pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
     builder.plan
 }
 
-impl Builder {
-    fn buffer(&mut self, role: BufferRole, width: usize) -> BufferId {
+impl Builder<'_> {
+    pub fn buffer(&mut self, role: BufferRole, width: usize) -> BufferId {
         self.roles.iter().position(|&known| known == (role, width)).unwrap_or_else(|| {
             self.roles.push((role, width));
             self.plan.buffers.push(width);
@@ -90,7 +117,12 @@ impl Builder {
     fn embed(&mut self, table: WeightId, index: EmbedIndex, role: BufferRole) -> BufferId {
         let out = self.buffer(role, self.plan.weights[table].columns);
         self.plan.ops.push(Op::Embed { table, index, out });
+        self.plan.ops.extend(self.scale_of(table).map(|by| Op::Scale { buffer: out, by, bias: None }));
         out
+    }
+
+    fn scale_of(&self, matrix: WeightId) -> Option<WeightId> {
+        self.matrix_scales.iter().find(|(scaled, _)| *scaled == matrix).map(|&(_, scale)| scale)
     }
 
     /// The residual stream, normalised if there is a norm.
@@ -101,18 +133,20 @@ impl Builder {
         out
     }
 
-    fn normalise(&mut self, buffer: BufferId, norm: Option<Norm>) {
+    pub fn normalise(&mut self, buffer: BufferId, norm: Option<Norm>) {
         self.plan.ops.extend(norm.map(|norm| Op::Norm { input: buffer, norm, out: buffer }));
     }
 
-    fn matmul(&mut self, input: BufferId, linear: impl Into<Linear>, role: BufferRole) -> BufferId {
+    pub fn matmul(&mut self, input: BufferId, linear: impl Into<Linear>, role: BufferRole) -> BufferId {
         let Linear { weight, bias } = linear.into();
         let out = self.buffer(role, self.plan.weights[weight].rows);
-        self.plan.ops.push(Op::MatMul { input, weight, bias, out });
+        let scale = self.scale_of(weight);
+        self.plan.ops.push(Op::MatMul { input, weight, bias: bias.filter(|_| scale.is_none()), out });
+        self.plan.ops.extend(scale.map(|by| Op::Scale { buffer: out, by, bias }));
         out
     }
 
-    fn activate(&mut self, buffer: BufferId, activation: Activation, multiplier: Option<BufferId>) {
+    pub fn activate(&mut self, buffer: BufferId, activation: Activation, multiplier: Option<BufferId>) {
         if activation != Activation::IDENTITY || multiplier.is_some() {
             self.plan.ops.push(Op::Activate {
                 buffer,
@@ -122,21 +156,12 @@ impl Builder {
         }
     }
 
-    fn state(&mut self, floats: usize) -> usize {
-        self.plan.states.push(floats);
-        self.plan.states.len() - 1
-    }
-
-    fn causal_conv(&mut self, buffer: BufferId, conv_weight: WeightId) {
-        let state = self.state(self.plan.weights[conv_weight].columns - self.plan.buffers[buffer]);
-        self.plan.ops.push(Op::CausalConv { state, buffer, conv_weight });
-    }
-
     fn input(&mut self, input: &InputEmbedding) {
         let sum = self.embed(input.tokens, EmbedIndex::Token, BufferRole::Residual);
         self.activate(sum, Activation::Scale(input.scale), None);
-        for (table, index) in [(input.token_types, EmbedIndex::Zero), (input.positions, EmbedIndex::Position)]
-        {
+        let token_type =
+            input.separator.map_or(EmbedIndex::Zero, |separator| EmbedIndex::Segment { separator });
+        for (table, index) in [(input.token_types, token_type), (input.positions, EmbedIndex::Position)] {
             if let Some(table) = table {
                 let input = self.embed(table, index, BufferRole::SublayerOutput);
                 self.plan.ops.push(Op::Add { input, factor: 1.0, sum });
@@ -158,52 +183,62 @@ impl Builder {
 
     fn block(&mut self, block: &ResidualBlock, layer: usize) {
         let input = self.normed(block.pre_norm);
-        let update = match block.sublayer {
-            Sublayer::Attention(attention) => self.attention(input, &attention, layer),
-            Sublayer::ShortConv { input_gate, output_gate, value, conv_weight, output } => {
-                let [input_gate, value, output_gate] = [
-                    (input_gate, BufferRole::Key),
-                    (value, BufferRole::Value),
-                    (output_gate, BufferRole::Query),
-                ]
-                .map(|(weight, role)| self.matmul(input, weight, role));
-                self.activate(value, Activation::IDENTITY, Some(input_gate));
-                self.causal_conv(value, conv_weight);
-                self.activate(value, Activation::IDENTITY, Some(output_gate));
-                self.matmul(value, output, BufferRole::SublayerOutput)
-            }
-            Sublayer::GatedDeltaNet(delta_net) => self.delta_net(input, &delta_net),
-            Sublayer::FeedForward { gate, up, down, activation } => {
-                let activated = self.matmul(input, gate.unwrap_or(up), BufferRole::Gate);
-                let multiplier = gate.map(|_| self.matmul(input, up, BufferRole::Up));
-                self.activate(activated, activation, multiplier);
-                self.matmul(activated, down, BufferRole::SublayerOutput)
-            }
-            Sublayer::Moe { router, experts } => {
-                let router_logits = self.matmul(input, router, BufferRole::Gate);
-                let out = self.buffer(BufferRole::SublayerOutput, self.plan.buffers[input]);
-                self.plan.ops.push(Op::Moe { input, router_logits, experts, out });
-                out
-            }
-            Sublayer::PerLayerInput { gate, first_column, down, activation } => {
-                let buffer = self.matmul(input, gate, BufferRole::Gate);
-                self.plan.ops.push(Op::Activate {
-                    buffer,
-                    activation,
-                    multiplier: Some((self.per_layer, first_column)),
-                });
-                self.matmul(buffer, down, BufferRole::SublayerOutput)
-            }
-        };
+        let update = self.sublayer(input, &block.sublayer, layer, BufferRole::SublayerOutput);
+        if let Some(parallel) = &block.parallel {
+            let input = self.sublayer(input, parallel, layer, BufferRole::ParallelOutput);
+            self.plan.ops.push(Op::Add { input, factor: 1.0, sum: update });
+        }
         self.normalise(update, block.post_norm);
         self.plan.ops.push(Op::Add { input: update, factor: block.residual_scale, sum: self.residual });
         self.normalise(self.residual, block.residual_norm);
     }
 
+    /// Returns the sublayer's output, which has the given role.
+    fn sublayer(&mut self, input: BufferId, sublayer: &Sublayer, layer: usize, role: BufferRole) -> BufferId {
+        // All but an MoE end with a projection back to the width of the residual stream.
+        let (hidden, projection): (BufferId, Linear) = match *sublayer {
+            Sublayer::Attention(ref attention) => (self.attention(input, attention, layer), attention.output),
+            Sublayer::ShortConv { input_gate, output_gate, value, conv, output } => {
+                (self.short_conv(input, [input_gate, value, output_gate], conv), output.into())
+            }
+            Sublayer::GatedDeltaNet(ref net) => (self.delta_net(input, net), net.output.into()),
+            Sublayer::Mamba(ref mamba) => (self.mamba(input, mamba), mamba.output.into()),
+            Sublayer::RwkvTimeMix(ref mix) => (self.time_mix(input, mix), mix.output.into()),
+            Sublayer::RwkvChannelMix { shift, up, down } => {
+                let shifted = self.token_shift(input, shift);
+                let hidden = self.matmul(shifted, up, BufferRole::Gate);
+                self.activate(hidden, Activation::SquaredRelu, None);
+                (hidden, down.into())
+            }
+            Sublayer::FeedForward { gate, up, down, activation } => {
+                let activated = self.matmul(input, gate.unwrap_or(up), BufferRole::Gate);
+                let multiplier = gate.map(|_| self.matmul(input, up, BufferRole::Up));
+                self.activate(activated, activation, multiplier);
+                (activated, down)
+            }
+            Sublayer::Moe { router, experts } => {
+                let router_logits = self.matmul(input, router, BufferRole::Gate);
+                let out = self.buffer(role, self.plan.buffers[input]);
+                self.plan.ops.push(Op::Moe { input, router_logits, experts, out });
+                return out;
+            }
+            Sublayer::PerLayerInput { gate, first_column, down, activation } => {
+                let buffer = self.matmul(input, gate, BufferRole::Gate);
+                let multiplier = Some((self.per_layer, first_column));
+                self.plan.ops.push(Op::Activate { buffer, activation, multiplier });
+                (buffer, down.into())
+            }
+        };
+        self.matmul(hidden, projection, role)
+    }
+
     fn attention(&mut self, input: BufferId, attention: &Attention, layer: usize) -> BufferId {
         let head_size = attention.kv_cache.heads.size;
         let query = self.matmul(input, attention.query, BufferRole::Query);
-        let rotate = |buffer| attention.rope.map(|rope| Op::Rope { buffer, head_size, rope });
+        let rotate = |buffer| {
+            let query_scaling = attention.rope?.query_scaling.filter(|_| buffer == query);
+            Some(Op::Rope { buffer, head_size, rope: Rope { query_scaling, ..attention.rope? } })
+        };
         let owner = match attention.kv {
             KvSource::Own { key, value, key_norm, value_norm } => {
                 let key = self.matmul(input, key, BufferRole::Key);
@@ -226,12 +261,10 @@ impl Builder {
         let cache = self.cache_owners.partition_point(|&earlier| earlier < owner);
         let attended = self.buffer(BufferRole::MixerOutput, self.plan.buffers[query]);
         self.plan.ops.push(Op::Attention { cache, query, scores: attention.scores, out: attended });
-        let gated =
-            attention.gate.map_or(attended, |gate| self.gated(input, gate, Activation::Sigmoid, attended));
-        self.matmul(gated, attention.output, BufferRole::SublayerOutput)
+        attention.gate.map_or(attended, |gate| self.gated(input, gate, Activation::Sigmoid, attended))
     }
 
-    fn gated(
+    pub fn gated(
         &mut self,
         input: BufferId,
         gate: WeightId,
@@ -243,24 +276,14 @@ impl Builder {
         gate
     }
 
-    fn delta_net(&mut self, input: BufferId, delta_net: &GatedDeltaNet) -> BufferId {
-        let rule = delta_net.rule;
-        let qkv = self.matmul(input, delta_net.qkv, BufferRole::Query);
-        let decay = self.matmul(input, delta_net.decay, BufferRole::Key);
-        let beta = self.matmul(input, delta_net.beta, BufferRole::Value);
-        self.causal_conv(qkv, delta_net.conv_weight);
-        self.activate(qkv, Activation::Silu, None);
-        let width = rule.value_heads * rule.head_size;
-        let state = self.state(width * rule.head_size);
-        let out = self.buffer(BufferRole::MixerOutput, width);
-        self.plan.ops.push(Op::GatedDeltaNet { state, qkv, decay, beta, rule, out });
-        self.normalise(out, Some(delta_net.norm));
-        let gated = self.gated(input, delta_net.gate, Activation::Silu, out);
-        self.matmul(gated, delta_net.output, BufferRole::SublayerOutput)
-    }
-
     fn head(&mut self, spec: &ModelSpec) {
         self.plan.logits = self.normed(spec.output_norm);
+        for (&(linear, activation), role) in
+            spec.dense_head.iter().zip([BufferRole::Gate, BufferRole::Logits])
+        {
+            self.plan.logits = self.matmul(self.plan.logits, linear, role);
+            self.activate(self.plan.logits, activation, None);
+        }
         if let OutputHead::Logits { weight, scale, softcap } = spec.head {
             self.plan.logits = self.matmul(self.plan.logits, weight, BufferRole::Logits);
             self.activate(self.plan.logits, Activation::Scale(scale), None);

@@ -3,6 +3,7 @@
 
 mod builder;
 mod op;
+mod recurrent;
 
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
@@ -38,7 +39,7 @@ pub struct Plan {
     /// When a model is split between back ends, the buffers that the first plan passes to the second's
     /// [`Op::Receive`].
     pub split_outputs: Vec<BufferId>,
-    /// The output buffer: the logits, or an embedding model's final hidden states.
+    /// The output buffer: the logits, or what an embedding model pools.
     pub logits: BufferId,
     /// Whether pooling needs an output for every row of a sequence, and not only for the last.
     pub pools_rows: bool,
@@ -73,7 +74,7 @@ impl Plan {
         })
     }
 
-    /// The width of the output buffer. For an embedding model, that is the hidden size.
+    /// The width of the output buffer. See [`ModelSpec::output_size`].
     pub fn vocab_size(&self) -> usize {
         self.buffers[self.logits]
     }

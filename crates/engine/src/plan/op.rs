@@ -4,10 +4,11 @@ use alloc::{vec, vec::Vec};
 
 use super::BufferId;
 use crate::{
+    Token,
     activation::Activation,
     lora::LoraDelta,
     rope::Rope,
-    spec::{DeltaRule, Moe, Norm, ScoreParams},
+    spec::{Conv1d, DeltaRule, Moe, Norm, ScoreParams, SelectiveScan, Wkv7},
     weights::WeightId,
 };
 
@@ -18,6 +19,10 @@ pub enum EmbedIndex {
     Token,
     Position,
     Zero,
+    /// 0 up to a sequence's first separator, and 1 after it. The sequence must come in one batch.
+    Segment {
+        separator: Token,
+    },
 }
 
 /// One operation. The [`mod@crate::reference`] back end defines exactly what each computes.
@@ -57,12 +62,11 @@ pub enum Op {
     Activate { buffer: BufferId, activation: Activation, multiplier: Option<(BufferId, usize)> },
     /// `sum += factor × input`. Both are `[rows, width]`.
     Add { input: BufferId, factor: f32, sum: BufferId },
-    /// Multiplies by a learned scalar, in place. `buffer`: `[rows, width]`; `by`: `[1]`.
-    Scale { buffer: BufferId, by: WeightId },
-    /// Depthwise causal convolution along each sequence, in place. `buffer`: `[rows, channels]`;
-    /// `conv_weight`: `[channels, kernel_size]`, with the oldest input's weight first. The state is the
-    /// sequence's latest inputs: `[kernel_size − 1, channels]`.
-    CausalConv { state: usize, buffer: BufferId, conv_weight: WeightId },
+    /// `buffer = by × buffer + bias`. `buffer`: `[rows, width]`; `by`: `[1]`; `bias`: `[width]`.
+    Scale { buffer: BufferId, by: WeightId, bias: Option<WeightId> },
+    /// A depthwise convolution along each sequence. `input`, `out`: `[rows, channels]`. The two may be the same
+    /// buffer.
+    Conv1d { state: usize, input: BufferId, conv: Conv1d, out: BufferId },
     /// The Gated DeltaNet recurrence: see [`DeltaRule`]. `qkv`:
     /// `[rows, (2 × key_heads + value_heads) × head_size]`; `decay`, `beta`: `[rows, value_heads]`; `out`:
     /// `[rows, value_heads × head_size]`. The state is `[value_heads, head_size, head_size]`.
@@ -74,6 +78,22 @@ pub enum Op {
         rule: DeltaRule,
         out: BufferId,
     },
+    /// Mamba's recurrence: see [`SelectiveScan`]. `x`, `out`: `[rows, channels]`, though `x` may be wider; `dt`:
+    /// `[rows, heads]`. `b` and `c` are each a buffer, and the first of `groups × state_size` columns to take
+    /// from it. The state is `[channels, state_size]`.
+    SelectiveScan {
+        state: usize,
+        x: BufferId,
+        dt: BufferId,
+        b: (BufferId, usize),
+        c: (BufferId, usize),
+        scan: SelectiveScan,
+        out: BufferId,
+    },
+    /// RWKV-7's recurrence: see [`Wkv7`]. The result replaces `receptance`. `inputs` are the key, the value, the
+    /// decay and the learning rate. All are `[rows, heads × HEAD_SIZE]`, and the state is
+    /// `[heads, HEAD_SIZE, HEAD_SIZE]`.
+    Wkv7 { state: usize, receptance: BufferId, inputs: [BufferId; 4], wkv: Wkv7 },
     /// MoE: runs each row through its top-k experts, and sums their weighted outputs. `input`, `out`:
     /// `[rows, hidden_size]`; `router_logits`: `[rows, experts.count]`.
     Moe { input: BufferId, router_logits: BufferId, experts: Moe, out: BufferId },
@@ -90,13 +110,15 @@ impl Op {
             | Self::Attention { query: buffer, .. }
             | Self::Activate { buffer, multiplier: None, .. }
             | Self::Scale { buffer, .. }
-            | Self::CausalConv { buffer, .. } => vec![buffer],
+            | Self::Conv1d { input: buffer, .. } => vec![buffer],
             Self::KvCacheWrite { key: first, value: second, .. }
             | Self::Activate { buffer: first, multiplier: Some((second, _)), .. }
             | Self::Add { input: first, sum: second, .. }
             | Self::Lora { input: first, sum: second, .. }
             | Self::Moe { input: first, router_logits: second, .. } => vec![first, second],
             Self::GatedDeltaNet { qkv, decay, beta, .. } => vec![qkv, decay, beta],
+            Self::SelectiveScan { x, dt, b, c, .. } => vec![x, dt, b.0, c.0],
+            Self::Wkv7 { receptance, inputs, .. } => [&[receptance][..], &inputs].concat(),
         }
     }
 
@@ -113,7 +135,9 @@ impl Op {
             | Self::Rope { buffer: out, .. }
             | Self::Activate { buffer: out, .. }
             | Self::Scale { buffer: out, .. }
-            | Self::CausalConv { buffer: out, .. }
+            | Self::Conv1d { out, .. }
+            | Self::SelectiveScan { out, .. }
+            | Self::Wkv7 { receptance: out, .. }
             | Self::Lora { sum: out, .. }
             | Self::Add { sum: out, .. } => Some(out),
             Self::KvCacheWrite { .. } | Self::KeepOutputRows => None,
@@ -121,30 +145,47 @@ impl Op {
     }
 
     pub fn weights(self) -> impl Iterator<Item = WeightId> {
-        let weights = match self {
-            Self::Embed { table: weight, .. }
-            | Self::Scale { by: weight, .. }
-            | Self::CausalConv { conv_weight: weight, .. }
-            | Self::GatedDeltaNet { rule: DeltaRule { decay_rates: weight, .. }, .. } => {
-                [Some(weight), None, None]
+        let weights: &[Option<WeightId>] = match self {
+            Self::Embed { table, .. } => &[Some(table)],
+            Self::MatMul { weight, bias, .. }
+            | Self::Scale { by: weight, bias, .. }
+            | Self::Conv1d { conv: Conv1d { weight, bias, .. }, .. } => &[Some(weight), bias],
+            Self::Lora { delta, .. } => &[Some(delta.lora_a), Some(delta.lora_b)],
+            Self::Norm { norm, .. } => &[norm.weight, norm.bias],
+            Self::Rope { rope, .. } => &[rope.freq_factors],
+            Self::GatedDeltaNet { rule, .. } => &[Some(rule.decay_rates)],
+            Self::SelectiveScan { scan, .. } => &[Some(scan.a), Some(scan.d)],
+            Self::Wkv7 { wkv, .. } => &wkv.weights().map(Some),
+            Self::Moe { experts, .. } => {
+                &[Some(experts.gate), Some(experts.up), Some(experts.down), experts.selection_bias()]
             }
-            Self::MatMul { weight, bias, .. } => [Some(weight), bias, None],
-            Self::Lora { delta, .. } => [Some(delta.lora_a), Some(delta.lora_b), None],
-            Self::Norm { norm, .. } => [norm.weight, norm.bias, None],
-            Self::Rope { rope, .. } => [rope.freq_factors, None, None],
-            Self::Moe { experts, .. } => [experts.gate, experts.up, experts.down].map(Some),
             Self::Receive { .. }
             | Self::KvCacheWrite { .. }
             | Self::KeepOutputRows
             | Self::Attention { .. }
             | Self::Activate { .. }
-            | Self::Add { .. } => [None; 3],
+            | Self::Add { .. } => &[],
         };
-        weights.into_iter().flatten()
+        weights.iter().flatten().copied().collect::<Vec<_>>().into_iter()
+    }
+
+    /// The index of the recurrent state that the operation updates.
+    pub fn state_mut(&mut self) -> Option<&mut usize> {
+        match self {
+            Self::Conv1d { state, .. }
+            | Self::GatedDeltaNet { state, .. }
+            | Self::SelectiveScan { state, .. }
+            | Self::Wkv7 { state, .. } => Some(state),
+            _ => None,
+        }
+    }
+
+    pub fn is_recurrent(mut self) -> bool {
+        self.state_mut().is_some()
     }
 
     /// Whether the operation updates the KV cache or a recurrent state, and so must see every row.
     pub fn writes_cache(self) -> bool {
-        matches!(self, Self::KvCacheWrite { .. } | Self::CausalConv { .. } | Self::GatedDeltaNet { .. })
+        matches!(self, Self::KvCacheWrite { .. }) || self.is_recurrent()
     }
 }

@@ -1,16 +1,15 @@
-//! The token mixers, which carry information between positions: attention, causal convolution and Gated
-//! DeltaNet.
+//! The token mixers, which carry information between positions: attention, convolutions and recurrences.
 
 use alloc::{vec, vec::Vec};
+use core::{iter::repeat_n, mem};
 
 use super::{Matrix, Reference, dot};
 use crate::{
-    activation::{Activation, sigmoid},
+    activation::{Activation, sigmoid, softplus},
     batch::{BlockTable, Row},
     kv_cache::PAGE_TOKENS,
     plan::BufferId,
-    spec::{DeltaRule, KvCacheShape, ScoreParams},
-    weights::WeightId,
+    spec::{Conv1d, ConvKind, DeltaRule, KvCacheShape, Norm, ScoreParams, SelectiveScan, Wkv7},
 };
 
 /// Copies a sequence's input state to its output state, and returns that to be updated in place.
@@ -51,26 +50,102 @@ impl Reference {
         out
     }
 
-    pub(super) fn causal_conv(&mut self, state: usize, buffer: BufferId, conv_weight: WeightId) {
-        let conv_weight = self.weight_row(conv_weight, 0);
-        let width = self.plan.buffers[buffer];
+    pub(super) fn conv1d(&mut self, state: usize, input: BufferId, conv: Conv1d) -> Matrix {
+        let weight = self.weight_row(conv.weight, 0);
+        let width = self.plan.buffers[input];
+        let zeros = vec![0.0; width];
+        // A centred convolution is a causal one whose results come a token late.
+        let delay = usize::from(conv.kind == ConvKind::Centred);
+        let mut out = Vec::new();
         for (block_table, rows) in self.batch.sequence_rows() {
             let history = load_state(&mut self.states[state], block_table);
-            for row in &mut self.buffers[buffer][rows] {
+            for (step, row) in self.buffers[input][rows].iter().chain(repeat_n(&zeros, delay)).enumerate() {
                 history.extend_from_slice(row);
-                for (column, (out, conv_weight)) in
-                    row.iter_mut().zip(conv_weight.chunks(conv_weight.len() / width)).enumerate()
-                {
-                    *out = history[column..]
-                        .iter()
-                        .step_by(width)
-                        .zip(conv_weight)
-                        .map(|(x, tap)| x * tap)
-                        .sum();
+                let term = |channel: usize, tap: usize| {
+                    history[tap * width + channel] * conv.tap(&weight, channel, tap)
+                };
+                let result = |channel| (0..conv.kernel_size).map(|tap| term(channel, tap)).sum();
+                if step >= delay {
+                    out.push((0..width).map(result).collect());
                 }
                 history.drain(..width);
             }
         }
+        out
+    }
+
+    pub(super) fn selective_scan(
+        &mut self,
+        state: usize,
+        [x, dt]: [BufferId; 2],
+        b_and_c: [(BufferId, usize); 2],
+        scan: SelectiveScan,
+    ) -> Matrix {
+        let [a, d] = [scan.a, scan.d].map(|id| self.weight_row(id, 0));
+        let mut out = vec![Vec::new(); self.batch.rows.len()];
+        for (block_table, rows) in self.batch.sequence_rows() {
+            let states = load_state(&mut self.states[state], block_table);
+            for (channel, state) in states.chunks_mut(scan.state_size).enumerate() {
+                let head = channel / scan.head_size;
+                for row in rows.clone() {
+                    let x = self.buffers[x][row][channel];
+                    let step = softplus(self.buffers[dt][row][head]);
+                    let [b, c] = b_and_c
+                        .map(|(id, first)| &self.buffers[id][row][first + scan.group_start(channel)..]);
+                    for (index, h) in state.iter_mut().enumerate() {
+                        let rate =
+                            a[if scan.has_rate_per_state() { head * scan.state_size + index } else { head }];
+                        *h = libm::expf(-rate.abs() * step) * *h + step * x * b[index];
+                    }
+                    out[row].push(dot(state, c) + d[head] * x);
+                }
+            }
+        }
+        out
+    }
+
+    pub(super) fn wkv7(
+        &mut self,
+        state: usize,
+        receptance: BufferId,
+        inputs: [BufferId; 4],
+        wkv: Wkv7,
+    ) -> Matrix {
+        const SIZE: usize = Wkv7::HEAD_SIZE;
+        let each = |value: &dyn Fn(usize) -> f32| (0..SIZE).map(value).collect::<Vec<_>>();
+        let weights = wkv.weights().map(|id| self.weight_row(id, 0));
+        let norm = Norm { is_layer_norm: true, ..Norm::rms(SIZE, Wkv7::NORM_EPSILON) };
+        let mut out = vec![Vec::new(); self.batch.rows.len()];
+        let mut states = mem::take(&mut self.states[state]);
+        for (block_table, rows) in self.batch.sequence_rows() {
+            for (head, state) in load_state(&mut states, block_table).chunks_mut(SIZE * SIZE).enumerate() {
+                let [removal_key, replacement_key, bonus, norm_weight, norm_bias] =
+                    weights.each_ref().map(|weight| &weight[head * SIZE..]);
+                for row in rows.clone() {
+                    let of_head = |buffer: BufferId| &self.buffers[buffer][row][head * SIZE..][..SIZE];
+                    let receptance = of_head(receptance);
+                    let [key, value, decay, learning_rate] = inputs.map(of_head);
+                    let decay = each(&|at| libm::expf(-Wkv7::DECAY_SCALE * sigmoid(decay[at])));
+                    let rate = each(&|at| sigmoid(learning_rate[at]));
+                    let removed = each(&|at| key[at] * removal_key[at]);
+                    let length = libm::sqrtf(dot(&removed, &removed).max(Wkv7::MIN_SQUARED_LENGTH));
+                    let removed = each(&|at| removed[at] / length);
+                    let key = each(&|at| key[at] * (1.0 + (rate[at] - 1.0) * replacement_key[at]));
+                    for (state_row, value) in state.chunks_mut(SIZE).zip(value) {
+                        let recalled = dot(state_row, &removed);
+                        for (at, x) in state_row.iter_mut().enumerate() {
+                            *x = *x * decay[at] - recalled * removed[at] * rate[at] + value * key[at];
+                        }
+                    }
+                    let read = self.normalise(&each(&|at| dot(&state[at * SIZE..], receptance)), norm);
+                    let bonus = dot(receptance, &each(&|at| key[at] * bonus[at]));
+                    out[row]
+                        .extend(each(&|at| read[at] * norm_weight[at] + norm_bias[at] + bonus * value[at]));
+                }
+            }
+        }
+        self.states[state] = states;
+        out
     }
 
     pub(super) fn gated_delta_net(&mut self, state: usize, inputs: [BufferId; 3], rule: DeltaRule) -> Matrix {

@@ -68,8 +68,8 @@ impl Reference {
     pub fn execute(&mut self, op: Op) {
         match op {
             Op::Embed { table, index, out } => {
-                let rows = self.batch.rows.iter().map(|row| self.weight_row(table, row.table_row(index)));
-                self.buffers[out] = rows.collect();
+                let rows = self.batch.table_rows(index).into_iter();
+                self.buffers[out] = rows.map(|row| self.weight_row(table, row as usize)).collect();
             }
             Op::Receive { index, out } => {
                 let rows = self.batch.inputs[index].chunks(self.plan.buffers[out]);
@@ -81,9 +81,7 @@ impl Reference {
             Op::MatMul { input, weight, bias, out } => {
                 self.buffers[out] =
                     self.multiply(self.buffers[input].clone(), weight, 0..self.plan.weights[weight].rows);
-                if let Some(bias) = bias.map(|bias| self.weight_row(bias, 0)) {
-                    self.update(out, |_, column, x| x + bias[column]);
-                }
+                self.add_bias(out, bias);
             }
             Op::Lora { input, delta: LoraDelta { adapter, lora_a, lora_b, scale, .. }, sum } => {
                 let multiply =
@@ -144,11 +142,21 @@ impl Reference {
                 let input = self.buffers[input].clone();
                 self.update(sum, |row, column, x| x + factor * input[row][column]);
             }
-            Op::Scale { buffer, by } => {
+            Op::Scale { buffer, by, bias } => {
                 let factor = self.weight_row(by, 0)[0];
                 self.update(buffer, |_, _, x| factor * x);
+                self.add_bias(buffer, bias);
             }
-            Op::CausalConv { state, buffer, conv_weight } => self.causal_conv(state, buffer, conv_weight),
+            Op::Conv1d { state, input, conv, out } => {
+                self.buffers[out] = self.conv1d(state, input, conv);
+                self.add_bias(out, conv.bias);
+            }
+            Op::SelectiveScan { state, x, dt, b, c, scan, out } => {
+                self.buffers[out] = self.selective_scan(state, [x, dt], [b, c], scan);
+            }
+            Op::Wkv7 { state, receptance, inputs, wkv } => {
+                self.buffers[receptance] = self.wkv7(state, receptance, inputs, wkv);
+            }
             Op::GatedDeltaNet { state, qkv, decay, beta, rule, out } => {
                 self.buffers[out] = self.gated_delta_net(state, [qkv, decay, beta], rule);
             }
@@ -167,6 +175,12 @@ impl Reference {
         }
     }
 
+    fn add_bias(&mut self, buffer: BufferId, bias: Option<WeightId>) {
+        if let Some(bias) = bias.map(|bias| self.weight_row(bias, 0)) {
+            self.update(buffer, |_, column, x| x + bias[column]);
+        }
+    }
+
     /// RMSNorm or LayerNorm of one row.
     fn normalise(&self, row: &[f32], norm: Norm) -> Vec<f32> {
         let vector =
@@ -178,7 +192,10 @@ impl Reference {
             let mean = if norm.is_layer_norm { dot(run, &vector(None, 1.0)) / norm.size as f32 } else { 0.0 };
             let run: Vec<f32> = run.iter().map(|x| x - mean).collect();
             let scale = libm::sqrtf(dot(&run, &run) / norm.size as f32 + norm.epsilon).recip();
-            out.extend((0..norm.size).map(|at| run[at] * scale * weight[at] + bias[at]));
+            for x in run {
+                let column = out.len();
+                out.push(x * scale * weight[column % weight.len()] + bias[column % bias.len()]);
+            }
         }
         out
     }
@@ -199,7 +216,8 @@ impl Reference {
     /// The MoE output for one row: the weighted sum of its top-k experts' outputs.
     fn moe(&self, row: &[f32], router_logits: &[f32], experts: Moe) -> Vec<f32> {
         let mut out = vec![0.0; row.len()];
-        for (expert, routing_weight) in experts.route(router_logits) {
+        let selection_bias = experts.selection_bias().map(|bias| self.weight_row(bias, 0));
+        for (expert, routing_weight) in experts.route(router_logits, selection_bias.as_deref()) {
             let multiply = |input: Vec<f32>, weight: WeightId| {
                 let rows = self.plan.weights[weight].rows / experts.count;
                 self.multiply(vec![input], weight, expert * rows..(expert + 1) * rows).concat()

@@ -6,7 +6,7 @@ use minnow_engine::{
     kv_cache::PAGE_TOKENS,
     kv_type::KvCacheType,
     plan::BufferId,
-    spec::{AttentionMask, KvCacheShape, Norm, ScoreParams},
+    spec::{KvCacheShape, Norm, ScoreParams},
 };
 use minnow_shaders::{
     FLASH_ATTENTION, KV_CACHE, KV_CACHE_F16, KV_CACHE_QUANT, KV_SPLITS, MERGE_SPLITS, ROPE_KV_WRITE, Shader,
@@ -68,7 +68,6 @@ impl Builder<'_> {
         section: &'static str,
     ) {
         let shader = kernel
-            .bind("block_tables", self.inputs.block_tables)
             .bind("key_cache", slice.keys)
             .bind("value_cache", slice.values)
             .shader
@@ -93,7 +92,7 @@ impl Builder<'_> {
     pub(super) fn rope_kv_write(&mut self, &RopeKvWrite { rope, norms, query, kv_write }: &RopeKvWrite) {
         let memory = self.memory;
         let start = |builder: &Self| {
-            let mut kernel = builder.reducing_kernel("rope, kv cache write");
+            let mut kernel = builder.with_rows(builder.reducing_kernel("rope, kv cache write"));
             // Without RoPE the table is never read, so any buffer can fill the binding.
             let rope_table = rope.and_then(|rope| builder.inputs.rope_table(rope));
             kernel.bind("rope_table", rope_table.unwrap_or(builder.inputs.block_tables));
@@ -146,6 +145,7 @@ impl Builder<'_> {
             "the GPU's attention takes heads of up to {MAX_HEAD_SIZE} dimensions, and this model has {}",
             heads.size
         );
+        let [look_back, look_ahead] = mask.reach();
         self.allocator.reserve(self.partials, MAX_SPLIT_ROWS * heads.query, 4 * (heads.size + 2))?;
         for (is_decode, rows) in [(true, 1..=MAX_DECODE_ROWS), (false, MAX_DECODE_ROWS + 1..=MAX_ROWS)] {
             if *rows.start() > self.max_rows() {
@@ -175,8 +175,10 @@ impl Builder<'_> {
                 kernel
             };
             for slice in &self.memory.kv_caches[cache] {
-                let mut kernel =
-                    start(self, self.kernel_with_subgroups("attention", subgroups).with_reduce());
+                let mut kernel = start(
+                    self,
+                    self.with_rows(self.kernel_with_subgroups("attention", subgroups).with_reduce()),
+                );
                 kernel.shader_name = format!("{}, {candidate}", problem.kernel());
                 self.include_kv_cache(&mut kernel, shape, slice, "reads_cache");
                 kernel.work.per_position = 2 * slice.heads.len() * heads.group_size() * heads.size;
@@ -190,7 +192,8 @@ impl Builder<'_> {
                     .param_u32("group_tiles", group_tiles)
                     .param_f32("scale", scores.scale)
                     .param_f32("softcap", scores.softcap.unwrap_or(0.0))
-                    .param_u32("is_bidirectional", (mask == AttentionMask::Bidirectional).into())
+                    .param_u32("look_back", look_back)
+                    .param_u32("look_ahead", look_ahead)
                     .repeat("vec", query_vecs)
                     .include(FLASH_ATTENTION);
                 let width = slice.heads.len() * group_tiles;

@@ -34,7 +34,7 @@ impl Builder<'_> {
         self.adapter = delta.adapter;
         let low_rank = self.lora_matmul(self.activations(input), delta.lora_a, false)?;
         let update = self.lora_matmul(low_rank, delta.lora_b, true)?;
-        let mut kernel = self.kernel("lora add");
+        let mut kernel = self.with_rows(self.kernel("lora add"));
         let row_vec4s = update.row_vec4s();
         kernel
             .bind("adapter_ids", self.inputs.adapters)

@@ -21,7 +21,7 @@ use minnow_engine::{
     lora::{AdapterId, NO_ADAPTER},
     plan::{BufferId, Plan},
 };
-use minnow_shaders::{ACTIVATION, BATCH, MATH, NO_SUBGROUPS, REDUCE, SUBGROUPS, Shader};
+use minnow_shaders::{ACTIVATION, BATCH, MATH, NO_SUBGROUPS, REDUCE, ROWS, SUBGROUPS, Shader};
 
 pub use self::sampling::{DETAILS_BYTES, read_details};
 use crate::{
@@ -198,6 +198,7 @@ impl Kernel {
     fn activation(&mut self, activation: Activation) -> &mut Shader {
         let coefficients = activation.coefficients();
         self.shader
+            .param_f32("square", coefficients.square)
             .param_f32("slope", coefficients.slope)
             .param_f32("height", coefficients.height)
             .param_f32("linear_term", coefficients.linear)
@@ -231,7 +232,11 @@ impl Builder<'_> {
             Stage::GatherRows => self.gather_rows(),
             Stage::Attention { cache, query, scores, out } => self.attention(cache, query, scores, out)?,
             Stage::Elementwise { out, op } => self.elementwise(out, op),
-            Stage::CausalConv { state, buffer, conv_weight } => self.causal_conv(state, buffer, conv_weight),
+            Stage::Conv1d { state, input, conv, out } => self.conv1d(state, input, conv, out),
+            Stage::SelectiveScan { state, inputs, b_and_c, scan, out } => {
+                self.selective_scan(state, inputs, b_and_c, scan, out)
+            }
+            Stage::Wkv7 { state, receptance, inputs, wkv } => self.wkv7(state, receptance, inputs, wkv),
             Stage::GatedDeltaNet { state, inputs, rule, out } => {
                 self.gated_delta_net(state, inputs, rule, out)
             }
@@ -271,7 +276,7 @@ impl Builder<'_> {
     fn kernel(&self, name: impl ToString) -> Kernel {
         let mut shader = Shader::default();
         shader.include(BATCH).include(MATH);
-        let batch = self.inputs.rows[usize::from(self.drops_rows)];
+        let batch = self.inputs.headers[usize::from(self.drops_rows)];
         Kernel {
             name: name.to_string(),
             shader_name: name.to_string(),
@@ -282,6 +287,12 @@ impl Builder<'_> {
             rows: 1..=MAX_ROWS,
             work: Work::default(),
         }
+    }
+
+    /// Adds the function `batch_row`, and the block tables.
+    fn with_rows(&self, mut kernel: Kernel) -> Kernel {
+        kernel.bind("batch_tables", self.inputs.block_tables).shader.include(ROWS);
+        kernel
     }
 
     /// Starts a kernel whose threads exchange values.
@@ -305,7 +316,7 @@ impl Builder<'_> {
     }
 
     fn add_boxed(&mut self, mut kernel: Kernel, grid: Box<dyn Fn(BatchSize) -> [usize; 3]>) {
-        let params = self.allocator.constant(kernel.shader.constant("MAX_ROWS", MAX_ROWS).take_params());
+        let params = self.allocator.constant(kernel.shader.take_params());
         kernel.bind("params", params);
         self.dispatches.push(Dispatch { kernel, phase: self.drops_rows.into(), adapter: self.adapter, grid });
     }

@@ -6,8 +6,12 @@
 
 use std::ops::RangeInclusive;
 
-use minnow_engine::{Result, plan::BufferId, spec::Moe};
-use minnow_shaders::{MOE_COMBINE, MOE_GROUP, MOE_ROUTER};
+use minnow_engine::{
+    Result,
+    plan::BufferId,
+    spec::{Gating, Moe},
+};
+use minnow_shaders::{MOE_COMBINE, MOE_GROUP, MOE_ROUTER, VECTORS};
 
 use super::{
     Activations, Builder,
@@ -66,6 +70,9 @@ impl Builder<'_> {
             .param_u32("experts", count)
             .param_u32("top_k", top_k)
             .param_u32("stride", self.stride(router_logits))
+            .param_u32("is_sigmoid", (experts.gating != Gating::Softmax).into())
+            .param_u32("selection_bias", self.memory.vector_offset(experts.selection_bias()))
+            .include(VECTORS)
             .include(MOE_ROUTER);
         self.add(kernel, move |batch_size| [count.div_ceil(THREADS), batch_size.rows, 1]);
 
@@ -77,7 +84,14 @@ impl Builder<'_> {
         self.add_product(&product(self.activations(input), top_k, experts.up, up))?;
         self.add_elementwise(
             gate,
-            Elementwise { opcode: Opcode::ActivateMul, input: up, first_column: 0, activation, factor: 0.0 },
+            Elementwise {
+                opcode: Opcode::ActivateMul,
+                input: up,
+                first_column: 0,
+                activation,
+                factor: 0.0,
+                bias: None,
+            },
             top_k,
         );
         self.add_product(&product(gate, 1, experts.down, down))?;
@@ -85,7 +99,12 @@ impl Builder<'_> {
         let mut kernel = self.kernel("moe combine");
         let row_vec4s = down.row_vec4s();
         kernel.bind("routes", routes).bind("input", down.buffer).bind("output", self.memory.buffers[out]);
-        kernel.shader.param_u32("top_k", top_k).param_u32("row_vec4s", row_vec4s).include(MOE_COMBINE);
+        kernel
+            .shader
+            .param_u32("top_k", top_k)
+            .param_u32("row_vec4s", row_vec4s)
+            .param_u32("renormalises", experts.renormalises.into())
+            .include(MOE_COMBINE);
         self.add(kernel, move |batch_size| [row_vec4s.div_ceil(THREADS), batch_size.rows, 1]);
         Ok(())
     }

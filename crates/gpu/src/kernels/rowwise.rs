@@ -31,13 +31,14 @@ pub(super) struct Elementwise {
     pub first_column: usize,
     pub activation: Activation,
     pub factor: f32,
+    pub bias: Option<WeightId>,
 }
 
 impl Builder<'_> {
     pub(super) fn embed(&mut self, table: WeightId, index: EmbedIndex, out: BufferId) {
         let quads = self.stride(out) / 4;
         for slice in &self.memory.weights[table] {
-            let mut kernel = self.kernel("embed");
+            let mut kernel = self.with_rows(self.kernel("embed"));
             Layout::of(&self.plan.weights[table]).include(&mut kernel.shader, false);
             kernel
                 .bind("matrix", slice.buffer)
@@ -47,6 +48,7 @@ impl Builder<'_> {
                 .shader
                 .param_u32("by_token", (index == EmbedIndex::Token).into())
                 .param_u32("by_position", (index == EmbedIndex::Position).into())
+                .param_u32("by_segment", matches!(index, EmbedIndex::Segment { .. }).into())
                 .param_u32("first_row", slice.rows.start)
                 .param_u32("rows", slice.rows.len())
                 .include(EMBED);
@@ -58,6 +60,7 @@ impl Builder<'_> {
     pub(super) fn norm(&mut self, input: BufferId, norm: Norm, out: BufferId, residual_scale: Option<f32>) {
         let mut kernel = self.reducing_kernel(if residual_scale.is_some() { "norm, add" } else { "norm" });
         let norms_per_row = self.plan.buffers[out] / norm.size;
+        let is_grouped = norm.weight.is_some_and(|weight| self.plan.weights[weight].columns > norm.size);
         kernel
             .bind("input", self.memory.buffers[input])
             .bind("output", self.memory.buffers[out])
@@ -67,6 +70,7 @@ impl Builder<'_> {
             .param_u32("stride", self.stride(out))
             .param_u32("is_layer_norm", norm.is_layer_norm.into())
             .param_u32("norm_weight", self.memory.vector_offset(norm.weight))
+            .param_u32("weight_stride", if is_grouped { norm.size } else { 0 })
             .param_u32("bias", self.memory.vector_offset(norm.bias))
             .param_u32("adds_residual", residual_scale.is_some().into())
             .param_f32("factor", residual_scale.unwrap_or(0.0))
@@ -84,6 +88,7 @@ impl Builder<'_> {
             first_column: 0,
             activation: Activation::IDENTITY,
             factor: 0.0,
+            bias: None,
         };
         let work = match op {
             ElementwiseOp::Activate(activation, None) => Elementwise { activation, ..identity },
@@ -97,7 +102,8 @@ impl Builder<'_> {
             ElementwiseOp::Add(input, factor) => {
                 Elementwise { opcode: Opcode::AddScaled, input: self.activations(input), factor, ..identity }
             }
-            ElementwiseOp::Scale(by) => Elementwise {
+            ElementwiseOp::Scale(by, bias) => Elementwise {
+                bias,
                 opcode: Opcode::MulScalar,
                 first_column: self.memory.vector_offset(by),
                 ..identity
@@ -120,6 +126,7 @@ impl Builder<'_> {
             .param_u32("row_vec4s", row_vec4s)
             .param_u32("input_vec4s", work.input.row_vec4s())
             .param_u32("first_vec4", work.first_column / 4)
+            .param_u32("bias", self.memory.vector_offset(work.bias))
             .param_f32("factor", work.factor)
             .include(ELEMENTWISE);
         self.add(kernel, move |batch_size| {
@@ -131,7 +138,7 @@ impl Builder<'_> {
         self.drops_rows = true;
         for &buffer in &self.plan.kept_buffers {
             let row_vec4s = self.stride(buffer) / 4;
-            let mut kernel = self.kernel("gather rows");
+            let mut kernel = self.with_rows(self.kernel("gather rows"));
             kernel
                 .bind("rows", self.memory.buffers[buffer])
                 .shader

@@ -48,7 +48,7 @@ impl Builder<'_> {
         let history = self.allocator.storage("the chain's tokens", 2 * outputs, 4 * MAX_CHAINED_BATCHES)?;
         let details = self.allocator.storage("the log-probabilities", outputs, DETAILS_BYTES)?;
         let [mut top_k, mut sample] = ["top-k", "sample"].map(|name| {
-            let mut kernel = self.kernel(name);
+            let mut kernel = self.with_rows(self.kernel(name));
             kernel
                 .bind("sampling", self.inputs.sampling_params)
                 .bind("logits", self.memory.buffers[self.plan.logits])

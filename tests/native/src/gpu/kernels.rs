@@ -6,7 +6,7 @@ use minnow_conformance::{
     harness::{Case, CheckResult, Rounding, TestBackend, schedules, uniform},
     matmul::{check_matmuls_of, matmul_case},
     moe::moe_layers,
-    recurrent::{causal_convolutions, gated_delta_net},
+    recurrent::{convolutions, gated_delta_net, selective_scans, wkv7},
     rowwise::{embeddings, row_operations},
 };
 use minnow_engine::{
@@ -99,7 +99,8 @@ fn recurrent_layers_and_moe() {
     on_variants(LARGE_CAPACITY, None, |backends| {
         // The packed dot changes neither of the first two.
         let floats = &backends[..2];
-        Ok(causal_convolutions(floats)? + gated_delta_net(floats)? + moe_layers(backends)?)
+        let recurrences = gated_delta_net(floats)? + selective_scans(floats)? + wkv7(floats)?;
+        Ok(convolutions(floats)? + recurrences + moe_layers(backends)?)
     });
 }
 

@@ -41,12 +41,13 @@ pub fn norm(gradient: &mut Matrix, input: &Matrix, norm: Norm, weight: Option<&[
 /// An activation function's value and derivative at `x`.
 #[inline(always)]
 pub fn value_and_derivative(
-    ActivationCoefficients { slope, height, linear, cubic, floor }: ActivationCoefficients,
+    ActivationCoefficients { square, slope, height, linear, cubic, floor }: ActivationCoefficients,
     x: f32,
 ) -> (f32, f32) {
-    let line = slope * x + height;
+    let polynomial = (square * x + slope) * x + height;
     let gate = (1.0 + exp(-x * (linear + cubic * x * x))).recip();
-    (line * gate + floor, gate * (slope + line * (1.0 - gate) * (linear + 3.0 * cubic * x * x)))
+    let gate_slope = (1.0 - gate) * (linear + 3.0 * cubic * x * x);
+    (polynomial * gate + floor, gate * (2.0 * square * x + slope + polynomial * gate_slope))
 }
 
 /// An activation, or with `multiplier` a gated one such as SwiGLU: `activation(input) × multiplier[first..]`. Returns the

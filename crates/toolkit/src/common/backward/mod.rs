@@ -85,7 +85,8 @@ pub struct Network<'a> {
 impl<'a> Network<'a> {
     pub fn ensure_trainable(spec: &ModelSpec) -> Result<()> {
         let obstacle = Plan::new(spec).ops.iter().find_map(|op| match op {
-            Op::CausalConv { .. } | Op::GatedDeltaNet { .. } => Some("convolutions or recurrences"),
+            _ if op.is_recurrent() => Some("convolutions or recurrences"),
+            _ if !spec.matrix_scales.is_empty() => Some("NVFP4 scales"),
             Op::Moe { .. } => Some("experts"),
             _ => spec.pooling().map(|_| "no head that predicts tokens"),
         });
