@@ -39,6 +39,8 @@ fn names_choose_the_right_files() {
     let shards = ["Q8_0/M%201-00001-of-00002.gguf", "Q8_0/M%201-00002-of-00002.gguf"];
     assert_eq!(urls("hf:o/r", FILES).unwrap(), ["M-Q4_K_M.gguf"]);
     assert_eq!(urls("hf:o/r:Q4_0", FILES).unwrap(), ["m.q4_0.gguf"]);
+    assert_eq!(urls("hf:o/r", &["M-F16.gguf", "M-Q1_0.gguf"]).unwrap(), ["M-Q1_0.gguf"]);
+    assert_eq!(urls("hf:o/r:Q1_0", &["M-TQ1_0.gguf", "Model-Q1_0.gguf"]).unwrap(), ["Model-Q1_0.gguf"]);
     assert_eq!(urls("hf:o/r@v1.0:f16", FILES).unwrap(), ["M-F16.gguf"]);
     assert_eq!(urls("hf:o/r:Q8_0", FILES).unwrap(), shards);
     assert_eq!(urls("hf:o/r@main/Q8_0/M 1-00002-of-00002.gguf", FILES).unwrap(), shards);

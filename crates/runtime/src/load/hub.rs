@@ -14,7 +14,7 @@ pub const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DRAFT_HEADS: [&str; 3] = ["mtp", "eagle3", "dflash"];
 
 /// The quantisation types to try, in order, when a name gives none and the repository has several.
-const PREFERRED: &[&str] = &["Q4_K_M", "Q4_0", "Q8_0", "F16", "BF16"];
+const PREFERRED: &[&str] = &["Q4_K_M", "Q4_0", "Q8_0", "TQ2_0", "TQ1_0", "Q1_0", "F16", "BF16"];
 
 /// Which of a repository's models a name selects.
 #[derive(Clone, Debug, PartialEq, Eq)]
