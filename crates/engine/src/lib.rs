@@ -44,6 +44,7 @@ pub mod scheduler;
 pub mod spec;
 pub mod tokenizer;
 pub mod tuning;
+pub mod vision;
 pub mod weights;
 
 pub use error::{Error, ErrorCode, Result, try_filled};

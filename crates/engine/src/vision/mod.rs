@@ -1,0 +1,5 @@
+//! Image encoders, as llama.cpp's `mmproj` files describe them.
+
+mod picture;
+
+pub use picture::*;
