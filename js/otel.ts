@@ -5,6 +5,7 @@ import { type Observer, telemetry } from "./client/observer.js";
 import { createInstruments } from "./otel/instruments.js";
 import { ModelRecorder, type RecorderContext } from "./otel/recorder.js";
 import { ensureKnownOptions } from "./rpc/arguments.js";
+import { isMobile } from "./storage/system.js";
 
 export interface InstrumentOptions {
   /** Default: the global provider, which must be registered first. */
@@ -25,11 +26,9 @@ function deviceGibibytes(): number | undefined {
 
 /** Coarse, so that it cannot fingerprint a device. */
 function classifyDevice(): string {
-  const { userAgent = "", hardwareConcurrency: cores = 1, maxTouchPoints = 0 } = globalThis.navigator ?? {};
-  // An iPad says that it is a Mac.
-  const isMobile = /Mobi|Android/.test(userAgent) || (/Macintosh/.test(userAgent) && maxTouchPoints > 1);
+  const { hardwareConcurrency: cores = 1 } = globalThis.navigator ?? {};
   const rank = Math.min(cores, deviceGibibytes() ?? cores);
-  return `${isMobile ? "mobile" : "desktop"}-${rank >= 8 ? "high" : rank >= 4 ? "mid" : "low"}`;
+  return `${isMobile() ? "mobile" : "desktop"}-${rank >= 8 ? "high" : rank >= 4 ? "mid" : "low"}`;
 }
 
 /** Records spans and metrics for the models that are loaded from now on. Returns a function that stops it. */

@@ -41,24 +41,35 @@ function encode(value) {
 
 const padded = (bytes) => Buffer.concat([bytes, Buffer.alloc(-bytes.length & (ALIGNMENT - 1))]);
 
-/** `tensors` maps a name to its shape and its floats. */
-export function writeGguf(metadata, tensors) {
+/** `tensors` lists each one's name, shape, GGUF type and size in bytes. Their data follows in that order, padded. */
+export function ggufHeader(metadata, tensors) {
   const fields = Object.entries(metadata).filter(([, value]) => value !== undefined);
-  const head = [u32(0x46554747), u32(3), u64(BigInt(tensors.size)), u64(BigInt(fields.length))];
+  const head = [u32(0x46554747), u32(3), u64(BigInt(tensors.length)), u64(BigInt(fields.length))];
   for (const [key, value] of fields) head.push(encode(key), u32(encode(value).type), encode(value));
-  const data = [];
   let offset = 0;
-  for (const [name, { shape, values }] of tensors) {
+  for (const { name, shape, type, bytes } of tensors) {
     head.push(
       encode(name),
       u32(shape.length),
       ...shape.map((side) => u64(BigInt(side))),
-      u32(0),
+      u32(type),
       u64(BigInt(offset)),
     );
-    offset += data.at(data.push(padded(Buffer.from(values.buffer))) - 1).length;
+    offset += Math.ceil(bytes / ALIGNMENT) * ALIGNMENT;
   }
-  return Buffer.concat([padded(Buffer.concat(head.map(({ bytes }) => bytes))), ...data]);
+  return padded(Buffer.concat(head.map(({ bytes }) => bytes)));
+}
+
+/** `tensors` maps a name to its shape and its floats. */
+export function writeGguf(metadata, tensors) {
+  const listed = [...tensors].map(([name, { shape, values }]) => ({
+    name,
+    shape,
+    type: 0,
+    bytes: values.buffer.byteLength,
+  }));
+  const data = [...tensors.values()].map(({ values }) => padded(Buffer.from(values.buffer)));
+  return Buffer.concat([ggufHeader(metadata, listed), ...data]);
 }
 
 /**

@@ -37,7 +37,21 @@ function readPart(path: string, start: number, end: number): Uint8Array<ArrayBuf
   });
 }
 
-/** Node's own `openAsBlob` stops at 4 GiB. */
+/** Node closes what a worker leaves open. */
+function syncHandle(path: string, flags: string) {
+  const file = withDomErrors(() => fs().openSync(path, flags));
+  return {
+    getSize: () => fs().fstatSync(file).size,
+    read: (into: Uint8Array, { at }: { at: number }) => fs().readSync(file, into, 0, into.length, at),
+    write: (bytes: Uint8Array, { at }: { at: number }) =>
+      withDomErrors(() => fs().writeSync(file, bytes, 0, bytes.length, at)),
+    truncate: (size: number) => withDomErrors(() => fs().ftruncateSync(file, size)),
+    flush: () => fs().fsyncSync(file),
+    close: () => fs().closeSync(file),
+  };
+}
+
+/** Node's own `openAsBlob` stops at 4 GiB. This one can also `open` the file, which then outlives its name. */
 export function openBlob(path: string): File {
   const stats = withDomErrors(() => fs().statSync(path));
   if (!stats.isFile()) throw new DOMException(`${path} is not a file`, "TypeMismatchError");
@@ -46,7 +60,8 @@ export function openBlob(path: string): File {
     lastModified: stats.mtimeMs,
     text: async () => new TextDecoder().decode(readPart(path, 0, stats.size)),
     slice: (start: number, end: number) => ({ arrayBuffer: async () => readPart(path, start, end).buffer }),
-  } as File;
+    open: () => syncHandle(path, "r"),
+  } as unknown as File;
 }
 
 function fileHandle(path: string) {
@@ -54,19 +69,7 @@ function fileHandle(path: string) {
     getFile: async () => openBlob(path),
     move: async (folder: { path: string }, name: string) =>
       withDomErrors(() => fs().renameSync(path, `${folder.path}/${name}`)),
-    /** Node closes what a worker leaves open. */
-    async createSyncAccessHandle() {
-      const file = withDomErrors(() => fs().openSync(path, "r+"));
-      return {
-        getSize: () => fs().fstatSync(file).size,
-        read: (into: Uint8Array, { at }: { at: number }) => fs().readSync(file, into, 0, into.length, at),
-        write: (bytes: Uint8Array, { at }: { at: number }) =>
-          withDomErrors(() => fs().writeSync(file, bytes, 0, bytes.length, at)),
-        truncate: (size: number) => withDomErrors(() => fs().ftruncateSync(file, size)),
-        flush: () => fs().fsyncSync(file),
-        close: () => fs().closeSync(file),
-      };
-    },
+    createSyncAccessHandle: async () => syncHandle(path, "r+"),
   };
 }
 

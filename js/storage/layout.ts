@@ -4,6 +4,8 @@
 // shard files. next.json describes a newer version that is fully downloaded but has not loaded yet. Any other
 // file belongs to an unfinished download, which download.json names.
 //
+// minnow/removed-v1 has the shards that were deleted while a loaded model reads from them: see held-files.ts.
+//
 // A saved session is the folder minnow/sessions-v1/<SHA-256 of its name>, with its history and its KV cache.
 
 import type { RecordFiles } from "../rpc/protocol.js";

@@ -9,6 +9,16 @@ export async function openFolder(path: string[], create: boolean): Promise<FileS
   return folder;
 }
 
+/** Safari has only this form of `move`. */
+export function moveFile(
+  file: FileSystemFileHandle,
+  to: FileSystemDirectoryHandle,
+  name: string,
+): Promise<void> {
+  type Movable = FileSystemFileHandle & { move(to: FileSystemDirectoryHandle, name: string): Promise<void> };
+  return (file as Movable).move(to, name);
+}
+
 /** Whether `thrown` is a `DOMException` with one of these names. */
 export function isDomException(thrown: unknown, ...names: string[]): boolean {
   return thrown instanceof DOMException && names.includes(thrown.name);

@@ -20,7 +20,7 @@ import {
 import { HistoryLog } from "./history-log.js";
 import { HISTORY_FILE, KV_CACHE_FILE, measure, SESSIONS_FOLDER } from "./layout.js";
 import { type LockRequest, withLock } from "./locks.js";
-import { openFolder, whenUnlocked } from "./opfs.js";
+import { moveFile, openFolder, whenUnlocked } from "./opfs.js";
 import { sha256Hex } from "./sha256.js";
 import { system } from "./system.js";
 
@@ -113,9 +113,8 @@ async function createLog(
 }
 
 async function moveKvCache(from: string, to: string): Promise<void> {
-  type Movable = FileSystemFileHandle & { move(to: FileSystemDirectoryHandle, name: string): Promise<void> };
   const file = await (await openFolder([SESSIONS_FOLDER, from], false)).getFileHandle(KV_CACHE_FILE);
-  await (file as Movable).move(await openFolder([SESSIONS_FOLDER, to], false), KV_CACHE_FILE);
+  await moveFile(file, await openFolder([SESSIONS_FOLDER, to], false), KV_CACHE_FILE);
 }
 
 /** The new name is saved before the old one is removed, so a crash may leave both, but never neither. */

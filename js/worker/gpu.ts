@@ -18,7 +18,7 @@ export interface OpenGpu {
 /** A device, or the reason that there is none. */
 export type GpuOrReason = OpenGpu | string;
 
-/** Wakes the worker's loop when a GPU callback fires. */
+/** Wakes the worker's loop when a GPU callback fires, or a read ends. */
 export class GpuWaker {
   #listeners: (() => void)[] = [];
 

@@ -4,8 +4,9 @@
 import type { Inspection, ModelInfo, Progress, Tuning } from "../client/types.js";
 import { MinnowError } from "../rpc/errors.js";
 import { type LoadRequest, type SharedModule, type SourceConfig, WASM_BYTES } from "../rpc/protocol.js";
+import { deviceBytes } from "../storage/system.js";
 import type { Engine, Loader, Options } from "../wasm/plain.js";
-import { type DownloadContext, withShards } from "./delivery/cache.js";
+import { type DownloadContext, type Provenance, withShards } from "./delivery/cache.js";
 import { inspect } from "./delivery/inspect.js";
 import { readHeaders } from "./delivery/integrity.js";
 import { openStore } from "./delivery/model-folder.js";
@@ -14,6 +15,7 @@ import { detach, type ProgressCallback, type Shard, totalSize } from "./delivery
 import { toMinnowError } from "./errors.js";
 import { GpuWaker } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
+import { tablesIn } from "./table-rows.js";
 import { GpuContext, GpuSetup } from "./tuning.js";
 
 const REPORT_EVERY_MS = 50;
@@ -134,7 +136,7 @@ function describe(
 
 export async function inspectModel(request: LoadRequest): Promise<Inspection> {
   const { bindings } = await startModule(request);
-  return inspect(request.model, new bindings.Options(request.options), bindings);
+  return inspect(request.model, new bindings.Options(request.options), deviceBytes(), bindings);
 }
 
 /** Downloads and stores the model, with any draft model and LoRA adapters. Returns its id in the store. */
@@ -183,7 +185,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
   ): Promise<T> {
     const isDraft = settings !== options;
     const setup = new GpuSetup(gpuContext, settings, noGpuReason);
-    const use = async (shards: Shard[], { replaced }: { replaced?: Shard[] }) => {
+    const use = async (shards: Shard[], { replaced, keep }: Provenance) => {
       if (replaced && !isDraft && !options.hasTemplate)
         await ensureTemplateStillWorks(shards, replaced, bindings);
       const gpu = await setup.finish(shards);
@@ -191,7 +193,17 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
       const [device, reason] = typeof gpu === "string" ? [undefined, gpu] : [gpu.device, ""];
       const files = isDraft ? shards : [...shards, ...adapters];
       const sizes = Float64Array.from(files, (file) => file.size);
-      const loader = new bindings.Loader(sizes, settings, await gpuContext.threads(), device, reason);
+      const threads = await gpuContext.threads();
+      const tables = tablesIn(keep, waker);
+      const loader = new bindings.Loader(
+        sizes,
+        settings,
+        threads,
+        device,
+        reason,
+        deviceBytes(),
+        tables,
+      );
       await feed(loader, files, { memory, waker }, reporter(host, "load"));
       return finish(loader, replaced !== undefined);
     };

@@ -7,6 +7,7 @@ import { pipeline, Readable } from "node:stream";
 import { test } from "node:test";
 import { rendererBytes, waitUntilQuiet } from "../../scripts/bench/chromium.js";
 import { minnowJson } from "../command/support.js";
+import { E4B, gemma4Gguf } from "../gemma4.js";
 import { convertTiny } from "../tiny.js";
 import { openPage } from "./support.js";
 
@@ -112,6 +113,32 @@ for (const isolated of [true, false]) {
     await assertUnchanged((await openPage(t, { isolated })).page, { gigabytes: 4 }, "cpu");
   });
 }
+
+test(
+  "the CPU runs Gemma 4 E4B's shapes at Q4_K_M, in the memory that inspect gives",
+  needsMemory,
+  async (t) => {
+    const intercept = (request, response) =>
+      request.url === "/e4b" && !!pipeline(Readable.from(gemma4Gguf(E4B)), response, () => {});
+    const { page } = await openPage(t, { intercept });
+    const { estimate, info, reply, stats } = await page.evaluate(async () => {
+      const estimate = await inspect("/e4b");
+      const model = await load("/e4b");
+      const options = { temperature: 0, maxTokens: 4, ignoreEos: true, logprobs: 1 };
+      const reply = await model.generate({ tokens: [1, 262_143, 150_000, 300] }, options);
+      return { estimate, info: model.info, reply, stats: await model.stats() };
+    });
+    t.diagnostic(
+      `a file of ${estimate.downloadBytes} bytes takes ${stats.memoryBytes} of an estimated ${estimate.memoryBytes}`,
+    );
+    assert.deepEqual(
+      [estimate.fits, info.backend, info.contextLength],
+      [true, "cpu", estimate.contextLength],
+    );
+    assert.ok(estimate.downloadBytes > 5e9 && stats.memoryBytes < estimate.memoryBytes);
+    assert.equal(reply.logprobs.filter(({ logprob }) => Number.isFinite(logprob)).length, 4);
+  },
+);
 
 test("the GPU runs 4.5 GB", needsMemory, async (t) => {
   await assertUnchanged((await openPage(t, { withGpu: true })).page, { gigabytes: 4.5 }, "webgpu");

@@ -76,7 +76,11 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut help::command(), "minnow", &mut script);
             return print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS);
         }
-        Command::Inspect { model } => (inspect(&model.find(progress)?)?, report::inspection),
+        Command::Inspect { model, context, kv_cache } => {
+            let options = json!({ "backend": "cpu", "contextLength": context, "kvCache": kv_cache });
+            let options = LoadOptions::from_json(&options)?;
+            (inspect(&model.find(progress)?, &options)?, report::inspection)
+        }
         Command::Tokenize { model, file } => {
             let text = read_text(&file)?;
             let tokenizer = Tokenizer::new(&model.find(progress)?.header()?.metadata)?;

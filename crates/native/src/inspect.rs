@@ -3,21 +3,19 @@
 use std::collections::BTreeMap;
 
 use minnow_engine::{
-    Result, arch,
+    Result,
     gguf::{self, Header, TensorInfo},
-    plan::Plan,
-    tokenizer::Tokenizer,
 };
-use minnow_runtime::{LoadOptions, MemoryPlan};
+use minnow_runtime::{Estimate, LoadOptions};
 use serde_json::{Map, Value, json};
 
-use crate::open::ModelFiles;
+use crate::{open::ModelFiles, system::memory_bytes};
 
 /// Longer arrays, such as the vocabulary, are reported as a type and a length.
 const MAX_ARRAY_ITEMS: usize = 16;
 
-/// A model that cannot run is still described, with the reason under `unsupported`.
-pub fn inspect(files: &ModelFiles) -> Result<Value> {
+/// A model that cannot run with these options is still described, with the reason under `unsupported`.
+pub fn inspect(files: &ModelFiles, options: &LoadOptions) -> Result<Value> {
     let header = files.header()?;
     let mut report = json!({
         "architecture": header.metadata.string("general.architecture")?,
@@ -26,12 +24,12 @@ pub fn inspect(files: &ModelFiles) -> Result<Value> {
         "shards": files.paths.len(),
         "tensorTypes": tensor_types(&header),
     });
-    match memory_plan(&header) {
-        Ok((memory, kv_bytes_per_token, trained_context)) => {
-            report["maxContextLength"] = trained_context.into();
-            report["contextLength"] = memory.context_length.into();
-            report["cacheBytesPerToken"] = kv_bytes_per_token.into();
-            report["memoryBytes"] = memory.bytes.into();
+    match estimate(&header, options) {
+        Ok(estimate) => {
+            report["maxContextLength"] = estimate.max_context_length.into();
+            report["contextLength"] = estimate.placement.context_length.into();
+            report["cacheBytesPerToken"] = estimate.cache_bytes_per_token.into();
+            report["memoryBytes"] = estimate.placement.memory_bytes.into();
         }
         Err(error) => report["unsupported"] = error.message.into(),
     }
@@ -56,17 +54,10 @@ pub fn tensor_types(header: &Header) -> Map<String, Value> {
         .collect()
 }
 
-/// The memory plan under default options, the KV cache bytes per token, and the trained context length. Fails for a
-/// model that Minnow cannot run.
-pub fn memory_plan(header: &Header) -> Result<(MemoryPlan, u64, usize)> {
-    let spec = arch::describe(header)?;
-    Tokenizer::new(&header.metadata)?;
-    let plan = Plan::new(&spec);
-    Ok((
-        MemoryPlan::new(&plan, spec.context_length, &LoadOptions::default())?,
-        plan.cache_bytes_per_token(false),
-        spec.context_length,
-    ))
+/// What a load on this machine would do, if any GPU that the options ask for opens. Fails as that load would.
+pub fn estimate(header: &Header, options: &LoadOptions) -> Result<Estimate> {
+    let mut estimate = Estimate::new(header, options, memory_bytes(), true)?;
+    estimate.problem.take().map_or(Ok(estimate), Err)
 }
 
 fn to_json(value: &gguf::Value) -> Value {

@@ -11,6 +11,7 @@ pub mod files;
 #[cfg_attr(not(feature = "gpu"), path = "no_gpu.rs")]
 mod gpu;
 pub mod grammars;
+pub mod host;
 pub mod inspect;
 mod lock;
 pub mod open;

@@ -18,6 +18,7 @@ use crate::{
     devices::{devices, spawn_threads},
     download::{self, RemoteFile, hub::Repository, shard_digests},
     grammars::LocalCompiler,
+    host::host,
     system::{MappedFile, now_ms},
 };
 
@@ -146,9 +147,11 @@ impl ModelFiles {
             files.extend(adapter.map()?);
         }
         let shards: Vec<_> = files.iter().map(MappedFile::bytes).collect();
-        Loader::load_slices(&shards, options.clone(), devices(self, options, pool)?, |read| {
-            files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
-        })
-        .map_err(|error| self.on_load_error(error))
+        let sizes = shards.iter().map(|shard| shard.len() as u64).collect();
+        Loader::new(sizes, options.clone(), devices(self, options, pool)?, host(&self.paths))?
+            .feed_slices(&shards, |read| {
+                files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
+            })
+            .map_err(|error| self.on_load_error(error))
     }
 }

@@ -98,6 +98,20 @@ pub fn now_ms() -> f64 {
     (START.1 + START.0.elapsed().as_secs_f64()) * 1000.0
 }
 
+/// The machine's memory, or the container's limit if that is less. It is known only on Unix.
+pub fn memory_bytes() -> Option<u64> {
+    #[cfg(unix)]
+    // SAFETY: it takes no pointers and changes nothing.
+    let [pages, page_bytes] =
+        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+    #[cfg(not(unix))]
+    let [pages, page_bytes] = [-1; 2];
+    let physical = u64::try_from(pages).ok()? * u64::try_from(page_bytes).ok()?;
+    let limit =
+        fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    Some(physical.min(limit.unwrap_or(u64::MAX)))
+}
+
 /// The peak resident set size, on Linux.
 pub fn peak_memory_bytes() -> Option<u64> {
     let status = fs::read_to_string("/proc/self/status").ok()?;

@@ -58,12 +58,14 @@ pub use decode::{
 pub use fields::{Fields, parse_json};
 pub use kv_store::{Storage, is_cache_file};
 pub use load::{
+    estimate::Estimate,
     header_validator::HeaderValidator,
     hub,
     loaded_model::LoadedModel,
     loader::{Loader, ReadRequest},
-    memory::{DEFAULT_CONTEXT, MemoryPlan},
-    placement::{CpuFactory, Devices, GpuFactory, Placement},
+    memory::DEFAULT_CONTEXT,
+    placement::{CpuFactory, Devices, GpuFactory, Host, Placement},
+    stored_table::{RowReader, RowReaderFactory, TableLocation},
     tuning, urls,
 };
 pub use options::{BackendChoice, DraftSource, EmbedOptions, LoadOptions, TokenizeOptions};

@@ -4,13 +4,15 @@ use std::{sync::Arc, task::Poll};
 
 use minnow_cpu::{Cpu, Isa};
 use minnow_engine::{error, try_filled};
-use minnow_runtime::{BackendChoice, CpuFactory, Devices, LoadOptions, parse_json};
+use minnow_runtime::{BackendChoice, CpuFactory, Devices, Host, LoadOptions, parse_json};
 use wasm_bindgen::prelude::*;
 
 use crate::{
     Thrown,
     engine::{Engine, WakeFlag},
-    gpu, threads,
+    gpu,
+    rows::{Tables, row_reader_factory},
+    threads,
 };
 
 pub fn cpu_factory(threads: usize) -> CpuFactory {
@@ -87,17 +89,21 @@ impl Loader {
         threads: usize,
         device: Option<gpu::Device>,
         no_device: &str,
+        device_bytes: f64,
+        tables: Tables,
     ) -> Result<Self, Thrown> {
         let devices = Devices {
             cpu: cpu_factory(threads),
             gpu: device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}")),
         };
+        let host =
+            Host { memory_bytes: Some(device_bytes as u64), row_reader: Some(row_reader_factory(tables)) };
         let sizes = sizes.iter().map(|&size| size as u64).collect();
-        let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices)?;
+        let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices, host)?;
         Ok(Self { loader, options: options.0.clone(), window: Vec::new() })
     }
 
-    /// Whether it is ready for `wanted`. If not, it is waiting for the GPU.
+    /// Whether it is ready for `wanted`. If not, it is waiting for the GPU or for a read.
     pub fn poll(&mut self) -> Result<bool, Thrown> {
         let woken = Arc::<WakeFlag>::default();
         loop {

@@ -1,13 +1,11 @@
 //! What the worker needs to find, download and verify a model's files.
 
 use minnow_engine::{
-    arch, error,
+    error,
     gguf::{Header, HeaderReader, merge_shards},
-    plan::Plan,
-    tokenizer::Tokenizer,
 };
 use minnow_runtime::{
-    ChatTemplate, Conversation, LoadOptions, MemoryPlan,
+    ChatTemplate, Conversation, Estimate,
     hub::{DEFAULT_ENDPOINT, HubFile, HubName},
     urls,
 };
@@ -94,26 +92,19 @@ impl Headers {
         Ok(rendered.err().map(|error| error.message))
     }
 
-    /// JSON with what the model needs, and the `problem` if `memoryLimit` has no room for it.
-    pub fn describe(self, options: &Options) -> Result<String, Thrown> {
+    /// JSON with what a load would do, and the `problem` if the model does not fit.
+    pub fn describe(self, options: &Options, has_gpu: bool, device_bytes: f64) -> Result<String, Thrown> {
         let end = |header: &Header| header.tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max();
         let file_bytes: u64 = self.done.iter().filter_map(end).sum();
-        let header = merge_shards(self.done)?;
-        let mut spec = arch::describe(&header)?;
-        Tokenizer::new(&header.metadata)?;
-        spec.cache_type = options.0.cache_type;
-        let plan = Plan::new(&spec);
-        let unlimited = LoadOptions { memory_limit: None, ..options.0.clone() };
-        let (memory, problem) = match MemoryPlan::new(&plan, spec.context_length, &options.0) {
-            Ok(memory) => (memory, None),
-            Err(error) => (MemoryPlan::new(&plan, spec.context_length, &unlimited)?, Some(error.message)),
-        };
+        let Estimate { architecture, placement, problem, .. } =
+            Estimate::new(&merge_shards(self.done)?, &options.0, Some(device_bytes as u64), has_gpu)?;
         let facts = json!({
-            "architecture": spec.architecture,
+            "architecture": architecture,
             "fileBytes": file_bytes,
-            "memoryBytes": memory.bytes,
-            "contextLength": memory.context_length,
-            "problem": problem,
+            "memoryBytes": placement.memory_bytes,
+            "contextLength": placement.context_length,
+            "backend": if placement.gpu_layers > 0 { "webgpu" } else { "cpu" },
+            "problem": problem.map(|error| error.message),
         });
         Ok(facts.to_string())
     }

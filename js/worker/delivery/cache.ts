@@ -14,7 +14,7 @@ import { ModelFolder, openStore } from "./model-folder.js";
 import { MemoryPartialShard, type PartialShard, withQuotaErrors } from "./partial-shard.js";
 import { repair } from "./repair.js";
 import type { Replacements } from "./replacements.js";
-import { blobShard, type ProgressCallback, type Shard, storedShard } from "./shard.js";
+import { blobShard, type Keep, keepBlob, type ProgressCallback, type Shard, storedShard } from "./shard.js";
 import { ensureOneEach, type RemoteFile, resolve } from "./sources.js";
 import { differs } from "./staleness.js";
 
@@ -39,9 +39,15 @@ export interface Provenance {
   id?: string;
   /** The stored version's shards, if these are a newer version that is about to replace it. */
   replaced?: Shard[];
+  keep: Keep;
 }
 
 type Use<T> = (shards: Shard[], provenance: Provenance) => Promise<T>;
+
+/** The provenance of shards that are blobs. */
+function unstored(shards: Shard[]): Provenance {
+  return { keep: async (index, start, end) => keepBlob(shards[index]?.blob as Blob, start, end) };
+}
 
 const CORRUPTION_ERRORS = ["not-gguf", "corrupt-model", "integrity"];
 /** Errors that the file causes, and not the options or the device. */
@@ -161,7 +167,10 @@ async function useNew<T>(request: DownloadRequest, folder: ModelFolder, use: () 
 }
 
 async function useStore<T>(request: DownloadRequest, folder: ModelFolder, use: Use<T>): Promise<T> {
-  const { id } = folder;
+  const storedAs = (entry: Entry | undefined): Provenance => ({
+    id: folder.id,
+    keep: (...range) => folder.keepShard(entry as Entry, ...range),
+  });
   const { replacements } = request;
   // A digest says exactly which version is wanted.
   const isPinned = request.digests.length > 0;
@@ -172,18 +181,18 @@ async function useStore<T>(request: DownloadRequest, folder: ModelFolder, use: U
     const shards = await openStored(request, folder, next);
     const openOld = async (index: number) => storedShard(await folder.openShard(entry, index));
     const replaced = await Promise.all([...entry.sizes.keys()].map(openOld));
-    if (shards) return useNew(request, folder, () => use(shards, { id, replaced }));
+    if (shards) return useNew(request, folder, () => use(shards, { ...storedAs(next), replaced }));
   }
   try {
     const stored = folder.entry && (await openStored(request, folder, folder.entry));
-    if (stored) return await use(stored, { id });
+    if (stored) return await use(stored, storedAs(folder.entry));
   } catch (error) {
     if (!hasCode(error, ...CORRUPTION_ERRORS)) throw error;
     await folder.remove();
   }
   const shards =
     (folder.next && (await openStored(request, folder, folder.next))) ?? (await fetchShards(request, folder));
-  return useNew(request, folder, () => use(shards, { id }));
+  return useNew(request, folder, () => use(shards, storedAs(folder.next ?? folder.entry)));
 }
 
 /** Runs `use` on a model's shards. If stored shards prove damaged, it runs again on a new download. */
@@ -199,7 +208,7 @@ export async function withShards<T>(
     const shards = files.blobs.map(blobShard);
     ensureOneEach(digests, shards.length);
     await verify(shards, digests, bindings, context.reporter("verify"));
-    return use(shards, {});
+    return use(shards, unstored(shards));
   }
   let resolved: Promise<RemoteFile[]> | undefined;
   const remotes = () => {
@@ -209,7 +218,10 @@ export async function withShards<T>(
   const request: DownloadRequest = { ...context, digests, refresh: source.refresh, remotes };
   const store = source.cache ? await openStore(true) : undefined;
   const location = store && (await locate(store, files, source, remotes, bindings));
-  if (!store || !location) return use(await fetchShards(request), {});
+  if (!store || !location) {
+    const shards = await fetchShards(request);
+    return use(shards, unstored(shards));
+  }
   if (location.isHidden)
     request.remotes = () =>
       Promise.reject(new MinnowError("http", "this address has its secrets hidden; load the whole one"));

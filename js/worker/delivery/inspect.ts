@@ -1,7 +1,7 @@
 // `inspect`: estimates a model's download size and memory use from its GGUF headers alone.
 
 import type { Inspection } from "../../client/types.js";
-import { type SourceConfig, WASM_BYTES } from "../../rpc/protocol.js";
+import type { SourceConfig } from "../../rpc/protocol.js";
 import { BLOCK_BYTES, type Entry, measure, readEntry, readNext, shardFile } from "../../storage/layout.js";
 import type { Options } from "../../wasm/plain.js";
 import { hasCode } from "../errors.js";
@@ -76,6 +76,7 @@ async function findShards(files: RemoteSource, source: SourceConfig, digests: st
 export async function inspect(
   source: SourceConfig,
   options: Options,
+  deviceBytes: number,
   bindings: Bindings,
 ): Promise<Inspection> {
   const files = inPlace(source.files, bindings);
@@ -90,20 +91,16 @@ export async function inspect(
         }
       : await findShards(files, source, options.sha256, bindings);
   const headers = await readHeaders(found.shards, bindings);
-  const { architecture, fileBytes, memoryBytes, contextLength, problem } = JSON.parse(
-    headers.describe(options),
-  );
   const adapter = options.wantsGpu ? await findAdapter(options.needsGpu) : "";
-  const backend = typeof adapter === "string" && !options.needsGpu ? "cpu" : "webgpu";
+  const { architecture, fileBytes, memoryBytes, contextLength, backend, problem } = JSON.parse(
+    headers.describe(options, typeof adapter !== "string" || options.needsGpu, deviceBytes),
+  );
   const cachedBytes =
     files.kind !== "blobs" && found.isComplete ? fileBytes : Math.min(found.cachedBytes, fileBytes);
   const downloadBytes = found.isComplete ? 0 : fileBytes - cachedBytes;
   const reason = [
-    problem,
     options.needsGpu && typeof adapter === "string" && adapter,
-    backend === "cpu" &&
-      memoryBytes > WASM_BYTES &&
-      "the model needs more than the 4 GiB that WebAssembly can address",
+    problem,
     found.needsStorage && (await quotaShortfall(downloadBytes)),
   ].find(Boolean);
   const optional = {

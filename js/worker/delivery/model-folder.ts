@@ -1,7 +1,9 @@
 // One model's folder in the store, with its lock held: no other tab or worker uses it while a `ModelFolder`
 // exists.
 
+import { isNode } from "../../node/builtins.js";
 import { MinnowError } from "../../rpc/errors.js";
+import { holdFile, removeReleasedFiles, spareHeldFiles } from "../../storage/held-files.js";
 import {
   ENTRY_FILES,
   type Entry,
@@ -23,6 +25,7 @@ import { parses, writeFrom, writeRecord } from "../records.js";
 import type { StoreLocation } from "./locate.js";
 import { quotaError, StoredPartialShard } from "./partial-shard.js";
 import { quotaShortfall } from "./quota.js";
+import { type KeptRange, keepBlob, keepStored } from "./shard.js";
 
 /** An unfinished download is kept this long, unless its room is needed. */
 const RESUME_WITHIN_MS = 7 * 24 * 3600 * 1000;
@@ -84,6 +87,7 @@ export class ModelFolder {
   ): Promise<T> {
     const modelFolder = new ModelFolder(root, location);
     return withLock(modelLock(location.id), async () => {
+      await removeReleasedFiles();
       await modelFolder.#read();
       return use(modelFolder).finally(() => modelFolder.#close([...modelFolder.#files.keys()]));
     });
@@ -130,6 +134,19 @@ export class ModelFolder {
 
   openShard({ generation }: Entry, index: number): Promise<FileSystemSyncAccessHandle> {
     return this.#open(shardFile(generation, index));
+  }
+
+  /** The range stays readable when the lock is released, and even when the model is removed. */
+  async keepShard(
+    { generation, storedAt }: Entry,
+    index: number,
+    start: number,
+    end: number,
+  ): Promise<KeptRange> {
+    const name = shardFile(generation, index);
+    if (!isNode()) return keepStored(await holdFile(this.id, name, storedAt), start);
+    const folder = await this.#root.getDirectoryHandle(this.id);
+    return keepBlob(await (await folder.getFileHandle(name)).getFile(), start, end);
   }
 
   /** Opens a shard for downloading, with any blocks that an earlier download left. */
@@ -208,6 +225,7 @@ export class ModelFolder {
     ];
     this.#close([...this.#files.keys()].filter((name) => !kept.includes(name)));
     try {
+      await spareHeldFiles(this.id, kept);
       if (!entry) return await whenUnlocked(() => this.#root.removeEntry(this.id, { recursive: true }));
       const folder = await this.#root.getDirectoryHandle(this.id);
       for (const name of (await namesIn(folder)).filter((name) => !kept.includes(name)))

@@ -14,6 +14,7 @@ mod gpu_pipelining;
 mod hub;
 mod llama_cpp;
 mod loading;
+mod memory;
 mod pool;
 mod prompts;
 mod requests;

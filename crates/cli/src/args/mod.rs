@@ -11,7 +11,7 @@ mod values;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use minnow_engine::format::TensorType;
+use minnow_engine::{format::TensorType, kv_type::KvCacheType};
 use minnow_toolkit::common::overwrite::Overwrite;
 
 pub use self::{measure::*, model::*, run::*, serve::*, values::*};
@@ -38,6 +38,12 @@ pub enum Command {
     Inspect {
         #[command(flatten)]
         model: ModelName,
+        /// Tokens of context to count [default: what `run` would take]
+        #[arg(long, value_name = "N")]
+        context: Option<u32>,
+        /// The KV cache's element type [default: f16]
+        #[arg(long, value_name = "TYPE", value_parser = KvCacheType::NAMES)]
+        kv_cache: Option<String>,
     },
     /// Print the token ids of a text, with no BOS and no special tokens
     Tokenize {

@@ -36,7 +36,7 @@ pub struct LoadArgs {
     /// on the CPU), or `none`
     #[arg(long, value_name = "MODEL")]
     pub draft: Option<String>,
-    #[arg(long, value_name = "N", help = format!("Tokens of context [default: the model's, up to {DEFAULT_CONTEXT}]"))]
+    #[arg(long, value_name = "N", help = format!("Tokens of context [default: the model's, up to {DEFAULT_CONTEXT}, as memory allows]"))]
     pub context: Option<u32>,
     #[command(flatten)]
     pub device: Device,

@@ -1,8 +1,6 @@
 //! The GPU section of the benchmark: each kernel's time in one decode step and one prefill step, and the rate at
 //! which it reads weights as a fraction of the bandwidth of a plain buffer copy.
 
-use std::any::Any;
-
 use minnow_engine::{
     Result,
     backend::Backend,
@@ -23,7 +21,7 @@ pub fn profile(model: &mut Model, results: &[Value]) -> Result<Value> {
     let context = model.loaded.placement.context_length;
     let vocab_size = model.loaded.tokenizer.len();
     let cache = model.loaded.placement.cache;
-    let Some(gpu) = (&mut *model.loaded.backend as &mut dyn Any).downcast_mut::<Gpu>() else {
+    let Some(gpu) = model.loaded.backend_as::<Gpu>() else {
         return Ok(Value::Null);
     };
     let copy_bandwidth = wait(gpu.device().copy_bandwidth(now_ms))?;

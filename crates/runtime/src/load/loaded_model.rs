@@ -1,12 +1,16 @@
 //! What loading produces: a back end that holds the weights, and all that requests need to know of the model.
 
-use std::task::{Poll, Waker};
+use std::{
+    any::Any,
+    task::{Poll, Waker},
+};
 
 use minnow_engine::{
     Result, backend::Backend, bail, batch::Batch, kv_cache::KvCacheNeeds, kv_type::KvCacheType,
     spec::Pooling, tokenizer::Tokenizer, weights::WeightId,
 };
 
+use super::stored_table::StoredTable;
 use crate::{ChatTemplate, Placement, decode::sampling::SamplingOverrides};
 
 /// A loaded model, before anything is scheduled on it.
@@ -31,6 +35,17 @@ pub struct LoadedModel {
     pub adapters: Vec<String>,
     /// A hash of every byte read from the model, and then one for each adapter.
     pub fingerprints: Vec<u64>,
+}
+
+impl LoadedModel {
+    /// The back end that runs the plan, if it is a `B`.
+    pub fn backend_as<B: Backend>(&mut self) -> Option<&mut B> {
+        let backend: &mut dyn Any = &mut *self.backend;
+        if backend.is::<B>() {
+            return backend.downcast_mut();
+        }
+        (&mut *backend.downcast_mut::<StoredTable>()?.backend as &mut dyn Any).downcast_mut()
+    }
 }
 
 /// A placeholder for a back end that was dropped to free its memory. Any work on it fails.

@@ -18,14 +18,15 @@ use minnow_engine::{
     gguf::{Header, HeaderReader, merge_shards},
     kv_cache::PAGE_TOKENS,
     plan::Plan,
+    spec::ModelSpec,
     tokenizer::Tokenizer,
     weights::{LOAD_ROW_MULTIPLE, Weight, WeightId, WeightSource},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
-use super::{loaded_model::NullBackend, placement::Placer};
+use super::{loaded_model::NullBackend, memory::wanted_context, placement::Placer};
 use crate::{
-    ChatTemplate, Devices, DraftSource, LoadOptions, LoadedModel, MemoryPlan, Placement,
+    ChatTemplate, Devices, DraftSource, Host, LoadOptions, LoadedModel, Placement,
     decode::sampling::SamplingOverrides,
 };
 
@@ -62,7 +63,7 @@ struct WeightLoader {
 }
 
 enum Stage {
-    Headers { done: Vec<Header>, reader: HeaderReader, devices: Devices },
+    Headers { done: Vec<Header>, reader: HeaderReader, devices: Devices, host: Box<Host> },
     Weights(Box<WeightLoader>),
     Failed,
 }
@@ -77,9 +78,14 @@ pub struct Loader {
 
 impl Loader {
     /// `sizes` are those of the shards, in any order, and then one for each adapter.
-    pub fn new(sizes: Vec<u64>, options: LoadOptions, devices: Devices) -> Result<Self> {
+    pub fn new(sizes: Vec<u64>, options: LoadOptions, devices: Devices, host: Host) -> Result<Self> {
         ensure!(sizes.len() > options.adapters.len(), InvalidArgument, "no model file was given");
-        let stage = Stage::Headers { done: Vec::new(), reader: HeaderReader::new(sizes[0]), devices };
+        let stage = Stage::Headers {
+            done: Vec::new(),
+            reader: HeaderReader::new(sizes[0]),
+            devices,
+            host: Box::new(host),
+        };
         Ok(Self { sizes, fingerprints: vec![0; 1 + options.adapters.len()], options, stage })
     }
 
@@ -120,7 +126,7 @@ impl Loader {
         let adapter = (shard + 1).saturating_sub(shards);
         let name = adapter.checked_sub(1).map(|index| &self.options.adapters[index]);
         self.stage = match mem::replace(&mut self.stage, Stage::Failed) {
-            Stage::Headers { mut done, mut reader, devices } => {
+            Stage::Headers { mut done, mut reader, devices, host } => {
                 self.fingerprints[adapter] = hash(bytes, self.fingerprints[adapter]);
                 if let Some(header) = reader.feed(bytes).map_err(|error| match name {
                     Some(name) => adapter_error(name, error),
@@ -131,10 +137,10 @@ impl Loader {
                     reader = HeaderReader::new(self.sizes.get(done.len()).copied().unwrap_or(0));
                 }
                 if done.len() < self.sizes.len() {
-                    Stage::Headers { done, reader, devices }
+                    Stage::Headers { done, reader, devices, host }
                 } else {
-                    let adapters = done.split_off(shards);
-                    prepare(merge_shards(done)?, (shards..).zip(adapters), &self.options, devices)?
+                    let adapters = (shards..).zip(done.split_off(shards)).collect();
+                    prepare(merge_shards(done)?, adapters, &self.options, devices, *host)?
                 }
             }
             Stage::Weights(mut weight_loader) => {
@@ -150,22 +156,30 @@ impl Loader {
         Ok(())
     }
 
-    /// Loads shards that are in memory or memory-mapped. `consumed` is called with each range that is no
-    /// longer needed.
+    /// Loads shards that are in memory, with nothing else from the [`Host`]. See [`feed_slices`](Self::feed_slices).
     pub fn load_slices(
         shards: &[&[u8]],
         options: LoadOptions,
         devices: Devices,
+        consumed: impl FnMut(ReadRequest),
+    ) -> Result<LoadedModel> {
+        let sizes = shards.iter().map(|shard| shard.len() as u64).collect();
+        Self::new(sizes, options, devices, Host::default())?.feed_slices(shards, consumed)
+    }
+
+    /// Does the whole load from shards that are in memory or memory-mapped. `consumed` is called with each range
+    /// that is no longer needed.
+    pub fn feed_slices(
+        mut self,
+        shards: &[&[u8]],
         mut consumed: impl FnMut(ReadRequest),
     ) -> Result<LoadedModel> {
-        let mut loader =
-            Self::new(shards.iter().map(|shard| shard.len() as u64).collect(), options, devices)?;
-        while let Some(read) = loader.wanted() {
-            loader.feed(&shards[read.shard][read.offset as usize..][..read.bytes])?;
+        while let Some(read) = self.wanted() {
+            self.feed(&shards[read.shard][read.offset as usize..][..read.bytes])?;
             consumed(read);
-            block_on(|waker| loader.poll(waker))?;
+            block_on(|waker| self.poll(waker))?;
         }
-        loader.finish()
+        self.finish()
     }
 
     pub fn finish(self) -> Result<LoadedModel> {
@@ -187,15 +201,14 @@ fn adapter_error(name: &str, error: Error) -> Error {
     Error { code: ErrorCode::InvalidArgument, ..error.within(&format!("the adapter \"{name}\"")) }
 }
 
-/// Builds the plan, the tokenizer and an empty back end from the headers. Each adapter's header comes with
-/// the index of its file.
-fn prepare(
-    header: Header,
-    adapters: impl Iterator<Item = (usize, Header)>,
+/// Checks a model against the options, and builds its spec and its tokenizer. Each adapter's header comes with the
+/// index of its file.
+pub(super) fn describe(
+    header: &Header,
+    adapters: Vec<(usize, Header)>,
     options: &LoadOptions,
-    devices: Devices,
-) -> Result<Stage> {
-    let mut spec = arch::describe(&header)?;
+) -> Result<(ModelSpec, Tokenizer)> {
+    let mut spec = arch::describe(header)?;
     spec.cache_type = options.cache_type;
     for ((id, name), (shard, adapter)) in (1..).zip(&options.adapters).zip(adapters) {
         spec.add_lora(&header.tensors, &adapter, id, shard).map_err(|error| adapter_error(name, error))?;
@@ -206,7 +219,7 @@ fn prepare(
         InvalidArgument,
         "an embedding model takes no adapters and no draft"
     );
-    spec.set_context_length(MemoryPlan::wanted_context(spec.context_length, options));
+    spec.set_context_length(wanted_context(spec.context_length, options));
     let tokenizer = Tokenizer::new(&header.metadata)?;
     ensure!(
         tokenizer.len() <= spec.vocab_size,
@@ -215,6 +228,18 @@ fn prepare(
         tokenizer.len(),
         spec.vocab_size
     );
+    Ok((spec, tokenizer))
+}
+
+/// Builds the plan, the tokenizer and an empty back end from the headers.
+fn prepare(
+    header: Header,
+    adapters: Vec<(usize, Header)>,
+    options: &LoadOptions,
+    devices: Devices,
+    host: Host,
+) -> Result<Stage> {
+    let (spec, tokenizer) = describe(&header, adapters, options)?;
     let template = match (&options.chat_template, header.metadata.string("tokenizer.chat_template")?) {
         (Some(source), _) => Ok(ChatTemplate::new(source)?),
         (None, Some(source)) => ChatTemplate::new(source),
@@ -233,8 +258,8 @@ fn prepare(
     drop(header);
     let weight_bytes = plan.weight_bytes();
     let cache_needs = plan.cache_needs();
-    let sources = mem::take(&mut spec.sources);
-    let mut placer = Placer::new(devices, options.clone(), spec, check)?;
+    let sources = spec.sources.clone();
+    let mut placer = Placer::new(devices, host, options.clone(), spec, check)?;
     let (placement, backend) = placer.place()?;
     let warm_up = warm_up(&placement);
     let loaded = LoadedModel {

@@ -1,5 +1,6 @@
 //! Finding a model's files, deciding where its layers run, and streaming its weights into a back end.
 
+pub mod estimate;
 pub mod header_validator;
 pub mod hub;
 mod hybrid;
@@ -7,5 +8,6 @@ pub mod loaded_model;
 pub mod loader;
 pub mod memory;
 pub mod placement;
+pub mod stored_table;
 pub mod tuning;
 pub mod urls;

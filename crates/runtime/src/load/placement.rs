@@ -11,10 +11,15 @@ use minnow_engine::{
     limits::MAX_PREFILL_ROWS,
     plan::Plan,
     spec::ModelSpec,
+    weights::WeightId,
 };
 
-use super::hybrid::{Hybrid, Side};
-use crate::{BackendChoice, LoadOptions, MemoryPlan};
+use super::{
+    hybrid::{Hybrid, Side},
+    memory::MemoryBudget,
+    stored_table::{StoredTable, without_table},
+};
+use crate::{BackendChoice, LoadOptions, RowReaderFactory, TableLocation};
 
 pub type CpuFactory = Box<dyn Fn(Plan) -> Result<Box<dyn Backend>>>;
 pub type GpuFactory = Box<dyn Fn(GpuJob) -> Result<Box<dyn Backend>>>;
@@ -32,6 +37,15 @@ impl Devices {
     }
 }
 
+/// What else a host offers to a load.
+#[derive(Default)]
+pub struct Host {
+    /// The device's memory, which the default context and concurrency are chosen to suit.
+    pub memory_bytes: Option<u64>,
+    /// Reads the model's files after the load. Without it, a per-layer embedding table is held in memory.
+    pub row_reader: Option<RowReaderFactory>,
+}
+
 /// Where a model runs.
 #[derive(Clone, Debug)]
 pub struct Placement {
@@ -39,7 +53,11 @@ pub struct Placement {
     /// How many layers, counted from the last, run on the GPU. The LM head goes with them.
     pub gpu_layers: usize,
     pub context_length: usize,
+    /// How many sequences run at once.
+    pub concurrency: usize,
     pub cache: KvCacheSize,
+    /// An estimate for the CPU and the GPU together, once the KV cache is full.
+    pub memory_bytes: u64,
     /// Why less of the GPU is used than was asked for.
     pub fallback_reason: Option<String>,
 }
@@ -59,6 +77,9 @@ pub struct Placer {
     devices: Devices,
     options: LoadOptions,
     spec: ModelSpec,
+    budget: MemoryBudget,
+    /// The table that stays in the file, and how to read it.
+    stored_table: Option<(WeightId, RowReaderFactory)>,
     cache_needs: KvCacheNeeds,
     /// See [`GpuJob::check`].
     check: Option<Plan>,
@@ -70,18 +91,26 @@ pub struct Placer {
 }
 
 impl Placer {
-    pub fn new(devices: Devices, options: LoadOptions, spec: ModelSpec, check: Option<Plan>) -> Result<Self> {
+    pub fn new(
+        devices: Devices,
+        host: Host,
+        options: LoadOptions,
+        spec: ModelSpec,
+        check: Option<Plan>,
+    ) -> Result<Self> {
         let max_gpu_layers = if options.wants_gpu() {
             options.gpu_layers.unwrap_or(usize::MAX).min(spec.layers.len())
         } else {
             0
         };
-        let cache_needs = Plan::new(&spec).cache_needs();
+        let plan = Plan::new(&spec);
         let mut placer = Self {
+            budget: MemoryBudget::new(&spec, &plan, &options, host.memory_bytes)?,
+            stored_table: spec.input.per_layer.map(|per_layer| per_layer.table).zip(host.row_reader),
             devices,
             options,
             spec,
-            cache_needs,
+            cache_needs: plan.cache_needs(),
             check,
             max_gpu_layers,
             cause: None,
@@ -155,33 +184,55 @@ impl Placer {
     fn plans(&self, gpu_layers: usize) -> [Option<Plan>; 2] {
         let layers = self.spec.layers.len();
         let cut = self.spec.layers.len() - gpu_layers;
-        [0..cut, cut..layers].map(|range| (!range.is_empty()).then(|| Plan::of_layers(&self.spec, range)))
-    }
-
-    /// The longest context that fits `memoryLimit` on both the CPU and the GPU.
-    fn context_length(&self, gpu_layers: usize) -> Result<usize> {
-        self.plans(gpu_layers).iter().flatten().try_fold(usize::MAX, |least, plan| {
-            Ok(least.min(MemoryPlan::new(plan, self.spec.context_length, &self.options)?.context_length))
+        let table = self.stored_table.as_ref().map(|(table, _)| *table);
+        [0..cut, cut..layers].map(|range| {
+            (!range.is_empty()).then(|| without_table(Plan::of_layers(&self.spec, range), table))
         })
     }
 
-    fn choose(&self) -> Result<Placement> {
-        let placement = |gpu_layers, context_length, cause: Option<&str>| {
-            let place = match gpu_layers {
-                0 => "the CPU".into(),
-                _ => format!("the GPU for {gpu_layers} of its {} layers", self.spec.layers.len()),
-            };
-            let baseline_cause = self.baseline_cause.as_ref().filter(|_| gpu_layers > 0);
-            let reasons = [
-                cause.map(|cause| format!("The model runs on {place}: {cause}.")),
-                baseline_cause.map(|cause| format!("The GPU's optional features are not used: {cause}.")),
-            ];
-            let fallback_reason = reasons.into_iter().flatten().reduce(|first, second| first + " " + &second);
-            let cache = self.cache_needs.size(context_length, self.options.concurrency());
-            Placement { layers: self.spec.layers.len(), gpu_layers, context_length, cache, fallback_reason }
+    /// The longest context that fits both the CPU and the GPU.
+    fn context_length(&self, gpu_layers: usize) -> Result<usize> {
+        let mut least = usize::MAX;
+        for (plan, is_on_cpu) in self.plans(gpu_layers).iter().zip([true, false]) {
+            if let Some(plan) = plan {
+                least = least.min(self.budget.longest_context(plan, is_on_cpu)?);
+            }
+        }
+        Ok(least)
+    }
+
+    fn placement(&self, gpu_layers: usize, context_length: usize, cause: Option<&str>) -> Placement {
+        let place = match gpu_layers {
+            0 => "the CPU".into(),
+            _ => format!("the GPU for {gpu_layers} of its {} layers", self.spec.layers.len()),
         };
+        let baseline_cause = self.baseline_cause.as_ref().filter(|_| gpu_layers > 0);
+        let reasons = [
+            cause.map(|cause| format!("The model runs on {place}: {cause}.")),
+            baseline_cause.map(|cause| format!("The GPU's optional features are not used: {cause}.")),
+        ];
+        let plans = self.plans(gpu_layers);
+        let bytes = plans.iter().flatten().map(|plan| self.budget.bytes(plan, context_length));
+        Placement {
+            layers: self.spec.layers.len(),
+            gpu_layers,
+            context_length,
+            concurrency: self.budget.concurrency,
+            cache: self.cache_needs.size(context_length, self.budget.concurrency),
+            memory_bytes: bytes.fold(0, u64::saturating_add),
+            fallback_reason: reasons.into_iter().flatten().reduce(|first, second| first + " " + &second),
+        }
+    }
+
+    /// The placement that the options ask for, whether or not it fits.
+    pub fn wanted(&self) -> Placement {
+        self.placement(self.max_gpu_layers, self.budget.context_length, None)
+    }
+
+    /// The placement to try next. It fails only for lack of memory.
+    pub fn choose(&self) -> Result<Placement> {
         match self.context_length(self.max_gpu_layers) {
-            Ok(context) => Ok(placement(
+            Ok(context) => Ok(self.placement(
                 self.max_gpu_layers,
                 context,
                 self.cause.as_ref().map(|cause| &cause.message[..]),
@@ -191,7 +242,7 @@ impl Placer {
                     .filter(|&layers| self.allows(layers) && self.offloadable_layers(layers) == layers);
                 let fitting = fewer.filter_map(|layers| Some((self.context_length(layers).ok()?, layers)));
                 let (context, layers) = fitting.max().ok_or(error)?;
-                Ok(placement(layers, context, Some("memoryLimit has no room for more")))
+                Ok(self.placement(layers, context, Some("memoryLimit has no room for more")))
             }
         }
     }
@@ -214,14 +265,23 @@ impl Placer {
                 is_baseline: self.baseline_cause.is_some(),
             })
         };
-        match self.plans(placement.gpu_layers) {
+        let backend: Box<dyn Backend> = match self.plans(placement.gpu_layers) {
             [Some(cpu_plan), Some(gpu_plan)] => {
                 let back = Side::new(gpu_plan, gpu)?;
-                Ok(Box::new(Hybrid::new(Side::new(cpu_plan, &self.devices.cpu)?, back)))
+                Box::new(Hybrid::new(Side::new(cpu_plan, &self.devices.cpu)?, back))
             }
-            [None, Some(plan)] => gpu(plan),
-            [plan, None] => (self.devices.cpu)(plan.unwrap_or_default()),
-        }
+            [None, Some(plan)] => gpu(plan)?,
+            [plan, None] => (self.devices.cpu)(plan.unwrap_or_default())?,
+        };
+        let Some((id, open)) = &self.stored_table else { return Ok(backend) };
+        let (table, source) = (self.spec.weights[*id], &self.spec.sources[*id]);
+        let reader = open(TableLocation {
+            shard: source.shard,
+            offset: source.offset,
+            row_bytes: table.row_bytes(),
+            rows: table.rows,
+        })?;
+        Ok(Box::new(StoredTable::new(backend, *id, table, reader)?))
     }
 
     /// Makes a back end, with no weights yet.

@@ -10,7 +10,7 @@ use minnow_engine::{
 use minnow_native::{
     Progress,
     files::{AtomicFile, hex, read_json, read_text},
-    inspect::memory_plan,
+    inspect::estimate,
     system::{self, MappedFile},
 };
 use minnow_runtime::{Fields, LoadOptions, hub::escape_path};
@@ -80,7 +80,7 @@ impl Site<'_> {
         LoadOptions::from_json(&json!({ "chatTemplate": template }))?;
         let (shards, headers): (Vec<_>, _) =
             shard_names(model).iter().map(|path| self.describe_file(path)).collect::<Result<_>>()?;
-        memory_plan(&merge_shards(headers)?).map_err(|error| error.within(model))?;
+        estimate(&merge_shards(headers)?, &LoadOptions::default()).map_err(|error| error.within(model))?;
         let mut adapters = Map::new();
         for (name, path) in named.into_iter().flatten() {
             let (file, header) = self.describe_file(path)?;

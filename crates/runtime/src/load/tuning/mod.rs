@@ -10,13 +10,14 @@ use minnow_engine::{
     Result, arch,
     gguf::Header,
     limits::MAX_CHAINED_BATCHES,
-    plan::Plan,
+    plan::{Op, Plan},
     tuning::{GpuTuner, GpuTuning, Speed, TuningJob},
 };
 use serde_json::{Value, json};
 
 use self::cpu_probe::CpuProbe;
 pub use self::record::Record;
+use super::stored_table::without_table;
 use crate::{BackendChoice, Clock, CpuFactory, LoadOptions};
 
 pub const TUNING_BUDGET_MS: f64 = 1000.0;
@@ -29,7 +30,7 @@ const REPLY_TOKENS: f64 = 128.0;
 pub fn plan_to_tune(header: &Header, options: &LoadOptions) -> Result<Plan> {
     let mut spec = arch::describe(header)?;
     spec.cache_type = options.cache_type;
-    Ok(Plan::new(&spec))
+    Ok(without_table(Plan::new(&spec), spec.input.per_layer.map(|per_layer| per_layer.table)))
 }
 
 /// What a load needs from the host, to time the CPU.
@@ -75,11 +76,12 @@ impl Autotune {
     ) -> Result<Self> {
         // Naming the GPU, or its layers, is a choice that no measurement overrides.
         let compares = options.backend == BackendChoice::Auto && options.gpu_layers.is_none();
+        // The host reads back each draft token, and each token whose row it must fetch, before the next is computed.
+        let can_chain = !options.is_draft && !plan.ops.iter().any(|op| matches!(op, Op::Receive { .. }));
         Ok(Self {
             probe: compares.then(|| CpuProbe::new(&plan, cpu)),
             reply_tokens: if plan.cache_needs().needs_whole_sequence { 0.0 } else { REPLY_TOKENS },
-            // Each draft token is read back before the next is computed.
-            chain_length: if options.is_draft { 1.0 } else { MAX_CHAINED_BATCHES as f64 },
+            chain_length: if can_chain { MAX_CHAINED_BATCHES as f64 } else { 1.0 },
             tuner: start(TuningJob {
                 plan,
                 kernels: record.kernels.clone(),
