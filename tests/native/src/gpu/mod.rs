@@ -2,6 +2,7 @@
 
 mod faults;
 mod kernels;
+mod long_texts;
 mod requests;
 mod sampling;
 mod search;
