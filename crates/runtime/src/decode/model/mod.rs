@@ -107,7 +107,7 @@ pub struct Model {
 impl Model {
     pub fn new(loaded: LoadedModel, options: &LoadOptions, clock: Clock) -> Self {
         let mut scheduler =
-            Scheduler::new(loaded.cache_needs, loaded.placement.context_length, options.concurrency());
+            Scheduler::new(loaded.cache_needs, loaded.placement.context_length, loaded.placement.concurrency);
         scheduler.max_outputs = options.outputs();
         let is_exact_and_cheap = loaded.placement.gpu_layers == 0 && !loaded.cache_needs.has_state;
         Self {
