@@ -41,7 +41,7 @@ function identityOf(files: SourceFiles, memoryLimit: number | undefined): ModelI
 }
 
 /**
- * The source of a draft model or a LoRA adapter. It inherits the model's settings, but gets its headers only
+ * The source of a draft model, a LoRA adapter or a projector. It inherits the model's settings, but gets its headers only
  * on the same origin, since they may hold a token.
  */
 function companionSource(model: SourceConfig, source: unknown): SourceConfig {
@@ -59,7 +59,7 @@ interface LoadArguments {
 
 function toArguments(source: Source, options: LoadOptions | undefined): LoadArguments {
   const [signal, { onProgress, shared, assetsUrl: assets, ...rest }] = splitOptions(options);
-  const { headers, cache, cacheKey, refresh, draft, adapters, ...engineOptions } = rest;
+  const { headers, cache, cacheKey, refresh, draft, adapters, projector, ...engineOptions } = rest;
   const assetsUrl = toAssetsUrl(assets);
   if (shared != null && typeof shared !== "boolean") throw invalidArgument("shared must be true or false");
   if (onProgress != null && typeof onProgress !== "function")
@@ -78,12 +78,18 @@ function toArguments(source: Source, options: LoadOptions | undefined): LoadArgu
     cacheKey: cacheKey ?? undefined,
     refresh: refresh ?? false,
   };
+  if (projector === true && model.files.kind !== "hub")
+    throw invalidArgument("only an hf: name finds its own projector; give the mmproj file's source");
   const named = adapters instanceof Map ? [...adapters] : Object.entries(adapters ?? {});
   const hasDraft = draft != null && draft !== false && draft !== "lookup";
   const request: LoadRequest = {
     model,
     draft: hasDraft ? companionSource(model, draft) : undefined,
     adapters: named.map(([, adapter]) => companionSource(model, adapter)),
+    projector:
+      projector == null || typeof projector === "boolean"
+        ? (projector ?? undefined)
+        : companionSource(model, projector),
     options: toJson({
       ...engineOptions,
       draft: hasDraft ? "model" : draft,

@@ -3,9 +3,18 @@
 import { invalidArgument } from "../rpc/arguments.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
 import { removeReleasedFiles, spareHeldFiles } from "../storage/held-files.js";
-import { hideSecrets, MODELS_FOLDER, measure, modelLock, readEntry, readNext } from "../storage/layout.js";
+import {
+  hideSecrets,
+  MODELS_FOLDER,
+  measure,
+  modelLock,
+  projectorKey,
+  readEntry,
+  readNext,
+} from "../storage/layout.js";
 import { withLock } from "../storage/locks.js";
 import { isDomException, openFolder, requestPersistence, whenUnlocked } from "../storage/opfs.js";
+import { sha256Hex } from "../storage/sha256.js";
 import { system } from "../storage/system.js";
 import { readDownloadKey } from "../storage/unfinished-download.js";
 import { callWorkerOnce } from "./load.js";
@@ -39,6 +48,13 @@ async function describe(root: FileSystemDirectoryHandle, id: string): Promise<St
   return { id, source, bytes, storedAt: (next ?? entry).storedAt, isComplete: true };
 }
 
+/** A model, with the bytes of the projector that its `hf:` name found. */
+async function describeWithProjector(root: FileSystemDirectoryHandle, id: string): Promise<StoredModel> {
+  const model = await describe(root, id);
+  const projector = await describe(root, await sha256Hex(projectorKey(id))).catch(() => undefined);
+  return { ...model, bytes: model.bytes + (projector?.bytes ?? 0) };
+}
+
 export async function removeModel(id: string, { ifAvailable = false } = {}): Promise<boolean> {
   const root = await modelsFolder();
   if (!root) return false;
@@ -62,11 +78,12 @@ export const store: Store = {
     if (!root) return models;
     // Another tab may remove one meanwhile.
     for await (const id of root.keys())
-      await describe(root, id).then(
+      await describeWithProjector(root, id).then(
         (model) => models.push(model),
         () => undefined,
       );
-    return models;
+    // A projector whose model has gone is listed, so that it can be removed.
+    return models.filter(({ source }) => !models.some(({ id }) => source === projectorKey(id)));
   },
 
   async prefetch(source, options) {
@@ -74,12 +91,13 @@ export const store: Store = {
       throw invalidArgument("prefetch stores the model, so it cannot take cache: false");
     requestPersistence({ allowsPrompt: true });
     const id = await callWorkerOnce("prefetch", source, options);
-    return describe(await openFolder([MODELS_FOLDER], false), id);
+    return describeWithProjector(await openFolder([MODELS_FOLDER], false), id);
   },
 
   async remove(id) {
     if (typeof id !== "string" || !/^[0-9a-f]{64}$/.test(id))
       throw invalidArgument("the id must be one that list() gave");
+    await removeModel(await sha256Hex(projectorKey(id)));
     return removeModel(id);
   },
 

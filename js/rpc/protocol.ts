@@ -51,6 +51,8 @@ export interface LoadRequest {
   draft: SourceConfig | undefined;
   /** In the order of their names in `options`. */
   adapters: SourceConfig[];
+  /** For an `hf:` model, `true` fetches its own at load, `false` never, and `undefined` with the first picture. */
+  projector: SourceConfig | boolean | undefined;
   options: string;
   simd: ModelInfo["simd"];
   /** Whether to use a build with shared memory. */

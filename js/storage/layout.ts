@@ -29,6 +29,8 @@ export interface ShardRecord {
   sha256?: string | undefined;
   /** The low 32 bits of each block's XXH3. */
   checksums: number[];
+  /** Present if its repository on the hub has a projector. */
+  hasProjector?: true | undefined;
 }
 
 /** The contents of entry.json and next.json. */
@@ -89,6 +91,11 @@ export function shardFile(generation: number, index: number): string {
  */
 export function pinnedKey(files: { sha256: string }[]): string {
   return files.map(({ sha256 }) => `sha256:${sha256}`).join("\n");
+}
+
+/** The projector that an `hf:` name finds has a folder of its own, and is listed and removed with its model. */
+export function projectorKey(modelId: string): string {
+  return `projector:${modelId}`;
 }
 
 export function modelLock(id: string): { name: string; what: string } {

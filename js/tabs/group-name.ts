@@ -43,7 +43,7 @@ export async function groupName(request: LoadRequest, listeners: Listeners): Pro
     .filter(([, value]) => value !== null)
     .sort(([first], [second]) => (first < second ? -1 : 1));
   const sources: unknown[] = [];
-  for (const source of [request.model, request.draft, ...request.adapters])
-    sources.push(source && (await identify(source, listeners)));
+  for (const source of [request.model, request.draft, request.projector, ...request.adapters])
+    sources.push(typeof source === "object" ? await identify(source, listeners) : source);
   return `minnow/tabs/${await sha256Hex(JSON.stringify([BUILD, sources, options]))}`;
 }

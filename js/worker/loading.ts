@@ -12,8 +12,9 @@ import { openStore } from "./delivery/model-folder.js";
 import { Replacements } from "./delivery/replacements.js";
 import { detach, type ProgressCallback, type Shard, totalSize } from "./delivery/shard.js";
 import { toMinnowError } from "./errors.js";
-import { GpuWaker } from "./gpu.js";
+import { GpuWaker, openGpu, releaseDevice } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
+import { noProjector, projectorSource } from "./projector.js";
 import { tablesIn } from "./table-rows.js";
 import { GpuContext, GpuSetup } from "./tuning.js";
 
@@ -32,6 +33,8 @@ export interface Loaded {
   memory: WebAssembly.Memory;
   waker: GpuWaker;
   info(): ModelInfo;
+  /** Fetches and loads the projector, unless that is done. Rejects if the model has none. */
+  ensureProjector(): Promise<void>;
   /** Reloads the weights after a lost GPU device. With `noGpuReason`, it requests no new device. */
   rebuild(noGpuReason?: string): Promise<void>;
 }
@@ -57,7 +60,7 @@ function reporter(host: Host, phase: Progress["phase"]): ProgressCallback {
 
 /** Reads the ranges that the loader asks for straight into wasm memory, until it has all the weights. */
 async function feed(
-  loader: Loader,
+  loader: Pick<Loader, "poll" | "wanted" | "feed" | "free">,
   shards: Shard[],
   { memory, waker }: Pick<Loaded, "memory" | "waker">,
   report: ProgressCallback,
@@ -107,14 +110,18 @@ interface LoadDetails {
   /** Why a stored file is used, and not the server's. */
   storedVersionReasons: string[];
   tuning: Tuning | undefined;
+  hasProjector: boolean;
 }
 
 function describe(
   engine: Engine,
   request: LoadRequest,
-  { threads, fewerThreadsReason, storedVersionReasons, tuning }: LoadDetails,
+  { threads, fewerThreadsReason, storedVersionReasons, tuning, hasProjector }: LoadDetails,
 ): ModelInfo {
-  const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<ModelInfo, "threads" | "simd">;
+  const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<
+    ModelInfo,
+    "inputs" | "threads" | "simd"
+  >;
   const { files } = request.model;
   const release = files.kind === "pinned" ? files.release : undefined;
   const reasons = [
@@ -125,6 +132,7 @@ function describe(
   ].filter(Boolean);
   return {
     ...placement,
+    inputs: hasProjector ? ["text", "image"] : ["text"],
     threads,
     simd: request.simd,
     ...(release && { version: release.version }),
@@ -135,10 +143,10 @@ function describe(
 
 export async function inspectModel(request: LoadRequest): Promise<Inspection> {
   const { bindings } = await startModule(request);
-  return inspect(request.model, new bindings.Options(request.options), request.deviceBytes, bindings);
+  return inspect(request, new bindings.Options(request.options), bindings);
 }
 
-/** Downloads and stores the model, with any draft model and LoRA adapters. Returns its id in the store. */
+/** Downloads and stores the model, with all else that a load would fetch. Returns its id in the store. */
 export async function prefetchModel(request: LoadRequest, host: Host): Promise<string> {
   const { bindings } = await startModule(request);
   const context: DownloadContext = { bindings, reporter: (phase) => reporter(host, phase) };
@@ -152,7 +160,8 @@ export async function prefetchModel(request: LoadRequest, host: Host): Promise<s
     async (_, { id }) => id,
   );
   if (!id) throw new MinnowError("invalid-argument", "only http:, https: and hf: sources are stored");
-  for (const other of [request.draft, ...request.adapters])
+  const projector = projectorSource(request, { id }, bindings);
+  for (const other of [request.draft, projector, ...request.adapters])
     if (other) await withShards(other, [], context, async () => null);
   return id;
 }
@@ -170,6 +179,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
   const gpuContext = new GpuContext(bindings, waker, async () => 1 + (await helpers));
   let adapters: Shard[] = [];
   let tuning: Tuning | undefined;
+  let projector: SourceConfig | undefined;
 
   /**
    * Fetches a model, tunes the GPU for it meanwhile, and loads its weights. `finish` gets the loader, and whether
@@ -184,11 +194,11 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
   ): Promise<T> {
     const isDraft = settings !== options;
     const setup = new GpuSetup(gpuContext, settings, noGpuReason);
-    const use = async (shards: Shard[], { replaced, keep }: Provenance) => {
+    const use = async (shards: Shard[], { replaced, keep, ...found }: Provenance) => {
       if (replaced && !isDraft && !options.hasTemplate)
         await ensureTemplateStillWorks(shards, replaced, bindings);
       const gpu = await setup.finish(shards);
-      if (!isDraft) tuning = setup.report;
+      if (!isDraft) [tuning, projector] = [setup.report, projectorSource(request, found, bindings)];
       const [device, reason] = typeof gpu === "string" ? [undefined, gpu] : [gpu.device, ""];
       const files = isDraft ? shards : [...shards, ...adapters];
       const sizes = Float64Array.from(files, (file) => file.size);
@@ -202,6 +212,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
         reason,
         request.deviceBytes,
         tables,
+        !isDraft && projector !== undefined,
       );
       await feed(loader, files, { memory, waker }, reporter(host, "load"));
       return finish(loader, replaced !== undefined);
@@ -217,6 +228,35 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     } finally {
       void setup.release();
     }
+  }
+
+  /** The projector gets a device of its own, if any of the model is on the GPU. */
+  async function loadProjector(
+    engine: Engine,
+    source: SourceConfig,
+    context: DownloadContext,
+  ): Promise<void> {
+    await withShards(source, [], context, async (shards) => {
+      if (shards.length > 1) throw new MinnowError("invalid-argument", "a projector must be one file");
+      const isOnGpu = (JSON.parse(engine.info()) as ModelInfo).gpuLayers > 0;
+      const gpu = isOnGpu ? await openGpu(true, gpuContext.losses, waker) : "";
+      try {
+        const [device, reason] = typeof gpu === "string" ? [undefined, gpu] : [gpu.device, ""];
+        const threads = await gpuContext.threads();
+        const loader = new bindings.ProjectorLoader(
+          totalSize(shards),
+          engine,
+          options,
+          threads,
+          device,
+          reason,
+        );
+        await feed(loader, shards, { memory, waker }, reporter(host, "load"));
+        loader.finish(engine);
+      } finally {
+        releaseDevice(gpu);
+      }
+    });
   }
 
   async function loadAll(replacements: Replacements): Promise<Engine> {
@@ -247,6 +287,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
           loader.draftFor(engine),
         );
       }
+      if (projector && request.projector) await loadProjector(engine, sourceOf(projector), attempt);
     } catch (error) {
       if (toMinnowError(error)) engine.free();
       throw error;
@@ -262,6 +303,20 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     newest.reasons.push(`The stored file is used, since the newer one did not load (${error.message}).`);
     return loadAll(new Replacements(false));
   });
+  let projectorLoad = request.projector ? Promise.resolve() : undefined;
+  function ensureProjector(): Promise<void> {
+    const loadNow = async () => {
+      if (!projector) throw noProjector();
+      const replacements = new Replacements(true);
+      await loadProjector(engine, projector, { ...context, replacements });
+      await replacements.promote();
+    };
+    projectorLoad ??= loadNow().catch((error: unknown) => {
+      projectorLoad = undefined;
+      throw error;
+    });
+    return projectorLoad;
+  }
   const threads = await gpuContext.threads();
   const unsharedReason =
     request.unsharedReason ??
@@ -281,12 +336,16 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
         fewerThreadsReason,
         storedVersionReasons: newest.reasons,
         tuning,
+        hasProjector: projector !== undefined,
       }),
-    rebuild(noGpuReason) {
+    ensureProjector,
+    async rebuild(noGpuReason) {
       gpuContext.losses++;
       options.prepareReload(engine);
       const source = { ...request.model, refresh: false };
-      return fetchAndLoad(source, options, context, noGpuReason, (loader) => loader.restore(engine));
+      await fetchAndLoad(source, options, context, noGpuReason, (loader) => loader.restore(engine));
+      // The encoder's device may be the one that was lost.
+      if (projector && projectorLoad) await loadProjector(engine, { ...projector, refresh: false }, context);
     },
   };
 }

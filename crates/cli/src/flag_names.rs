@@ -13,6 +13,7 @@ const FLAGS: &[(&str, &str)] = &[
     ("a chatTemplate", "--chat-template"),
     ("chatTemplate", "--chat-template"),
     ("gpuLayers", "--gpu-layers"),
+    ("imageTokens", "--image-tokens"),
     ("kvCache", "--kv-cache"),
     ("maxTokens", "--max-tokens"),
     ("topK", "--top-k"),

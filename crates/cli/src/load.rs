@@ -8,7 +8,7 @@ use minnow_native::{
     open::ModelFiles,
     system,
 };
-use minnow_runtime::{LoadOptions, Model};
+use minnow_runtime::{LoadOptions, Model, hub::projector_source};
 use serde_json::json;
 
 use crate::args::{LoadArgs, ModelName};
@@ -18,6 +18,7 @@ pub struct ModelLoader {
     options: LoadOptions,
     draft: Option<ModelFiles>,
     adapters: Vec<ModelFiles>,
+    projector: Option<ModelFiles>,
     locks_memory: bool,
 }
 
@@ -44,7 +45,9 @@ impl ModelLoader {
         let draft = draft.map(|name| ModelFiles::find(name, progress)).transpose()?;
         let adapters =
             adapters.iter().map(|(_, file)| ModelFiles::find(file, progress)).collect::<Result<_>>()?;
-        Ok(Self { options, draft, adapters, locks_memory: load.device.mlock })
+        let find_projector = |name: &String| ModelFiles::find(&projector_source(name)?, progress);
+        let projector = load.projector.as_ref().map(find_projector).transpose()?;
+        Ok(Self { options, draft, adapters, projector, locks_memory: load.device.mlock })
     }
 
     pub fn spawn_threads(&self) -> Pool {
@@ -52,7 +55,13 @@ impl ModelLoader {
     }
 
     pub fn open(&self, files: &ModelFiles, threads: &Pool) -> Result<Model> {
-        let model = files.open_on(&self.options, self.draft.as_ref(), &self.adapters, threads)?;
+        let model = files.open_on(
+            &self.options,
+            self.draft.as_ref(),
+            &self.adapters,
+            self.projector.as_ref(),
+            threads,
+        )?;
         model.loaded.placement.fallback_reason.iter().for_each(|reason| eprintln!("minnow: {reason}"));
         if self.locks_memory {
             system::lock_memory()?;

@@ -1,18 +1,21 @@
 //! `minnow run`: generates one reply or scores given ones, or holds an interactive chat at a terminal.
 
 use std::{
+    fs,
     hash::{BuildHasher, RandomState},
     io::{self, IsTerminal},
+    path::Path,
 };
 
+use base64::prelude::*;
 use minnow_engine::{Result, error};
 use minnow_native::{
     Progress,
-    files::{read_json, read_text},
+    files::{io_error, read_json, read_text},
     open::display_name,
     session::{History, SavedSession},
 };
-use minnow_runtime::{Event, Model, Reply, Request, ScoreKind, ScoreRequest};
+use minnow_runtime::{Event, Model, Reply, Request, ScoreKind, ScoreRequest, hub::HubName};
 use serde_json::{Value, json};
 
 use crate::{args::Run, flag_names::explain, load::open_model, terminal::print};
@@ -25,12 +28,20 @@ pub struct Chat {
     /// With a session, only the turns that could not be saved. Its file has the rest.
     history: History,
     session: Option<SavedSession>,
+    /// The content parts of `--image`, until a turn has used them.
+    pictures: Vec<Value>,
 }
 
 /// The id of the last reply's first tool call that has no result yet.
 fn pending_tool_call(messages: &[Value]) -> Option<Value> {
     let results = messages.iter().rev().take_while(|message| message["role"] == "tool").count();
     Some(messages.iter().rev().nth(results)?["toolCalls"].get(results)?["id"].clone())
+}
+
+/// The picture is embedded, so that a session file does not depend on where it was. Its format is read from its bytes.
+fn picture_part(path: &Path) -> Result<Value> {
+    let bytes = fs::read(path).map_err(io_error("read", path))?;
+    Ok(json!({ "type": "image", "image": format!("data:image/*;base64,{}", BASE64_STANDARD.encode(bytes)) }))
 }
 
 fn input_error(cause: io::Error) -> minnow_engine::Error {
@@ -65,7 +76,7 @@ fn report_without_reply(
 }
 
 impl Chat {
-    pub fn open(args: Run, progress: Progress) -> Result<Self> {
+    pub fn open(mut args: Run, progress: Progress) -> Result<Self> {
         let options = json!({
             "temperature": args.temperature,
             "topK": args.top_k,
@@ -90,17 +101,27 @@ impl Chat {
             "adapter": args.adapter.as_deref().map(display_name),
             "overflow": args.overflow.as_deref().unwrap_or(if args.raw { "error" } else { "drop-oldest" }),
             "tokenHealing": args.token_healing,
+            "imageTokens": args.image_tokens,
         });
         // Checked before a download that may be long.
         Request::from_json(&json!(""), &options, 0)?;
         let session = args.session.as_deref().map(SavedSession::open).transpose()?;
+        let pictures: Vec<_> = args.image.iter().map(|path| picture_part(path)).collect::<Result<_>>()?;
+        if args.load.projector.is_none()
+            && (!pictures.is_empty() || session.as_ref().map_or(Ok(false), SavedSession::has_pictures)?)
+        {
+            let missing =
+                || error!(InvalidArgument, "a picture needs the model's mmproj file; give it as --projector");
+            args.load.projector =
+                Some(HubName::parse(&args.model.name)?.ok_or_else(missing)?.projector_name());
+        }
         let adapters: Vec<_> = args.adapter.iter().map(|file| (display_name(file), file.clone())).collect();
         let model = open_model(&args.model, &args.load, None, &adapters, progress)?;
         // An embedding model has no template either, but its request fails with the better advice.
         if let (false, None, Err(cause)) = (args.raw, model.loaded.pooling, &model.loaded.template) {
             return Err(cause.clone());
         }
-        Ok(Self { args, options, model, history: History::default(), session })
+        Ok(Self { args, options, model, history: History::default(), session, pictures })
     }
 
     pub fn run(mut self, json: bool) -> Result<()> {
@@ -134,9 +155,13 @@ impl Chat {
                 true.into();
             return Ok(());
         }
+        let content = match &self.pictures[..] {
+            [] => json!(text),
+            pictures => pictures.iter().cloned().chain([json!({ "type": "text", "text": text })]).collect(),
+        };
         messages.push(match pending_tool_call(messages) {
-            Some(id) => json!({ "role": "tool", "content": text, "toolCallId": id }),
-            None => json!({ "role": "user", "content": text }),
+            Some(id) => json!({ "role": "tool", "content": content, "toolCallId": id }),
+            None => json!({ "role": "user", "content": content }),
         });
         let prefill = self.args.prefill.iter();
         messages.extend(prefill.map(|text| json!({ "role": "assistant", "content": text, "prefix": true })));
@@ -184,6 +209,7 @@ impl Chat {
         history.dropped += reply.dropped_messages;
         reply.dropped_messages = history.dropped;
         history.add_reply(&reply);
+        self.pictures.clear();
 
         // Saved before the last output, since a closed pipe ends the process.
         let saved = session.as_ref().map(|session| session.save(&self.model, &history));

@@ -49,5 +49,5 @@ pub fn host(shards: &[PathBuf]) -> Host {
             rows: Vec::new(),
         }))
     };
-    Host { memory_bytes: memory_bytes(), row_reader: Some(Box::new(open)) }
+    Host { memory_bytes: memory_bytes(), row_reader: Some(Box::new(open)), has_projector: false }
 }

@@ -17,6 +17,10 @@ pub fn open(_header: &Header, _options: &LoadOptions, _pool: &Pool) -> Result<Gp
     Err(unavailable())
 }
 
+pub fn open_untuned() -> Result<GpuFactory> {
+    Err(unavailable())
+}
+
 pub fn tune(_header: &Header) -> Result<Value> {
     Err(unavailable())
 }

@@ -4,19 +4,20 @@ use std::{fs, path::PathBuf};
 
 use minnow_cpu::Pool;
 use minnow_engine::{
-    Error, ErrorCode, Result, ensure,
+    Error, ErrorCode, Result, bail, ensure,
     gguf::{Header, merge_shards, read_header, shard_names},
 };
 use minnow_runtime::{
-    LoadOptions, LoadedModel, Loader, Model,
+    Devices, Host, LoadOptions, LoadedModel, Loader, Model, ProjectorLoader,
     hub::HubName,
     urls::{shard_urls, without_secrets},
 };
 
 use crate::{
     Progress,
-    devices::{devices, spawn_threads},
+    devices::{cpu_factory, devices, spawn_threads},
     download::{self, RemoteFile, hub::Repository, shard_digests},
+    gpu,
     grammars::LocalCompiler,
     host::host,
     system::{MappedFile, now_ms},
@@ -105,37 +106,69 @@ impl ModelFiles {
 
     /// Loads the model alone, with no draft model, adapters or grammar compiler.
     pub fn load(&self, options: &LoadOptions) -> Result<LoadedModel> {
-        self.load_with(&[], options, spawn_threads(options))
+        self.load_with(&[], false, options, spawn_threads(options))
     }
 
     /// Loads the model ready to serve requests. `draft` is the draft model for speculative decoding, and `adapters`
     /// are the files of the LoRA adapters that `options` name.
     pub fn open(&self, options: &LoadOptions, draft: Option<&Self>, adapters: &[Self]) -> Result<Model> {
-        self.open_on(options, draft, adapters, &spawn_threads(options))
+        self.open_on(options, draft, adapters, None, &spawn_threads(options))
     }
 
-    /// Like [`open`](Self::open), on an existing thread pool. Models that take turns share one, since with two the
+    /// Like [`open`](Self::open), with any projector, on an existing thread pool. Models that take turns share one, since with two the
     /// idle one's threads would spin on the busy one's cores.
     pub fn open_on(
         &self,
         options: &LoadOptions,
         draft: Option<&Self>,
         adapters: &[Self],
+        projector: Option<&Self>,
         pool: &Pool,
     ) -> Result<Model> {
-        let mut model = Model::new(self.load_with(adapters, options, pool.clone())?, options, now_ms);
+        let mut model = Model::new(
+            self.load_with(adapters, projector.is_some(), options, pool.clone())?,
+            options,
+            now_ms,
+        );
         model.compiler = Some(Box::<LocalCompiler>::default());
         if let Some(draft) = draft {
             model.use_draft(draft.load_with(
                 &[],
+                false,
                 &options.for_draft(&model.loaded.placement),
                 pool.clone(),
             )?)?;
         }
+        if let Some(projector) = projector {
+            projector
+                .load_projector(&mut model, options, pool)
+                .map_err(|error| projector.on_load_error(error))?;
+        }
         Ok(model)
     }
 
-    fn load_with(&self, adapters: &[Self], options: &LoadOptions, pool: Pool) -> Result<LoadedModel> {
+    fn load_projector(&self, model: &mut Model, options: &LoadOptions, pool: &Pool) -> Result<()> {
+        let files = self.map()?;
+        let [file] = &files[..] else { bail!(InvalidArgument, "a projector must be one file") };
+        let mut devices = Devices::cpu_only(cpu_factory(pool.clone()));
+        if model.loaded.placement.gpu_layers > 0 {
+            devices.gpu = gpu::open_untuned();
+        }
+        let mut loader =
+            ProjectorLoader::new(file.bytes().len() as u64, &model.loaded, options.clone(), devices)?;
+        loader.feed_slice(file.bytes(), |read| {
+            file.release(read.offset as usize..read.offset as usize + read.bytes)
+        })?;
+        loader.finish(model)
+    }
+
+    fn load_with(
+        &self,
+        adapters: &[Self],
+        has_projector: bool,
+        options: &LoadOptions,
+        pool: Pool,
+    ) -> Result<LoadedModel> {
         let mut files = self.map()?;
         for adapter in adapters {
             ensure!(
@@ -148,10 +181,15 @@ impl ModelFiles {
         }
         let shards: Vec<_> = files.iter().map(MappedFile::bytes).collect();
         let sizes = shards.iter().map(|shard| shard.len() as u64).collect();
-        Loader::new(sizes, options.clone(), devices(self, options, pool)?, host(&self.paths))?
-            .feed_slices(&shards, |read| {
-                files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
-            })
-            .map_err(|error| self.on_load_error(error))
+        Loader::new(
+            sizes,
+            options.clone(),
+            devices(self, options, pool)?,
+            Host { has_projector, ..host(&self.paths) },
+        )?
+        .feed_slices(&shards, |read| {
+            files[read.shard].release(read.offset as usize..read.offset as usize + read.bytes);
+        })
+        .map_err(|error| self.on_load_error(error))
     }
 }

@@ -22,7 +22,8 @@ use crate::{
     lock::Lock,
 };
 
-const VERSION: u64 = 1;
+/// Version 2 may have pictures. A session with none is written as version 1, which earlier releases open too.
+const VERSIONS: [u64; 2] = [1, 2];
 
 /// The runtime's [`Storage`] for a KV cache, on a file.
 struct CacheFile {
@@ -112,6 +113,14 @@ impl History {
     }
 }
 
+fn has_pictures(messages: &[Value]) -> bool {
+    messages
+        .iter()
+        .filter_map(|message| message["content"].as_array())
+        .flatten()
+        .any(|part| part["type"] == "image")
+}
+
 pub struct SavedSession {
     path: PathBuf,
     cache_path: PathBuf,
@@ -128,6 +137,11 @@ impl SavedSession {
         Ok(session)
     }
 
+    /// Whether the model will need its projector.
+    pub fn has_pictures(&self) -> Result<bool> {
+        Ok(self.read()?["messages"].as_array().is_some_and(|messages| has_pictures(messages)))
+    }
+
     /// Returns null if the file does not exist yet.
     fn read(&self) -> Result<Value> {
         if !self.path.exists() {
@@ -137,7 +151,11 @@ impl SavedSession {
         let name = self.path.display();
         let is_session = saved["messages"].is_array() && saved["version"].is_u64();
         ensure!(is_session, InvalidArgument, "{name} is not a saved session");
-        ensure!(saved["version"] == VERSION, InvalidArgument, "{name} is from a later version of Minnow");
+        ensure!(
+            VERSIONS.iter().any(|&version| saved["version"] == version),
+            InvalidArgument,
+            "{name} is from a later version of Minnow"
+        );
         Ok(saved)
     }
 
@@ -185,7 +203,8 @@ impl LockedSession<'_> {
 
     /// Writes the history.
     pub fn save(&self, model: &Model, History { messages, dropped }: &History) -> Result<()> {
-        let mut saved = json!({ "version": VERSION, "messages": messages });
+        let version = VERSIONS[usize::from(has_pictures(messages))];
+        let mut saved = json!({ "version": version, "messages": messages });
         if *dropped > 0 {
             let context_length = model.loaded.placement.context_length;
             saved["window"] =

@@ -62,10 +62,12 @@ pub use load::{
     header_validator::HeaderValidator,
     hub,
     loaded_model::LoadedModel,
-    loader::{Loader, ReadRequest},
+    loader::Loader,
     memory::DEFAULT_CONTEXT,
     placement::{CpuFactory, Devices, GpuFactory, Host, Placement},
+    projector::{ProjectorLoader, max_image_tokens},
     stored_table::{RowReader, RowReaderFactory, TableLocation},
     tuning, urls,
+    weight_reads::ReadRequest,
 };
 pub use options::{BackendChoice, DraftSource, EmbedOptions, LoadOptions, TokenizeOptions};

@@ -1,10 +1,13 @@
 //! The bindings for loading a model: its options, and the loader that the worker feeds.
 
-use std::{sync::Arc, task::Poll};
+use std::{
+    sync::Arc,
+    task::{Poll, Waker},
+};
 
 use minnow_cpu::{Cpu, Isa};
 use minnow_engine::{error, try_filled};
-use minnow_runtime::{BackendChoice, CpuFactory, Devices, Host, LoadOptions, parse_json};
+use minnow_runtime::{BackendChoice, CpuFactory, Devices, Host, LoadOptions, ReadRequest, parse_json};
 use wasm_bindgen::prelude::*;
 
 use crate::{
@@ -17,6 +20,32 @@ use crate::{
 
 pub fn cpu_factory(threads: usize) -> CpuFactory {
     Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?)))
+}
+
+/// Without a `device`, `no_device` says why.
+pub fn devices(threads: usize, device: Option<gpu::Device>, no_device: &str) -> Devices {
+    let gpu = device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}"));
+    Devices { cpu: cpu_factory(threads), gpu }
+}
+
+/// Polls for as long as there is work to do at once. Returns whether the outcome is ready.
+pub fn is_ready(poll: &mut dyn FnMut(&Waker) -> Poll<minnow_engine::Result<()>>) -> Result<bool, Thrown> {
+    let woken = Arc::<WakeFlag>::default();
+    loop {
+        match poll(&Arc::clone(&woken).into())? {
+            Poll::Pending if woken.take() => {}
+            outcome => return Ok(outcome.is_ready()),
+        }
+    }
+}
+
+/// Makes room in `window` for a read. Returns `[shard, offset, length, address of the window]`, or with no read nothing.
+pub fn describe_read(read: Option<ReadRequest>, window: &mut Vec<u8>) -> Result<Vec<f64>, Thrown> {
+    let Some(read) = read else { return Ok(Vec::new()) };
+    if window.len() < read.bytes {
+        *window = try_filled(0, read.bytes)?;
+    }
+    Ok(vec![read.shard as f64, read.offset as f64, read.bytes as f64, window.as_mut_ptr() as usize as f64])
 }
 
 #[wasm_bindgen]
@@ -91,13 +120,14 @@ impl Loader {
         no_device: &str,
         device_bytes: f64,
         tables: Tables,
+        has_projector: bool,
     ) -> Result<Self, Thrown> {
-        let devices = Devices {
-            cpu: cpu_factory(threads),
-            gpu: device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}")),
+        let devices = devices(threads, device, no_device);
+        let host = Host {
+            memory_bytes: Some(device_bytes as u64),
+            row_reader: Some(row_reader_factory(tables)),
+            has_projector,
         };
-        let host =
-            Host { memory_bytes: Some(device_bytes as u64), row_reader: Some(row_reader_factory(tables)) };
         let sizes = sizes.iter().map(|&size| size as u64).collect();
         let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices, host)?;
         Ok(Self { loader, options: options.0.clone(), window: Vec::new() })
@@ -105,27 +135,12 @@ impl Loader {
 
     /// Whether it is ready for `wanted`. If not, it is waiting for the GPU or for a read.
     pub fn poll(&mut self) -> Result<bool, Thrown> {
-        let woken = Arc::<WakeFlag>::default();
-        loop {
-            match self.loader.poll(&Arc::clone(&woken).into())? {
-                Poll::Pending if woken.take() => {}
-                outcome => return Ok(outcome.is_ready()),
-            }
-        }
+        is_ready(&mut |waker| self.loader.poll(waker))
     }
 
-    /// `[shard, offset, length, address of the window]`. Empty once everything has been read.
+    /// See [`describe_read`].
     pub fn wanted(&mut self) -> Result<Vec<f64>, Thrown> {
-        let Some(read) = self.loader.wanted() else { return Ok(Vec::new()) };
-        if self.window.len() < read.bytes {
-            self.window = try_filled(0, read.bytes)?;
-        }
-        Ok(vec![
-            read.shard as f64,
-            read.offset as f64,
-            read.bytes as f64,
-            self.window.as_mut_ptr() as usize as f64,
-        ])
+        describe_read(self.loader.wanted(), &mut self.window)
     }
 
     pub fn feed(&mut self, bytes: usize) -> Result<(), Thrown> {

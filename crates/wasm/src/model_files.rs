@@ -6,7 +6,7 @@ use minnow_engine::{
 };
 use minnow_runtime::{
     ChatTemplate, Conversation, Estimate,
-    hub::{DEFAULT_ENDPOINT, HubFile, HubName},
+    hub::{DEFAULT_ENDPOINT, HubFile, HubName, projector_source},
     urls,
 };
 use serde_json::{Value, json};
@@ -25,13 +25,20 @@ pub fn hub_listing_url(name: &str, endpoint: Option<String>) -> Result<String, T
     Ok(hub_name(name)?.listing_url(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT)))
 }
 
-/// JSON with the `url`, the `size` and any `sha256` of each shard.
+/// JSON with the `url`, the `size` and any `sha256` of each shard, and whether the repository `hasProjector`.
 #[wasm_bindgen(js_name = hubShards)]
 pub fn hub_shards(name: &str, endpoint: Option<String>, listing: &str) -> Result<String, Thrown> {
     let name = hub_name(name)?;
     let listing = name.listing(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT), listing)?;
-    let describe = |file: &HubFile| json!({ "url": file.url, "size": file.size, "sha256": file.sha256 });
+    let has_projector = listing.projector().is_some();
+    let describe = |file: &HubFile| json!({ "url": file.url, "size": file.size, "sha256": file.sha256, "hasProjector": has_projector });
     Ok(listing.choose(&name.choice)?.into_iter().map(describe).collect::<Value>().to_string())
+}
+
+/// `name` is a model's, or else one that the app gave for the projector itself.
+#[wasm_bindgen(js_name = hubProjectorName)]
+pub fn hub_projector_name(name: &str, is_model: bool) -> Result<String, Thrown> {
+    Ok(if is_model { hub_name(name)?.projector_name() } else { projector_source(name)? })
 }
 
 #[wasm_bindgen(js_name = shardUrls)]
@@ -92,21 +99,42 @@ impl Headers {
         Ok(rendered.err().map(|error| error.message))
     }
 
-    /// JSON with what a load would do, and the `problem` if the model does not fit.
-    pub fn describe(self, options: &Options, has_gpu: bool, device_bytes: f64) -> Result<String, Thrown> {
-        let end = |header: &Header| header.tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max();
-        let file_bytes: u64 = self.done.iter().filter_map(end).sum();
-        let Estimate { architecture, placement, problem, .. } =
+    /// JSON with what a load would do, and the `problem` if the model does not fit. A `projector` has the same fields, or
+    /// else the `error` that its load would end with.
+    pub fn describe(
+        self,
+        options: &Options,
+        has_gpu: bool,
+        device_bytes: f64,
+        projector: Option<Self>,
+    ) -> Result<String, Thrown> {
+        let file_bytes = self.file_bytes();
+        let estimate =
             Estimate::new(&merge_shards(self.done)?, &options.0, Some(device_bytes as u64), has_gpu)?;
-        let facts = json!({
+        let Estimate { architecture, placement, problem, .. } = &estimate;
+        let mut facts = json!({
             "architecture": architecture,
             "fileBytes": file_bytes,
             "memoryBytes": placement.memory_bytes,
             "contextLength": placement.context_length,
             "backend": if placement.gpu_layers > 0 { "webgpu" } else { "cpu" },
-            "problem": problem.map(|error| error.message),
+            "problem": problem.as_ref().map(|error| &error.message),
         });
+        if let Some(projector) = projector {
+            let file_bytes = projector.file_bytes();
+            facts["projector"] = match estimate.projector(&merge_shards(projector.done)?, &options.0) {
+                Ok((bytes, problem)) => {
+                    json!({ "fileBytes": file_bytes, "memoryBytes": bytes, "problem": problem.map(|error| error.message) })
+                }
+                Err(error) => json!({ "error": [error.code.as_str(), &error.message] }),
+            };
+        }
         Ok(facts.to_string())
+    }
+
+    fn file_bytes(&self) -> u64 {
+        let end = |header: &Header| header.tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max();
+        self.done.iter().filter_map(end).sum()
     }
 }
 

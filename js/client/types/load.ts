@@ -49,6 +49,11 @@ export interface LoadOptions {
   draft?: Source | false;
   /** LoRA adapters in GGUF, by name. A request selects one with `adapter`. */
   adapters?: Readonly<Record<string, Source>>;
+  /**
+   * A vision model's `mmproj` file, which lets it take images. An `hf:` name finds its own, and by default fetches
+   * it with the first picture; `true` fetches it at load, and `false` never.
+   */
+  projector?: Source | boolean;
   /** A Jinja chat template that replaces the one in the file. */
   chatTemplate?: string;
   /** The file's expected SHA-256 in hex, or one for each shard. */
@@ -84,6 +89,8 @@ export interface ModelInfo {
   /** Differs between files with other weights or adapters. It is no defence against tampering. */
   fingerprint: string;
   contextLength: number;
+  /** What a message may hold. `"image"` is listed even if the projector is still to be fetched. */
+  inputs: ("text" | "image" | "audio")[];
   backend: "cpu" | "webgpu" | "hybrid";
   gpuLayers: number;
   threads: number;

@@ -10,6 +10,8 @@ export interface Inspection {
   cachedBytes: number;
   /** The memory for the weights, a full KV cache and compute buffers. */
   memoryBytes: number;
+  /** The size of the projector's file, if there is one. The three figures above include the projector. */
+  projectorBytes?: number;
   contextLength: number;
   /** The back end that `load` would try first. */
   backend: "cpu" | "webgpu";

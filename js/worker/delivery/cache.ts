@@ -39,6 +39,8 @@ export interface Provenance {
   id?: string;
   /** The stored version's shards, if these are a newer version that is about to replace it. */
   replaced?: Shard[];
+  /** Whether its repository on the hub has a projector. */
+  hasProjector?: boolean | undefined;
   keep: Keep;
 }
 
@@ -76,6 +78,7 @@ async function fetchShards(request: DownloadRequest, folder?: ModelFolder): Prom
       version,
       sha256: digests[index],
       checksums: [...checksums],
+      hasProjector: remotes[index]?.hasProjector,
     }));
     await folder?.commit(
       shards.map((shard) => shard.size),
@@ -169,6 +172,7 @@ async function useNew<T>(request: DownloadRequest, folder: ModelFolder, use: () 
 async function useStore<T>(request: DownloadRequest, folder: ModelFolder, use: Use<T>): Promise<T> {
   const storedAs = (entry: Entry | undefined): Provenance => ({
     id: folder.id,
+    hasProjector: entry?.shards[0]?.hasProjector,
     keep: (...range) => folder.keepShard(entry as Entry, ...range),
   });
   const { replacements } = request;
@@ -220,7 +224,7 @@ export async function withShards<T>(
   const location = store && (await locate(store, files, source, remotes, bindings));
   if (!store || !location) {
     const shards = await fetchShards(request);
-    return use(shards, unstored(shards));
+    return use(shards, { ...unstored(shards), hasProjector: (await remotes())[0]?.hasProjector });
   }
   if (location.isHidden)
     request.remotes = () =>

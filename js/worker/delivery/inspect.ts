@@ -1,13 +1,15 @@
 // `inspect`: estimates a model's download size and memory use from its GGUF headers alone.
 
 import type { Inspection } from "../../client/types.js";
-import type { SourceConfig } from "../../rpc/protocol.js";
+import { MinnowError } from "../../rpc/errors.js";
+import type { LoadRequest, SourceConfig } from "../../rpc/protocol.js";
 import { BLOCK_BYTES, type Entry, measure, readEntry, readNext, shardFile } from "../../storage/layout.js";
 import type { Options } from "../../wasm/plain.js";
-import { hasCode } from "../errors.js";
+import { hasCode, toMinnowError } from "../errors.js";
 import { findAdapter } from "../gpu.js";
 import type { Bindings } from "../module.js";
 import { inPlace } from "../platform.js";
+import { projectorSource } from "../projector.js";
 import { readHeaders } from "./integrity.js";
 import { locate } from "./locate.js";
 import { openStore } from "./model-folder.js";
@@ -60,8 +62,9 @@ async function findShards(files: RemoteSource, source: SourceConfig, digests: st
     );
   const stored = folder && entry && (await openStored(folder, entry).catch(() => undefined));
   const offline = (error: unknown) => (hasCode(error, "network", "http") ? undefined : Promise.reject(error));
+  const remote = stored ? [] : await remotes();
   return {
-    shards: stored ?? (await remotes()).map(remoteShard),
+    shards: stored ?? remote.map(remoteShard),
     cachedBytes: folder ? (await measure(folder)).bytes : 0,
     isComplete: entry !== undefined,
     isStale:
@@ -70,15 +73,13 @@ async function findShards(files: RemoteSource, source: SourceConfig, digests: st
         .then((found) => found && differs(entry, found, bindings))
         .catch(offline)),
     needsStorage: location !== undefined,
+    id: location?.id,
+    hasProjector: entry ? entry.shards[0]?.hasProjector : remote[0]?.hasProjector,
   };
 }
 
-export async function inspect(
-  source: SourceConfig,
-  options: Options,
-  deviceBytes: number,
-  bindings: Bindings,
-): Promise<Inspection> {
+/** Reads a source's headers, and says how much of it is stored. */
+async function survey(source: SourceConfig, digests: string[], bindings: Bindings) {
   const files = inPlace(source.files, bindings);
   const found =
     files.kind === "blobs"
@@ -88,33 +89,62 @@ export async function inspect(
           isComplete: true,
           isStale: undefined,
           needsStorage: false,
+          id: undefined,
         }
-      : await findShards(files, source, options.sha256, bindings);
-  const headers = await readHeaders(found.shards, bindings);
-  const adapter = options.wantsGpu ? await findAdapter(options.needsGpu) : "";
-  const { architecture, fileBytes, memoryBytes, contextLength, backend, problem } = JSON.parse(
-    headers.describe(options, typeof adapter !== "string" || options.needsGpu, deviceBytes),
-  );
-  const cachedBytes =
-    files.kind !== "blobs" && found.isComplete ? fileBytes : Math.min(found.cachedBytes, fileBytes);
-  const downloadBytes = found.isComplete ? 0 : fileBytes - cachedBytes;
-  const reason = [
-    options.needsGpu && typeof adapter === "string" && adapter,
-    problem,
-    found.needsStorage && (await quotaShortfall(downloadBytes)),
-  ].find(Boolean);
-  const optional = {
-    ...(reason && { reason }),
-    ...(found.isStale !== undefined && { isStale: found.isStale }),
+      : await findShards(files, source, digests, bindings);
+  /** The bytes that are stored, and those still to be downloaded. */
+  const split = (fileBytes: number): [number, number] => {
+    if (found.isComplete) return [files.kind === "blobs" ? 0 : fileBytes, 0];
+    const cached = Math.min(found.cachedBytes, fileBytes);
+    return [cached, fileBytes - cached];
   };
-  return {
+  return { ...found, headers: await readHeaders(found.shards, bindings), split };
+}
+
+export async function inspect(
+  request: LoadRequest,
+  options: Options,
+  bindings: Bindings,
+): Promise<Inspection> {
+  const model = await survey(request.model, options.sha256, bindings);
+  // A projector that would wait for the first picture cannot make a load fail.
+  const isNeeded = Boolean(request.projector);
+  const source = projectorSource(request, model, bindings);
+  const vision =
+    source &&
+    (await survey(source, [], bindings).catch((error: unknown) =>
+      isNeeded || !toMinnowError(error) ? Promise.reject(error) : undefined,
+    ));
+  const adapter = options.wantsGpu ? await findAdapter(options.needsGpu) : "";
+  const hasGpu = typeof adapter !== "string" || options.needsGpu;
+  const {
     architecture,
-    downloadBytes,
-    cachedBytes,
+    fileBytes,
     memoryBytes,
     contextLength,
     backend,
+    problem,
+    projector = {},
+  } = JSON.parse(model.headers.describe(options, hasGpu, request.deviceBytes, vision?.headers));
+  if (isNeeded && projector.error) throw new MinnowError(projector.error[0], projector.error[1]);
+  const [cachedBytes, downloadBytes] = model.split(fileBytes);
+  const [moreCached, moreToDownload] = vision?.split(projector.fileBytes ?? 0) ?? [0, 0];
+  const reason = [
+    options.needsGpu && typeof adapter === "string" && adapter,
+    problem,
+    isNeeded && projector.problem,
+    model.needsStorage && (await quotaShortfall(downloadBytes + (isNeeded ? moreToDownload : 0))),
+  ].find(Boolean);
+  return {
+    architecture,
+    downloadBytes: downloadBytes + moreToDownload,
+    cachedBytes: cachedBytes + moreCached,
+    memoryBytes: memoryBytes + (projector.memoryBytes ?? 0),
+    contextLength,
+    backend,
     fits: !reason,
-    ...optional,
+    ...(projector.fileBytes && { projectorBytes: projector.fileBytes }),
+    ...(reason && { reason }),
+    ...(model.isStale !== undefined && { isStale: model.isStale }),
   };
 }

@@ -16,6 +16,8 @@ export interface RemoteFile {
   sha256: string | undefined;
   /** The expected size from the hub or a manifest, or 0 if unknown. */
   size: number;
+  /** Present if its repository on the hub has a projector. */
+  hasProjector?: true | undefined;
 }
 
 export function urlsOf(files: Exclude<RemoteSource, { kind: "hub" }>, bindings: Bindings): string[] {
@@ -46,14 +48,14 @@ export function ensureOneEach(digests: string[], shards: number): void {
 
 async function fromHub(name: string, headers: Headers, bindings: Bindings): Promise<RemoteFile[]> {
   const listing = await fetchText(bindings.hubListingUrl(name, customEndpoint()), headers);
-  const shards: { url: string; sha256: string | null; size: number | null }[] = JSON.parse(
-    bindings.hubShards(name, customEndpoint(), listing),
-  );
-  return shards.map(({ url, sha256, size }) => ({
+  const shards: { url: string; sha256: string | null; size: number | null; hasProjector: boolean }[] =
+    JSON.parse(bindings.hubShards(name, customEndpoint(), listing));
+  return shards.map(({ url, sha256, size, hasProjector }) => ({
     url,
     headers,
     sha256: sha256 ?? undefined,
     size: size ?? 0,
+    hasProjector: hasProjector || undefined,
   }));
 }
 

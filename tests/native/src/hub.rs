@@ -41,6 +41,12 @@ fn names_choose_the_right_files() {
     assert_eq!(urls("hf:o/r:Q4_0", FILES).unwrap(), ["m.q4_0.gguf"]);
     assert_eq!(urls("hf:o/r", &["M-F16.gguf", "M-Q1_0.gguf"]).unwrap(), ["M-Q1_0.gguf"]);
     assert_eq!(urls("hf:o/r:Q1_0", &["M-TQ1_0.gguf", "Model-Q1_0.gguf"]).unwrap(), ["Model-Q1_0.gguf"]);
+    assert_eq!(urls("hf:o/r:mmproj", FILES).unwrap(), ["mmproj-F16.gguf"]);
+    assert_eq!(
+        urls("hf:o/r:mmproj", &["mmproj-M-f16.gguf", "mmproj-M-Q8_0.gguf"]).unwrap(),
+        ["mmproj-M-Q8_0.gguf"]
+    );
+    assert_refused(urls("hf:o/r:mmproj", &["M-F16.gguf"]), InvalidArgument, "has no projector");
     assert_eq!(urls("hf:o/r@v1.0:f16", FILES).unwrap(), ["M-F16.gguf"]);
     assert_eq!(urls("hf:o/r:Q8_0", FILES).unwrap(), shards);
     assert_eq!(urls("hf:o/r@main/Q8_0/M 1-00002-of-00002.gguf", FILES).unwrap(), shards);

@@ -121,7 +121,8 @@ fn the_default_context_suits_the_device() {
 fn recurrent_states_that_crowd_the_device_lower_the_default_concurrency() {
     let file = tiny("qwen35", TensorType::F32);
     let open = |memory_bytes, options| {
-        load_for(Host { memory_bytes, row_reader: None }, Devices::cpu_only(cpu(1)), &file, &options).unwrap()
+        load_for(Host { memory_bytes, ..Host::default() }, Devices::cpu_only(cpu(1)), &file, &options)
+            .unwrap()
     };
     let [mut crowded, mut roomy] = [Some(1000), Some(GIB)].map(|bytes| open(bytes, Value::Null));
     assert_eq!([&crowded, &roomy].map(|model| model.loaded.placement.concurrency), [1, 4]);

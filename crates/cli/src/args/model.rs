@@ -36,6 +36,9 @@ pub struct LoadArgs {
     /// on the CPU), or `none`
     #[arg(long, value_name = "MODEL")]
     pub draft: Option<String>,
+    /// A vision model's mmproj file, which lets it take pictures: a path, a URL, or hf:owner/repo
+    #[arg(long, value_name = "FILE")]
+    pub projector: Option<String>,
     #[arg(long, value_name = "N", help = format!("Tokens of context [default: the model's, up to {DEFAULT_CONTEXT}, as memory allows]"))]
     pub context: Option<u32>,
     #[command(flatten)]

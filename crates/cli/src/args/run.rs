@@ -14,6 +14,12 @@ pub struct Run {
     pub model: ModelName,
     /// Without it: a chat at a terminal, or else standard input
     pub prompt: Option<String>,
+    /// A picture to show with the first message. May be repeated. An hf: model finds its own --projector
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "continues"])]
+    pub image: Vec<PathBuf>,
+    /// The most tokens for one picture [default: what suits the back end]
+    #[arg(long, value_name = "N")]
+    pub image_tokens: Option<u32>,
     /// Continue the prompt as it is, with no chat template
     #[arg(long, conflicts_with = "chat_template")]
     pub raw: bool,

@@ -51,7 +51,7 @@ fn find_all(args: &Serve, progress: Progress) -> Result<Vec<(ModelFiles, ModelKi
     args.models.iter().enumerate().map(find).collect()
 }
 
-/// A draft model, a template and adapters are made for one model, so they go to the first chat model. `--context` goes
+/// A draft model, a projector, a template and adapters are made for one model, so they go to the first chat model. `--context` goes
 /// to all of its kind, and not to an embedding model beside them, whose longest context is often far shorter.
 pub fn open_all(args: &Serve, progress: Progress) -> Result<Vec<ServedModel>> {
     let names = names(args)?;
@@ -65,8 +65,13 @@ pub fn open_all(args: &Serve, progress: Progress) -> Result<Vec<ServedModel>> {
             main_loader.open(files, &threads)?
         } else {
             let context = args.load.context.filter(|_| *kind == found[main].1);
-            let load =
-                LoadArgs { context, chat_template: None, draft: None, device: args.load.device.clone() };
+            let load = LoadArgs {
+                context,
+                chat_template: None,
+                draft: None,
+                projector: None,
+                device: args.load.device.clone(),
+            };
             ModelLoader::new(&load, max_concurrent, &[], progress)?.open(files, &threads)?
         };
         Ok(ServedModel::new(model, name))

@@ -26,6 +26,11 @@ pub fn gpu_factory(device: Device) -> GpuFactory {
     Box::new(move |job| Ok(Box::new(Gpu::start(&device, job)?)))
 }
 
+/// The GPU for a projector, whose model has already shown that the adapter is worth using.
+pub fn open_untuned() -> Result<GpuFactory> {
+    open_device(true).map(gpu_factory)
+}
+
 /// Opens the adapter with every optional feature that it supports.
 fn open_device(allows_software: bool) -> Result<Device> {
     wait(Device::open(Features::ALL, allows_software))

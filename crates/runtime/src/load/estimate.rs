@@ -1,8 +1,13 @@
 //! `inspect`: what a load would do, worked out from the headers by the code that loads.
 
-use minnow_engine::{Error, Result, error, gguf::Header, plan::Plan};
+use minnow_engine::{Error, Result, error, gguf::Header, plan::Plan, spec::ModelSpec};
 
-use super::{loader::describe, placement::Placer};
+use super::{
+    loader::describe,
+    memory::{ensure_projector_fits, projector_bytes},
+    placement::Placer,
+    projector,
+};
 use crate::{Devices, GpuFactory, Host, LoadOptions, Placement};
 
 pub struct Estimate {
@@ -15,6 +20,7 @@ pub struct Estimate {
     pub placement: Placement,
     /// The load's error, if the model does not fit.
     pub problem: Option<Error>,
+    spec: ModelSpec,
 }
 
 fn runs_nothing<T>() -> Result<T> {
@@ -30,19 +36,30 @@ impl Estimate {
         device_bytes: Option<u64>,
         has_gpu: bool,
     ) -> Result<Self> {
-        let (spec, _) = describe(header, Vec::new(), options)?;
+        let (spec, _) = describe(header, Vec::new(), options, false)?;
         let (architecture, max_context_length) = (spec.architecture, spec.context_length);
         let cache_bytes_per_token = Plan::new(&spec).cache_bytes_per_token(false);
         let mut devices = Devices::cpu_only(Box::new(|_| runs_nothing()));
         if has_gpu {
             devices.gpu = Ok(Box::new(|_| runs_nothing()) as GpuFactory);
         }
-        let host = Host { memory_bytes: device_bytes, row_reader: Some(Box::new(|_| runs_nothing())) };
-        let placer = Placer::new(devices, host, options.clone(), spec, None)?;
+        let host = Host {
+            memory_bytes: device_bytes,
+            row_reader: Some(Box::new(|_| runs_nothing())),
+            has_projector: false,
+        };
+        let placer = Placer::new(devices, host, options.clone(), spec.clone(), None)?;
         let (placement, problem) = match placer.choose() {
             Ok(placement) => (placement, None),
             Err(error) => (placer.wanted(), Some(error)),
         };
-        Ok(Self { architecture, max_context_length, cache_bytes_per_token, placement, problem })
+        Ok(Self { architecture, max_context_length, cache_bytes_per_token, placement, problem, spec })
+    }
+
+    /// The memory that a projector would add, and the load's error if it does not fit. It fails as that load would.
+    pub fn projector(&self, header: &Header, options: &LoadOptions) -> Result<(u64, Option<Error>)> {
+        let spec = projector::describe(header, &self.spec)?;
+        let fit = ensure_projector_fits(&spec, &self.placement, options, self.placement.gpu_layers == 0);
+        Ok((projector_bytes(&spec), fit.err()))
     }
 }

@@ -16,6 +16,10 @@ const DRAFT_HEADS: [&str; 3] = ["mtp", "eagle3", "dflash"];
 /// The quantisation types to try, in order, when a name gives none and the repository has several.
 const PREFERRED: &[&str] = &["Q4_K_M", "Q4_0", "Q8_0", "TQ2_0", "TQ1_0", "Q1_0", "F16", "BF16"];
 
+/// In place of a quantisation type, this names a repository's projector. Its types are tried in this order.
+const PROJECTOR: &str = "mmproj";
+const PREFERRED_PROJECTORS: &[&str] = &["Q8_0", "F16", "BF16", "F32"];
+
 /// Which of a repository's models a name selects.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Choice {
@@ -75,6 +79,11 @@ impl HubName {
         Ok(Some(Self { repository: format!("{owner}/{repo}"), revision: revision.into(), choice }))
     }
 
+    /// The name of the repository's projector, at the same revision.
+    pub fn projector_name(&self) -> String {
+        format!("hf:{}@{}:{PROJECTOR}", self.repository, self.revision)
+    }
+
     /// Where to fetch the JSON that [`listing`](Self::listing) reads.
     pub fn listing_url(&self, endpoint: &str) -> String {
         format!("{endpoint}/api/models/{}/revision/{}?blobs=true", self.repository, self.revision)
@@ -110,6 +119,13 @@ impl HubName {
     }
 }
 
+/// The `hf:` name that a projector is fetched under: `source` if that names a file, and otherwise the name of its
+/// repository's projector. Any other source is returned as it is.
+pub fn projector_source(source: &str) -> Result<String> {
+    let name = HubName::parse(source)?.filter(|name| !matches!(name.choice, Choice::File(_)));
+    Ok(name.map_or(source.into(), |name| name.projector_name()))
+}
+
 /// Whether a file is a model or its first shard, and not something that goes beside one.
 fn is_model(path: &str) -> bool {
     let lower = path.to_ascii_lowercase();
@@ -119,7 +135,7 @@ fn is_model(path: &str) -> bool {
             .any(|head| part.strip_prefix(head).is_some_and(|rest| rest.is_empty() || rest.starts_with('-')))
     });
     lower.ends_with(".gguf")
-        && !lower.contains("mmproj")
+        && !lower.contains(PROJECTOR)
         && !lower.contains("imatrix.gguf")
         && !is_draft_head
         && shard_names(path)[0] == path
@@ -130,9 +146,24 @@ impl Listing {
         self.files.iter().find(|file| file.path == path)
     }
 
+    /// The projector to use with the repository's models, if it has any.
+    pub fn projector(&self) -> Option<&HubFile> {
+        let projectors = self.files.iter().filter(|file| {
+            let lower = file.path.to_ascii_lowercase();
+            lower.ends_with(".gguf") && lower.contains(PROJECTOR)
+        });
+        projectors.min_by_key(|file| {
+            PREFERRED_PROJECTORS.iter().take_while(|kind| !has_type(&file.path, kind)).count()
+        })
+    }
+
     /// The shards of the GGUF model that `choice` stands for.
     pub fn choose(&self, choice: &Choice) -> Result<Vec<&HubFile>> {
         let repository = &self.repository;
+        if matches!(choice, Choice::Quant(quant) if quant == PROJECTOR) {
+            let missing = || error!(InvalidArgument, "{repository} has no projector (an {PROJECTOR} file)");
+            return Ok(vec![self.projector().ok_or_else(missing)?]);
+        }
         let models: Vec<&String> =
             self.files.iter().map(|file| &file.path).filter(|path| is_model(path)).collect();
         // "Q4_0" does not match "Q4_0_4_4". Among several matches, the shortest name wins.

@@ -6,8 +6,15 @@ use std::{
 };
 
 use minnow_engine::{
-    Result, backend::Backend, bail, batch::Batch, kv_cache::KvCacheNeeds, kv_type::KvCacheType,
-    spec::Pooling, tokenizer::Tokenizer, weights::WeightId,
+    Result,
+    backend::Backend,
+    bail,
+    batch::Batch,
+    kv_cache::KvCacheNeeds,
+    kv_type::KvCacheType,
+    spec::{ModelSpec, Pooling},
+    tokenizer::Tokenizer,
+    weights::WeightId,
 };
 
 use super::stored_table::StoredTable;
@@ -35,6 +42,8 @@ pub struct LoadedModel {
     pub adapters: Vec<String>,
     /// A hash of every byte read from the model, and then one for each adapter.
     pub fingerprints: Vec<u64>,
+    /// What a projector is checked against. Present if the model may be given one.
+    pub text_spec: Option<ModelSpec>,
 }
 
 impl LoadedModel {

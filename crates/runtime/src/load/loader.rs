@@ -20,40 +20,26 @@ use minnow_engine::{
     plan::Plan,
     spec::ModelSpec,
     tokenizer::Tokenizer,
-    weights::{LOAD_ROW_MULTIPLE, Weight, WeightId, WeightSource},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
-use super::{loaded_model::NullBackend, memory::wanted_context, placement::Placer};
+use super::{
+    loaded_model::NullBackend, memory::wanted_context, placement::Placer, weight_reads::WeightReads,
+};
 use crate::{
-    ChatTemplate, Devices, DraftSource, Host, LoadOptions, LoadedModel, Placement,
+    ChatTemplate, Devices, DraftSource, Host, LoadOptions, LoadedModel, Placement, ReadRequest,
     decode::sampling::SamplingOverrides,
 };
-
-/// Small enough to stay in the processor's cache between the read and the repacking.
-const WINDOW_BYTES: usize = 1 << 20;
 
 /// The warm-up decodes one token at this depth, to exercise the attention kernels that merge spans of the KV
 /// cache.
 const WARM_UP_PAGES: usize = 32;
 
-/// A byte range that the host must read. Adapters' files are numbered after the model's shards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ReadRequest {
-    pub shard: usize,
-    pub offset: u64,
-    pub bytes: usize,
-}
-
 /// The state of a load whose headers are parsed and whose weights are streaming in.
 struct WeightLoader {
     loaded: LoadedModel,
     placer: Placer,
-    /// The weights that the plan uses, in the order that they are loaded.
-    weights: Vec<(WeightId, Weight, WeightSource)>,
-    /// The position of the next read: an index into `weights`, and a row of that weight.
-    next: usize,
-    row: usize,
+    reads: WeightReads,
     /// Running hashes of the weights: the model's, and then each adapter's.
     fingerprints: Vec<u64>,
     /// The warm-up batches still to run once the weights are loaded, in reverse order.
@@ -105,23 +91,14 @@ impl Loader {
     /// The range to feed next, or `None` once everything has been read.
     pub fn wanted(&self) -> Option<ReadRequest> {
         match &self.stage {
-            Stage::Headers { done, reader, .. } => {
-                let range = reader.wanted();
-                Some(ReadRequest {
-                    shard: done.len(),
-                    offset: range.start,
-                    bytes: (range.end - range.start) as usize,
-                })
-            }
-            Stage::Weights(weight_loader) => weight_loader.wanted(),
+            Stage::Headers { done, reader, .. } => Some(ReadRequest::of_header(done.len(), reader)),
+            Stage::Weights(weight_loader) => weight_loader.reads.wanted(),
             Stage::Failed => None,
         }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> Result<()> {
-        let Some(ReadRequest { shard, .. }) = self.wanted().filter(|read| read.bytes == bytes.len()) else {
-            bail!(CorruptModel, "the file changed while it was being read; load it again");
-        };
+        let ReadRequest { shard, .. } = ReadRequest::ensure_answered(self.wanted(), bytes)?;
         let shards = self.sizes.len() - self.options.adapters.len();
         let adapter = (shard + 1).saturating_sub(shards);
         let name = adapter.checked_sub(1).map(|index| &self.options.adapters[index]);
@@ -184,7 +161,7 @@ impl Loader {
 
     pub fn finish(self) -> Result<LoadedModel> {
         match self.stage {
-            Stage::Weights(weight_loader) if weight_loader.wanted().is_none() => {
+            Stage::Weights(weight_loader) if weight_loader.reads.wanted().is_none() => {
                 let both = self.fingerprints.iter().zip(weight_loader.fingerprints);
                 let fingerprints =
                     both.map(|(header, weights)| hash(&header.to_le_bytes(), weights)).collect();
@@ -207,9 +184,11 @@ pub(super) fn describe(
     header: &Header,
     adapters: Vec<(usize, Header)>,
     options: &LoadOptions,
+    has_projector: bool,
 ) -> Result<(ModelSpec, Tokenizer)> {
     let mut spec = arch::describe(header)?;
     spec.cache_type = options.cache_type;
+    spec.takes_embeddings = has_projector && spec.pooling().is_none();
     for ((id, name), (shard, adapter)) in (1..).zip(&options.adapters).zip(adapters) {
         spec.add_lora(&header.tensors, &adapter, id, shard).map_err(|error| adapter_error(name, error))?;
     }
@@ -239,7 +218,7 @@ fn prepare(
     devices: Devices,
     host: Host,
 ) -> Result<Stage> {
-    let (spec, tokenizer) = describe(&header, adapters, options)?;
+    let (spec, tokenizer) = describe(&header, adapters, options, host.has_projector)?;
     let template = match (&options.chat_template, header.metadata.string("tokenizer.chat_template")?) {
         (Some(source), _) => Ok(ChatTemplate::new(source)?),
         (None, Some(source)) => ChatTemplate::new(source),
@@ -259,6 +238,7 @@ fn prepare(
     let weight_bytes = plan.weight_bytes();
     let cache_needs = plan.cache_needs();
     let sources = spec.sources.clone();
+    let text_spec = spec.takes_embeddings.then(|| spec.clone());
     let mut placer = Placer::new(devices, host, options.clone(), spec, check)?;
     let (placement, backend) = placer.place()?;
     let warm_up = warm_up(&placement);
@@ -277,16 +257,13 @@ fn prepare(
         cache_type: options.cache_type,
         adapters: options.adapters.clone(),
         fingerprints: Vec::new(),
+        text_spec,
     };
     let fingerprints = vec![0; 1 + options.adapters.len()];
-    let weights = sources.into_iter().enumerate().map(|(id, source)| (id, plan.weights[id], source));
-    let weights = weights.filter(|(_, weight, _)| weight.rows > 0).collect();
     Ok(Stage::Weights(Box::new(WeightLoader {
         loaded,
         placer,
-        weights,
-        next: 0,
-        row: 0,
+        reads: WeightReads::new(&plan.weights, sources),
         fingerprints,
         warm_up,
         is_warming_up: false,
@@ -315,29 +292,9 @@ fn warm_up(placement: &Placement) -> Vec<Batch> {
 }
 
 impl WeightLoader {
-    fn wanted(&self) -> Option<ReadRequest> {
-        let (_, weight, source) = self.weights.get(self.next)?;
-        let window_rows = (WINDOW_BYTES / weight.row_bytes() / LOAD_ROW_MULTIPLE).max(1) * LOAD_ROW_MULTIPLE;
-        let (offset, contiguous_rows) = source.locate(weight, self.row);
-        Some(ReadRequest {
-            shard: source.shard,
-            offset,
-            bytes: window_rows.min(contiguous_rows) * weight.row_bytes(),
-        })
-    }
-
     fn feed(&mut self, bytes: &[u8]) -> Result<()> {
-        let (id, weight, source) = &self.weights[self.next];
-        let result = self.loaded.backend.load(*id, self.row, bytes);
-        if let Err(cause) = result {
-            return self.restart_with_fallback(cause.within(&format!("tensor {}", source.tensor)));
-        }
-        self.row += bytes.len() / weight.row_bytes();
-        if self.row == weight.rows {
-            self.next += 1;
-            self.row = 0;
-        }
-        Ok(())
+        let outcome = self.reads.feed(bytes, |id, first_row| self.loaded.backend.load(id, first_row, bytes));
+        outcome.or_else(|cause| self.restart_with_fallback(cause))
     }
 
     /// Waits for the back end, and runs the warm-up once the last weight is loaded.
@@ -348,7 +305,7 @@ impl WeightLoader {
                 self.loaded.has_overflowed =
                     !self.loaded.backend.logits(0).iter().all(|logit| logit.is_finite());
             }
-            let has_all_weights = self.next == self.weights.len();
+            let has_all_weights = self.reads.wanted().is_none();
             let Some(batch) = self.warm_up.pop_if(|_| has_all_weights) else { return Poll::Ready(Ok(())) };
             self.loaded.backend.submit(batch)?;
             self.is_warming_up = true;
@@ -361,8 +318,7 @@ impl WeightLoader {
         (self.loaded.placement, self.loaded.backend) = self.placer.place()?;
         self.fingerprints.fill(0);
         self.is_warming_up = false;
-        self.next = 0;
-        self.row = 0;
+        self.reads.restart();
         self.warm_up = warm_up(&self.loaded.placement);
         Ok(())
     }

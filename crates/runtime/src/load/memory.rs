@@ -1,8 +1,8 @@
 //! Estimates a model's memory, and finds the context that suits the device, `memoryLimit` and the address space.
 
-use minnow_engine::{Result, ensure, plan::Plan, spec::ModelSpec};
+use minnow_engine::{Result, bail, ensure, plan::Plan, spec::ModelSpec, vision::VisionSpec};
 
-use crate::LoadOptions;
+use crate::{LoadOptions, Placement};
 
 /// The cap on the context length unless the caller sets one. The KV cache grows to this size as the prefix
 /// cache keeps prompts.
@@ -123,4 +123,28 @@ impl MemoryBudget {
         }
         Ok(best)
     }
+}
+
+/// What a projector's encoder takes.
+pub fn projector_bytes(spec: &VisionSpec) -> u64 {
+    spec.loaded_bytes() + MIN_OVERHEAD_BYTES
+}
+
+/// `memoryLimit` applies to a projector separately, as to a draft model. The address space is shared with the model.
+pub fn ensure_projector_fits(
+    spec: &VisionSpec,
+    model: &Placement,
+    options: &LoadOptions,
+    is_on_cpu: bool,
+) -> Result<()> {
+    let bytes = projector_bytes(spec);
+    let beside = if model.gpu_layers == 0 { model.memory_bytes } else { 0 };
+    let obstacle = if options.memory_limit.is_some_and(|limit| bytes > limit) {
+        "memoryLimit allows"
+    } else if is_on_cpu && usize::try_from(bytes + beside).is_err() {
+        "the model leaves of WebAssembly's 4 GiB"
+    } else {
+        return Ok(());
+    };
+    bail!(OutOfMemory, "the projector needs {} MB, which is more than {obstacle}", bytes.div_ceil(1_000_000))
 }

@@ -8,6 +8,8 @@ pub mod loaded_model;
 pub mod loader;
 pub mod memory;
 pub mod placement;
+pub mod projector;
 pub mod stored_table;
 pub mod tuning;
 pub mod urls;
+pub mod weight_reads;

@@ -44,6 +44,8 @@ pub struct Host {
     pub memory_bytes: Option<u64>,
     /// Reads the model's files after the load. Without it, a per-layer embedding table is held in memory.
     pub row_reader: Option<RowReaderFactory>,
+    /// Whether it may [load a projector](crate::ProjectorLoader) later, so that the plan must take embeddings.
+    pub has_projector: bool,
 }
 
 /// Where a model runs.

@@ -1,0 +1,54 @@
+//! The bindings for loading a projector, which the worker feeds as it does a model's loader.
+
+use wasm_bindgen::prelude::*;
+
+use crate::{
+    Thrown,
+    engine::Engine,
+    gpu,
+    loader::{Options, describe_read, devices, is_ready},
+};
+
+#[wasm_bindgen]
+pub struct ProjectorLoader {
+    loader: minnow_runtime::ProjectorLoader,
+    window: Vec<u8>,
+}
+
+#[wasm_bindgen]
+impl ProjectorLoader {
+    #[wasm_bindgen(constructor)]
+    pub fn new(
+        size: f64,
+        engine: &Engine,
+        options: &Options,
+        threads: usize,
+        device: Option<gpu::Device>,
+        no_device: &str,
+    ) -> Result<Self, Thrown> {
+        let devices = devices(threads, device, no_device);
+        let loader = minnow_runtime::ProjectorLoader::new(
+            size as u64,
+            &engine.model.loaded,
+            options.0.clone(),
+            devices,
+        )?;
+        Ok(Self { loader, window: Vec::new() })
+    }
+
+    pub fn poll(&mut self) -> Result<bool, Thrown> {
+        is_ready(&mut |waker| self.loader.poll(waker))
+    }
+
+    pub fn wanted(&mut self) -> Result<Vec<f64>, Thrown> {
+        describe_read(self.loader.wanted(), &mut self.window)
+    }
+
+    pub fn feed(&mut self, bytes: usize) -> Result<(), Thrown> {
+        Ok(self.loader.feed(&self.window[..bytes.min(self.window.len())])?)
+    }
+
+    pub fn finish(self, engine: &mut Engine) -> Result<(), Thrown> {
+        Ok(self.loader.finish(&mut engine.model)?)
+    }
+}
