@@ -34,9 +34,8 @@ export function minnowNative(command) {
 
 /**
  * pip compiles llama.cpp for this processor. Packaged builds target older ones, and are several times slower.
- * @returns {Runtime}
  */
-export function llamaCpp() {
+function pythonWithLlamaCpp() {
   const python =
     process.env.MINNOW_BENCH_PYTHON ??
     join(cacheFolder, `llama-cpp-python-${LLAMA_CPP_PYTHON}`, "bin", "python");
@@ -45,7 +44,22 @@ export function llamaCpp() {
     say("compiling llama.cpp, which takes several minutes");
     run(python, ["-m", "pip", "install", "--quiet", `llama-cpp-python==${LLAMA_CPP_PYTHON}`]);
   }
-  const script = join(root, "scripts", "bench", "llama_cpp_speed.py");
+  return python;
+}
+
+/**
+ * Runs one of this folder's Python scripts, and gives the JSON that it prints.
+ * @param {string} script
+ * @param {(string | number)[]} args
+ */
+export function runWithLlamaCpp(script, args) {
+  return runForJson(pythonWithLlamaCpp(), [join(root, "scripts", "bench", script), ...args]);
+}
+
+/** @returns {Runtime} */
+export function llamaCpp() {
+  // Any compiling is done now, before anything is timed.
+  pythonWithLlamaCpp();
   return async ({ file, threads, prompt, tokens }) =>
-    runForJson(python, [script, file, threads, prompt, tokens]);
+    runWithLlamaCpp("llama_cpp_speed.py", [file, threads, prompt, tokens]);
 }

@@ -1,5 +1,7 @@
 //! `inspect`: what a load would do, worked out from the headers by the code that loads.
 
+use std::rc::Rc;
+
 use minnow_engine::{Error, Result, error, gguf::Header, plan::Plan, spec::ModelSpec};
 
 use super::{
@@ -20,7 +22,7 @@ pub struct Estimate {
     pub placement: Placement,
     /// The load's error, if the model does not fit.
     pub problem: Option<Error>,
-    spec: ModelSpec,
+    spec: Rc<ModelSpec>,
 }
 
 fn runs_nothing<T>() -> Result<T> {
@@ -48,7 +50,7 @@ impl Estimate {
             row_reader: Some(Box::new(|_| runs_nothing())),
             has_projector: false,
         };
-        let placer = Placer::new(devices, host, options.clone(), spec.clone(), None)?;
+        let placer = Placer::new(devices, host, options.clone(), Rc::clone(&spec), None)?;
         let (placement, problem) = match placer.choose() {
             Ok(placement) => (placement, None),
             Err(error) => (placer.wanted(), Some(error)),

@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    rc::Rc,
     task::{Poll, Waker},
 };
 
@@ -43,7 +44,7 @@ pub struct LoadedModel {
     /// A hash of every byte read from the model, and then one for each adapter.
     pub fingerprints: Vec<u64>,
     /// What a projector is checked against. Present if the model may be given one.
-    pub text_spec: Option<ModelSpec>,
+    pub text_spec: Option<Rc<ModelSpec>>,
 }
 
 impl LoadedModel {

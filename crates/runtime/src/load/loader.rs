@@ -6,6 +6,7 @@
 
 use std::{
     mem,
+    rc::Rc,
     task::{Poll, Waker, ready},
 };
 
@@ -185,7 +186,7 @@ pub(super) fn describe(
     adapters: Vec<(usize, Header)>,
     options: &LoadOptions,
     has_projector: bool,
-) -> Result<(ModelSpec, Tokenizer)> {
+) -> Result<(Rc<ModelSpec>, Tokenizer)> {
     let mut spec = arch::describe(header)?;
     spec.cache_type = options.cache_type;
     spec.takes_embeddings = has_projector && spec.pooling().is_none();
@@ -207,7 +208,7 @@ pub(super) fn describe(
         tokenizer.len(),
         spec.vocab_size
     );
-    Ok((spec, tokenizer))
+    Ok((Rc::new(spec), tokenizer))
 }
 
 /// Builds the plan, the tokenizer and an empty back end from the headers.
@@ -238,7 +239,7 @@ fn prepare(
     let weight_bytes = plan.weight_bytes();
     let cache_needs = plan.cache_needs();
     let sources = spec.sources.clone();
-    let text_spec = spec.takes_embeddings.then(|| spec.clone());
+    let text_spec = spec.takes_embeddings.then(|| Rc::clone(&spec));
     let mut placer = Placer::new(devices, host, options.clone(), spec, check)?;
     let (placement, backend) = placer.place()?;
     let warm_up = warm_up(&placement);

@@ -3,6 +3,8 @@
 //! A failure in the shaders is retried without the GPU's optional features. Running out of memory is retried
 //! with three quarters of the layers. Any other failure of the GPU moves the whole model to the CPU.
 
+use std::rc::Rc;
+
 use minnow_engine::{
     Error, ErrorCode, Result,
     backend::{Backend, Capacity, GpuJob, NO_MEMORY_TO_GROW},
@@ -78,7 +80,7 @@ impl Placement {
 pub struct Placer {
     devices: Devices,
     options: LoadOptions,
-    spec: ModelSpec,
+    spec: Rc<ModelSpec>,
     budget: MemoryBudget,
     /// The table that stays in the file, and how to read it.
     stored_table: Option<(WeightId, RowReaderFactory)>,
@@ -97,7 +99,7 @@ impl Placer {
         devices: Devices,
         host: Host,
         options: LoadOptions,
-        spec: ModelSpec,
+        spec: Rc<ModelSpec>,
         check: Option<Plan>,
     ) -> Result<Self> {
         let max_gpu_layers = if options.wants_gpu() {

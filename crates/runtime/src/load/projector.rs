@@ -3,7 +3,10 @@
 //! The encoder runs on the GPU if any of the model does, and falls back to the CPU. The host drives the load as it
 //! drives a [`Loader`](crate::Loader).
 
-use std::task::{Poll, Waker, ready};
+use std::{
+    rc::Rc,
+    task::{Poll, Waker, ready},
+};
 
 use minnow_engine::{
     Error, ErrorCode, Result,
@@ -39,7 +42,7 @@ enum Stage {
 }
 
 pub struct ProjectorLoader {
-    text: ModelSpec,
+    text: Rc<ModelSpec>,
     placement: Placement,
     options: LoadOptions,
     /// It loses its GPU when that fails.

@@ -1,0 +1,101 @@
+// How a projector is found, fetched, stored and counted, against a hub of our own.
+
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { inspect, load, store } from "minnow-llm";
+import { serve } from "../../scripts/lib/server.js";
+import { closing } from "../support.js";
+import { look, TEXT_MODEL, tinyProjector } from "../vision-pair.js";
+import { using } from "./support.js";
+
+const PROJECTOR = tinyProjector();
+const REPOSITORIES = {
+  vision: {
+    "M.gguf": TEXT_MODEL,
+    "mmproj-F16.gguf": tinyProjector({ seed: "other" }),
+    "mmproj-Q8_0.gguf": PROJECTOR,
+  },
+  text: { "M.gguf": TEXT_MODEL },
+  unknown: { "M.gguf": TEXT_MODEL, "mmproj.gguf": tinyProjector({ type: "unheard-of" }) },
+};
+const hub = { fetched: [], isDown: false };
+const server = closing(
+  await serve({
+    intercept({ url }, response) {
+      const [, repository, file] = /\/o\/(\w+)\/(?:revision|resolve\/abc\/(.*))/.exec(url);
+      const files = REPOSITORIES[repository];
+      hub.fetched.push(file ?? "listing");
+      const siblings = Object.keys(files).map((rfilename) => ({ rfilename }));
+      return !!response
+        .writeHead(hub.isDown ? 404 : 200)
+        .end(file ? files[file] : JSON.stringify({ sha: "abc", siblings }));
+    },
+  }),
+);
+process.env.HF_ENDPOINT = server.origin;
+
+const fetchedFiles = () => [...new Set(hub.fetched.splice(0))].filter((name) => name !== "listing");
+const fromBlobs = (projector, options) => [
+  new Blob([TEXT_MODEL]),
+  { projector: new Blob([projector]), threads: 1, ...options },
+];
+
+test("an hf: name fetches its projector with the first picture, and the store keeps it with the model", async (t) => {
+  const before = await inspect("hf:o/vision");
+  const alone = await inspect("hf:o/vision", { projector: false });
+  assert.deepEqual(
+    [before.projectorBytes, before.downloadBytes - alone.downloadBytes, alone.projectorBytes],
+    [PROJECTOR.length, PROJECTOR.length, undefined],
+  );
+  assert.ok(before.memoryBytes > alone.memoryBytes);
+  fetchedFiles();
+
+  const model = await using(t, "hf:o/vision", { threads: 1 });
+  await model.generate("Hi", { maxTokens: 1 });
+  assert.deepEqual([model.info.inputs, fetchedFiles()], [["text", "image"], ["M.gguf"]]);
+  hub.isDown = true;
+  await assert.rejects(look(model), { code: "http" });
+  hub.isDown = false;
+  const [seen, other] = await Promise.all([look(model), look(model, 90)]);
+  assert.deepEqual(fetchedFiles(), ["mmproj-Q8_0.gguf"]);
+  assert.notDeepEqual(seen, other);
+  assert.deepEqual(await look(await using(t, ...fromBlobs(PROJECTOR))), seen);
+
+  assert.deepEqual(await look(await using(t, "hf:o/vision", { threads: 1 })), seen);
+  assert.deepEqual(hub.fetched, []);
+  const [{ id, source, bytes }, ...others] = await store.list();
+  assert.deepEqual([source, bytes, others], ["hf:o/vision", TEXT_MODEL.length + PROJECTOR.length, []]);
+  await store.remove(id);
+  assert.deepEqual(await store.list(), []);
+});
+
+test("true fetches it at load or in a prefetch, and false never", async (t) => {
+  await using(t, "hf:o/vision", { projector: true, cache: false, threads: 1 });
+  assert.deepEqual(fetchedFiles(), ["M.gguf", "mmproj-Q8_0.gguf"]);
+  const { bytes } = await store.prefetch("hf:o/vision", { projector: true });
+  assert.equal(bytes, TEXT_MODEL.length + PROJECTOR.length);
+  for (const [name, projector] of [["hf:o/vision", false], ["hf:o/text"]]) {
+    const model = await using(t, name, { projector, threads: 1 });
+    assert.deepEqual(model.info.inputs, ["text"]);
+    await assert.rejects(look(model), { code: "unsupported-model", message: /projector/ });
+  }
+});
+
+test("a projector that cannot run does not stop a text chat", async (t) => {
+  assert.equal((await inspect("hf:o/unknown")).fits, true);
+  const model = await using(t, "hf:o/unknown", { threads: 1 });
+  await assert.rejects(look(model), { code: "unsupported-model", message: /unheard-of/ });
+  await model.generate("Hi", { maxTokens: 1 });
+});
+
+test("inspect and load refuse the same projectors", async () => {
+  for (const [args, message] of [
+    [fromBlobs(tinyProjector({ outputs: 64 })), /64/],
+    [fromBlobs(TEXT_MODEL), /projector|mmproj/],
+    [["hf:o/text", { projector: true }], /has no projector/],
+    [[new Blob([TEXT_MODEL]), { projector: true }], /only an hf: name/],
+  ]) {
+    await assert.rejects(inspect(...args), { message });
+    await assert.rejects(load(...args), { message });
+  }
+});
