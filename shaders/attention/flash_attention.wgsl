@@ -1,6 +1,6 @@
 // Flash attention (Dao et al., 2022) over the paged KV cache: an online softmax takes CHUNK positions at a time,
 // so the scores are never stored. It handles GQA, and any mask by which a row sees `look_back` positions before
-// its own and `look_ahead` after it.
+// its own and `look_ahead` after it, or to the end of its image.
 //
 // A workgroup computes four or eight queries that share a KV head. Four queries occupy the components of a vec4,
 // which is called a query vec below.
@@ -56,6 +56,13 @@ fn locate_queries(index: u32, id: vec3u) -> QueryVec {
     let rows = tile.tile_start + min(indices, vec4u(tile.tile_rows - 1));
     let count = min(tile.tile_rows - min(indices.x, tile.tile_rows), 4);
     return QueryVec(rows, vec4u(first_head + id.x % params.group_tiles), count);
+}
+
+// The last position that a row can see.
+fn furthest_position(index: u32) -> u32 {
+    let row = batch_row(index);
+    let span_end = select(row.span_ends.y, row.span_ends.x, params.sliding_window == NONE);
+    return min(max(row.position + 1 + params.look_ahead, span_end), row.end) - 1;
 }
 
 fn load_queries(query_vec: QueryVec, dimension: u32) -> vec4f {
@@ -126,7 +133,7 @@ fn main(group: Workgroup, invocation: Invocation) {
     let first_position = last.position - select(tile.tile_rows - 1, 0, IS_DECODE);
     // The positions that any of the queries can see.
     var begin = first_position - min(first_position, params.look_back);
-    var end = min(last.position + 1 + params.look_ahead, last.end);
+    var end = furthest_position(last_row) + 1;
     if IS_DECODE {
         let split_size = ((end - begin - 1) / kv_splits() / CHUNK + 1) * CHUNK;
         begin += id.z * split_size;
@@ -137,8 +144,15 @@ fn main(group: Workgroup, invocation: Invocation) {
 
     #repeat vec
     let query_vec$vec = locate_queries($vec, id);
-    // The last position that each query could see.
-    let furthest$vec = last.position - (last_row - query_vec$vec.rows) + params.look_ahead;
+    // The first and the last position that each query can see.
+    let rows$vec = query_vec$vec.rows;
+    let nearest$vec = max(last.position - (last_row - rows$vec), vec4u(params.look_back)) - params.look_back;
+    let furthest$vec = vec4u(
+        furthest_position(rows$vec.x),
+        furthest_position(rows$vec.y),
+        furthest_position(rows$vec.z),
+        furthest_position(rows$vec.w),
+    );
     for (var dimension = thread; dimension < PADDED_HEAD_SIZE; dimension += THREADS) {
         queries$vec[dimension] = load_queries(query_vec$vec, dimension);
     }
@@ -173,7 +187,7 @@ fn main(group: Workgroup, invocation: Invocation) {
         {
             // Mask, then update the online softmax.
             let is_reached = vec4u(position) <= min(furthest$vec, vec4u(end - 1));
-            let is_visible = is_reached & (furthest$vec - position <= vec4u(params.look_back + params.look_ahead));
+            let is_visible = is_reached & (vec4u(position) >= nearest$vec);
             let scores = select(vec4f(MASKED), softcap(reduce(group, thread, scores$vec, KEY_LANES, false)), is_visible);
             let max_score = max(max_score$vec, reduce(group, thread, scores, THREADS, true));
             let rescale = exp(max_score$vec - max_score);

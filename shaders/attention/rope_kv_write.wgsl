@@ -23,11 +23,13 @@ fn adjacent_dims(pair: u32) -> vec2u {
     return vec2u(2 * pair, min(2 * pair + 1, params.head_size - 1));
 }
 
-// The two dimensions that RoPE rotates together: adjacent ones, or in the GPT-NeoX style, one from each half.
+// The two dimensions that RoPE rotates together: adjacent ones, or in the GPT-NeoX style, ones `neox_distance`
+// apart.
 fn rope_dims(pair: u32) -> vec2u {
+    let first = pair + pair / params.neox_distance * params.neox_distance;
     return select(
         adjacent_dims(pair),
-        vec2u(pair, pair + params.rope_pairs),
+        vec2u(first, first + params.neox_distance),
         params.is_neox != 0 && pair < params.rope_pairs,
     );
 }
@@ -76,7 +78,8 @@ fn prepare_query(group: Workgroup, thread: u32, start: u32, source_row: u32) {
 #if writes_cache
 fn rotated_key(start: u32, source_row: u32, dimension: u32) -> f32 {
     let is_neox_pair = params.is_neox != 0 && dimension < 2 * params.rope_pairs;
-    let pair = select(dimension / 2, dimension % max(params.rope_pairs, 1), is_neox_pair);
+    let neox_pair = dimension / (2 * params.neox_distance) * params.neox_distance + dimension % params.neox_distance;
+    let pair = select(dimension / 2, neox_pair, is_neox_pair);
     let at = rope_dims(pair);
     let x = apply_norm_weight(vec2f(key[start + at.x], key[start + at.y]), params.key_norm_weight, at);
     let rotated = apply_rope(x, source_row, pair);

@@ -1,4 +1,5 @@
-// Elementwise operations that were not fused into a matmul: an activation (gated or not), an add, or a scaling.
+// Elementwise operations that were not fused into a matmul: an activation (gated or not), an add, a scaling or a
+// clamp.
 //
 // Grid: [row_vec4s / 64, rows].
 
@@ -7,6 +8,8 @@ const ACTIVATE = 0u;
 const ACTIVATE_MUL = 1u;
 const ADD_SCALED = 2u;
 const MUL_SCALAR = 3u;
+const CLAMP = 4u;
+const CLAMP_INPUT = 5u;
 
 // [rows, input_vec4s] The second operand, from column 4 * first_vec4 on. For MUL_SCALAR, the model's vectors.
 @group(0) @binding(#) var<storage, read> input: array<vec4f>;
@@ -33,6 +36,12 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
             if params.bias != NONE {
                 value += input[params.bias / 4 + id.x];
             }
+        }
+        case CLAMP, CLAMP_INPUT: {
+            if params.op == CLAMP_INPUT {
+                value = input[other];
+            }
+            value = min(max(value, vec4f(vectors[params.low])), vec4f(vectors[params.high]));
         }
         case ACTIVATE, default: {
             value = activate(value);

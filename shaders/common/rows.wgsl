@@ -19,13 +19,17 @@ struct Row {
     end: u32,
     // In a cross-encoder, 0 for the query and 1 for the document.
     segment: u32,
+    // The index of its embedding, or NONE for a token.
+    embedding: u32,
+    // The position after its span, if that attends both ways: in full-attention and in sliding window layers.
+    span_ends: vec2u,
 }
 
 // [words] Every block table, each entry of which is a page's id, and then the rows.
 @group(0) @binding(#) var<storage, read> batch_tables: array<u32>;
 
 fn batch_row(index: u32) -> Row {
-    let at = batch.first_row_word + 9 * index;
+    let at = batch.first_row_word + 12 * index;
     return Row(
         batch_tables[at],
         batch_tables[at + 1],
@@ -36,5 +40,7 @@ fn batch_row(index: u32) -> Row {
         batch_tables[at + 6],
         batch_tables[at + 7],
         batch_tables[at + 8],
+        batch_tables[at + 9],
+        vec2u(batch_tables[at + 10], batch_tables[at + 11]),
     );
 }

@@ -34,6 +34,7 @@ files! {
     EMBED = "common/embed",
     GATHER_ROWS = "common/gather_rows",
     MATH = "common/math",
+    MERGE_EMBEDDINGS = "common/merge_embeddings",
     NO_SUBGROUPS = "common/no_subgroups",
     NORM = "common/norm",
     REDUCE = "common/reduce",

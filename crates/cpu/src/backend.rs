@@ -132,6 +132,37 @@ impl Cpu {
                 let width = buffers[out].width;
                 values[..width].copy_from_slice(&batch.inputs[index][row * width..][..width]);
             }),
+            Op::MergeEmbeddings { .. } if batch.embeddings.is_empty() => {}
+            Op::MergeEmbeddings { part, parts, buffer } => {
+                for_rows(pool, rows, &buffers[buffer], &|row, values| {
+                    let Some(index) = batch.rows[row].embedding else { return };
+                    let width = buffers[buffer].width;
+                    let embedding = &batch.embeddings[(index as usize * parts + part) * width..][..width];
+                    values
+                        .iter_mut()
+                        .zip(embedding)
+                        .for_each(|(x, y)| *x = if part == 0 { *y } else { *x + y });
+                })
+            }
+            Op::Clamp { input, bounds, out } => {
+                let [low, high] = bounds.map(|id| weights.vector(id)[0]);
+                for_rows(pool, rows, &buffers[out], &|row, values| {
+                    if input != out {
+                        // SAFETY: the input is not the output.
+                        values.copy_from_slice(unsafe { buffers[input].row(row) });
+                    }
+                    let clamp = |x: &mut f32| {
+                        *x = if *x < low {
+                            low
+                        } else if *x > high {
+                            high
+                        } else {
+                            *x
+                        }
+                    };
+                    values[..buffers[out].width].iter_mut().for_each(clamp);
+                });
+            }
             Op::Norm { input, norm, out } => {
                 let [weight, bias] = [norm.weight, norm.bias]
                     .map(|id| id.map(|id| &weights.vector(id)[..self.plan.weights[id].columns]));
@@ -343,7 +374,7 @@ fn rope_table<'a>(
     let RopeCache { frequencies, table, .. } = &mut caches[index];
     if table.is_empty() {
         for row in &batch.rows {
-            table.extend(frequencies.iter().map(|&frequency| rope.rotation(frequency, row.position)));
+            table.extend(rope.rotations(frequencies, row));
         }
     }
     table

@@ -23,6 +23,13 @@ pub struct Row {
     /// An index into [`Batch::sequences`].
     pub sequence: usize,
     pub wants_logits: bool,
+    /// Its position for a RoPE with several axes: time, height and width. In text the three are equal.
+    pub axes: [u32; 3],
+    /// If it has an embedding in place of a token, its index in [`Batch::embeddings`]. Its `token` is then 0.
+    pub embedding: Option<u32>,
+    /// If it is in a span that attends both ways, the position after that span, and otherwise 0. The first is
+    /// for full-attention layers, and the second for sliding window layers.
+    pub span_ends: [u32; 2],
 }
 
 /// A sequence's block table, which maps its positions to pages of the KV cache, and the rest of what a back
@@ -61,6 +68,8 @@ pub struct Batch {
     pub sequences: Vec<BlockTable>,
     /// For each [`Op::Receive`](crate::plan::Op::Receive), its values: `[rows, width]`.
     pub inputs: Vec<Vec<f32>>,
+    /// `[rows that have one, parts, hidden_size]`: see [`Op::MergeEmbeddings`](crate::plan::Op::MergeEmbeddings).
+    pub embeddings: Vec<f32>,
     /// `[outputs]`, one for each row that wants logits: the back end then samples, and returns tokens. If it
     /// is empty, the back end returns logits, `[outputs, vocab_size]`.
     pub sampling_params: Vec<SamplingParams>,
@@ -89,6 +98,9 @@ impl Batch {
             position: (position + index) as u32,
             sequence,
             wants_logits: index + outputs >= tokens.len(),
+            axes: [(position + index) as u32; 3],
+            embedding: None,
+            span_ends: [0; 2],
         }));
         let pages = pages[..end.div_ceil(PAGE_TOKENS)].to_vec();
         let state_in = (position > 0).then_some(0);
@@ -125,7 +137,9 @@ impl Batch {
     pub fn attended_positions(&self, row: &Row, mask: AttentionMask) -> Range<usize> {
         let [before, after] = mask.reach();
         let position = row.position as usize;
-        position.saturating_sub(before)..self.sequences[row.sequence].end.min(position + 1 + after)
+        let span_end = row.span_ends[usize::from(mask.window().is_some())] as usize;
+        position.saturating_sub(before)
+            ..self.sequences[row.sequence].end.min(span_end.max(position + 1 + after))
     }
 
     /// `[rows]`: the row of an embedding table that each looks up.

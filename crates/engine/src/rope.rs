@@ -3,7 +3,7 @@
 
 use alloc::vec::Vec;
 
-use crate::weights::WeightId;
+use crate::{batch::Row, weights::WeightId};
 
 /// Rotates pairs of the first `dimensions` values of each head.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +25,21 @@ pub struct Rope {
     pub attn_factor: f32,
     /// Only queries are rotated with this.
     pub query_scaling: Option<QueryScaling>,
+    pub axes: RopeAxes,
+}
+
+/// Which of a row's positions turns each pair.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub enum RopeAxes {
+    /// Its position in the sequence turns them all.
+    Sequence,
+    /// Interleaved M-RoPE, as in Qwen3-VL: pairs take the three [`Row::axes`] in turn, until the second and the
+    /// third have had this many each.
+    Interleaved([usize; 2]),
+    /// An image encoder's 2-D RoPE: the first half of the pairs take the second axis, and the rest the third.
+    /// Both halves have the same frequencies. If `is_split`, each half of a head pairs its values within itself.
+    Grid { is_split: bool },
 }
 
 /// Attention temperature tuning, as in Llama 4 and Ministral 3: a query is multiplied by
@@ -47,6 +62,7 @@ impl Rope {
             freq_factors: None,
             attn_factor: 1.0,
             query_scaling: None,
+            axes: RopeAxes::Sequence,
         }
     }
 
@@ -58,6 +74,8 @@ impl Rope {
                 .map_or(1.0, |[first, last]| ((pair as f32 - first) / (last - first)).clamp(0.0, 1.0));
             let factor = f64::from(1.0 - ramp) + f64::from(ramp) / f64::from(self.scaling_factor);
             let divisor = freq_factors.map_or(1.0, |freq_factors| freq_factors[pair].into());
+            let pair =
+                if let RopeAxes::Grid { .. } = self.axes { 2 * pair % (self.dimensions / 2) } else { pair };
             libm::pow(self.freq_base.into(), -2.0 * pair as f64 / self.dimensions as f64) * factor / divisor
         };
         (0..self.dimensions / 2).map(frequency).collect()
@@ -74,6 +92,24 @@ impl Rope {
         [cosine as f32 * factor, sine as f32 * factor]
     }
 
+    /// A row's [`rotation`](Self::rotation) for each of the [`frequencies`](Self::frequencies).
+    pub fn rotations(&self, frequencies: &[f64], row: &Row) -> impl Iterator<Item = [f32; 2]> {
+        let position = move |pair: usize| match self.axes {
+            RopeAxes::Sequence => row.position,
+            RopeAxes::Interleaved(counts) => {
+                let axis = pair % 3;
+                row.axes[if axis > 0 && pair / 3 < counts[axis - 1] { axis } else { 0 }]
+            }
+            RopeAxes::Grid { .. } => row.axes[1 + 2 * pair / frequencies.len()],
+        };
+        frequencies.iter().enumerate().map(move |(pair, &frequency)| self.rotation(frequency, position(pair)))
+    }
+
+    /// In the GPT-NeoX style, how far apart the two values of a pair are.
+    pub fn neox_distance(&self) -> usize {
+        self.dimensions / if self.axes == (RopeAxes::Grid { is_split: true }) { 4 } else { 2 }
+    }
+
     /// Rotates one head in place. `rotations`: `[dimensions / 2]`, from [`rotation`](Self::rotation).
     #[inline]
     pub fn rotate(&self, head: &mut [f32], rotations: &[[f32; 2]]) {
@@ -81,8 +117,11 @@ impl Rope {
             (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
         };
         if self.is_neox {
-            let (first, second) = head.split_at_mut(rotations.len());
-            first.iter_mut().zip(second).zip(rotations).for_each(|((x, y), &by)| rotate_pair(x, y, by));
+            let distance = self.neox_distance();
+            for (values, rotations) in head.chunks_mut(2 * distance).zip(rotations.chunks(distance)) {
+                let (first, second) = values.split_at_mut(distance);
+                first.iter_mut().zip(second).zip(rotations).for_each(|((x, y), &by)| rotate_pair(x, y, by));
+            }
         } else {
             head.as_chunks_mut().0.iter_mut().zip(rotations).for_each(|([x, y], &by)| rotate_pair(x, y, by));
         }

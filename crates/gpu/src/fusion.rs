@@ -64,6 +64,7 @@ pub enum ElementwiseOp {
     Activate(Activation, Option<(BufferId, usize)>),
     Add(BufferId, f32),
     Scale(WeightId, Option<WeightId>),
+    Clamp(BufferId, [WeightId; 2]),
 }
 
 /// One operation, or several that are fused.
@@ -87,6 +88,11 @@ pub enum Stage {
     },
     RopeKvWrite(RopeKvWrite),
     GatherRows,
+    MergeEmbeddings {
+        part: usize,
+        parts: usize,
+        buffer: BufferId,
+    },
     Attention {
         cache: usize,
         query: BufferId,
@@ -170,6 +176,10 @@ pub fn stages(plan: &Plan, slice_bytes: u64) -> Vec<Stage> {
                 ..RopeKvWrite::default()
             })),
             Op::Lora { input, delta, sum } => unfused(Stage::Lora { input, delta, sum }),
+            Op::MergeEmbeddings { part, parts, buffer } => {
+                unfused(Stage::MergeEmbeddings { part, parts, buffer })
+            }
+            Op::Clamp { input, bounds, out } => elementwise(out, ElementwiseOp::Clamp(input, bounds)),
             Op::KeepOutputRows => unfused(Stage::GatherRows),
             Op::Attention { cache, query, scores, out } => {
                 unfused(Stage::Attention { cache, query, scores, out })

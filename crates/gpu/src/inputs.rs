@@ -21,7 +21,7 @@ use crate::buffers::{Allocator, Buffer};
 pub const MAX_ROWS: usize = 65_535;
 /// The sizes, in u32, of `Batch` in `batch.wgsl` and of `Row` in `rows.wgsl`.
 const HEADER_WORDS: usize = 4;
-const ROW_WORDS: usize = 9;
+const ROW_WORDS: usize = 12;
 /// Enough for the rows and block tables of most batches. It grows when one needs more.
 const FIRST_TABLE_WORDS: usize = 8192;
 /// The size of `SamplingParams` in `argmax.wgsl`.
@@ -45,6 +45,7 @@ pub struct BatchSize {
     pub needs_gather: bool,
     pub sampled_rows: usize,
     pub wants_logprobs: bool,
+    pub has_embeddings: bool,
     pub sequences: usize,
     /// A bit for each LoRA adapter that some row uses. The lowest, for the base model, is always set.
     pub adapters: u32,
@@ -75,6 +76,8 @@ pub struct BatchInputs {
     pub token_data: Buffer,
     /// For recurrent layers: each sequence's rows and states.
     pub sequences: Buffer,
+    /// [`Batch::embeddings`]. It grows when a batch needs more.
+    pub embeddings: Buffer,
     /// Each row's LoRA adapter.
     pub adapters: Buffer,
     needs: KvCacheNeeds,
@@ -110,6 +113,7 @@ impl BatchInputs {
             block_tables: allocator.storage("the block tables", FIRST_TABLE_WORDS, 4)?,
             segments: segments.unwrap_or(EmbedIndex::Zero),
             sequences: allocator.storage("the sequences", capacity.outputs, 16)?,
+            embeddings: allocator.storage("an encoder's embeddings", 1, 16)?,
             adapters: allocator.storage("the rows' adapters", capacity.rows, 4)?,
             needs: plan.cache_needs(),
             sampling_params: allocator.storage(
@@ -173,6 +177,7 @@ impl BatchInputs {
             batch.sampling_params.iter().flat_map(|params| sampling_words(params, &mut token_data));
         let mut writes = vec![(self.sampling_params, sampling.collect())];
         writes.push((self.token_data, token_data));
+        writes.push((self.embeddings, bytemuck::cast_slice(&batch.embeddings).to_vec()));
         if batch.sequences.iter().any(|block_table| block_table.adapter != NO_ADAPTER) {
             writes.push((self.adapters, batch.rows.iter().map(|row| batch.adapter(row)).collect()));
         }
@@ -188,11 +193,8 @@ impl BatchInputs {
             writes.push((self.sequences, words.collect()));
         }
         for RopeTable { rope, frequencies, buffer } in &self.rope_tables {
-            let of_row = |row: &Row| {
-                let position = row.position;
-                frequencies.iter().flat_map(move |&frequency| rope.rotation(frequency, position))
-            };
-            writes.push((*buffer, batch.rows.iter().flat_map(of_row).map(f32::to_bits).collect()));
+            let of_row = |row| rope.rotations(frequencies, row);
+            writes.push((*buffer, batch.rows.iter().flat_map(of_row).flatten().map(f32::to_bits).collect()));
         }
         let mut tables = pages;
         let segments = batch.table_rows(self.segments);
@@ -221,6 +223,7 @@ fn row_words(
         longest: rows.iter().map(|(_, row)| batch.sequences[row.sequence].end).max().unwrap_or(1),
         sampled_rows: batch.sampling_params.len(),
         wants_logprobs: batch.sampling_params.iter().any(|params| params.top_logprobs.is_some()),
+        has_embeddings: !batch.embeddings.is_empty(),
         sequences: batch.sequences.len(),
         adapters: rows.iter().fold(1, |set, (_, row)| set | 1 << batch.adapter(row)),
         ..BatchSize::default()
@@ -240,6 +243,8 @@ fn row_words(
             end,
             segments[source_row],
         ]);
+        words.push(row.embedding.unwrap_or(u32::MAX));
+        words.extend(row.span_ends);
         batch_size.needs_gather |= source_row != index;
     }
     let runs = rows.chunk_by(|(_, a), (_, b)| a.sequence == b.sequence && a.position + 1 == b.position);

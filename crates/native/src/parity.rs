@@ -166,12 +166,12 @@ impl TestCase<'_> {
             Op::Rope { .. } => "rope".into(),
             Op::KvCacheWrite { .. } | Op::Attention { .. } => "cache write, attention".into(),
             Op::Activate { multiplier: Some(_), .. } => "gated activation".into(),
-            Op::Activate { .. } | Op::Scale { .. } => "activation".into(),
+            Op::Activate { .. } | Op::Scale { .. } | Op::Clamp { .. } => "activation".into(),
             Op::Conv1d { .. } => "convolution".into(),
             Op::GatedDeltaNet { .. } | Op::SelectiveScan { .. } | Op::Wkv7 { .. } => "recurrence".into(),
             Op::Moe { experts, .. } => typed("experts", experts.down),
             Op::Add { .. } => "add".into(),
-            Op::Receive { .. } | Op::KeepOutputRows => "rows".into(),
+            Op::Receive { .. } | Op::MergeEmbeddings { .. } | Op::KeepOutputRows => "rows".into(),
         }
     }
 }

@@ -6,7 +6,7 @@ use minnow_engine::{
     format::TensorType,
     plan::Op,
     random::Random,
-    rope::{QueryScaling, Rope},
+    rope::{QueryScaling, Rope, RopeAxes},
     spec::Norm,
 };
 
@@ -25,7 +25,7 @@ pub fn embeddings(backends: &[TestBackend]) -> CheckResult {
     TensorType::ALL.iter().map(check).sum()
 }
 
-const OPERATIONS: [&str; 15] = [
+const OPERATIONS: [&str; 18] = [
     "RMSNorm",
     "per-head RMSNorm",
     "grouped RMSNorm",
@@ -38,7 +38,10 @@ const OPERATIONS: [&str; 15] = [
     "softcap",
     "add",
     "scale",
+    "clamp",
+    "clamp in place",
     "bias",
+    "2-D RoPE",
     "RoPE",
     "NeoX RoPE",
 ];
@@ -93,7 +96,15 @@ pub fn row_operations(backends: &[TestBackend]) -> CheckResult {
                     let matrix = case.weight(TensorType::F32, width, true, bytes);
                     Op::MatMul { input, weight: matrix, bias: Some(weight), out: case.buffer(width) }
                 }
-                "RoPE" => Op::Rope { buffer: input, head_size, rope },
+                "clamp" | "clamp in place" => {
+                    let bounds = [-0.3, 0.6].map(|bound| case.vector(&[bound * size]));
+                    Op::Clamp { input, bounds, out: if name == "clamp" { case.buffer(width) } else { input } }
+                }
+                "2-D RoPE" if width == 64 => {
+                    let rope = Rope { is_neox: true, axes: RopeAxes::Grid { is_split: true }, ..rope };
+                    Op::Rope { buffer: input, head_size, rope }
+                }
+                "RoPE" | "2-D RoPE" => Op::Rope { buffer: input, head_size, rope },
                 _ => Op::Rope {
                     buffer: input,
                     head_size,

@@ -133,7 +133,7 @@ fn every_row_sees_its_own_history_whatever_is_shared_preempted_or_cancelled() {
     for (window, has_state) in
         [(None, false), (Some(1), false), (Some(23), false), (None, true), (Some(40), true)]
     {
-        let needs = KvCacheNeeds { window, has_state, needs_whole_sequence: false };
+        let needs = KvCacheNeeds { window, has_state, ..KvCacheNeeds::default() };
         // With the small context, pages run out. With the large one, the sliding window's pool is smaller
         // than the main pool.
         for (context, seeds) in [(96, 100), (4096, 15)] {

@@ -11,7 +11,7 @@ use crate::{
     rope::Rope,
     spec::{
         Attention, AttentionMask, Conv1d, ConvKind, Heads, InputEmbedding, KvCacheShape, KvSource, Layer,
-        Linear, ModelSpec, Norm, OutputHead, ResidualBlock, ScoreParams, Sublayer,
+        Linear, ModelSpec, Norm, OutputHead, ResidualBlock, ScoreParams, SpanAttention, Sublayer,
     },
     weights::WeightId,
 };
@@ -33,6 +33,8 @@ pub struct SpecBuilder<'a> {
     pub is_encoder: bool,
     pub output_norm: Option<TensorRole>,
     pub logit_scale: f32,
+    pub deepstack_layers: usize,
+    pub span_attention: SpanAttention,
     pub long_rope: Option<(usize, WeightId)>,
     /// The intermediate size of the experts so far.
     pub expert_size: Option<usize>,
@@ -70,6 +72,8 @@ impl<'a> SpecBuilder<'a> {
             is_encoder: false,
             output_norm: Some(TensorRole::OutputNorm),
             logit_scale: 1.0,
+            deepstack_layers: 0,
+            span_attention: SpanAttention::Causal,
             long_rope: None,
             expert_size: None,
             layers: Vec::new(),
@@ -214,15 +218,8 @@ impl<'a> SpecBuilder<'a> {
         let heads = self.heads(self.head_size()?)?;
         let (query, kv) = if self.has(TensorRole::QueryKeyValue) {
             let runs = [heads.query_width(), heads.kv_width(), heads.kv_width()];
-            let role = TensorRole::QueryKeyValue;
-            let mut parts =
-                self.tensors.fused(&role.name(self.layer), self.hidden_size, runs, 1)?.map(Linear::from);
-            let bias_name = role.bias_name(self.layer);
-            if self.tensors.has(&bias_name) {
-                let biases = self.tensors.fused_vectors(&bias_name, [runs.iter().sum(), 1, 1, 1], &runs)?;
-                parts.iter_mut().zip(biases).for_each(|(part, bias)| part.bias = Some(bias));
-            }
-            let [query, key, value] = parts;
+            let name = TensorRole::QueryKeyValue.name(self.layer);
+            let [query, key, value] = self.tensors.fused_linear(&name, self.hidden_size, runs)?;
             (query, KvSource::own(key, value))
         } else {
             (self.linear(TensorRole::Query, self.hidden_size, heads.query_width())?, self.own_kv(heads)?)
@@ -294,6 +291,9 @@ impl<'a> SpecBuilder<'a> {
             context_length: self.context_length,
             vocab_size: self.vocab_size,
             lora_deltas: Vec::new(),
+            takes_embeddings: false,
+            deepstack_layers: self.deepstack_layers,
+            span_attention: self.span_attention,
             cache_type: Default::default(),
             hidden_size: self.hidden_size,
             input: self.input,

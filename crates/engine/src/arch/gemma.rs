@@ -9,7 +9,7 @@ use crate::{
     format::SUB_BLOCK,
     spec::{
         Attention, AttentionMask, Heads, KvSource, Layer, Norm, PerLayerEmbedding, ResidualBlock,
-        ScoreParams, Sublayer,
+        ScoreParams, SpanAttention, Sublayer,
     },
 };
 
@@ -61,6 +61,7 @@ fn gemma2(builder: &mut SpecBuilder) -> Result<()> {
 }
 
 fn gemma3(builder: &mut SpecBuilder) -> Result<()> {
+    builder.span_attention = SpanAttention::Bidirectional;
     gemma3_layers(builder, builder.window(0)?, AttentionMask::Causal)
 }
 
@@ -102,6 +103,10 @@ fn gemma4(builder: &mut SpecBuilder) -> Result<()> {
     );
     builder.input.scale = libm::sqrtf(hidden_size as f32);
     builder.input.per_layer = per_layer_embedding(builder)?;
+    // No key says so, but the small models read an image causally.
+    if builder.input.per_layer.is_none() {
+        builder.span_attention = SpanAttention::BidirectionalInWindows;
+    }
     let global = (builder.head_size()?, builder.rope()?, AttentionMask::Causal);
     let local_size = builder.head_size_with_suffix("_swa", global.0)?;
     let local = (local_size, builder.unscaled_rope("_swa", local_size, 10_000.0)?, builder.window(0)?);

@@ -3,6 +3,7 @@
 
 mod bert;
 mod builder;
+pub(crate) mod clip;
 mod dimensions;
 mod feed_forward;
 mod gemma;
@@ -82,6 +83,7 @@ const ARCHITECTURES: &[Architecture] = &[
     qwen::QWEN2,
     qwen::QWEN3,
     qwen::QWEN3_MOE,
+    qwen::QWEN3_VL,
     qwen35::QWEN35,
     gemma::GEMMA2,
     gemma::GEMMA3,
@@ -118,6 +120,7 @@ pub fn named(name: &str) -> Result<&'static Architecture> {
 pub fn describe(header: &Header) -> Result<ModelSpec> {
     ensure!(!is_adapter(header), UnsupportedModel, "the file is an adapter; load it beside its model");
     let name = header.metadata.require("general.architecture", Metadata::string)?;
+    ensure!(name != "clip", UnsupportedModel, "the file is a projector (mmproj); load it beside its model");
     let architecture = named(name)?;
     ensure!(!header.tensors.is_empty(), UnsupportedModel, "the file has a vocabulary but no weights");
     architecture.build(&header.metadata, TensorLookup::new(&header.tensors, false)?)

@@ -29,8 +29,7 @@ fn describe(builder: &mut SpecBuilder) -> Result<()> {
     (0..mtp_layers)
         .for_each(|extra| builder.tensors.ignore(&format!("blk.{}.", builder.layer_count + extra)));
 
-    // It uses M-RoPE, which for text is plain RoPE, since every axis has the same position.
-    let rope = builder.rope()?;
+    let rope = builder.interleaved_mrope()?;
     let interval = keys.size("full_attention_interval", Some(4))?;
     builder.each_layer(&mut |builder| {
         let is_recurrent = keys.layer_entry("attention.recurrent_layers", builder.layer)?;

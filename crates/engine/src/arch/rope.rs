@@ -5,7 +5,7 @@ use core::f32::consts::TAU;
 use super::{TensorRole, builder::SpecBuilder};
 use crate::{
     Result, bail, ensure,
-    rope::{QueryScaling, Rope},
+    rope::{QueryScaling, Rope, RopeAxes},
 };
 
 impl SpecBuilder<'_> {
@@ -19,6 +19,16 @@ impl SpecBuilder<'_> {
         );
         let freq_base = self.keys.positive(&["rope.freq_base", suffix].concat(), Some(default_base))?;
         Ok(Rope::unscaled(dimensions, !self.architecture.permutes_qk_rows, freq_base))
+    }
+
+    /// M-RoPE, which for text is plain RoPE, since every axis has the same position.
+    pub fn interleaved_mrope(&mut self) -> Result<Rope> {
+        let pairs_of = |axis| self.keys.layer_entry("rope.dimension_sections", axis);
+        let counts = pairs_of(1)?.zip(pairs_of(2)?);
+        Ok(Rope {
+            axes: counts.map_or(RopeAxes::Sequence, |counts| RopeAxes::Interleaved(counts.into())),
+            ..self.rope()?
+        })
     }
 
     /// RoPE with the file's scaling, which all layers share.

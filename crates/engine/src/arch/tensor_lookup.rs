@@ -6,6 +6,7 @@ use alloc::{collections::BTreeMap, format, vec, vec::Vec};
 use crate::{
     Result, bail, ensure, error,
     gguf::TensorInfo,
+    spec::Linear,
     weights::{LOAD_ROW_MULTIPLE, MAX_DIMENSION, Weight, WeightId, WeightSource},
 };
 
@@ -91,6 +92,36 @@ impl<'a> TensorLookup<'a> {
             self.matrix_scales.extend(scale.map(|scale| (id, scale)));
             id
         }))
+    }
+
+    /// Like [`fused`](Self::fused), but with the biases if the file has them.
+    pub fn fused_linear<const N: usize>(
+        &mut self,
+        name: &str,
+        columns: usize,
+        runs: [usize; N],
+    ) -> Result<[Linear; N]> {
+        let mut parts = self.fused(name, columns, runs, 1)?.map(Linear::from);
+        let bias_name = name.replace(".weight", ".bias");
+        if self.has(&bias_name) {
+            let biases = self.fused_vectors(&bias_name, [runs.iter().sum(), 1, 1, 1], &runs)?;
+            parts.iter_mut().zip(biases).for_each(|(part, bias)| part.bias = Some(bias));
+        }
+        Ok(parts)
+    }
+
+    /// A tensor of this shape as a matrix, whose columns are its first `column_axes` dimensions.
+    pub fn reshaped(&mut self, name: &str, shape: [usize; 4], column_axes: usize) -> Result<WeightId> {
+        let tensor = self.take(name, shape)?;
+        let product =
+            |sides: &[usize]| sides.iter().fold(1, |product: usize, &side| product.saturating_mul(side));
+        let [columns, rows] = [&shape[..column_axes], &shape[column_axes..]].map(product);
+        ensure!(
+            columns.max(rows) <= MAX_DIMENSION,
+            UnsupportedModel,
+            "tensor {name} is too large: {shape:?}"
+        );
+        Ok(self.add(tensor, Weight { kind: tensor.kind, columns, rows, is_matrix: true }, 0, [rows; 2]))
     }
 
     /// The scalar factor that an NVFP4 file has beside a matrix.

@@ -4,7 +4,7 @@ use super::{CacheSlot, PAGE_TOKENS};
 use crate::{
     limits::{MAX_CHAINED_BATCHES, MAX_PREFILL_ROWS},
     plan::Plan,
-    spec::KvCacheShape,
+    spec::{KvCacheShape, SpanAttention},
 };
 
 /// Recurrent states beyond one for each sequence. They hold the prefix cache's snapshots, and the state to
@@ -40,6 +40,8 @@ pub struct KvCacheNeeds {
     pub has_state: bool,
     /// Whether a sequence must come in one batch, with an output for every row.
     pub needs_whole_sequence: bool,
+    /// Unless it is causal, an image's rows must come in one batch.
+    pub span_attention: SpanAttention,
 }
 
 impl KvCacheNeeds {
@@ -65,6 +67,7 @@ impl Plan {
     pub fn cache_needs(&self) -> KvCacheNeeds {
         KvCacheNeeds {
             window: self.kv_caches.iter().filter_map(|cache| cache.mask.window()).max(),
+            span_attention: self.span_attention,
             has_state: !self.states.is_empty(),
             needs_whole_sequence: self.pools_rows
                 || self.kv_caches.iter().any(|cache| !cache.mask.is_causal()),

@@ -9,8 +9,8 @@ use crate::{
     lora::LoraDelta,
     rope::Rope,
     spec::{
-        Attention, InputEmbedding, KvSource, Linear, ModelSpec, Norm, OutputHead, Pooling, ResidualBlock,
-        Sublayer,
+        Attention, InputEmbedding, KvSource, Layer, Linear, ModelSpec, Norm, OutputHead, Pooling,
+        ResidualBlock, Sublayer,
     },
     weights::WeightId,
 };
@@ -38,14 +38,22 @@ pub(super) enum BufferRole {
     FirstValue,
     SublayerOutput,
     ParallelOutput,
+    Clamped,
+    /// What an encoder's stage receives.
+    Received,
     Logits,
 }
 
+#[derive(Default)]
 pub(super) struct Builder<'a> {
     pub plan: Plan,
     matrix_scales: &'a [(WeightId, WeightId)],
+    /// See [`EncoderStage::clamps`](super::EncoderStage::clamps).
+    pub clamps: &'a [(WeightId, [WeightId; 4])],
+    /// Whether all layers write one KV cache. An encoder's layers can, as nothing reads it after them.
+    pub reuses_kv_cache: bool,
     roles: Vec<(BufferRole, usize)>,
-    residual: BufferId,
+    pub residual: BufferId,
     per_layer: BufferId,
     /// Present once a layer has filled it.
     pub first_value: Option<BufferId>,
@@ -56,18 +64,15 @@ pub(super) struct Builder<'a> {
 /// Only a range that starts at layer 0 has the input embedding, and only one that reaches the end has the head.
 pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
     let pools_rows = matches!(spec.pooling(), Some(Pooling::Mean | Pooling::Cls));
-    let plan =
-        Plan { weights: spec.weights.clone(), pools_rows, cache_type: spec.cache_type, ..Plan::default() };
-    let mut builder = Builder {
-        plan,
-        matrix_scales: &spec.matrix_scales,
-        roles: Vec::new(),
-        residual: 0,
-        per_layer: 0,
-        first_value: None,
-        cache_owners: Vec::new(),
+    let plan = Plan {
+        weights: spec.weights.clone(),
+        pools_rows,
+        cache_type: spec.cache_type,
+        span_attention: spec.span_attention,
+        ..Plan::default()
     };
-    builder.residual = builder.buffer(BufferRole::Residual, spec.hidden_size);
+    let mut builder = Builder { matrix_scales: &spec.matrix_scales, ..Builder::new(plan, spec.hidden_size) };
+    let embedding_parts = if spec.takes_embeddings { 1 + spec.deepstack_layers } else { 0 };
     let mut split_outputs = vec![builder.residual];
     if let Some(per_layer) = spec.input.per_layer {
         builder.per_layer = builder.buffer(BufferRole::PerLayerInput, spec.weights[per_layer.table].columns);
@@ -79,19 +84,15 @@ pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
         split_outputs.push(first_value);
     }
     match layers.start {
-        0 => builder.input(&spec.input),
+        0 => builder.input(&spec.input, embedding_parts),
         _ => builder
             .plan
             .ops
             .extend(split_outputs.iter().enumerate().map(|(index, &out)| Op::Receive { index, out })),
     }
     for layer in layers.clone() {
-        spec.layers[layer].blocks.iter().for_each(|block| builder.block(block, layer));
-        builder.plan.ops.extend(spec.layers[layer].scale.map(|by| Op::Scale {
-            buffer: builder.residual,
-            by,
-            bias: None,
-        }));
+        builder.layer(&spec.layers[layer], layer);
+        builder.merge_embeddings(1 + layer, embedding_parts);
     }
     if layers.end == spec.layers.len() {
         builder.head(spec);
@@ -106,6 +107,12 @@ pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
 }
 
 impl Builder<'_> {
+    pub fn new(plan: Plan, hidden_size: usize) -> Self {
+        let mut builder = Self { plan, ..Self::default() };
+        builder.residual = builder.buffer(BufferRole::Residual, hidden_size);
+        builder
+    }
+
     pub fn buffer(&mut self, role: BufferRole, width: usize) -> BufferId {
         self.roles.iter().position(|&known| known == (role, width)).unwrap_or_else(|| {
             self.roles.push((role, width));
@@ -126,7 +133,7 @@ impl Builder<'_> {
     }
 
     /// The residual stream, normalised if there is a norm.
-    fn normed(&mut self, norm: Option<Norm>) -> BufferId {
+    pub fn normed(&mut self, norm: Option<Norm>) -> BufferId {
         let Some(norm) = norm else { return self.residual };
         let out = self.buffer(BufferRole::Normed, self.plan.buffers[self.residual]);
         self.plan.ops.push(Op::Norm { input: self.residual, norm, out });
@@ -141,7 +148,14 @@ impl Builder<'_> {
         let Linear { weight, bias } = linear.into();
         let out = self.buffer(role, self.plan.weights[weight].rows);
         let scale = self.scale_of(weight);
+        let clamp = self.clamps.iter().find(|(matrix, _)| *matrix == weight).map(|&(_, bounds)| bounds);
+        let input = clamp.map_or(input, |[low, high, ..]| {
+            let out = self.buffer(BufferRole::Clamped, self.plan.buffers[input]);
+            self.plan.ops.push(Op::Clamp { input, bounds: [low, high], out });
+            out
+        });
         self.plan.ops.push(Op::MatMul { input, weight, bias: bias.filter(|_| scale.is_none()), out });
+        self.plan.ops.extend(clamp.map(|[.., low, high]| Op::Clamp { input: out, bounds: [low, high], out }));
         self.plan.ops.extend(scale.map(|by| Op::Scale { buffer: out, by, bias }));
         out
     }
@@ -156,9 +170,16 @@ impl Builder<'_> {
         }
     }
 
-    fn input(&mut self, input: &InputEmbedding) {
+    fn merge_embeddings(&mut self, part: usize, parts: usize) {
+        if part < parts {
+            self.plan.ops.push(Op::MergeEmbeddings { part, parts, buffer: self.residual });
+        }
+    }
+
+    fn input(&mut self, input: &InputEmbedding, embedding_parts: usize) {
         let sum = self.embed(input.tokens, EmbedIndex::Token, BufferRole::Residual);
         self.activate(sum, Activation::Scale(input.scale), None);
+        self.merge_embeddings(0, embedding_parts);
         let token_type =
             input.separator.map_or(EmbedIndex::Zero, |separator| EmbedIndex::Segment { separator });
         for (table, index) in [(input.token_types, token_type), (input.positions, EmbedIndex::Position)] {
@@ -179,6 +200,11 @@ impl Builder<'_> {
             });
             self.activate(projected, Activation::Scale(FRAC_1_SQRT_2), None);
         }
+    }
+
+    pub fn layer(&mut self, layer: &Layer, index: usize) {
+        layer.blocks.iter().for_each(|block| self.block(block, index));
+        self.plan.ops.extend(layer.scale.map(|by| Op::Scale { buffer: self.residual, by, bias: None }));
     }
 
     fn block(&mut self, block: &ResidualBlock, layer: usize) {
@@ -247,6 +273,10 @@ impl Builder<'_> {
                     self.normalise(buffer, norm);
                 }
                 self.plan.ops.extend([query, key].into_iter().filter_map(rotate));
+                if self.reuses_kv_cache {
+                    self.plan.kv_caches.clear();
+                    self.cache_owners.clear();
+                }
                 self.plan.ops.push(Op::KvCacheWrite { cache: self.plan.kv_caches.len(), key, value });
                 self.plan.kv_caches.push(attention.kv_cache);
                 self.cache_owners.push(layer);
@@ -276,14 +306,17 @@ impl Builder<'_> {
         gate
     }
 
-    fn head(&mut self, spec: &ModelSpec) {
-        self.plan.logits = self.normed(spec.output_norm);
-        for (&(linear, activation), role) in
-            spec.dense_head.iter().zip([BufferRole::Gate, BufferRole::Logits])
-        {
+    /// Passes the plan's output through up to two linear layers.
+    pub fn dense_head(&mut self, layers: &[(Linear, Activation)]) {
+        for (&(linear, activation), role) in layers.iter().zip([BufferRole::Gate, BufferRole::Logits]) {
             self.plan.logits = self.matmul(self.plan.logits, linear, role);
             self.activate(self.plan.logits, activation, None);
         }
+    }
+
+    fn head(&mut self, spec: &ModelSpec) {
+        self.plan.logits = self.normed(spec.output_norm);
+        self.dense_head(&spec.dense_head);
         if let OutputHead::Logits { weight, scale, softcap } = spec.head {
             self.plan.logits = self.matmul(self.plan.logits, weight, BufferRole::Logits);
             self.activate(self.plan.logits, Activation::Scale(scale), None);

@@ -2,17 +2,19 @@
 //! of rows varies between steps.
 
 mod builder;
+mod encoder;
 mod op;
 mod recurrent;
 
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 
+pub use encoder::EncoderStage;
 pub use op::{EmbedIndex, Op};
 
 use crate::{
     kv_type::KvCacheType,
-    spec::{KvCacheShape, ModelSpec},
+    spec::{KvCacheShape, ModelSpec, SpanAttention},
     weights::Weight,
 };
 
@@ -43,6 +45,7 @@ pub struct Plan {
     pub logits: BufferId,
     /// Whether pooling needs an output for every row of a sequence, and not only for the last.
     pub pools_rows: bool,
+    pub span_attention: SpanAttention,
 }
 
 impl Plan {

@@ -37,6 +37,12 @@ pub enum Op {
     /// Copies in one of the batch's inputs, such as the residual stream from another back end. `out`:
     /// `[rows, width]`.
     Receive { index: usize, out: BufferId },
+    /// For the rows that have an embedding, which is `[parts, width]`: part 0 replaces the row of `buffer`, and
+    /// any other is added to it. `buffer`: `[rows, width]`.
+    MergeEmbeddings { part: usize, parts: usize, buffer: BufferId },
+    /// Limits each value to between two learned scalars. `input`, `out`: `[rows, width]`. The two may be the same
+    /// buffer.
+    Clamp { input: BufferId, bounds: [WeightId; 2], out: BufferId },
     /// RMSNorm or LayerNorm. `input`, `out`: `[rows, n × norm.size]`, where `n` is 1 or the number of heads.
     /// The two may be the same buffer.
     Norm { input: BufferId, norm: Norm, out: BufferId },
@@ -110,6 +116,8 @@ impl Op {
             | Self::Attention { query: buffer, .. }
             | Self::Activate { buffer, multiplier: None, .. }
             | Self::Scale { buffer, .. }
+            | Self::MergeEmbeddings { buffer, .. }
+            | Self::Clamp { input: buffer, .. }
             | Self::Conv1d { input: buffer, .. } => vec![buffer],
             Self::KvCacheWrite { key: first, value: second, .. }
             | Self::Activate { buffer: first, multiplier: Some((second, _)), .. }
@@ -135,6 +143,8 @@ impl Op {
             | Self::Rope { buffer: out, .. }
             | Self::Activate { buffer: out, .. }
             | Self::Scale { buffer: out, .. }
+            | Self::MergeEmbeddings { buffer: out, .. }
+            | Self::Clamp { out, .. }
             | Self::Conv1d { out, .. }
             | Self::SelectiveScan { out, .. }
             | Self::Wkv7 { receptance: out, .. }
@@ -152,6 +162,7 @@ impl Op {
             | Self::Conv1d { conv: Conv1d { weight, bias, .. }, .. } => &[Some(weight), bias],
             Self::Lora { delta, .. } => &[Some(delta.lora_a), Some(delta.lora_b)],
             Self::Norm { norm, .. } => &[norm.weight, norm.bias],
+            Self::Clamp { bounds, .. } => &bounds.map(Some),
             Self::Rope { rope, .. } => &[rope.freq_factors],
             Self::GatedDeltaNet { rule, .. } => &[Some(rule.decay_rates)],
             Self::SelectiveScan { scan, .. } => &[Some(scan.a), Some(scan.d)],
@@ -161,6 +172,7 @@ impl Op {
             }
             Self::Receive { .. }
             | Self::KvCacheWrite { .. }
+            | Self::MergeEmbeddings { .. }
             | Self::KeepOutputRows
             | Self::Attention { .. }
             | Self::Activate { .. }

@@ -75,6 +75,21 @@ impl Reference {
                 let rows = self.batch.inputs[index].chunks(self.plan.buffers[out]);
                 self.buffers[out] = rows.map(<[f32]>::to_vec).collect();
             }
+            Op::MergeEmbeddings { part, parts, buffer } => {
+                for (values, row) in self.buffers[buffer].iter_mut().zip(&self.batch.rows) {
+                    let Some(index) = row.embedding else { continue };
+                    let embedding = &self.batch.embeddings[(index as usize * parts + part) * values.len()..];
+                    values
+                        .iter_mut()
+                        .zip(embedding)
+                        .for_each(|(x, y)| *x = if part == 0 { *y } else { *x + y });
+                }
+            }
+            Op::Clamp { input, bounds, out } => {
+                let [low, high] = bounds.map(|id| self.weight_row(id, 0)[0]);
+                self.buffers[out] = self.buffers[input].clone();
+                self.update(out, |_, _, x| x.max(low).min(high));
+            }
             Op::Norm { input, norm, out } => {
                 self.buffers[out] = self.buffers[input].iter().map(|row| self.normalise(row, norm)).collect();
             }
@@ -98,8 +113,7 @@ impl Reference {
                 let frequencies =
                     rope.frequencies(rope.freq_factors.map(|id| self.weight_row(id, 0)).as_deref());
                 for (x, row) in self.buffers[buffer].iter_mut().zip(&self.batch.rows) {
-                    let rotations: Vec<_> =
-                        frequencies.iter().map(|&each| rope.rotation(each, row.position)).collect();
+                    let rotations: Vec<_> = rope.rotations(&frequencies, row).collect();
                     x.chunks_mut(head_size).for_each(|head| rope.rotate(head, &rotations));
                 }
             }

@@ -5,6 +5,7 @@
 //! youngest sequence is preempted, and recomputed later. For speculative decoding, a sequence can also carry
 //! draft tokens, which are verified in the same batch.
 
+mod media;
 mod save_restore;
 mod scoring;
 mod sequence;
@@ -12,7 +13,11 @@ mod sequence;
 use alloc::{collections::VecDeque, vec::Vec};
 
 use self::sequence::{Pools, Sequence};
-pub use self::{save_restore::RestoreReservation, scoring::ScoredPositions};
+pub use self::{
+    media::{MediaSpan, is_media_token, media_tokens},
+    save_restore::RestoreReservation,
+    scoring::ScoredPositions,
+};
 use crate::{
     Token,
     batch::Batch,
@@ -172,17 +177,20 @@ impl Scheduler {
         let mut prefill_rows = prefill_rows.min(MAX_PREFILL_ROWS);
         let needs_whole_sequence = self.pools.needs.needs_whole_sequence;
         let mut spare_outputs = self.max_outputs.saturating_sub(self.running.len());
+        let mut has_prefill = false;
         for sequence in &mut self.running {
             let is_prefill = !sequence.is_decoding();
             let limit = if is_prefill && !needs_whole_sequence { prefill_rows } else { usize::MAX };
             let rows_before_outputs = sequence.scored.map(|scored| scored.first_output - sequence.computed);
             let limit = rows_before_outputs.map_or(limit, |rows| limit.min(rows + 1 + spare_outputs));
-            let tokens = sequence.next_tokens(limit);
+            let tokens = sequence.next_tokens(limit, self.pools.needs.span_attention);
             let rows = tokens.len();
-            let must_wait = is_prefill && rows > prefill_rows && !chunks.is_empty();
+            // Rows that cannot be split may pass the budget, if they have it to themselves.
+            let must_wait = is_prefill && rows > prefill_rows && has_prefill;
             if rows == 0 || must_wait {
                 continue;
             }
+            has_prefill |= is_prefill;
             prefill_rows = prefill_rows.saturating_sub(if is_prefill { rows } else { 0 });
             let outputs = match rows_before_outputs {
                 Some(before) => rows.saturating_sub(before),

@@ -4,11 +4,12 @@
 use alloc::{vec, vec::Vec};
 use core::mem;
 
-use super::{PrefixCaching, ScoredPositions, SequenceId};
+use super::{PrefixCaching, ScoredPositions, SequenceId, media::Media};
 use crate::{
     Token,
     batch::Batch,
     kv_cache::{CacheSlot, KvCacheNeeds, KvCacheSize, PAGE_TOKENS, PageId, PagePool, PrefixId},
+    spec::SpanAttention,
 };
 
 /// A chat's next prompt may differ from this one in its last few tokens, such as the tag that opens the
@@ -43,6 +44,7 @@ pub struct Sequence {
     pub id: SequenceId,
     pub fork: usize,
     pub tokens: Vec<Token>,
+    pub media: Media,
     /// Present if the tokens are scored, and none is sampled. Its `first_output` moves on as logits are given,
     /// so that a preempted sequence gives none twice.
     pub scored: Option<ScoredPositions>,
@@ -104,9 +106,10 @@ impl Sequence {
 
     /// At most `limit` pending tokens. A chunk ends at the next snapshot position, so that the state there
     /// can be kept.
-    pub fn next_tokens(&self, limit: usize) -> Vec<Token> {
+    pub fn next_tokens(&self, limit: usize, span_attention: SpanAttention) -> Vec<Token> {
         let stops = self.snapshot_positions.iter().copied().filter(|&position| position > self.computed);
         let end = stops.min().unwrap_or(self.length()).min(self.computed.saturating_add(limit));
+        let end = self.media.chunk_end(self.computed..end, span_attention);
         let at = |position: usize| {
             *self.tokens.get(position).unwrap_or_else(|| &self.draft_tokens[position - self.tokens.len()])
         };
@@ -192,6 +195,7 @@ impl Sequence {
         pools.states.release(self.rollback.map(|(state, _)| state).as_slice());
         *self = Self {
             fork: self.fork,
+            media: mem::take(&mut self.media),
             scored: self.scored,
             cached_tokens: self.cached_tokens,
             ..Self::new(self.id, mem::take(&mut self.tokens), self.prefix_caching)
@@ -299,10 +303,12 @@ impl Sequence {
         block_table.state_in = snapshot.or(rollback).or(self.state).filter(|_| position > 0);
         block_table.adapter = self.prefix_caching.adapter;
         block_table.state_out = self.state.unwrap_or(0);
+        self.media.fill_rows(batch, tokens.len(), pools.needs.span_attention);
     }
 
     pub fn complete(&mut self, pools: &mut Pools, rows: usize) {
         self.computed += rows;
+        self.media.release_before(self.computed);
         if let Some(scored) = &mut self.scored {
             scored.first_output = scored.first_output.max(self.computed);
         }

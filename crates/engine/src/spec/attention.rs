@@ -123,3 +123,14 @@ impl Heads {
         self.key_value.saturating_mul(self.size)
     }
 }
+
+/// In which layers the rows of one image attend to each other in both directions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub enum SpanAttention {
+    #[default]
+    Causal,
+    Bidirectional,
+    /// Only in sliding window layers.
+    BidirectionalInWindows,
+}

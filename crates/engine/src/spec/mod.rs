@@ -45,6 +45,11 @@ pub struct ModelSpec {
     /// The updates of every loaded LoRA adapter. This and `cache_type` come from the load options.
     pub lora_deltas: Vec<LoraDelta>,
     pub cache_type: KvCacheType,
+    /// Whether a batch may have embeddings in place of tokens. The loader sets it if there may be an encoder.
+    pub takes_embeddings: bool,
+    /// DeepStack (Meng et al., 2024): an image has a further embedding to add after each of this many first layers.
+    pub deepstack_layers: usize,
+    pub span_attention: SpanAttention,
 }
 
 /// The first layer's input: `norm(scale × tokens[token] + token_types[type] + positions[position])`.

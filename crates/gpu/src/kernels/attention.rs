@@ -97,6 +97,7 @@ impl Builder<'_> {
             let rope_table = rope.and_then(|rope| builder.inputs.rope_table(rope));
             kernel.bind("rope_table", rope_table.unwrap_or(builder.inputs.block_tables));
             kernel.shader.param_u32("rope_pairs", rope.map_or(0, |rope| rope.dimensions / 2));
+            kernel.shader.param_u32("neox_distance", rope.map_or(1, |rope| rope.neox_distance()));
             kernel.shader.param_u32("is_neox", rope.is_some_and(|rope| rope.is_neox).into()).include(VECTORS);
             for (name, norm) in ["query", "key", "value"].into_iter().zip(norms) {
                 let Norm { weight, epsilon, .. } = norm.unwrap_or(Norm::rms(0, -1.0));

@@ -229,6 +229,7 @@ impl Builder<'_> {
             Stage::MatMul(stage) => self.fused_matmul(&stage)?,
             Stage::RopeKvWrite(stage) => self.rope_kv_write(&stage),
             Stage::Lora { input, delta, sum } => self.lora(input, delta, sum)?,
+            Stage::MergeEmbeddings { part, parts, buffer } => self.merge_embeddings(part, parts, buffer),
             Stage::GatherRows => self.gather_rows(),
             Stage::Attention { cache, query, scores, out } => self.attention(cache, query, scores, out)?,
             Stage::Elementwise { out, op } => self.elementwise(out, op),

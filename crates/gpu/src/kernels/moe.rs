@@ -91,6 +91,7 @@ impl Builder<'_> {
                 activation,
                 factor: 0.0,
                 bias: None,
+                bounds: None,
             },
             top_k,
         );

@@ -8,7 +8,7 @@ use minnow_engine::{
     spec::Norm,
     weights::WeightId,
 };
-use minnow_shaders::{ELEMENTWISE, EMBED, GATHER_ROWS, NORM, VECTORS};
+use minnow_shaders::{ELEMENTWISE, EMBED, GATHER_ROWS, MERGE_EMBEDDINGS, NORM, VECTORS};
 
 use super::{Activations, Builder, SKIP};
 use crate::{fusion::ElementwiseOp, layout::Layout};
@@ -22,6 +22,8 @@ pub(super) enum Opcode {
     ActivateMul,
     AddScaled,
     MulScalar,
+    Clamp,
+    ClampInput,
 }
 
 /// The arguments of `elementwise.wgsl`.
@@ -32,6 +34,7 @@ pub(super) struct Elementwise {
     pub activation: Activation,
     pub factor: f32,
     pub bias: Option<WeightId>,
+    pub bounds: Option<[WeightId; 2]>,
 }
 
 impl Builder<'_> {
@@ -54,6 +57,23 @@ impl Builder<'_> {
                 .include(EMBED);
             self.add(kernel, move |batch_size| [quads.div_ceil(THREADS), batch_size.rows, 1]);
         }
+    }
+
+    pub(super) fn merge_embeddings(&mut self, part: usize, parts: usize, buffer: BufferId) {
+        let columns = self.plan.buffers[buffer];
+        let mut kernel = self.with_rows(self.kernel("merge embeddings"));
+        kernel
+            .bind("embeddings", self.inputs.embeddings)
+            .bind("output", self.memory.buffers[buffer])
+            .shader
+            .param_u32("part", part)
+            .param_u32("parts", parts)
+            .param_u32("columns", columns)
+            .param_u32("stride", self.stride(buffer))
+            .include(MERGE_EMBEDDINGS);
+        self.add(kernel, move |batch_size| {
+            if batch_size.has_embeddings { [columns.div_ceil(THREADS), batch_size.rows, 1] } else { SKIP }
+        });
     }
 
     /// With a `residual_scale`, the result is scaled and added to `out` instead of replacing it.
@@ -89,6 +109,7 @@ impl Builder<'_> {
             activation: Activation::IDENTITY,
             factor: 0.0,
             bias: None,
+            bounds: None,
         };
         let work = match op {
             ElementwiseOp::Activate(activation, None) => Elementwise { activation, ..identity },
@@ -102,6 +123,15 @@ impl Builder<'_> {
             ElementwiseOp::Add(input, factor) => {
                 Elementwise { opcode: Opcode::AddScaled, input: self.activations(input), factor, ..identity }
             }
+            ElementwiseOp::Clamp(input, bounds) if input == out => {
+                Elementwise { opcode: Opcode::Clamp, bounds: Some(bounds), ..identity }
+            }
+            ElementwiseOp::Clamp(input, bounds) => Elementwise {
+                opcode: Opcode::ClampInput,
+                input: self.activations(input),
+                bounds: Some(bounds),
+                ..identity
+            },
             ElementwiseOp::Scale(by, bias) => Elementwise {
                 bias,
                 opcode: Opcode::MulScalar,
@@ -128,6 +158,9 @@ impl Builder<'_> {
             .param_u32("first_vec4", work.first_column / 4)
             .param_u32("bias", self.memory.vector_offset(work.bias))
             .param_f32("factor", work.factor)
+            .param_u32("low", self.memory.vector_offset(work.bounds.map(|[low, _]| low)))
+            .param_u32("high", self.memory.vector_offset(work.bounds.map(|[_, high]| high)))
+            .include(VECTORS)
             .include(ELEMENTWISE);
         self.add(kernel, move |batch_size| {
             [row_vec4s.div_ceil(THREADS), rows_per_token * batch_size.rows, 1]

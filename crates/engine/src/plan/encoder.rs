@@ -1,0 +1,50 @@
+//! The plan for a part of an image or audio encoder, which takes rows of features in place of tokens.
+
+use alloc::vec::Vec;
+
+use super::{
+    Op, Plan,
+    builder::{BufferRole, Builder},
+};
+use crate::{
+    activation::Activation,
+    spec::{Layer, Linear, Norm},
+    weights::{Weight, WeightId},
+};
+
+/// `head(norm(layers(x)))`, where `x` is the batch's first input, `[rows, width]`.
+#[derive(Default)]
+pub struct EncoderStage<'a> {
+    pub width: usize,
+    /// If there are any, the first input is the position embeddings, and these projections of the second input
+    /// are added to it.
+    pub projections: &'a [Linear],
+    /// All their attention has one shape.
+    pub layers: &'a [Layer],
+    pub norm: Option<Norm>,
+    pub head: &'a [(Linear, Activation)],
+    /// Matrices whose input and output are clamped, each with the input's two bounds and then the output's.
+    pub clamps: &'a [(WeightId, [WeightId; 4])],
+}
+
+impl EncoderStage<'_> {
+    pub fn plan(&self, weights: Vec<Weight>) -> Plan {
+        let mut builder = Builder::new(Plan { weights, pools_rows: true, ..Plan::default() }, self.width);
+        builder.clamps = self.clamps;
+        builder.reuses_kv_cache = true;
+        let sum = builder.residual;
+        builder.plan.ops.push(Op::Receive { index: 0, out: sum });
+        if let Some(first) = self.projections.first() {
+            let features = builder.buffer(BufferRole::Received, builder.plan.weights[first.weight].columns);
+            builder.plan.ops.push(Op::Receive { index: 1, out: features });
+            for &projection in self.projections {
+                let input = builder.matmul(features, projection, BufferRole::SublayerOutput);
+                builder.plan.ops.push(Op::Add { input, factor: 1.0, sum });
+            }
+        }
+        self.layers.iter().enumerate().for_each(|(index, layer)| builder.layer(layer, index));
+        builder.plan.logits = builder.normed(self.norm);
+        builder.dense_head(self.head);
+        builder.plan.without_unused_weights()
+    }
+}
