@@ -101,7 +101,7 @@ def render(source: str, messages: list[dict], tools: list | None = None, thinkin
         chat_template=source,
         add_generation_prompt=True,
         tokenize=False,
-        **({} if thinking is None else {"enable_thinking": thinking}),
+        **({} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}),
     )
 
 

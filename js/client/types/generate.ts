@@ -75,7 +75,7 @@ export interface GenerateOptions extends ConstraintOptions {
   onReasoning?: (text: string) => void;
   /** Gets tool calls as they are generated. */
   onToolCall?: (piece: ToolCallPiece) => void;
-  /** Passed to the chat template as `enable_thinking`. */
+  /** Passed to the chat template as `enable_thinking` and as `thinking`. */
   thinking?: boolean;
   /**
    * Whether to use the prefix cache, which reuses the KV cache of earlier prompts that start the same way.

@@ -34,6 +34,11 @@ fn published(name: &str) -> ChatTemplate {
 }
 
 #[test]
+fn the_name_of_llama_cpps_rwkv_template_stands_for_that_template() {
+    assert_eq!(render("rwkv-world").unwrap(), "User: Hi\n\nAssistant:");
+}
+
+#[test]
 #[cfg_attr(lacks_data, ignore = "it needs the public test data")]
 fn published_templates_render_and_fail_as_in_transformers() {
     let recorded = recorded("templates.json");

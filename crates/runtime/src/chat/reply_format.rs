@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{
     ChatStyle,
+    style::ANSWER_TAGS,
     tools::{PartialToolCall, Tool, ToolCallFormat, Tools, split_at_marker},
 };
 use crate::{
@@ -30,6 +31,8 @@ pub struct ReplyFormat {
     reasoning: Option<[&'static str; 2]>,
     /// Whether the prompt already ends with the opening tag.
     starts_in_reasoning: bool,
+    /// Whether the answer may be between [`ANSWER_TAGS`].
+    wraps_answer: bool,
     calls: Option<(&'static ToolCallFormat, Tools)>,
     pub constraint: Option<OutputConstraint>,
 }
@@ -38,7 +41,7 @@ impl ReplyFormat {
     /// `style` is `None` for a plain prompt. `prompt_end` is the text of the prompt's last few tokens.
     pub fn new(request: &Request, style: Option<ChatStyle>, prompt_end: &str) -> Result<Self> {
         let constraint = request.constraint.clone();
-        let Some(ChatStyle { reasoning, has_reasoning, format, .. }) = style else {
+        let Some(ChatStyle { reasoning, has_reasoning, wraps_answer, format, .. }) = style else {
             return Ok(Self { constraint, ..Self::default() });
         };
         let starts_in_reasoning = prompt_end.trim_end().ends_with(reasoning[0]);
@@ -55,6 +58,7 @@ impl ReplyFormat {
         Ok(Self {
             reasoning: may_reason.then_some(reasoning),
             starts_in_reasoning,
+            wraps_answer: wraps_answer && request.thinking == Some(true) && !request.is_constrained(),
             calls: tools.map(|tools| (format, tools)),
             constraint,
         })
@@ -196,6 +200,18 @@ impl ReplyFormat {
         if has_reasoned && self.has_free_text() {
             sections.text = sections.text.trim_start();
         }
+        if self.wraps_answer {
+            sections.text = unwrap_answer(sections.text, is_complete);
+        }
         sections
     }
+}
+
+fn unwrap_answer(text: &str, is_complete: bool) -> &str {
+    let [opener, closer] = ANSWER_TAGS;
+    let Some(answer) = text.strip_prefix(opener) else {
+        return if opener.starts_with(text) && !is_complete { "" } else { text };
+    };
+    let (before, after) = split_at_marker(answer, closer);
+    if is_complete && after.is_none() { answer } else { before }.trim()
 }

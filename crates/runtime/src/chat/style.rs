@@ -15,6 +15,8 @@ use super::{
 const THINK_TAGS: [&str; 2] = ["<think>", "</think>"];
 const REASONING_TAGS: [[&str; 2]; 3] =
     [["<|channel>thought", "<channel|>"], ["[THINK]", "[/THINK]"], THINK_TAGS];
+/// Granite 3 puts these around the answer that follows its reasoning.
+pub const ANSWER_TAGS: [&str; 2] = ["<response>", "</response>"];
 
 #[derive(Clone, Copy)]
 pub struct ChatStyle {
@@ -22,6 +24,8 @@ pub struct ChatStyle {
     pub reasoning: [&'static str; 2],
     /// Whether the template mentions reasoning. Some models reason even though theirs does not.
     pub has_reasoning: bool,
+    /// Whether the template asks for [`ANSWER_TAGS`] when reasoning is on.
+    pub wraps_answer: bool,
     pub format: &'static ToolCallFormat,
     /// Whether the template itself renders earlier tool calls.
     writes_calls: bool,
@@ -35,6 +39,7 @@ impl ChatStyle {
         Self {
             reasoning: reasoning.unwrap_or(THINK_TAGS),
             has_reasoning: reasoning.is_some(),
+            wraps_answer: template.contains(ANSWER_TAGS[1]),
             format,
             writes_calls,
         }

@@ -18,6 +18,13 @@ const BUDGET_PER_MESSAGE: usize = 256 << 10;
 const BUDGET_PER_INPUT_BYTE: usize = 128;
 const MAX_BUDGET: usize = 1 << 30;
 
+/// The names of the switch for reasoning. Granite's and DeepSeek's templates read the second.
+const THINKING_VARIABLES: [&str; 2] = ["enable_thinking", "thinking"];
+
+/// Many RWKV files hold only the name `rwkv-world`, for a template that llama.cpp has built in.
+const RWKV_WORLD: &str = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content | trim }}\n\n\
+                          {% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}";
+
 const TOO_COSTLY: &str = "it ran for too long or used too much memory; pass another as chatTemplate";
 
 /// A template's input, in the JSON formats that transformers takes.
@@ -41,6 +48,7 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
+        let source = if source == "rwkv-world" { RWKV_WORLD } else { source };
         let template = jinja::parse(source).map_err(template_error)?;
         Ok(Self { template, source: source.into(), style: ChatStyle::of(source) })
     }
@@ -66,7 +74,9 @@ impl ChatTemplate {
             ("bos_token", Value::text(bos_eos[0], false)),
             ("eos_token", Value::text(bos_eos[1], false)),
         ];
-        context.extend(conversation.thinking.map(|thinking| ("enable_thinking", Value::Bool(thinking))));
+        if let Some(thinking) = conversation.thinking {
+            context.extend(THINKING_VARIABLES.map(|name| (name, Value::Bool(thinking))));
+        }
         let units = BASE_BUDGET
             .saturating_add(conversation.messages.len().saturating_mul(BUDGET_PER_MESSAGE))
             .saturating_add(converter.bytes.saturating_mul(BUDGET_PER_INPUT_BYTE));

@@ -87,7 +87,7 @@ pub struct Request {
     pub settings: GenerationConfig,
     /// These override the model file's parameters, which in turn override those in `settings`.
     pub sampling: SamplingOverrides,
-    /// Passed to the template as `enable_thinking`.
+    /// Passed to the template as `enable_thinking` and as `thinking`.
     pub thinking: Option<bool>,
     /// Whether to use the prefix cache.
     pub cache_prompt: bool,

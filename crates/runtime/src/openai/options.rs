@@ -98,7 +98,7 @@ pub fn read_thinking(fields: &mut Fields, effort: Option<&str>) -> Result<Option
     let from_effort = effort.map(|effort| effort != "none");
     let Some(given) = fields.raw("chat_template_kwargs") else { return Ok(from_effort) };
     let mut arguments = Fields::new(given, "chat_template_kwargs", "template argument")?;
-    let thinking = arguments.flag("enable_thinking")?;
+    let thinking = arguments.flag("enable_thinking")?.or(arguments.flag("thinking")?);
     arguments.finish().map(|()| thinking.or(from_effort))
 }
 

@@ -30,6 +30,20 @@ fn reasoning_is_split_from_the_answer() {
 }
 
 #[test]
+fn granites_answer_loses_its_tags() {
+    let template = "Hi{% if thinking %}<think></think> and <response></response>.{% endif %}";
+    let cases = [
+        ("<think>A</think>\n<response>\nYes </b>\n</response>", true, "Yes </b>"),
+        ("<think>A</think><response>Cut </resp", true, "Cut </resp"),
+        ("<think>A</think><resp", true, "<resp"),
+        ("<think>A</think><response>Yes</response>", false, "<response>Yes</response>"),
+    ];
+    for (script, thinking, text) in cases {
+        assert_eq!(split(template, script, json!({ "thinking": thinking })), Some(("A".into(), text.into())));
+    }
+}
+
+#[test]
 fn a_schema_starts_after_the_reasoning() {
     let reasons = "Hi{# </think> #}";
     let plain = "Hi";

@@ -16,8 +16,17 @@ use crate::{
     vocabularies::with_added_tokens,
 };
 
+/// The test data lacks its template. It is Gemma 4's format with other tokens.
+const FUNCTION_GEMMA: &str = "FunctionGemma";
+const FUNCTION_GEMMA_TOKENS: [(&str, &str); 4] = [
+    ("<|tool_call>", "<start_function_call>"),
+    ("<tool_call|>", "<end_function_call>"),
+    ("<|\"|>", "<escape>"),
+    ("<|tool_response>", "<start_function_response>"),
+];
+
 /// A template, what its calls start with, and what follows them.
-const FAMILIES: [(&str, &str, &str); 11] = [
+const FAMILIES: [(&str, &str, &str); 12] = [
     ("Qwen-Qwen2.5-7B-Instruct", "<tool_call>", "<|im_end|>"),
     ("Qwen3.5-4B", "<tool_call>", "<|im_end|>"),
     ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "<tool_call>", "<|im_end|>"),
@@ -27,6 +36,7 @@ const FAMILIES: [(&str, &str, &str); 11] = [
     ("mistralai-Ministral-3-14B-Reasoning-2512", "[TOOL_CALLS]", "</s>"),
     ("LFM2-8B-A1B", "<|tool_call_start|>", "<|im_end|>"),
     ("ollama-gemma4_e2b", "<|tool_call>", "<|tool_response>"),
+    (FUNCTION_GEMMA, "<start_function_call>", "<start_function_response>"),
     ("ort-phi-4-mini", "<|tool_call|>", "<|end|>"),
     // This template has no tool-call format, and accepts neither system nor tool messages.
     ("google-gemma-2-2b-it", "<tool_call>", "<end_of_turn>"),
@@ -50,7 +60,12 @@ fn tools() -> Value {
 }
 
 fn published(name: &str) -> Model {
-    scripted_model(Some(&fs::read_to_string(data(&format!("templates/{name}.jinja"))).unwrap()))
+    let read = |name: &str| fs::read_to_string(data(&format!("templates/{name}.jinja"))).unwrap();
+    let respell = |source: String, &(old, new): &(&str, &str)| source.replace(old, new);
+    scripted_model(Some(&match name {
+        FUNCTION_GEMMA => FUNCTION_GEMMA_TOKENS.iter().fold(read("ollama-gemma4_e2b"), respell),
+        _ => read(name),
+    }))
 }
 
 /// A conversation in which the calls were made and answered.
@@ -187,6 +202,26 @@ fn markup_may_be_control_tokens_and_arguments_never_are() {
             reply.map(|reply| reply.tool_calls[0].arguments.clone()),
             is_accepted.then(|| json!({ "city": city, "days": 2 }))
         );
+    }
+}
+
+#[test]
+fn function_gemma_ends_its_turn_by_asking_for_the_result() {
+    let marks = FUNCTION_GEMMA_TOKENS.map(|(_, mark)| mark);
+    for kind in [TokenKind::Control, TokenKind::UserDefined] {
+        let mut model = scripted_model(Some("{{ messages[0].content }}{# <start_function_call> #}"));
+        let tokenizer = Tokenizer::new(&with_added_tokens("gemma3", &marks, kind)).unwrap();
+        let call =
+            "<start_function_call>call:get_weather{city:<escape>Oslo<escape>,days:2}<end_function_call>";
+        let script = tokenizer.encode(&[call, marks[3], "response:"].concat(), true);
+        let tags = marks.map(|mark| tokenizer.encode(mark, true)[0]);
+        model.loaded.tokenizer = tokenizer;
+        let options = json!({ "tools": tools(), "maxTokens": 100 });
+        let reply = run_token_script(&mut model, script, &json!("Hi"), &options).unwrap().unwrap();
+        assert_eq!((reply.finish_name(), reply.tokens.last()), ("tool_calls", Some(&tags[1])));
+        assert_eq!(reply.tool_calls[0].arguments, json!({ "city": "Oslo", "days": 2 }));
+        let typed = model.prompt(&Request::from_json(&json!(marks.concat()), &options, 0).unwrap()).unwrap();
+        assert!(typed.iter().all(|token| !tags.contains(token)));
     }
 }
 

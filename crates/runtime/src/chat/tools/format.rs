@@ -13,13 +13,12 @@ pub enum ArgumentSyntax {
     Python,
     /// `<parameter=city>\nOslo\n</parameter>\n`
     Tags,
-    /// `{city:<|"|>Oslo<|"|>,days:2}`
-    Gemma,
+    /// `{city:<|"|>Oslo<|"|>,days:2}`, with the token that quotes a string.
+    Gemma(&'static str),
 }
 
 pub const TAG_START: &str = "<parameter=";
 pub const TAG_END: &str = "\n</parameter>\n";
-pub const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// How the model is told of the tools.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,9 +80,20 @@ const FORMATS: &[ToolCallFormat] = &[
         opener: "<|tool_call>",
         before_name: "call:",
         after_name: "",
-        syntax: ArgumentSyntax::Gemma,
+        syntax: ArgumentSyntax::Gemma("<|\"|>"),
         after_arguments: "<tool_call|>",
         between: Some("<|tool_call>"),
+        ..HERMES
+    },
+    // FunctionGemma.
+    ToolCallFormat {
+        signature: "<start_function_call>",
+        opener: "<start_function_call>",
+        before_name: "call:",
+        after_name: "",
+        syntax: ArgumentSyntax::Gemma("<escape>"),
+        after_arguments: "<end_function_call>",
+        between: Some("<start_function_call>"),
         ..HERMES
     },
     // Qwen3.5 and Qwen3 Coder.
@@ -161,7 +171,7 @@ impl ToolCallFormat {
 
     /// The format's strings that may contain a control token.
     pub fn markup(&self) -> [&'static str; 6] {
-        let quote = if self.syntax == ArgumentSyntax::Gemma { GEMMA_QUOTE } else { "" };
+        let quote = if let ArgumentSyntax::Gemma(quote) = self.syntax { quote } else { "" };
         [self.prelude, self.opener, self.after_name, self.after_arguments, self.end, quote]
     }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     Tool, ToolCallFormat, ToolListing, Tools,
-    format::{ArgumentSyntax, GEMMA_QUOTE, TAG_END, TAG_START},
+    format::{ArgumentSyntax, TAG_END, TAG_START},
     is_plain_name,
 };
 use crate::decode::constraint::lark::{LarkBuilder, literal};
@@ -81,7 +81,7 @@ impl ArgumentRules<'_> {
             ArgumentSyntax::Tags => {
                 (format!("{TAG_START}{name}>\n"), format!("{} {}", self.python(property), literal(TAG_END)))
             }
-            ArgumentSyntax::Gemma => (format!("{name}:"), self.gemma(property)),
+            ArgumentSyntax::Gemma(quote) => (format!("{name}:"), self.gemma(property, quote)),
             ArgumentSyntax::Python | ArgumentSyntax::Json => (format!("{name}="), self.python(property)),
         };
         format!("{} {value}", literal(&head))
@@ -90,7 +90,7 @@ impl ArgumentRules<'_> {
     /// A rule for the properties in order, where optional ones may be left out.
     fn members(&mut self, (schema, pointer): Located, separator: &str) -> String {
         let mut properties: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
-        if self.syntax == ArgumentSyntax::Gemma {
+        if matches!(self.syntax, ArgumentSyntax::Gemma(_)) {
             properties.sort_by_key(|(name, _)| name.to_ascii_lowercase());
         }
         // Built from the last property backwards: the rule for the remaining properties if none has been
@@ -110,9 +110,9 @@ impl ArgumentRules<'_> {
         first
     }
 
-    fn gemma(&mut self, located @ (schema, pointer): Located) -> String {
+    fn gemma(&mut self, located @ (schema, pointer): Located, quote: &str) -> String {
         if is_bare_text(schema) {
-            format!("{} {}", literal(GEMMA_QUOTE), self.text(schema, GEMMA_QUOTE))
+            format!("{} {}", literal(quote), self.text(schema, quote))
         } else if schema["type"] == "object"
             && schema["properties"].is_object()
             && has_plain_members(schema)
@@ -123,7 +123,7 @@ impl ArgumentRules<'_> {
             && schema["items"].is_object()
             && other_keyword(schema, &["type", "items"]).is_none()
         {
-            let item = self.gemma((&schema["items"], &format!("{pointer}/items")));
+            let item = self.gemma((&schema["items"], &format!("{pointer}/items")), quote);
             let item = self.lark.alternatives([item]);
             format!("\"[\" ({item} (\",\" {item})*)? \"]\"")
         } else {
@@ -141,7 +141,7 @@ impl ToolCallFormat {
         let mut arguments = ArgumentRules { lark, syntax: self.syntax };
         Ok(match self.syntax {
             ArgumentSyntax::Json => lark.json(""),
-            ArgumentSyntax::Gemma => arguments.gemma(located),
+            ArgumentSyntax::Gemma(quote) => arguments.gemma(located, quote),
             _ if !(lists_arguments && has_plain_members(schema)) => bail!(
                 Schema,
                 "the tool {}: this model's format needs every argument in the top level's \"properties\", with \

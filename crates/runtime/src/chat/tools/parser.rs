@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     Tool, ToolCallFormat,
-    format::{ArgumentSyntax, GEMMA_QUOTE, TAG_END, TAG_START},
+    format::{ArgumentSyntax, TAG_END, TAG_START},
     grammar::is_bare_text,
 };
 
@@ -127,7 +127,7 @@ impl<'a> Parser<'a> {
     }
 
     /// JSON whose keys may have no quotes, and whose strings may have Gemma's. Any depth of it may be plain JSON.
-    fn gemma(&mut self) -> Option<()> {
+    fn gemma(&mut self, quote: &str) -> Option<()> {
         let mut open = Vec::new();
         loop {
             let next = self.rest.chars().next()?;
@@ -143,7 +143,7 @@ impl<'a> Parser<'a> {
                     self.json.push(next);
                     self.rest = &self.rest[1..];
                 }
-                '<' => self.expect(GEMMA_QUOTE).and_then(|()| self.bare_text(GEMMA_QUOTE))?,
+                '<' => self.expect(quote).and_then(|()| self.bare_text(quote))?,
                 _ if wants_key && next != '"' => {
                     let key = self.until(&[':'])?;
                     self.json += &format!("\"{key}\"");
@@ -171,7 +171,7 @@ impl ToolCallFormat {
                 ArgumentSyntax::Json => parser.value(),
                 ArgumentSyntax::Python => parser.python(),
                 ArgumentSyntax::Tags => parser.tags(tool.arguments_schema().0),
-                ArgumentSyntax::Gemma => parser.gemma(),
+                ArgumentSyntax::Gemma(quote) => parser.gemma(quote),
             });
             calls.push(PartialToolCall { name: name.into(), arguments: std::mem::take(&mut parser.json) });
             arguments_end.and_then(|()| parser.expect(self.after_arguments))
