@@ -6,6 +6,7 @@ import type {
   LanguageModelV3Content,
   LanguageModelV3GenerateResult,
   LanguageModelV3StreamPart,
+  RerankingModelV3,
 } from "@ai-sdk/provider";
 import { toRequest } from "./ai-sdk/request.js";
 import { LazyModel } from "./client/lazy-model.js";
@@ -23,6 +24,7 @@ export interface MinnowProvider {
   /** Creates a language model. A source is loaded at the first call. */
   (model: ModelSource | Model, options?: LoadOptions): LanguageModelV3 & Unloadable;
   embeddingModel(model: ModelSource | Model, options?: LoadOptions): EmbeddingModelV3 & Unloadable;
+  rerankingModel(model: ModelSource | Model, options?: LoadOptions): RerankingModelV3 & Unloadable;
 }
 
 function identity(source: ModelSource | Model, lazy: LazyModel) {
@@ -144,4 +146,27 @@ function embeddingModel(
   };
 }
 
-export const minnow: MinnowProvider = Object.assign(languageModel, { embeddingModel });
+function rerankingModel(
+  source: ModelSource | Model,
+  loadOptions?: LoadOptions,
+): RerankingModelV3 & Unloadable {
+  const lazy = new LazyModel(source, loadOptions);
+  return {
+    ...identity(source, lazy),
+    async doRerank({ query, documents, topN: topK, abortSignal: signal, providerOptions }) {
+      const model = await lazy.get({ signal });
+      const texts = documents.values.map((value) =>
+        typeof value === "string" ? value : JSON.stringify(value),
+      );
+      const options = {
+        ...providerOptions?.minnow,
+        ...(topK !== undefined && { topK }),
+        ...(signal && { signal }),
+      };
+      const ranked = await model.rerank(query, texts, options);
+      return { ranking: ranked.map(({ index, score }) => ({ index, relevanceScore: score })), warnings: [] };
+    },
+  };
+}
+
+export const minnow: MinnowProvider = Object.assign(languageModel, { embeddingModel, rerankingModel });

@@ -1,6 +1,7 @@
 // Conformance checks for the OpenAI-compatible API, shared by the tests of `minnow serve` and of `Model`.
 
 import assert from "node:assert/strict";
+import { recorded } from "./support.js";
 
 const messages = [{ role: "user", content: [{ type: "text", text: "What is the capital of France?" }] }];
 const ASK = { model: "any", messages, temperature: 0, max_tokens: 7 };
@@ -115,6 +116,49 @@ export async function assertEmbeds({ embeddings }) {
     [...new Float32Array(Uint8Array.from(Buffer.from(packed.embedding, "base64")).buffer)],
     data[1].embedding,
   );
-  await assert.rejects(embeddings.create({ model: "any", input, dimensions: 64 }), /the model's 384/);
+  const [short] = (await embeddings.create({ model: "any", input: input[1], dimensions: 64 })).data;
+  const start = data[1].embedding.slice(0, 64);
+  assert.equal(short.embedding.length, 64);
+  assert.ok(short.embedding.every((value, at) => Math.abs(value - start[at] / Math.hypot(...start)) < 1e-6));
+  await assert.rejects(embeddings.create({ model: "any", input, dimensions: 385 }), /the model's 384/);
   await assert.rejects(embeddings.create({ model: "any", input: [] }), /input must be/);
+}
+
+/** For ms-marco-MiniLM-L6-v2, against the scores of sentence-transformers. */
+export async function assertReranks(fetch, origin) {
+  const { query, documents, scores } = recorded("search.json");
+  const post = async (body) => {
+    const headers = { "content-type": "application/json" };
+    const response = await fetch(`${origin}/v1/rerank`, {
+      method: "POST",
+      headers,
+      body: JSON.stringify(body),
+    });
+    return { status: response.status, ...(await response.json()) };
+  };
+  const { results, ...rest } = await post({ model: "any", query, documents: documents.slice(0, 3) });
+  assert.deepEqual(rest, {
+    status: 200,
+    object: "list",
+    model: "any",
+    usage: { prompt_tokens: 67, total_tokens: 67 },
+  });
+  assert.deepEqual(
+    results.map(({ index }) => index),
+    [1, 2, 0],
+  );
+  assert.ok(results.every(({ index, relevance_score }) => Math.abs(relevance_score - scores[index]) <= 0.05));
+  const objects = documents.slice(0, 3).map((text) => ({ text }));
+  const best = await post({ query, documents: objects, top_n: 1, return_documents: true });
+  assert.deepEqual(best.results, [{ ...results[0], document: objects[1] }]);
+  const bad = [
+    [{ documents }, /query is missing/],
+    [{ query, documents: [] }, /documents must be/],
+    [{ query, documents, top_k: 1 }, /unknown field "top_k"/],
+    [{ query, documents: ["a", "fish ".repeat(600)] }, /documents\[1]: .*truncate: true/],
+  ];
+  for (const [body, cause] of bad) {
+    const { status, error } = await post(body);
+    assert.deepEqual([status, cause.test(error.message)], [400, true], error.message);
+  }
 }

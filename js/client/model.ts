@@ -3,10 +3,10 @@
 import { invalidArgument, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
 import { ASYNC_DISPOSE } from "./dispose.js";
-import { embed } from "./embed.js";
 import { openAiMethods } from "./openai.js";
 import { generate, inputJson, promptOptionsJson } from "./requests.js";
 import { classify, score } from "./scores.js";
+import { embed, rerank } from "./search.js";
 import { openSession } from "./session.js";
 import { createStream } from "./stream.js";
 import type { GenerateOptions, Input, Model, ModelInfo } from "./types.js";
@@ -43,6 +43,7 @@ export function createModel(rpc: RpcClient, firstInfo: ModelInfo): Model {
     stream: (input, options) => createStream((stream) => generate(rpc, input, options, stream)),
     session: (options) => openSession({ rpc, contextLength: info.contextLength }, options),
     embed: (texts, options) => embed(rpc, texts, options),
+    rerank: (query, documents, options) => rerank(rpc, query, documents, options),
     async tokenize(text, options) {
       if (typeof text !== "string") throw invalidArgument("the text must be a string");
       return rpc.call("tokenize", { text, options: toJson(options) });

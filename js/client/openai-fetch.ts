@@ -5,8 +5,8 @@ import type { RpcClient } from "../rpc/client.js";
 import { MinnowError } from "../rpc/errors.js";
 import type { HttpResponse, TextEndpoint } from "../rpc/protocol.js";
 import { withAnySignal } from "../rpc/signals.js";
-import { createEmbeddings } from "./openai-embeddings.js";
 import { sendRequest } from "./requests.js";
+import { requestSearch } from "./search.js";
 
 /** Only a URL's path matters, so a relative one works also where there is no page. */
 const BASE_URL = "file:///";
@@ -82,8 +82,8 @@ export async function fetchFromModel(
     const route = await rpc.call("route", target, { signal });
     if (typeof route !== "string") return respondJson(route);
     const body = new TextDecoder().decode(bytes);
-    if (route !== "embeddings") return await generate(rpc, route, body, signal);
-    return respondJson({ status: 200, body: JSON.stringify(await createEmbeddings(rpc, body, signal)) });
+    if (route !== "embeddings" && route !== "rerank") return await generate(rpc, route, body, signal);
+    return respondJson({ status: 200, body: JSON.stringify(await requestSearch(rpc, route, body, signal)) });
   } catch (error) {
     if (!(error instanceof MinnowError) || rpc.closedError) throw error;
     return respondJson(

@@ -24,6 +24,8 @@ export interface EmbeddingsRequest {
   model?: string;
   input: string | readonly string[];
   encoding_format?: "float" | "base64";
+  dimensions?: number;
+  truncate?: boolean;
 }
 
 interface Envelope<Kind extends string, Choice> {

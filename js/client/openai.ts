@@ -5,11 +5,11 @@ import { splitOptions, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
 import type { TextEndpoint } from "../rpc/protocol.js";
 import { withAnySignal } from "../rpc/signals.js";
-import { createEmbeddings } from "./openai-embeddings.js";
 import { fetchFromModel } from "./openai-fetch.js";
 import type { OpenAiMethods, RequestOptions } from "./openai-types.js";
 import { sendRequest } from "./requests.js";
 import { type ReplyCheck, resolveSchemas } from "./schemas.js";
+import { requestSearch } from "./search.js";
 import { createStream } from "./stream.js";
 
 interface Body {
@@ -76,7 +76,8 @@ export function openAiMethods(rpc: RpcClient): OpenAiMethods {
     completions: completions("text"),
     responses: completions("responses"),
     embeddings: {
-      create: async (body, options) => createEmbeddings(rpc, toJson(body), splitOptions(options)[0]) as never,
+      create: async (body, options) =>
+        requestSearch(rpc, "embeddings", toJson(body), splitOptions(options)[0]) as never,
     },
     fetch: (input, init) => fetchFromModel(rpc, input, init),
   };

@@ -11,7 +11,7 @@ import { PORT_NAME } from "./client.js";
 
 /** A content script shares a process with its page, so it gets nothing that reads or writes storage. */
 const PUBLIC_METHODS: (keyof RpcMethods)[] = [
-  ...(["attach", "generate", "embed", "textsToEmbed", "embeddingsReply", "route", "errorResponse"] as const),
+  ...(["attach", "generate", "pool", "search", "route", "errorResponse"] as const),
   ...(["tokenize", "detokenize", "countTokens", "renderPrompt", "score", "stats"] as const),
 ];
 const EXTENSION_PAGE_METHODS: (keyof RpcMethods)[] = [

@@ -79,6 +79,8 @@ export type RecordFiles = readonly [main: string, copy: string];
 /** The endpoints of the OpenAI API that generate text. */
 export type TextEndpoint = "chat" | "text" | "responses";
 
+export type SearchEndpoint = "embeddings" | "rerank";
+
 export interface HttpResponse {
   status: number;
   /** JSON. */
@@ -106,13 +108,15 @@ export interface RpcMethods {
     },
     Reply,
   ];
-  embed: [{ text: string; options: string }, number[]];
-  /** Extracts the texts from the body of an OpenAI embeddings request. */
-  textsToEmbed: [string, string[]];
-  /** Builds the response to that body. `joined` is the vectors, concatenated. */
-  embeddingsReply: [{ body: string; joined: number[] }, object];
+  /**
+   * Serves `rerank` if there is a `query`, with a vector of one score for each text, and otherwise `embed`.
+   * `firstIndex` is the first text's place in the app's list, for errors.
+   */
+  pool: [{ query?: string; texts: string[]; options: string; firstIndex?: number }, number[][]];
+  /** Answers the body of an HTTP request to a search model. */
+  search: [{ endpoint: SearchEndpoint; body: string }, object];
   /** For `Model.fetch`: the endpoint that a request is for, or its response if it needs no model. */
-  route: [{ method: string; path: string; bodyBytes: number }, TextEndpoint | "embeddings" | HttpResponse];
+  route: [{ method: string; path: string; bodyBytes: number }, TextEndpoint | SearchEndpoint | HttpResponse];
   errorResponse: [{ code: ErrorCode; message: string }, HttpResponse];
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];

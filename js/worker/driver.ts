@@ -2,13 +2,14 @@
 // time slices, and yields to the event loop between them so that new requests and cancellations get in.
 
 import type { ModelInfo, Reply } from "../client/types.js";
+import { toJson } from "../rpc/arguments.js";
 import type { FromWorker, RpcMethods } from "../rpc/protocol.js";
 import { system } from "../storage/system.js";
 import type { Engine } from "../wasm/plain.js";
 import { Checkpoints } from "./checkpoints.js";
 import { toMinnowError } from "./errors.js";
 import { Grammars } from "./grammars.js";
-import { ensureWithinLimit, trimOversizedInput, truncateText } from "./input-limit.js";
+import { ensureEachWithinLimit, ensureWithinLimit, trimOversizedInput, truncateText } from "./input-limit.js";
 import type { Loaded } from "./loading.js";
 import { scheduler } from "./platform.js";
 
@@ -103,8 +104,15 @@ export class Driver {
     return new Promise((resolve) => this.#kvTransfers.set(id, resolve));
   }
 
-  embed(id: number, { text, options }: RpcMethods["embed"][0]): void {
-    this.engine.startEmbedding(id, truncateText(this.engine, text), options);
+  pool(id: number, { query, texts, options, firstIndex }: RpcMethods["pool"][0]): void {
+    const cut = (text: string) => truncateText(this.engine, text);
+    this.engine.startPooling(id, query && cut(query), toJson(texts.map(cut)), options, firstIndex);
+    this.#wake();
+  }
+
+  search(id: number, { endpoint, body }: RpcMethods["search"][0]): void {
+    ensureEachWithinLimit(this.engine, body);
+    this.engine.startSearch(id, endpoint, body);
     this.#wake();
   }
 

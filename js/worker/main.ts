@@ -7,7 +7,7 @@ import { quotaError } from "./delivery/partial-shard.js";
 import { fetchText } from "./delivery/transfer.js";
 import { Driver } from "./driver.js";
 import { toMinnowError } from "./errors.js";
-import { ensureEachWithinLimit, ensureWithinLimit } from "./input-limit.js";
+import { ensureWithinLimit } from "./input-limit.js";
 import { type Host, inspectModel, loadModel, prefetchModel } from "./loading.js";
 import { isOutOfMemory, joinModule } from "./module.js";
 import { workerScope } from "./platform.js";
@@ -58,13 +58,10 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
   switch (call.type) {
     case "generate":
       return driver.start(call.id, call.argument);
-    case "embed":
-      return driver.embed(call.id, call.argument);
-    case "textsToEmbed":
-      ensureEachWithinLimit(engine, call.argument);
-      return engine.textsToEmbed(call.argument);
-    case "embeddingsReply":
-      return JSON.parse(engine.embeddingsReply(call.argument.body, Float32Array.from(call.argument.joined)));
+    case "pool":
+      return driver.pool(call.id, call.argument);
+    case "search":
+      return driver.search(call.id, call.argument);
     case "route":
       return JSON.parse(engine.route(call.argument.method, call.argument.path, call.argument.bodyBytes));
     case "errorResponse":

@@ -13,6 +13,16 @@ import { compileWasm } from "./wasm.js";
 
 const ARM = "aarch64-unknown-linux-gnu";
 
+const SEARCH_MODELS = [
+  { name: "MiniLM", repository: "sentence-transformers/all-MiniLM-L6-v2", types: ["F16", "Q8_0"] },
+  {
+    name: "multilingual-MiniLM",
+    repository: "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    types: ["F16"],
+  },
+  { name: "ms-marco-MiniLM", repository: "cross-encoder/ms-marco-MiniLM-L6-v2", types: ["F16"] },
+];
+
 /** Builds the kernels' checks for ARM, where that can be done. `tests/command/arm.test.js` runs them. */
 function buildForArm() {
   rmSync(testFiles.armKernels, { force: true });
@@ -55,9 +65,11 @@ function makeModels() {
   const [f16 = "", , q4 = ""] = ["F16", "Q8_0", "Q4_0"].map((type) =>
     convertSmolLM2(testFiles.command, "135M", type, testFiles.models),
   );
-  for (const type of ["F16", "Q8_0"]) {
-    const output = ["--type", type, "--output", join(testFiles.models, `MiniLM-${type}.gguf`)];
-    run(testFiles.command, ["convert", "hf:sentence-transformers/all-MiniLM-L6-v2", ...output]);
+  for (const { name, repository, types } of SEARCH_MODELS) {
+    for (const type of types) {
+      const output = ["--type", type, "--output", join(testFiles.models, `${name}-${type}.gguf`)];
+      run(testFiles.command, ["convert", `hf:${repository}`, ...output]);
+    }
   }
   // Without llama.cpp, the tests of its two files are skipped, and the next run tries again.
   if (!quantiseWithLlamaCpp(f16, "Q4_K_M")) return;

@@ -10,7 +10,7 @@ import { test } from "node:test";
 import { zodResponseFormat } from "openai/helpers/zod";
 import { z } from "zod";
 import { tinyFile } from "../gguf.js";
-import { assertCompletes, assertEmbeds, tools } from "../openai.js";
+import { assertCompletes, assertEmbeds, assertReranks, tools } from "../openai.js";
 import { eventually } from "../programs.js";
 import { modelPath, testFiles } from "../support.js";
 import { serve } from "./server.js";
@@ -55,6 +55,13 @@ test("the openai client chats, streams, calls tools and parses", async (t) => {
     status: 400,
     code: "unsupported-model",
   });
+});
+
+test("a reranker answers at /v1/rerank, and nowhere else", async (t) => {
+  const { client, origin } = await serve(t, join(testFiles.models, "ms-marco-MiniLM-F16.gguf"));
+  await assertReranks(fetch, origin);
+  assert.equal((await client.models.list()).data[0].kind, "rerank");
+  await assert.rejects(client.embeddings.create({ input: "a" }), { status: 400, code: "unsupported-model" });
 });
 
 test("several models are served at once, by the request's kind and its model's name", async (t) => {

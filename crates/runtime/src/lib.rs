@@ -23,6 +23,7 @@
 //!    what is new becomes [`Event`]s. The last is [`Event::Done`], with the [`Reply`].
 //!
 //! [`Model::start_scoring`] takes the same path for `score` and `classify`, but samples nothing (`decode/scores.rs`).
+//! [`Model::start_pooling`] runs a search model's texts, to embed or to rerank them (`decode/pooling.rs`).
 //! Between turns, `kv_store/` can save a conversation's KV cache to a file and restore it.
 //!
 //! ```
@@ -51,8 +52,10 @@ pub use chat::{ChatTemplate, Conversation, Message, ToolCall, history};
 pub use decode::{
     constraint::{GrammarCompiler, OutputConstraint},
     model::{Admitted, Clock, Event, Model, RequestId},
+    pooling::PoolingRequest,
     reply::{Reply, SpeculationStats},
     request::{Input, Request},
+    reranker::Reranker,
     scores::{ScoreKind, ScoreRequest},
 };
 pub use fields::{Fields, parse_json};

@@ -185,13 +185,22 @@ impl TokenizeOptions {
 pub struct EmbedOptions {
     /// Whether to truncate a text that exceeds the context. Otherwise it is an error.
     pub truncate: bool,
+    /// Keeps only so many of a vector's first values, and normalises those, as for a Matryoshka model.
+    pub dimensions: Option<usize>,
 }
 
 impl EmbedOptions {
     pub fn from_json(options: &Value) -> Result<Self> {
         let mut fields = Fields::of_options(options)?;
-        let options = Self { truncate: fields.flag("truncate")?.unwrap_or(false) };
+        let options = Self::read(&mut fields)?;
         fields.finish()?;
         Ok(options)
+    }
+
+    pub(crate) fn read(fields: &mut Fields) -> Result<Self> {
+        Ok(Self {
+            truncate: fields.flag("truncate")?.unwrap_or(false),
+            dimensions: fields.count("dimensions", 1..=UNBOUNDED)?,
+        })
     }
 }

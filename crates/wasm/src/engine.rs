@@ -8,10 +8,10 @@ use std::{
     task::Wake,
 };
 
-use minnow_engine::{Token, error};
+use minnow_engine::{Error, Token, error};
 use minnow_runtime::{
-    EmbedOptions, Event, Input, LoadOptions, LoadedModel, Model, Request, RequestId, ScoreKind, ScoreRequest,
-    TokenizeOptions, parse_json,
+    EmbedOptions, Event, Input, LoadOptions, LoadedModel, Model, PoolingRequest, Request, RequestId,
+    ScoreKind, ScoreRequest, TokenizeOptions, parse_json,
 };
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
@@ -178,9 +178,33 @@ impl Engine {
         self.model.start_restoring(id, Box::new(file));
     }
 
-    #[wasm_bindgen(js_name = startEmbedding)]
-    pub fn start_embedding(&mut self, id: RequestId, text: &str, options: &str) -> Result<(), Thrown> {
-        Ok(self.model.start_embedding(id, text, EmbedOptions::from_json(&parse_json(options)?)?)?)
+    /// Starts `rerank` if there is a `query`, and otherwise `embed`. `texts` is a JSON list. With `first_index`, it is
+    /// the part of a longer list from there on, and an error says which text it is about.
+    #[wasm_bindgen(js_name = startPooling)]
+    pub fn start_pooling(
+        &mut self,
+        id: RequestId,
+        query: Option<String>,
+        texts: &str,
+        options: &str,
+        first_index: Option<usize>,
+    ) -> Result<(), Thrown> {
+        let list = parse_json(texts)?;
+        let texts =
+            list.as_array().into_iter().flatten().map(|text| text.as_str().unwrap_or_default().into());
+        let texts: Vec<String> = texts.collect();
+        let options = EmbedOptions::from_json(&parse_json(options)?)?;
+        let noun = if query.is_some() { "document" } else { "text" };
+        let name = |error: Error, index: usize| match first_index {
+            Some(first) => error.within(&format!("{noun} {}", first.saturating_add(index))),
+            None => error,
+        };
+        let loaded = &self.model.loaded;
+        let request = match &query {
+            Some(query) => PoolingRequest::rerank(loaded, (query, &texts), options.truncate, &name)?,
+            None => PoolingRequest::embed(loaded, &texts, options, &name)?,
+        };
+        Ok(self.model.start_pooling(id, request)?)
     }
 
     /// Starts `classify` if the texts `are_labels`, and otherwise `score`.
@@ -250,6 +274,13 @@ fn request(input: &str, options: &str) -> Result<Request, Thrown> {
     Ok(Request::from_json(&parse_json(input)?, &parse_json(options)?, random())?)
 }
 
+pub fn result_message(id: RequestId, value: Value) -> Value {
+    let mut message = json!({ "type": "result", "id": id });
+    // Moved in, since `json!` would copy it.
+    message["value"] = value;
+    message
+}
+
 pub fn to_message(event: Event) -> Value {
     match event {
         Event::Token(id, text) => json!({ "type": "text", "id": id, "text": text }),
@@ -259,9 +290,9 @@ pub fn to_message(event: Event) -> Value {
             json!({ "type": "tool-call", "id": id, "piece": piece })
         }
         Event::KvTransferDone(id, _) => json!({ "type": "copied", "id": id }),
-        Event::Done(id, Ok(reply)) => json!({ "type": "result", "id": id, "value": reply.to_json() }),
-        Event::Embedded(id, vector) => json!({ "type": "result", "id": id, "value": vector }),
-        Event::Scored(id, value) => json!({ "type": "result", "id": id, "value": value }),
+        Event::Done(id, Ok(reply)) => result_message(id, reply.to_json()),
+        Event::Pooled(id, results) => result_message(id, results.into()),
+        Event::Scored(id, value) => result_message(id, value),
         Event::Done(id, Err(error)) => {
             json!({ "type": "error", "id": id, "code": error.code.as_str(), "message": error.message })
         }

@@ -4,7 +4,7 @@ use minnow_engine::{error, tokenizer::Tokenizer};
 use minnow_runtime::{
     Event, RequestId,
     openai::{
-        ApiError, DEFAULT_MAX_BODY, Embeddings, Endpoint, ModelKind, ModelList, Responder, Route, Stamp,
+        ApiError, DEFAULT_MAX_BODY, Endpoint, ModelKind, ModelList, Responder, Route, SearchResponder, Stamp,
         parse_body,
     },
     parse_json,
@@ -14,7 +14,7 @@ use wasm_bindgen::prelude::*;
 
 use crate::{
     Thrown,
-    engine::{Engine, clock, random, to_message},
+    engine::{Engine, clock, random, result_message, to_message},
 };
 
 struct Running {
@@ -26,19 +26,29 @@ struct Running {
 
 /// The running requests that came in OpenAI's format.
 #[derive(Default)]
-pub struct Completions(Vec<Running>);
+pub struct Completions {
+    texts: Vec<Running>,
+    searches: Vec<(RequestId, SearchResponder)>,
+}
 
 impl Completions {
     pub fn remove(&mut self, id: RequestId) {
-        self.0.retain(|running| running.id != id);
+        self.texts.retain(|running| running.id != id);
+        self.searches.retain(|search| search.0 != id);
     }
 
     /// The worker's messages for an event, in the format of the request that it belongs to.
     pub fn messages(&mut self, event: Event, tokenizer: &Tokenizer) -> Vec<Value> {
-        let Some(at) = self.0.iter().position(|running| Some(running.id) == event.request()) else {
+        if let Some(at) = self.searches.iter().position(|search| Some(search.0) == event.request()) {
+            let (id, responder) = self.searches.swap_remove(at);
+            if let Event::Pooled(_, results) = &event {
+                return vec![result_message(id, responder.finish(results))];
+            }
+        }
+        let Some(at) = self.texts.iter().position(|running| Some(running.id) == event.request()) else {
             return vec![to_message(event)];
         };
-        let Running { id, responder, is_event_stream } = &mut self.0[at];
+        let Running { id, responder, is_event_stream } = &mut self.texts[at];
         let values = if *is_event_stream {
             let text = Some(responder.server_sent_events(&event, tokenizer)).filter(|text| !text.is_empty());
             let end = matches!(event, Event::Done(..)).then_some(Value::Null);
@@ -49,7 +59,7 @@ impl Completions {
         let mut messages: Vec<_> =
             values.into_iter().map(|value| json!({ "type": "openai", "id": id, "value": value })).collect();
         if let Event::Done(id, outcome) = event {
-            let Running { responder, .. } = self.0.swap_remove(at);
+            let Running { responder, .. } = self.texts.swap_remove(at);
             messages.push(to_message(Event::Done(id, outcome.map_err(|error| responder.explain(error)))));
         }
         messages
@@ -63,18 +73,13 @@ fn http_response(status: u16, body: &Value) -> String {
 impl Engine {
     fn models(&self) -> ModelList {
         let loaded = &self.model.loaded;
-        ModelList(vec![(loaded.architecture.into(), ModelKind::from_pooling(loaded.pooling))])
+        ModelList(vec![(loaded.architecture.into(), ModelKind::of(loaded))])
     }
 
     fn read_body(&self, endpoint: Endpoint, body: &str) -> Result<Value, Thrown> {
         let body = parse_body(body.as_bytes())?;
         self.models().ensure_serves(endpoint)?;
         Ok(body)
-    }
-
-    fn read_embeddings(&self, body: &str) -> Result<Embeddings, Thrown> {
-        let body = self.read_body(Endpoint::Embeddings, body)?;
-        Ok(Embeddings::read(&body, &self.model, self.model.loaded.architecture)?)
     }
 
     /// Like [`start`](Self::start), for the whole `body` of a request to `endpoint`. If `options` has
@@ -95,7 +100,7 @@ impl Engine {
         let is_event_stream = responder.is_streamed() && parse_json(options)?["serverSentEvents"] == true;
         let has_started =
             self.start_request(id, request).map_err(|Thrown(error)| responder.explain(error))?;
-        self.completions.0.extend(has_started.then_some(Running { id, responder, is_event_stream }));
+        self.completions.texts.extend(has_started.then_some(Running { id, responder, is_event_stream }));
         Ok(has_started)
     }
 }
@@ -105,7 +110,7 @@ impl Engine {
     /// Sets what the ids and the time of a response are made from, so that it can be written again elsewhere. Call it
     /// straight after `start`. It does nothing for a request that is not in OpenAI's format.
     pub fn identify(&mut self, id: RequestId, random: f64, created: f64) {
-        if let Some(running) = self.completions.0.iter_mut().find(|running| running.id == id) {
+        if let Some(running) = self.completions.texts.iter_mut().find(|running| running.id == id) {
             running.responder.restamp(Stamp { random: random as u64, created: created as u64 });
         }
     }
@@ -128,18 +133,17 @@ impl Engine {
         http_response(error.status, &error.body())
     }
 
-    /// The texts in an OpenAI embeddings request.
-    #[wasm_bindgen(js_name = textsToEmbed)]
-    pub fn texts_to_embed(&self, body: &str) -> Result<Vec<String>, Thrown> {
-        Ok(self.read_embeddings(body)?.texts)
-    }
-
-    /// The reply to that request. `joined` has its texts' vectors, one after another.
-    #[wasm_bindgen(js_name = embeddingsReply)]
-    pub fn embeddings_reply(&self, body: &str, joined: &[f32]) -> Result<String, Thrown> {
-        let request = self.read_embeddings(body)?;
-        let vectors: Vec<_> =
-            joined.chunks((joined.len() / request.texts.len()).max(1)).map(Vec::from).collect();
-        Ok(request.finish(&vectors)?.to_string())
+    /// Starts a request for embeddings or reranking. Its result is the response's body.
+    #[wasm_bindgen(js_name = startSearch)]
+    pub fn start_search(&mut self, id: RequestId, endpoint: &str, body: &str) -> Result<(), Thrown> {
+        let Some(Endpoint::Search(endpoint)) = Endpoint::named(endpoint) else {
+            return Err(error!(InvalidArgument, "no endpoint for search is named \"{endpoint}\"").into());
+        };
+        let body = self.read_body(Endpoint::Search(endpoint), body)?;
+        let loaded = &self.model.loaded;
+        let (responder, request) = SearchResponder::read(endpoint, &body, loaded, loaded.architecture)?;
+        self.model.start_pooling(id, request)?;
+        self.completions.searches.push((id, responder));
+        Ok(())
     }
 }

@@ -19,7 +19,27 @@ export interface EmbedOptions {
    * Whether to truncate a text that is longer than the context. By default it fails with `context-overflow`.
    */
   truncate?: boolean;
+  /** For Matryoshka models: keeps only so many of each vector's first values, and normalises those. */
+  dimensions?: number;
   signal?: AbortSignal;
+}
+
+export interface RerankOptions {
+  /** The most documents to return. By default, all. */
+  topK?: number;
+  /**
+   * Whether to truncate a query and document that together are longer than the context. By default they fail
+   * with `context-overflow`.
+   */
+  truncate?: boolean;
+  signal?: AbortSignal;
+}
+
+export interface RankedDocument {
+  /** Its place in the list that was given. */
+  index: number;
+  /** The log-odds that it is relevant. `1 / (1 + Math.exp(-score))` is the probability. */
+  score: number;
 }
 
 export type ScoreOptions = Pick<
@@ -73,6 +93,8 @@ export interface Model extends AsyncDisposable, OpenAiMethods {
   session(options?: SessionOptions): OpeningSession;
   /** For embedding models: returns an L2-normalised vector for each text, in order. */
   embed(texts: string | readonly string[], options?: EmbedOptions): Promise<Float32Array[]>;
+  /** For rerankers: scores each document's relevance to the query, and returns the best first. */
+  rerank(query: string, documents: readonly string[], options?: RerankOptions): Promise<RankedDocument[]>;
   tokenize(text: string, options?: TokenizeOptions): Promise<number[]>;
   detokenize(tokens: ArrayLike<number>): Promise<string>;
   /** The prompt tokens that `generate` would use for this input. */

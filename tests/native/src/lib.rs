@@ -20,6 +20,7 @@ mod prompts;
 mod requests;
 mod sampling;
 mod scheduling;
+mod search;
 mod serving;
 mod support;
 mod tokenizers;

@@ -45,7 +45,7 @@ fn find_all(args: &Serve, progress: Progress) -> Result<Vec<(ModelFiles, ModelKi
         let files =
             ModelFiles::find_verified(source, digests.get(index).map_or(&[], Vec::as_slice), progress)?;
         let spec = arch::describe(&files.header()?).map_err(|error| error.within(files.name()))?;
-        let kind = ModelKind::from_pooling(spec.pooling());
+        let kind = ModelKind::of_spec(&spec);
         Ok((files, kind))
     };
     args.models.iter().enumerate().map(find).collect()

@@ -10,7 +10,7 @@ use minnow_engine::{Error, Result, generation::Constraint};
 use minnow_native::system::now_ms;
 use minnow_runtime::{
     Admitted, Event, Model, RequestId,
-    openai::{Embeddings, Endpoint, ModelKind, Responder, Stamp, TextEndpoint},
+    openai::{Endpoint, ModelKind, Responder, SearchEndpoint, SearchResponder, Stamp, TextEndpoint},
 };
 use serde_json::Value;
 use tokio::sync::{
@@ -27,14 +27,13 @@ enum Active {
     /// Its response has not begun: it is not streamed, or its grammar is being compiled.
     Text(Responder, Client),
     Stream(Responder, UnboundedSender<String>),
-    /// With the vectors so far. Texts are embedded one at a time, so that a long list cannot starve other requests.
-    Embeddings(Embeddings, Vec<Vec<f32>>, Client),
+    Search(SearchResponder, Client),
 }
 
 impl Active {
     fn is_abandoned(&self) -> bool {
         match self {
-            Self::Text(_, client) | Self::Embeddings(.., client) => client.is_closed(),
+            Self::Text(_, client) | Self::Search(_, client) => client.is_closed(),
             Self::Stream(_, events) => events.is_closed(),
         }
     }
@@ -57,7 +56,7 @@ impl ServedModel {
     }
 
     pub fn kind(&self) -> ModelKind {
-        ModelKind::from_pooling(self.model.loaded.pooling)
+        ModelKind::of(&self.model.loaded)
     }
 
     pub fn stats(&self) -> Value {
@@ -108,11 +107,21 @@ impl ServedModel {
                 }
                 Err(error) => self.answer(client, Err(error)),
             },
-            Endpoint::Embeddings => match Embeddings::read(body, &self.model, &self.name) {
-                Ok(embeddings) => self.embed_next(id, embeddings, Vec::new(), client),
+            Endpoint::Search(endpoint) => match self.start_search(id, endpoint, body) {
+                Ok(responder) => drop(self.active.insert(id, Active::Search(responder, client))),
                 Err(error) => self.answer(client, Err(error)),
             },
         }
+    }
+
+    fn start_search(
+        &mut self,
+        id: RequestId,
+        endpoint: SearchEndpoint,
+        body: &Value,
+    ) -> Result<SearchResponder> {
+        let (responder, request) = SearchResponder::read(endpoint, body, &self.model.loaded, &self.name)?;
+        self.model.start_pooling(id, request).map(|()| responder)
     }
 
     fn admit(&self, id: RequestId, endpoint: TextEndpoint, body: &Value) -> Result<(Responder, Admitted)> {
@@ -147,17 +156,6 @@ impl ServedModel {
         self.active.insert(id, active);
     }
 
-    /// Starts on the first text that has no vector, or answers if there is none.
-    fn embed_next(&mut self, id: RequestId, embeddings: Embeddings, vectors: Vec<Vec<f32>>, client: Client) {
-        let Some(text) = embeddings.texts.get(vectors.len()) else {
-            return self.answer(client, embeddings.finish(&vectors));
-        };
-        match self.model.start_embedding(id, text, embeddings.options) {
-            Ok(()) => drop(self.active.insert(id, Active::Embeddings(embeddings, vectors, client))),
-            Err(error) => self.answer(client, Err(error)),
-        }
-    }
-
     /// Forwards an event of the model to the client of its request.
     fn deliver(&mut self, event: Event) {
         let Some((id, mut active)) = event.request().and_then(|id| self.active.remove_entry(&id)) else {
@@ -174,17 +172,16 @@ impl ServedModel {
                 drop((!text.is_empty()).then(|| events.send(text)));
                 None
             }
-            Active::Embeddings(..) => None,
+            Active::Search(..) => None,
         };
         match (active, event) {
             (Active::Stream(..), Event::Done(_, outcome)) => self.counters.count_end(outcome.is_ok()),
             (Active::Text(responder, client), Event::Done(_, outcome)) => {
                 self.answer(client, outcome.map(|_| whole.into()).map_err(|error| responder.explain(error)));
             }
-            (Active::Embeddings(.., client), Event::Done(_, Err(error))) => self.answer(client, Err(error)),
-            (Active::Embeddings(embeddings, mut vectors, client), Event::Embedded(_, vector)) => {
-                vectors.push(vector);
-                self.embed_next(id, embeddings, vectors, client);
+            (Active::Search(_, client), Event::Done(_, Err(error))) => self.answer(client, Err(error)),
+            (Active::Search(responder, client), Event::Pooled(_, results)) => {
+                self.answer(client, Ok(responder.finish(&results)));
             }
             (active, _) => drop(self.active.insert(id, active)),
         }

@@ -46,6 +46,14 @@ impl Scheduler {
         self.waiting.push_back(sequence);
     }
 
+    /// Like [`add`](Self::add), for one of a request's several sequences, such as its texts to embed.
+    pub fn add_fork(&mut self, (id, fork): (SequenceId, usize), tokens: Vec<Token>, caching: PrefixCaching) {
+        self.add(id, tokens, caching);
+        if let Some(sequence) = self.waiting.back_mut() {
+            sequence.fork = fork;
+        }
+    }
+
     /// Removes a fork that has finished.
     pub fn remove_fork(&mut self, (id, fork): (SequenceId, usize)) {
         if let Some(index) = self.running.iter().position(|sequence| sequence.is(id, fork)) {

@@ -57,6 +57,12 @@ impl BatchSizer {
         }
     }
 
+    /// The most tokens to put in a search model's next batch. Such a model is often so small that the default
+    /// chunk would spend much of its time outside the matrices.
+    pub fn pooled_rows(&self) -> usize {
+        self.prefill_rows(false).max((SHARED_STEP_MS / self.ms_per_prefill_row) as usize)
+    }
+
     /// How many batches to keep in flight: enough to outlast the longest recent wait. That is three where
     /// results come back promptly. Where they come in bursts, as in Firefox, it grows until the GPU is never
     /// idle.

@@ -3,11 +3,12 @@
 mod active_request;
 mod batch_sizer;
 pub mod constraint;
-mod embedding;
 mod latency;
 pub mod model;
+pub mod pooling;
 pub mod reply;
 pub mod request;
+pub mod reranker;
 pub mod sampling;
 pub mod scores;
 mod speculative;

@@ -11,7 +11,7 @@ use minnow_engine::{
 };
 
 use super::stored_table::StoredTable;
-use crate::{ChatTemplate, Placement, decode::sampling::SamplingOverrides};
+use crate::{ChatTemplate, Placement, Reranker, decode::sampling::SamplingOverrides};
 
 /// A loaded model, before anything is scheduled on it.
 pub struct LoadedModel {
@@ -30,6 +30,9 @@ pub struct LoadedModel {
     pub cache_needs: KvCacheNeeds,
     /// Present for an embedding model, which outputs hidden states in place of logits.
     pub pooling: Option<Pooling>,
+    pub reranker: Option<Reranker>,
+    /// The values in an output row: logits, or an embedding's dimensions.
+    pub output_size: usize,
     pub cache_type: KvCacheType,
     /// The names of the LoRA adapters. Adapter id `n` is at index `n - 1`.
     pub adapters: Vec<String>,

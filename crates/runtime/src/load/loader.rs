@@ -251,6 +251,7 @@ fn prepare(
     let parameters = header.parameters();
     let architecture = spec.architecture;
     let pooling = spec.pooling();
+    let reranker = crate::Reranker::new(&spec, &header.metadata)?;
     let plan = Plan::new(&spec);
     let check =
         (options.wants_gpu() && devices.gpu.is_ok()).then(|| arch::miniature(&header, &spec)).transpose()?;
@@ -274,6 +275,8 @@ fn prepare(
         placement,
         cache_needs,
         pooling,
+        reranker,
+        output_size: plan.vocab_size(),
         cache_type: options.cache_type,
         adapters: options.adapters.clone(),
         fingerprints: Vec::new(),

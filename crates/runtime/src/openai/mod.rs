@@ -2,21 +2,21 @@
 //!
 //! [`Route::find`] says what an HTTP request asks for, and [`ModelList`] which model answers. A [`Responder`]
 //! reads a request for text and writes its events, in the format of `completions/` or of `responses/`.
-//! [`Embeddings`] does the same for vectors. A failure becomes an [`ApiError`].
+//! A [`SearchResponder`] does the same for embeddings and reranking. A failure becomes an [`ApiError`].
 
 mod completions;
-mod embeddings;
 mod error;
 mod models;
 mod options;
 mod responder;
 mod responses;
 mod routes;
+mod search;
 
 pub use self::{
-    embeddings::Embeddings,
     error::ApiError,
     models::{ModelKind, ModelList},
     responder::{Responder, Stamp},
-    routes::{DEFAULT_MAX_BODY, Endpoint, Route, TextEndpoint, parse_body},
+    routes::{DEFAULT_MAX_BODY, Endpoint, Route, SearchEndpoint, TextEndpoint, parse_body},
+    search::SearchResponder,
 };

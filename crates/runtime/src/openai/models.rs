@@ -1,26 +1,62 @@
 //! The models that a host serves, and the choice of one for a request.
 
-use minnow_engine::{ensure, spec::Pooling};
+use minnow_engine::{Error, ensure, error, spec::ModelSpec};
 use serde_json::{Value, json};
 
 use super::{ApiError, Endpoint};
+use crate::LoadedModel;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ModelKind {
     /// It generates text.
     Chat,
     Embedding,
+    Rerank,
 }
 
 impl ModelKind {
-    pub fn from_pooling(pooling: Option<Pooling>) -> Self {
-        if pooling.is_some() { Self::Embedding } else { Self::Chat }
+    pub fn of(loaded: &LoadedModel) -> Self {
+        Self::new(loaded.pooling.is_some(), loaded.reranker.is_some())
+    }
+
+    pub fn of_spec(spec: &ModelSpec) -> Self {
+        Self::new(spec.pooling().is_some(), spec.class_count().is_some())
+    }
+
+    fn new(pools: bool, classifies: bool) -> Self {
+        match (pools, classifies) {
+            (_, true) => Self::Rerank,
+            (true, false) => Self::Embedding,
+            (false, false) => Self::Chat,
+        }
+    }
+
+    pub(crate) fn ensure_is(self, wanted: Self) -> minnow_engine::Result<()> {
+        if self == wanted { Ok(()) } else { Err(self.cannot_be(wanted)) }
+    }
+
+    /// The error for a call that needs a model of the `wanted` kind.
+    pub(crate) fn cannot_be(self, wanted: Self) -> Error {
+        let (does, method) = match self {
+            Self::Chat => ("generates text", "generate"),
+            Self::Embedding => ("makes embeddings", "embed"),
+            Self::Rerank => ("reranks documents", "rerank"),
+        };
+        let needs = match wanted {
+            Self::Chat => {
+                return error!(UnsupportedModel, "this model {does}, and cannot generate text; use {method}");
+            }
+            Self::Embedding => "embed needs an embedding model, such as all-MiniLM-L6-v2",
+            Self::Rerank => "rerank needs a reranker, such as ms-marco-MiniLM-L6-v2",
+        };
+        error!(UnsupportedModel, "this model {does}; {needs}")
     }
 
     fn name(self) -> &'static str {
         match self {
             Self::Chat => "chat",
             Self::Embedding => "embedding",
+            Self::Rerank => "rerank",
         }
     }
 }

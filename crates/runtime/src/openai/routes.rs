@@ -15,19 +15,26 @@ pub enum TextEndpoint {
     Responses,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SearchEndpoint {
+    Embeddings,
+    Rerank,
+}
+
 /// A route that runs a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Endpoint {
     Text(TextEndpoint),
-    Embeddings,
+    Search(SearchEndpoint),
 }
 
 /// Each with its path, and its name in the npm package.
-const ENDPOINTS: [(Endpoint, &str, &str); 4] = [
+const ENDPOINTS: [(Endpoint, &str, &str); 5] = [
     (Endpoint::Text(TextEndpoint::ChatCompletions), "/v1/chat/completions", "chat"),
     (Endpoint::Text(TextEndpoint::Completions), "/v1/completions", "text"),
     (Endpoint::Text(TextEndpoint::Responses), "/v1/responses", "responses"),
-    (Endpoint::Embeddings, "/v1/embeddings", "embeddings"),
+    (Endpoint::Search(SearchEndpoint::Embeddings), "/v1/embeddings", "embeddings"),
+    (Endpoint::Search(SearchEndpoint::Rerank), "/v1/rerank", "rerank"),
 ];
 
 impl Endpoint {
@@ -42,7 +49,8 @@ impl Endpoint {
     pub fn model_kind(self) -> ModelKind {
         match self {
             Self::Text(_) => ModelKind::Chat,
-            Self::Embeddings => ModelKind::Embedding,
+            Self::Search(SearchEndpoint::Embeddings) => ModelKind::Embedding,
+            Self::Search(SearchEndpoint::Rerank) => ModelKind::Rerank,
         }
     }
 }

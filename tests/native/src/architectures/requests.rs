@@ -7,7 +7,7 @@ use minnow_engine::{
     gguf::{self, Header, TensorInfo, read_header},
     random::Random,
 };
-use minnow_runtime::{EmbedOptions, Event, Model, Request};
+use minnow_runtime::{EmbedOptions, Model, PoolingRequest, Request};
 use serde_json::{Value, json};
 
 use super::{all, file, quantised};
@@ -198,18 +198,9 @@ fn corrupt_hyperparameters_never_panic() {
 }
 
 pub fn embed(model: &mut Model, texts: &[&str], truncate: bool) -> Result<Vec<Vec<f32>>> {
-    let mut vectors = vec![Vec::new(); texts.len()];
-    (0..).zip(texts).try_for_each(|(id, text)| model.start_embedding(id, text, EmbedOptions { truncate }))?;
-    while !model.is_idle() {
-        for event in model.step() {
-            match event {
-                Event::Embedded(id, vector) => vectors[id as usize] = vector,
-                Event::Done(_, Err(error)) => return Err(error),
-                other => panic!("{other:?}"),
-            }
-        }
-    }
-    Ok(vectors)
+    let texts = Vec::from_iter(texts.iter().map(|&text| text.into()));
+    let options = EmbedOptions { truncate, dimensions: None };
+    model.pool(0, PoolingRequest::embed(&model.loaded, &texts, options, &|error, _| error)?)
 }
 
 #[test]

@@ -100,7 +100,7 @@ fn a_reply_continues_after_the_device_is_lost() {
             match event {
                 Event::Token(_, text) => pieces.push(text),
                 Event::Done(_, result) => reply = Some(result.unwrap()),
-                Event::Embedded(..)
+                Event::Pooled(..)
                 | Event::Scored(..)
                 | Event::Reasoning(..)
                 | Event::ToolCall { .. }

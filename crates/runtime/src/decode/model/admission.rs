@@ -1,4 +1,4 @@
-//! Admission: validates new work (generation, embedding, or a KV cache transfer) and queues it.
+//! Admission: validates new work (generation, or a KV cache transfer) and queues it.
 
 use minnow_engine::{
     Result, Token, bail, ensure, error,
@@ -10,14 +10,15 @@ use serde_json::json;
 
 use super::{Model, RequestId};
 use crate::{
-    EmbedOptions, Input, LoadedModel, Request, SpeculationStats, Storage,
+    Input, LoadedModel, Request, SpeculationStats, Storage,
     chat::{
         Prefill,
-        prompt::{PromptBuilder, text_limit, too_much_text},
+        prompt::{PromptBuilder, text_limit},
         reply_format::ReplyFormat,
     },
     decode::{active_request::ActiveRequest, constraint::serialize_vocabulary},
     kv_store::KvTransfer,
+    openai::ModelKind,
 };
 
 const MAX_WAITING: usize = 1024;
@@ -64,11 +65,7 @@ impl Model {
     }
 
     pub(super) fn ensure_can_generate(&self) -> Result<()> {
-        ensure!(
-            self.loaded.pooling.is_none(),
-            UnsupportedModel,
-            "this model makes embeddings, and cannot generate text; use embed"
-        );
+        ModelKind::of(&self.loaded).ensure_is(ModelKind::Chat)?;
         self.ensure_queue_has_room()
     }
 
@@ -82,12 +79,7 @@ impl Model {
     }
 
     fn ensure_queue_has_room(&self) -> Result<()> {
-        ensure!(
-            self.scheduler.waiting() < MAX_WAITING,
-            Busy,
-            "{MAX_WAITING} requests are already waiting; let some finish first"
-        );
-        Ok(())
+        ensure_room(self.scheduler.waiting())
     }
 
     /// Queues a request. Its `id` must not be that of one that is running.
@@ -209,46 +201,11 @@ impl Model {
     pub fn start_restoring(&mut self, id: RequestId, storage: Box<dyn Storage>) {
         self.kv_transfers.push_back(KvTransfer::restore(id, storage));
     }
+}
 
-    /// Queues a text to embed, as a request.
-    pub fn start_embedding(&mut self, id: RequestId, text: &str, options: EmbedOptions) -> Result<()> {
-        self.ensure_queue_has_room()?;
-        let tokens = self.tokens_to_embed(text, options)?;
-        self.embeddings.push(id);
-        self.scheduler.add(id, tokens, PrefixCaching::enabled(NO_ADAPTER));
-        Ok(())
-    }
-
-    /// The tokens that [`start_embedding`](Self::start_embedding) would give the model.
-    pub fn tokens_to_embed(&self, text: &str, options: EmbedOptions) -> Result<Vec<Token>> {
-        ensure!(
-            self.loaded.pooling.is_some(),
-            UnsupportedModel,
-            "this model generates text; embed needs an embedding model, such as all-MiniLM-L6-v2"
-        );
-        let tokenizer = &self.loaded.tokenizer;
-        let limit = self.loaded.placement.context_length;
-        if text.len() > self.text_limit() && !options.truncate {
-            return Err(too_much_text(&self.loaded));
-        }
-        let mut tokens = tokenizer.encode_document(&text[..text.floor_char_boundary(self.text_limit())]);
-        ensure!(!tokens.is_empty(), InvalidArgument, "the text is empty");
-        if let (true, Some(&last)) = (tokens.len() > limit, tokens.last()) {
-            ensure!(
-                options.truncate,
-                ContextOverflow,
-                "the text has {} tokens, and the context only {limit}; shorten it, or pass truncate: true",
-                tokens.len()
-            );
-            tokens.truncate(limit);
-            // The text itself never gives a control token, so this is the closing one (SEP or EOS), which
-            // must stay.
-            if tokenizer.is_control(last) {
-                tokens[limit - 1] = last;
-            }
-        }
-        Ok(tokens)
-    }
+pub(super) fn ensure_room(waiting: usize) -> Result<()> {
+    ensure!(waiting < MAX_WAITING, Busy, "{MAX_WAITING} requests are already waiting; let some finish first");
+    Ok(())
 }
 
 fn grammar_vocabulary(LoadedModel { tokenizer, template, .. }: &LoadedModel) -> Vec<u8> {

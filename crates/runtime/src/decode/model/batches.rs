@@ -11,10 +11,7 @@ use minnow_engine::{
 use super::{Event, Model, RequestId};
 use crate::{
     LoadedModel,
-    decode::{
-        embedding::pool,
-        speculative::{DecodingSequence, Drafts},
-    },
+    decode::speculative::{DecodingSequence, Drafts},
 };
 
 /// A batch that the back end is working on.
@@ -90,8 +87,11 @@ impl Model {
     pub(super) fn launch(&mut self) -> Poll<Result<()>> {
         if self.in_flight.is_empty() {
             let drafts = ready!(self.propose_drafts());
-            let (batch, chunks) =
-                self.scheduler.schedule(self.batch_sizer.prefill_rows(self.scheduler.is_decoding()));
+            let rows = match self.loaded.pooling {
+                Some(_) => self.batch_sizer.pooled_rows(),
+                None => self.batch_sizer.prefill_rows(self.scheduler.is_decoding()),
+            };
+            let (batch, chunks) = self.scheduler.schedule(rows);
             self.started_at = (self.clock)();
             for request in &mut self.requests {
                 if chunks.iter().any(|chunk| chunk.id == request.id) {
@@ -169,12 +169,8 @@ impl Model {
         for &(chunk, output) in &finished.chunks {
             self.scheduler.complete(chunk);
             let Some(first) = output else { continue };
-            if let Some(pooling) = self.loaded.pooling {
-                self.cancel(chunk.id);
-                events.push(match pool(&mut *self.loaded.backend, pooling, first..first + chunk.outputs) {
-                    Ok(vector) => Event::Embedded(chunk.id, vector),
-                    Err(error) => Event::Done(chunk.id, Err(error)),
-                });
+            if self.loaded.pooling.is_some() {
+                events.extend(self.record_pooled(chunk, first));
             } else if let Some(index) = self.scorings.iter().position(|scoring| scoring.id == chunk.id) {
                 events.extend(self.record_scores(index, chunk, first));
             } else if let Some(tokens) = self.sample(finished, chunk.id, first, &mut events) {

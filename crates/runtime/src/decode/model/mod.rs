@@ -3,6 +3,7 @@
 
 mod admission;
 mod batches;
+mod pooling;
 mod replay;
 mod scoring;
 
@@ -20,7 +21,7 @@ use minnow_engine::{
 use serde_json::{Value, json};
 
 pub use self::admission::Admitted;
-use self::{batches::InFlightBatch, scoring::ActiveScoring};
+use self::{batches::InFlightBatch, pooling::ActivePooling, scoring::ActiveScoring};
 use super::{
     active_request::ActiveRequest,
     batch_sizer::{BatchSizer, CPU_PREFILL_ROWS},
@@ -54,8 +55,8 @@ pub enum Event {
     /// A KV cache of this many tokens was saved or restored.
     KvTransferDone(RequestId, Result<usize>),
     Done(RequestId, Result<Reply>),
-    /// An embedding that fails ends with [`Event::Done`].
-    Embedded(RequestId, Vec<f32>),
+    /// The result for each text of a [`PoolingRequest`](crate::PoolingRequest). A failure ends with [`Event::Done`].
+    Pooled(RequestId, Vec<Vec<f32>>),
     /// The result of `score` or `classify`, as the npm package gives it. A failure ends with [`Event::Done`].
     Scored(RequestId, Value),
     /// The GPU is gone. Requests wait until the host calls [`Model::resume`] or [`Model::abandon`].
@@ -70,7 +71,7 @@ impl Event {
             | Self::ToolCall { id, .. }
             | Self::KvTransferDone(id, _)
             | Self::Done(id, _)
-            | Self::Embedded(id, _)
+            | Self::Pooled(id, _)
             | Self::Scored(id, _) => Some(*id),
             Self::DeviceLost(_) => None,
         }
@@ -86,7 +87,7 @@ pub struct Model {
     clock: Clock,
     scheduler: Scheduler,
     requests: Vec<ActiveRequest>,
-    embeddings: Vec<RequestId>,
+    poolings: Vec<ActivePooling>,
     scorings: Vec<ActiveScoring>,
     /// The batches that the back end is running, oldest first. All but the first are chained: their input
     /// tokens are the previous batch's samples, which stay on the GPU.
@@ -106,8 +107,9 @@ pub struct Model {
 
 impl Model {
     pub fn new(loaded: LoadedModel, options: &LoadOptions, clock: Clock) -> Self {
+        let max_sequences = pooling::max_sequences(&loaded, options);
         let mut scheduler =
-            Scheduler::new(loaded.cache_needs, loaded.placement.context_length, options.concurrency());
+            Scheduler::new(loaded.cache_needs, loaded.placement.context_length, max_sequences);
         scheduler.max_outputs = options.outputs();
         let is_exact_and_cheap = loaded.placement.gpu_layers == 0 && !loaded.cache_needs.has_state;
         Self {
@@ -115,7 +117,7 @@ impl Model {
             clock,
             scheduler,
             requests: Vec::new(),
-            embeddings: Vec::new(),
+            poolings: Vec::new(),
             scorings: Vec::new(),
             in_flight: VecDeque::new(),
             started_at: 0.0,
@@ -174,7 +176,7 @@ impl Model {
         self.scheduler.remove(id);
         self.speculator.iter_mut().for_each(|speculator| speculator.forget(id));
         self.requests.retain(|request| request.id != id);
-        self.embeddings.retain(|&other| other != id);
+        self.poolings.retain(|pooling| pooling.id != id);
         self.scorings.retain(|scoring| scoring.id != id);
         self.in_flight.iter_mut().for_each(|batch| batch.chunks.retain(|(chunk, _)| chunk.id != id));
         if self.in_flight.iter().all(|batch| batch.chunks.is_empty()) {
@@ -186,7 +188,7 @@ impl Model {
     fn request_ids(&self) -> impl Iterator<Item = RequestId> {
         let generating = self.requests.iter().map(|request| request.id);
         generating
-            .chain(self.embeddings.iter().copied())
+            .chain(self.poolings.iter().map(|pooling| pooling.id))
             .chain(self.scorings.iter().map(|scoring| scoring.id))
     }
 
