@@ -8,7 +8,7 @@
 
 const THREADS = 64u;
 
-// [tokens, 2] For MoE, each route's expert and the bits of its router logit.
+// [tokens, 2] For MoE, each route's expert and the bits of its weight.
 @group(0) @binding(#) var<storage, read> routes: array<u32>;
 
 #repeat token
