@@ -60,8 +60,8 @@ impl Estimate {
 
     /// The memory that a projector would add, and the load's error if it does not fit. It fails as that load would.
     pub fn projector(&self, header: &Header, options: &LoadOptions) -> Result<(u64, Option<Error>)> {
-        let spec = projector::describe(header, &self.spec)?;
-        let fit = ensure_projector_fits(&spec, &self.placement, options, self.placement.gpu_layers == 0);
-        Ok((projector_bytes(&spec), fit.err()))
+        let bytes = projector_bytes(&projector::describe(header, &self.spec)?, &self.placement)?;
+        let fit = ensure_projector_fits(bytes, &self.placement, options, self.placement.gpu_layers == 0);
+        Ok((bytes, fit.err()))
     }
 }

@@ -17,7 +17,10 @@ use minnow_engine::{
     vision::{self, Encoder, ProjectorType, Tile, VisionSpec},
 };
 
-use super::{memory::ensure_projector_fits, weight_reads::WeightReads};
+use super::{
+    memory::{ensure_projector_fits, projector_bytes},
+    weight_reads::WeightReads,
+};
 use crate::{Devices, LoadOptions, LoadedModel, Model, Placement, ReadRequest};
 
 /// It sizes the encoder's buffers on a GPU, and allows each family's own default.
@@ -64,7 +67,12 @@ impl ProjectorLoader {
     /// Makes an empty encoder, on the GPU if there still is one.
     fn start(&mut self, spec: VisionSpec) -> Result<()> {
         let gpu = self.devices.gpu.as_ref().ok();
-        ensure_projector_fits(&spec, &self.placement, &self.options, gpu.is_none())?;
+        ensure_projector_fits(
+            projector_bytes(&spec, &self.placement)?,
+            &self.placement,
+            &self.options,
+            gpu.is_none(),
+        )?;
         let max_tokens = max_image_tokens(self.placement.context_length);
         let made = Encoder::new(spec.clone(), max_tokens, &|plan, capacity| match gpu {
             Some(gpu) => gpu(GpuJob { plan, capacity, check: None, is_baseline: false }),
@@ -170,10 +178,9 @@ impl ProjectorLoader {
 
 /// The smallest tile that the encoder takes.
 fn blank_tile(spec: &VisionSpec) -> Tile {
-    let sizes = spec.preprocessing(1);
-    let side = match sizes.projector {
-        ProjectorType::Idefics3 | ProjectorType::Gemma3 => sizes.image_size,
-        _ => sizes.patch_size * sizes.merge_size,
+    let side = match spec.kind {
+        ProjectorType::Idefics3 | ProjectorType::Gemma3 => spec.image_size,
+        _ => spec.patch_size * spec.merge_size,
     };
     Tile { width: side, height: side, rgb: vec![0; 3 * side * side], digest: [0; 32] }
 }
