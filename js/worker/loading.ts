@@ -4,7 +4,7 @@
 import type { Inspection, ModelInfo, Progress, Tuning } from "../client/types.js";
 import { MinnowError } from "../rpc/errors.js";
 import { type LoadRequest, type SharedModule, type SourceConfig, WASM_BYTES } from "../rpc/protocol.js";
-import type { Engine, Loader, Options } from "../wasm/plain.js";
+import type { Devices, Engine, Loader, Options } from "../wasm/plain.js";
 import { type DownloadContext, type Provenance, withShards } from "./delivery/cache.js";
 import { inspect } from "./delivery/inspect.js";
 import { readHeaders } from "./delivery/integrity.js";
@@ -12,7 +12,7 @@ import { openStore } from "./delivery/model-folder.js";
 import { Replacements } from "./delivery/replacements.js";
 import { detach, type ProgressCallback, type Shard, totalSize } from "./delivery/shard.js";
 import { toMinnowError } from "./errors.js";
-import { GpuWaker, openGpu, releaseDevice } from "./gpu.js";
+import { type GpuOrReason, GpuWaker, openGpu, releaseDevice } from "./gpu.js";
 import { type Bindings, startModule } from "./module.js";
 import { noProjector, projectorSource } from "./projector.js";
 import { tablesIn } from "./table-rows.js";
@@ -181,6 +181,11 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
   let tuning: Tuning | undefined;
   let projector: SourceConfig | undefined;
 
+  async function devicesWith(gpu: GpuOrReason): Promise<Devices> {
+    const [device, reason] = typeof gpu === "string" ? [undefined, gpu] : [gpu.device, ""];
+    return new bindings.Devices(await gpuContext.threads(), device, reason);
+  }
+
   /**
    * Fetches a model, tunes the GPU for it meanwhile, and loads its weights. `finish` gets the loader, and whether
    * the files are to replace a stored version.
@@ -199,17 +204,14 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
         await ensureTemplateStillWorks(shards, replaced, bindings);
       const gpu = await setup.finish(shards);
       if (!isDraft) [tuning, projector] = [setup.report, projectorSource(request, found, bindings)];
-      const [device, reason] = typeof gpu === "string" ? [undefined, gpu] : [gpu.device, ""];
       const files = isDraft ? shards : [...shards, ...adapters];
       const sizes = Float64Array.from(files, (file) => file.size);
-      const threads = await gpuContext.threads();
+      const devices = await devicesWith(gpu);
       const tables = tablesIn(keep, waker);
       const loader = new bindings.Loader(
         sizes,
         settings,
-        threads,
-        device,
-        reason,
+        devices,
         request.deviceBytes,
         tables,
         !isDraft && projector !== undefined,
@@ -241,16 +243,8 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
       const isOnGpu = (JSON.parse(engine.info()) as ModelInfo).gpuLayers > 0;
       const gpu = isOnGpu ? await openGpu(true, gpuContext.losses, waker) : "";
       try {
-        const [device, reason] = typeof gpu === "string" ? [undefined, gpu] : [gpu.device, ""];
-        const threads = await gpuContext.threads();
-        const loader = new bindings.ProjectorLoader(
-          totalSize(shards),
-          engine,
-          options,
-          threads,
-          device,
-          reason,
-        );
+        const devices = await devicesWith(gpu);
+        const loader = new bindings.ProjectorLoader(totalSize(shards), engine, options, devices);
         await feed(loader, shards, { memory, waker }, reporter(host, "load"));
         loader.finish(engine);
       } finally {

@@ -7,7 +7,7 @@ use std::{
 
 use minnow_cpu::{Cpu, Isa};
 use minnow_engine::{error, try_filled};
-use minnow_runtime::{BackendChoice, CpuFactory, Devices, Host, LoadOptions, ReadRequest, parse_json};
+use minnow_runtime::{BackendChoice, CpuFactory, Host, LoadOptions, ReadRequest, parse_json};
 use wasm_bindgen::prelude::*;
 
 use crate::{
@@ -22,10 +22,17 @@ pub fn cpu_factory(threads: usize) -> CpuFactory {
     Box::new(move |plan| Ok(Box::new(Cpu::new(plan, Isa::best(), threads::pool(threads))?)))
 }
 
-/// Without a `device`, `no_device` says why.
-pub fn devices(threads: usize, device: Option<gpu::Device>, no_device: &str) -> Devices {
-    let gpu = device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}"));
-    Devices { cpu: cpu_factory(threads), gpu }
+#[wasm_bindgen]
+pub struct Devices(pub(crate) minnow_runtime::Devices);
+
+#[wasm_bindgen]
+impl Devices {
+    /// Without a `device`, `no_device` says why.
+    #[wasm_bindgen(constructor)]
+    pub fn new(threads: usize, device: Option<gpu::Device>, no_device: &str) -> Self {
+        let gpu = device.map(gpu::gpu_factory).ok_or_else(|| error!(BackendUnavailable, "{no_device}"));
+        Self(minnow_runtime::Devices { cpu: cpu_factory(threads), gpu })
+    }
 }
 
 /// Polls for as long as there is work to do at once. Returns whether the outcome is ready.
@@ -110,26 +117,22 @@ pub struct Loader {
 
 #[wasm_bindgen]
 impl Loader {
-    /// Without a `device`, `no_device` says why.
     #[wasm_bindgen(constructor)]
     pub fn new(
         sizes: &[f64],
         options: &Options,
-        threads: usize,
-        device: Option<gpu::Device>,
-        no_device: &str,
+        devices: Devices,
         device_bytes: f64,
         tables: Tables,
         has_projector: bool,
     ) -> Result<Self, Thrown> {
-        let devices = devices(threads, device, no_device);
         let host = Host {
             memory_bytes: Some(device_bytes as u64),
             row_reader: Some(row_reader_factory(tables)),
             has_projector,
         };
         let sizes = sizes.iter().map(|&size| size as u64).collect();
-        let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices, host)?;
+        let loader = minnow_runtime::Loader::new(sizes, options.0.clone(), devices.0, host)?;
         Ok(Self { loader, options: options.0.clone(), window: Vec::new() })
     }
 

@@ -5,8 +5,7 @@ use wasm_bindgen::prelude::*;
 use crate::{
     Thrown,
     engine::Engine,
-    gpu,
-    loader::{Options, describe_read, devices, is_ready},
+    loader::{Devices, Options, describe_read, is_ready},
 };
 
 #[wasm_bindgen]
@@ -18,20 +17,12 @@ pub struct ProjectorLoader {
 #[wasm_bindgen]
 impl ProjectorLoader {
     #[wasm_bindgen(constructor)]
-    pub fn new(
-        size: f64,
-        engine: &Engine,
-        options: &Options,
-        threads: usize,
-        device: Option<gpu::Device>,
-        no_device: &str,
-    ) -> Result<Self, Thrown> {
-        let devices = devices(threads, device, no_device);
+    pub fn new(size: f64, engine: &Engine, options: &Options, devices: Devices) -> Result<Self, Thrown> {
         let loader = minnow_runtime::ProjectorLoader::new(
             size as u64,
             &engine.model.loaded,
             options.0.clone(),
-            devices,
+            devices.0,
         )?;
         Ok(Self { loader, window: Vec::new() })
     }

@@ -40,7 +40,7 @@ pub(super) fn describe(header: &Header, text: &ModelSpec) -> Result<VisionSpec> 
 
 enum Stage {
     Header(HeaderReader),
-    Weights { spec: VisionSpec, encoder: Encoder, reads: WeightReads, is_warming_up: bool },
+    Weights { encoder: Box<Encoder>, reads: WeightReads, is_warming_up: bool },
     Failed,
 }
 
@@ -81,7 +81,7 @@ impl ProjectorLoader {
         match made {
             Ok(encoder) => {
                 let reads = WeightReads::new(&spec.weights, spec.sources.clone());
-                self.stage = Stage::Weights { spec, encoder, reads, is_warming_up: false };
+                self.stage = Stage::Weights { encoder: Box::new(encoder), reads, is_warming_up: false };
                 Ok(())
             }
             Err(cause) => self.start_on_cpu(spec, cause),
@@ -101,18 +101,18 @@ impl ProjectorLoader {
     /// Ready when the encoder can take more weights, or has finished its warm-up. If the GPU fails, loading restarts
     /// from the first weight.
     pub fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        while let Stage::Weights { spec, encoder, reads, is_warming_up } = &mut self.stage {
+        while let Stage::Weights { encoder, reads, is_warming_up } = &mut self.stage {
             let outcome = match ready!(encoder.poll(waker)) {
                 // One tile proves that the GPU holds all the weights, and can run the shaders.
                 Ok(()) if self.devices.gpu.is_ok() && reads.wanted().is_none() && !*is_warming_up => {
                     *is_warming_up = true;
-                    encoder.start(&blank_tile(spec))
+                    encoder.start(&blank_tile(encoder.spec()))
                 }
                 Ok(()) => break,
                 failure => failure,
             };
             if let Err(cause) = outcome {
-                let spec = spec.clone();
+                let spec = encoder.spec().clone();
                 self.start_on_cpu(spec, cause)?;
             }
         }
@@ -135,11 +135,11 @@ impl ProjectorLoader {
                 Some(header) => self.start(describe(&header, &self.text)?),
                 None => Ok(()),
             },
-            Stage::Weights { spec, encoder, reads, .. } => {
+            Stage::Weights { encoder, reads, .. } => {
                 let Err(cause) = reads.feed(bytes, |id, first_row| encoder.load(id, first_row, bytes)) else {
                     return Ok(());
                 };
-                let spec = spec.clone();
+                let spec = encoder.spec().clone();
                 self.start_on_cpu(spec, cause)
             }
             Stage::Failed => Ok(()),
@@ -166,7 +166,7 @@ impl ProjectorLoader {
         if is_warming_up {
             encoder.take_embeddings();
         }
-        model.use_encoder(encoder);
+        model.use_encoder(*encoder);
         if let (Err(cause), 1..) = (self.devices.gpu, self.placement.gpu_layers) {
             let reason = &mut model.loaded.placement.fallback_reason;
             let earlier = reason.take().map_or(String::new(), |earlier| earlier + " ");
