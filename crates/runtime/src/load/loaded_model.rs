@@ -1,13 +1,17 @@
 //! What loading produces: a back end that holds the weights, and all that requests need to know of the model.
 
-use std::task::{Poll, Waker};
+use std::{
+    any::Any,
+    task::{Poll, Waker},
+};
 
 use minnow_engine::{
     Result, backend::Backend, bail, batch::Batch, kv_cache::KvCacheNeeds, kv_type::KvCacheType,
     spec::Pooling, tokenizer::Tokenizer, weights::WeightId,
 };
 
-use crate::{ChatTemplate, Placement, decode::sampling::SamplingOverrides};
+use super::stored_table::StoredTable;
+use crate::{ChatTemplate, Placement, Reranker, decode::sampling::SamplingOverrides};
 
 /// A loaded model, before anything is scheduled on it.
 pub struct LoadedModel {
@@ -26,11 +30,25 @@ pub struct LoadedModel {
     pub cache_needs: KvCacheNeeds,
     /// Present for an embedding model, which outputs hidden states in place of logits.
     pub pooling: Option<Pooling>,
+    pub reranker: Option<Reranker>,
+    /// The values in an output row: logits, or an embedding's dimensions.
+    pub output_size: usize,
     pub cache_type: KvCacheType,
     /// The names of the LoRA adapters. Adapter id `n` is at index `n - 1`.
     pub adapters: Vec<String>,
     /// A hash of every byte read from the model, and then one for each adapter.
     pub fingerprints: Vec<u64>,
+}
+
+impl LoadedModel {
+    /// The back end that runs the plan, if it is a `B`.
+    pub fn backend_as<B: Backend>(&mut self) -> Option<&mut B> {
+        let backend: &mut dyn Any = &mut *self.backend;
+        if backend.is::<B>() {
+            return backend.downcast_mut();
+        }
+        (&mut *backend.downcast_mut::<StoredTable>()?.backend as &mut dyn Any).downcast_mut()
+    }
 }
 
 /// A placeholder for a back end that was dropped to free its memory. Any work on it fails.
