@@ -41,7 +41,9 @@ export async function embedWorker(dist) {
     write: false,
   });
   embed("worker/main.js", outputFiles.map(({ text }) => text).join(""));
-  for (const name of readdirSync(join(dist, "wasm")).filter((name) => name.endsWith(".wasm")))
+  // Only Node uses the image decoder.
+  const isForPages = (/** @type {string} */ name) => name.endsWith(".wasm") && name !== "image-decoder.wasm";
+  for (const name of readdirSync(join(dist, "wasm")).filter(isForPages))
     embed(`wasm/${name}`, gzipSync(readFileSync(join(dist, "wasm", name)), { level: 9 }).toString("base64"));
   writeFileSync(join(folder, "files.js"), listing(modules));
 }

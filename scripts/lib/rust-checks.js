@@ -15,9 +15,9 @@ export function clippy() {
     "--locked",
     "--target",
     WASM_TARGET,
-    ...packages("wasm", "wasm-gpu", "wasm-grammar", "conformance"),
+    ...packages("wasm", "wasm-gpu", "wasm-grammar", "wasm-image", "conformance"),
   ];
-  for (const features of ["", "relaxed"]) {
+  for (const features of ["", "relaxed,decode"]) {
     run("cargo", ["clippy", ...wasm, "--features", features, ...DENY_WARNINGS], {
       env: { RUSTFLAGS: "-Ctarget-feature=+simd128" },
     });

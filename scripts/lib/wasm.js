@@ -11,6 +11,7 @@ import { WASM_TARGET } from "./toolchain.js";
  * @property {string} crate
  * @property {string} [glue] The name of its wasm-bindgen script. Without one, it has plain exports.
  * @property {boolean} [relaxed] Whether it uses relaxed SIMD.
+ * @property {boolean} [decodes] Whether it decodes image files.
  * @property {boolean} [threads] Whether it uses shared memory.
  */
 
@@ -20,6 +21,8 @@ const MODULES = {
   simd128: { crate: "minnow-wasm", glue: "plain" },
   relaxed: { crate: "minnow-wasm", glue: "plain", relaxed: true },
   grammar: { crate: "minnow-wasm-grammar" },
+  image: { crate: "minnow-wasm-image" },
+  "image-decoder": { crate: "minnow-wasm-image", decodes: true },
   "simd128-threads": { crate: "minnow-wasm", glue: "threads", threads: true },
   "relaxed-threads": { crate: "minnow-wasm", glue: "threads", threads: true, relaxed: true },
 };
@@ -55,7 +58,7 @@ const WASM_OPT = [
  * Compiles a crate to wasm, and gives the file's path. The next build of that crate may overwrite it.
  * @param {Module} module
  */
-export function compileWasm({ crate, relaxed, threads }) {
+export function compileWasm({ crate, relaxed, decodes, threads }) {
   // The two kinds share no code, not even the standard library, and with a folder each they build side by side.
   const folder = join(targetFolder, threads ? "threads" : "plain");
   const flags = threads
@@ -69,6 +72,7 @@ export function compileWasm({ crate, relaxed, threads }) {
   const args = ["rustc", "--locked", "--package", crate, "--lib", "--crate-type", "cdylib"];
   args.push("--profile", "wasm", "--target", WASM_TARGET, "--target-dir", folder);
   if (relaxed) args.push("--features", "relaxed");
+  if (decodes) args.push("--features", "decode");
   // Threads need a standard library with atomics, and one built for size keeps each module small.
   args.push("-Zbuild-std=std,panic_abort", "-Zbuild-std-features=optimize_for_size");
   // Loop strength reduction keeps constant offsets out of loads, which costs the kernels a few percent.
@@ -95,7 +99,8 @@ function bind(compiled, folder) {
 function inputsDigest(name) {
   const { binaryen } = JSON.parse(readFileSync(join(root, "package.json"), "utf8")).devDependencies;
   const recipe = [binaryen, readFileSync(new URL(import.meta.url), "utf8")];
-  return crateDigest(moduleOf(name).crate, ["--target", WASM_TARGET], recipe);
+  const { crate, decodes } = moduleOf(name);
+  return crateDigest(crate, ["--target", WASM_TARGET, ...(decodes ? ["--features", "decode"] : [])], recipe);
 }
 
 const stampPath = (/** @type {ModuleName} */ name) => join(moduleFolder(name), "stamp");
