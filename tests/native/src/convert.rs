@@ -145,7 +145,7 @@ fn checkpoints_that_would_be_misread_are_refused() {
         change(&mut checkpoint);
         assert_refused(checkpoint.convert(TensorType::F16), code, cause);
     };
-    check(|it| it.config["model_type"] = json!("gpt2"), UnsupportedModel, "\"gpt2\"");
+    check(|it| it.config["model_type"] = json!("t5"), UnsupportedModel, "\"t5\"");
     check(|it| it.config["hidden_act"] = json!("gelu"), UnsupportedModel, "gelu");
     check(|it| it.config["rope_scaling"] = json!({ "type": "dynamic" }), UnsupportedModel, "dynamic");
     check(|it| it.config["hidden_size"] = json!("32"), CorruptModel, "hidden_size");

@@ -75,10 +75,8 @@ fn selective_scan(
     let mut vector =
         |role: TensorRole, columns, rows| builder.tensors.flattened(&role.name(builder.layer), columns, rows);
     let (a, d) = match is_mamba {
-        true => {
-            (vector(TensorRole::DeltaNetDecayRates, state_size, heads)?, vector(TensorRole::SsmD, heads, 1)?)
-        }
-        false => (vector(TensorRole::DeltaNetDecayRates, 1, heads)?, vector(TensorRole::SsmD, 1, heads)?),
+        true => (vector(TensorRole::SsmA, state_size, heads)?, vector(TensorRole::SsmD, heads, 1)?),
+        false => (vector(TensorRole::SsmA, 1, heads)?, vector(TensorRole::SsmD, 1, heads)?),
     };
     Ok(SelectiveScan { heads, head_size, groups, state_size, a, d })
 }
@@ -92,8 +90,8 @@ fn mixer(
     scan: SelectiveScan,
     norm: Option<Norm>,
 ) -> Result<Sublayer> {
-    let conv = builder.conv(TensorRole::DeltaNetConv, "ssm.conv_kernel", conv_channels)?;
-    let output = builder.matrix(TensorRole::DeltaNetOutput, scan.channels(), builder.hidden_size)?;
+    let conv = builder.conv(TensorRole::SsmConv, "ssm.conv_kernel", conv_channels)?;
+    let output = builder.matrix(TensorRole::SsmOutput, scan.channels(), builder.hidden_size)?;
     Ok(Sublayer::Mamba(Mamba { gate, input, conv, selection, scan, norm, output }))
 }
 
@@ -107,10 +105,10 @@ pub fn mamba2_mixer(builder: &mut SpecBuilder) -> Result<Sublayer> {
     let name = TensorRole::SsmInput.name(builder.layer);
     let [gate, input, dt] =
         builder.tensors.fused(&name, builder.hidden_size, [channels, conv_channels, heads], 1)?;
-    let dt = Linear { weight: dt, bias: Some(builder.vector(TensorRole::DeltaNetDecayBias, heads)?) };
+    let dt = Linear { weight: dt, bias: Some(builder.vector(TensorRole::SsmTimeStepBias, heads)?) };
     let mut norm = None;
-    if builder.has(TensorRole::DeltaNetNorm) {
-        let name = TensorRole::DeltaNetNorm.name(builder.layer);
+    if builder.has(TensorRole::SsmNorm) {
+        let name = TensorRole::SsmNorm.name(builder.layer);
         let weight = Some(builder.tensors.flattened(&name, channels / groups, groups)?);
         let plain = builder.unweighted_norm(channels / groups)?;
         norm = Some(Norm {

@@ -77,20 +77,20 @@ fn gated_delta_net(builder: &mut SpecBuilder) -> Result<GatedDeltaNet> {
     let values = size.saturating_mul(value_heads);
     Ok(GatedDeltaNet {
         qkv: builder.matrix(TensorRole::QueryKeyValue, hidden_size, qkv)?,
-        conv: builder.conv(TensorRole::DeltaNetConv, "ssm.conv_kernel", qkv)?,
+        conv: builder.conv(TensorRole::SsmConv, "ssm.conv_kernel", qkv)?,
         decay: Linear {
             weight: builder.matrix(TensorRole::DeltaNetDecay, hidden_size, value_heads)?,
-            bias: Some(builder.vector(TensorRole::DeltaNetDecayBias, value_heads)?),
+            bias: Some(builder.vector(TensorRole::SsmTimeStepBias, value_heads)?),
         },
         beta: builder.matrix(TensorRole::DeltaNetBeta, hidden_size, value_heads)?,
         rule: DeltaRule {
             key_heads,
             value_heads,
             head_size: size,
-            decay_rates: builder.vector(TensorRole::DeltaNetDecayRates, value_heads)?,
+            decay_rates: builder.vector(TensorRole::SsmA, value_heads)?,
         },
-        norm: builder.norm(TensorRole::DeltaNetNorm, size)?,
+        norm: builder.norm(TensorRole::SsmNorm, size)?,
         gate: builder.matrix(TensorRole::DeltaNetGate, hidden_size, values)?,
-        output: builder.matrix(TensorRole::DeltaNetOutput, values, hidden_size)?,
+        output: builder.matrix(TensorRole::SsmOutput, values, hidden_size)?,
     })
 }

@@ -1,8 +1,10 @@
 //! The files of a Hugging Face checkpoint, in a folder or on the hub, and its tensors as readers of rows.
 
 use std::{
+    cell::RefCell,
     collections::BTreeSet,
     path::{Path, PathBuf},
+    rc::Rc,
 };
 
 use minnow_engine::{Result, bail, ensure, error};
@@ -72,7 +74,10 @@ impl Checkpoint {
     /// Null if the file is not there.
     pub fn json(&self, file: &str, progress: Progress) -> Result<Value> {
         let parse = |text: String| {
-            serde_json::from_str(&text).map_err(|cause| error!(CorruptModel, "{file} is not JSON: {cause}"))
+            // Python writes an infinite number as `Infinity`, as in Mamba-2's configuration.
+            let parsed = serde_json::from_str(&text)
+                .or_else(|_| serde_json::from_str(&text.replace("Infinity", "null")));
+            parsed.map_err(|cause| error!(CorruptModel, "{file} is not JSON: {cause}"))
         };
         self.text(file, progress)?.map_or(Ok(Value::Null), parse)
     }
@@ -117,8 +122,9 @@ impl Row {
     }
 }
 
-type ReadRow<'a> = Box<dyn Fn(usize, &mut Row) + 'a>;
+type ReadRow<'a> = Rc<dyn Fn(usize, &mut Row) + 'a>;
 
+#[derive(Clone)]
 pub struct Tensor<'a> {
     /// In GGUF's order: the length of a row comes first.
     pub shape: Vec<u64>,
@@ -129,7 +135,55 @@ pub struct Tensor<'a> {
 
 impl<'a> Tensor<'a> {
     pub fn quantized([rows, columns]: [usize; 2], read_row: impl Fn(usize, &mut Row) + 'a) -> Self {
-        Self { shape: vec![columns as u64, rows as u64], is_quantized: true, read_row: Box::new(read_row) }
+        Self { shape: vec![columns as u64, rows as u64], is_quantized: true, read_row: Rc::new(read_row) }
+    }
+
+    /// A matrix's columns and rows.
+    pub fn sides(&self) -> Result<[usize; 2]> {
+        let [columns, rows] = self.shape[..] else {
+            bail!(CorruptModel, "a matrix has the shape {:?}", self.shape)
+        };
+        Ok([columns as usize, rows as usize])
+    }
+
+    /// A matrix of these rows of this one.
+    pub fn select(&self, chosen: Vec<usize>) -> Result<Self> {
+        let [columns, rows] = self.sides()?;
+        ensure!(chosen.iter().all(|&row| row < rows), CorruptModel, "a matrix has only {rows} rows");
+        let read_row = self.read_row.clone();
+        Ok(Self {
+            shape: vec![columns as u64, chosen.len() as u64],
+            is_quantized: self.is_quantized,
+            read_row: Rc::new(move |row, out| read_row(chosen[row], out)),
+        })
+    }
+
+    /// The whole matrix is in memory from the first row that is read until the last.
+    pub fn transposed(self) -> Result<Self> {
+        let [columns, rows] = self.sides()?;
+        let held = RefCell::new(Vec::new());
+        let read_row = move |column: usize, out: &mut Row| {
+            let mut values = held.take();
+            if values.is_empty() {
+                let mut row = Row::new(columns);
+                for index in 0..rows {
+                    (self.read_row)(index, &mut row);
+                    values.extend_from_slice(&row.values);
+                }
+            }
+            out.values
+                .iter_mut()
+                .zip(values[column..].iter().step_by(columns))
+                .for_each(|(to, from)| *to = *from);
+            if column + 1 < columns {
+                held.replace(values);
+            }
+        };
+        Ok(Self {
+            shape: vec![rows as u64, columns as u64],
+            is_quantized: false,
+            read_row: Rc::new(read_row),
+        })
     }
 }
 
@@ -138,7 +192,7 @@ impl<'a> From<safetensors::Tensor<'a>> for Tensor<'a> {
         let read_row = move |row: usize, out: &mut Row| {
             kind.decode(&bytes[row * kind.bytes(out.values.len())..], &mut out.values);
         };
-        Self { shape, is_quantized: false, read_row: Box::new(read_row) }
+        Self { shape, is_quantized: false, read_row: Rc::new(read_row) }
     }
 }
 

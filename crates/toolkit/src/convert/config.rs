@@ -3,9 +3,8 @@
 use minnow_engine::{
     Result,
     arch::{self, Architecture, Dimensions, TensorRole},
-    ensure, error,
+    bail, ensure, error,
     gguf::{self, Metadata},
-    spec::{ModelSpec, ScoreParams, Sublayer},
     weights::MAX_DIMENSION,
 };
 use serde_json::Value;
@@ -17,6 +16,8 @@ pub struct Config {
     pub architecture: &'static Architecture,
     pub dimensions: Dimensions,
     pub ties_embeddings: bool,
+    /// The row of the position embeddings that a text starts at.
+    pub first_position: usize,
     /// The text model's settings, with the family's defaults.
     pub json: Value,
     pub metadata: Metadata,
@@ -44,8 +45,21 @@ pub fn size(json: &Value, key: &str, default: Option<u32>) -> Result<u32> {
 /// Far above any real model's, so that lists for each layer stay small.
 const MAX_LAYERS: u32 = 4096;
 
+/// Keys in the style of GPT-2's configuration, each with its usual name.
+const SYNONYMS: [(&str, &str); 6] = [
+    ("n_embd", "hidden_size"),
+    ("n_inner", "intermediate_size"),
+    ("n_head", "num_attention_heads"),
+    ("n_layer", "num_hidden_layers"),
+    ("n_positions", "max_position_embeddings"),
+    ("layer_norm_epsilon", "layer_norm_eps"),
+];
+
 /// The text model's settings, over those of a model that wraps it, over the defaults.
 fn text_settings(json: &Value, mut settings: Value) -> Value {
+    for (synonym, key) in SYNONYMS.into_iter().filter(|(synonym, _)| !json[synonym].is_null()) {
+        settings[key] = json[synonym].clone();
+    }
     for source in [json, &json["text_config"]] {
         for (key, value) in source.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
             settings[key] = value.clone();
@@ -56,13 +70,14 @@ fn text_settings(json: &Value, mut settings: Value) -> Value {
 
 impl Config {
     pub fn read(json: &Value) -> Result<Self> {
-        let model_type = json["model_type"]
-            .as_str()
-            .ok_or_else(|| error!(CorruptModel, "config.json has no model_type"))?;
-        let family = Family::of(model_type)?;
-        let json = text_settings(json, (family.defaults)());
-        let activation = json["hidden_activation"].as_str().or(json["hidden_act"].as_str());
-        if let Some(name) = activation.filter(|name| !name.starts_with(family.activation)) {
+        let family = Family::of(json)?;
+        let json = text_settings(json, (family.defaults)(json));
+        let activation = ["hidden_activation", "hidden_act", "activation_function"]
+            .iter()
+            .find_map(|key| json[key].as_str());
+        if let Some(name) =
+            activation.filter(|name| !name.replace("swiglu", "silu").starts_with(family.activation))
+        {
             return Err(error!(UnsupportedModel, "the activation \"{name}\" is not supported"));
         }
         let hidden_size = size(&json, "hidden_size", None)?;
@@ -92,11 +107,17 @@ impl Config {
             architecture,
             dimensions,
             ties_embeddings: json.get("tie_embedding").unwrap_or(&json["tie_word_embeddings"]) == true,
+            first_position: 0,
             json,
             metadata: dimensions.metadata(architecture),
             derived_tensors: Vec::new(),
         };
         (family.configure)(&mut config)?;
+        // A family whose layers differ has checked its own list.
+        let kind =
+            if config.has("attention.sliding_window") { "sliding_attention" } else { "full_attention" };
+        config.expect_in_layers("layer_types", |_| kind.into())?;
+        config.expect_in_layers("no_rope_layers", |_| 1.into())?;
         // Embedding models that were made from decoders turn off the causal mask by either key.
         if config.json["is_causal"] == false || config.json["use_bidirectional_attention"] == true {
             config.set("attention.causal", false);
@@ -104,9 +125,35 @@ impl Config {
         Ok(config)
     }
 
+    /// The name of the model's class in transformers, or "".
+    pub fn class(&self) -> &str {
+        self.json["architectures"][0].as_str().unwrap_or_default()
+    }
+
+    fn prefixed(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture.name)
+    }
+
     /// Sets a key under the architecture's prefix.
     pub fn set(&mut self, key: &str, value: impl Into<gguf::Value>) {
-        self.metadata.set(&format!("{}.{key}", self.architecture.name), value);
+        self.metadata.set(&self.prefixed(key), value);
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.metadata.0.contains_key(&self.prefixed(key))
+    }
+
+    pub fn remove(&mut self, keys: &[&str]) {
+        keys.iter().for_each(|key| drop(self.metadata.0.remove(&self.prefixed(key))));
+    }
+
+    pub fn remove_rope(&mut self) {
+        self.remove(&["rope.dimension_count", "rope.freq_base"]);
+    }
+
+    pub fn use_layer_norm(&mut self) {
+        self.remove(&["attention.layer_norm_rms_epsilon"]);
+        self.set("attention.layer_norm_epsilon", self.dimensions.epsilon);
     }
 
     /// Copies sizes, each from a key of `config.json` to one of GGUF.
@@ -132,47 +179,14 @@ impl Config {
         (0..self.dimensions.layers as usize).map(is_full).collect()
     }
 
-    /// GGUF leaves some settings to the architecture. A checkpoint that differs in one would run, and be wrong.
-    pub fn check_against(&self, spec: &ModelSpec) -> Result<()> {
-        let has_window =
-            size(&self.json, "sliding_window", None).is_ok_and(|size| size < self.dimensions.context);
-        for (index, layer) in spec.layers.iter().enumerate() {
-            let attention = layer.attention();
-            let kind = self.json["layer_types"][index].as_str();
-            let is_windowed = attention.is_some_and(|attention| attention.kv_cache.mask.window().is_some());
-            let agreements = [
-                (
-                    "layer_types",
-                    kind.is_none_or(|kind| match layer.blocks[0].sublayer {
-                        Sublayer::ShortConv { .. } => kind == "conv",
-                        Sublayer::GatedDeltaNet(_) => kind == "linear_attention",
-                        _ => {
-                            is_windowed == (has_window && kind == "sliding_attention")
-                                && kind.ends_with("_attention")
-                        }
-                    }),
-                ),
-                (
-                    "no_rope_layers",
-                    self.json["no_rope_layers"][index].as_u64().is_none_or(|has_rope| {
-                        attention.is_some_and(|attention| attention.rope.is_some() == (has_rope == 1))
-                    }),
-                ),
-                (
-                    "query_pre_attn_scalar",
-                    self.json["query_pre_attn_scalar"].as_f64().is_none_or(|size| {
-                        attention.is_some_and(|attention| {
-                            attention.scores.scale == ScoreParams::for_head_size(size as usize).scale
-                        })
-                    }),
-                ),
-            ];
-            if let Some((key, _)) = agreements.iter().find(|(_, agrees)| !agrees) {
-                return Err(error!(
-                    UnsupportedModel,
-                    "GGUF cannot express what {key} in config.json says of layer {index}"
-                ));
-            }
+    /// GGUF leaves some settings of each layer to the architecture. A checkpoint that differs in one would run,
+    /// and be wrong. The list is removed, so that it is not checked again.
+    pub fn expect_in_layers(&mut self, key: &str, expected: impl Fn(u32) -> Value) -> Result<()> {
+        let stated = self.json[key].take();
+        let differs =
+            |&layer: &u32| stated.get(layer as usize).is_some_and(|value| *value != expected(layer));
+        if let Some(layer) = (0..self.dimensions.layers).find(differs) {
+            bail!(UnsupportedModel, "GGUF cannot express what {key} in config.json says of layer {layer}");
         }
         Ok(())
     }

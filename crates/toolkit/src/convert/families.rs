@@ -1,33 +1,41 @@
 //! The table of Hugging Face model families: each one's GGUF architecture, defaults and extra metadata. It is kept
 //! out of the engine, so that web pages do not download it.
 
-use minnow_engine::{Result, arch::TensorRole, ensure, error, gguf::Array};
+use minnow_engine::{
+    Result,
+    arch::{Dimensions, TensorRole},
+    ensure, error,
+    gguf::Array,
+};
 use serde_json::{Value, json};
 
-use super::config::{Config, number, size};
+use super::{
+    config::{Config, number, size},
+    encoders::{BERT, GEMMA_EMBEDDING, NOMIC_BERT, ROBERTA},
+};
 
 pub struct Family {
     /// As in the `model_type` of `config.json`.
-    model_types: &'static [&'static str],
+    pub model_types: &'static [&'static str],
     pub architecture: &'static str,
     /// The prefix that `hidden_act` must have.
     pub activation: &'static str,
-    /// For keys that published checkpoints leave out.
-    pub defaults: fn() -> Value,
+    /// For keys that published checkpoints leave out, or have under other names. It is given `config.json`.
+    pub defaults: fn(&Value) -> Value,
     pub configure: fn(&mut Config) -> Result<()>,
-    /// The role of `post_attention_layernorm`, which in most is the norm before the feed-forward.
-    pub post_attention_norm: TensorRole,
+    /// Its own names for a layer's tensors, which come before [`TensorRole::of_checkpoint_tensor`].
+    pub tensor_names: &'static [(&'static str, TensorRole)],
     /// Whether its RMSNorm multiplies by `1 + weight`, as Gemma's does. GGUF stores the sum.
     pub norm_adds_one: bool,
 }
 
-const LLAMA: Family = Family {
+pub const LLAMA: Family = Family {
     model_types: &["llama", "mistral"],
     architecture: "llama",
     activation: "silu",
-    defaults: || json!({}),
+    defaults: |_| json!({}),
     configure: |config| standard_rope(config).and_then(|()| sliding_window(config)),
-    post_attention_norm: TensorRole::FeedForwardNorm,
+    tensor_names: &[],
     norm_adds_one: false,
 };
 
@@ -35,14 +43,23 @@ const GEMMA2: Family = Family {
     model_types: &["gemma2"],
     architecture: "gemma2",
     activation: "gelu",
-    defaults: || json!({ "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 4096 }),
-    configure: |config| {
-        standard_rope(config)?;
-        gemma(config)?;
-        config.copy_numbers(&[("attn_logit_softcapping", "attn_logit_softcapping")])
-    },
-    post_attention_norm: TensorRole::PostAttentionNorm,
+    defaults: |_| json!({ "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 4096 }),
+    configure: gemma2,
+    tensor_names: &[("post_attention_layernorm", TensorRole::PostAttentionNorm)],
     norm_adds_one: true,
+};
+
+pub const GEMMA3: Family = Family {
+    model_types: &["gemma3", "gemma3_text"],
+    architecture: "gemma3",
+    defaults: |_| {
+        json!({
+            "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 4096, "num_attention_heads": 8, "num_key_value_heads": 4,
+            "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6, "query_pre_attn_scalar": 256,
+        })
+    },
+    configure: gemma3,
+    ..GEMMA2
 };
 
 const FAMILIES: &[Family] = &[
@@ -50,8 +67,15 @@ const FAMILIES: &[Family] = &[
     Family {
         model_types: &["smollm3"],
         architecture: "smollm3",
-        defaults: || json!({ "tie_word_embeddings": true }),
-        configure: standard_rope,
+        defaults: |_| json!({ "tie_word_embeddings": true }),
+        configure: smollm3,
+        ..LLAMA
+    },
+    Family {
+        model_types: &["ministral3", "mistral3"],
+        architecture: "mistral3",
+        defaults: |_| json!({ "rms_norm_eps": 1e-5, "head_dim": 128 }),
+        configure: mistral3,
         ..LLAMA
     },
     Family { model_types: &["granite"], architecture: "granite", configure: granite, ..LLAMA },
@@ -61,29 +85,18 @@ const FAMILIES: &[Family] = &[
     Family {
         model_types: &["qwen3_5", "qwen3_5_text"],
         architecture: "qwen35",
-        defaults: || json!({ "partial_rotary_factor": 0.25, "head_dim": 256 }),
+        defaults: |_| json!({ "partial_rotary_factor": 0.25, "head_dim": 256 }),
         configure: qwen35,
-        post_attention_norm: TensorRole::PostAttentionNorm,
+        tensor_names: &[("post_attention_layernorm", TensorRole::PostAttentionNorm)],
         norm_adds_one: true,
         ..LLAMA
     },
     GEMMA2,
-    Family {
-        model_types: &["gemma3", "gemma3_text"],
-        architecture: "gemma3",
-        defaults: || {
-            json!({
-                "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 4096, "num_attention_heads": 8, "num_key_value_heads": 4,
-                "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6, "query_pre_attn_scalar": 256,
-            })
-        },
-        configure: gemma3,
-        ..GEMMA2
-    },
+    GEMMA3,
     Family {
         model_types: &["gemma4", "gemma4_text"],
         architecture: "gemma4",
-        defaults: || json!({ "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 512, "hidden_size_per_layer_input": 256 }),
+        defaults: |_| json!({ "tie_word_embeddings": true, "head_dim": 256, "sliding_window": 512, "hidden_size_per_layer_input": 256 }),
         configure: gemma4,
         norm_adds_one: false,
         ..GEMMA2
@@ -99,22 +112,51 @@ const FAMILIES: &[Family] = &[
     Family {
         model_types: &["lfm2"],
         architecture: "lfm2",
-        defaults: || json!({ "tie_word_embeddings": true, "intermediate_size": 12_288, "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3 }),
+        defaults: |_| json!({ "tie_word_embeddings": true, "intermediate_size": 12_288, "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3 }),
         configure: lfm2,
         ..LLAMA
     },
     Family {
-        model_types: &["bert"],
-        architecture: "bert",
-        activation: "gelu",
-        defaults: || json!({ "layer_norm_eps": 1e-12 }),
-        configure: bert,
+        model_types: &["lfm2_moe"],
+        architecture: "lfm2moe",
+        defaults: |_| json!({ "tie_word_embeddings": true, "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3 }),
+        configure: lfm2_moe,
         ..LLAMA
     },
+    Family {
+        model_types: &["gpt2"],
+        architecture: "gpt2",
+        activation: "gelu",
+        defaults: |json| {
+            let four_times = json["n_embd"].as_u64().map(|size| size.saturating_mul(4));
+            json!({ "tie_word_embeddings": true, "intermediate_size": four_times, "layer_norm_eps": 1e-5 })
+        },
+        configure: gpt2,
+        ..LLAMA
+    },
+    Family {
+        model_types: &["mamba2"],
+        architecture: "mamba2",
+        // It has no attention and no MLP, and `mamba2` removes their keys.
+        defaults: |_| json!({ "num_attention_heads": 1, "intermediate_size": 1, "max_position_embeddings": 1 << 20, "layer_norm_eps": 1e-5, "expand": 2, "head_dim": 64, "n_groups": 8, "state_size": 128, "conv_kernel": 4 }),
+        configure: mamba2,
+        tensor_names: &[("norm", TensorRole::AttentionNorm)],
+        ..LLAMA
+    },
+    BERT,
+    ROBERTA,
+    NOMIC_BERT,
 ];
 
 impl Family {
-    pub fn of(model_type: &str) -> Result<&'static Self> {
+    /// `json` is `config.json`.
+    pub fn of(json: &Value) -> Result<&'static Self> {
+        let model_type = json["model_type"]
+            .as_str()
+            .ok_or_else(|| error!(CorruptModel, "config.json has no model_type"))?;
+        if GEMMA3.model_types.contains(&model_type) && json["use_bidirectional_attention"] == true {
+            return Ok(&GEMMA_EMBEDDING);
+        }
         FAMILIES.iter().find(|family| family.model_types.contains(&model_type)).ok_or_else(|| {
             let known =
                 FAMILIES.iter().flat_map(|family| family.model_types).copied().collect::<Vec<_>>().join(", ");
@@ -126,14 +168,14 @@ impl Family {
     }
 }
 
-fn refuse(config: &Config, keys: &[&str]) -> Result<()> {
+pub fn refuse(config: &Config, keys: &[&str]) -> Result<()> {
     match keys.iter().find(|key| config.json[key] == true || config.json[key] == "all") {
         Some(key) => Err(error!(UnsupportedModel, "a checkpoint with {key} cannot be converted")),
         None => Ok(()),
     }
 }
 
-fn standard_rope(config: &mut Config) -> Result<()> {
+pub fn standard_rope(config: &mut Config) -> Result<()> {
     refuse(config, &["use_sliding_window"])?;
     config.convert_rope(config.dimensions.head_size, false)
 }
@@ -143,6 +185,57 @@ fn sliding_window(config: &mut Config) -> Result<()> {
         Value::Null => Ok(()),
         _ => config.copy_sizes(&[("sliding_window", "attention.sliding_window")]),
     }
+}
+
+fn smollm3(config: &mut Config) -> Result<()> {
+    config.expect_in_layers("no_rope_layers", |layer| u8::from(layer % 4 != 3).into())?;
+    standard_rope(config)
+}
+
+fn mistral3(config: &mut Config) -> Result<()> {
+    let inner = &config.json["model_type"];
+    ensure!(
+        inner == "ministral3" || inner == "mistral",
+        UnsupportedModel,
+        "the text model {inner} is not supported"
+    );
+    ensure!(
+        config.json["sliding_window"].is_null(),
+        UnsupportedModel,
+        "a checkpoint with sliding_window cannot be converted"
+    );
+    // Other architectures have no keys for these.
+    let mut take = |key: &str| config.json["rope_parameters"].as_object_mut()?.remove(key)?.as_f64();
+    let mscale = take("mscale");
+    let settings = [
+        ("attention.temperature_scale", take("llama_4_scaling_beta")),
+        ("rope.scaling.yarn_beta_fast", take("beta_fast")),
+        ("rope.scaling.yarn_beta_slow", take("beta_slow")),
+        ("rope.scaling.yarn_log_multiplier", mscale.and(take("mscale_all_dim"))),
+    ];
+    ensure!(
+        mscale.is_none_or(|mscale| mscale == 1.0),
+        UnsupportedModel,
+        "GGUF cannot express an mscale other than 1"
+    );
+    for (key, value) in settings {
+        if let Some(value) = value {
+            config.set(key, value as f32);
+        }
+    }
+    standard_rope(config)
+}
+
+fn gpt2(config: &mut Config) -> Result<()> {
+    refuse(config, &["scale_attn_by_inverse_layer_idx", "add_cross_attention"])?;
+    ensure!(
+        config.json["scale_attn_weights"] != false,
+        UnsupportedModel,
+        "a checkpoint without scale_attn_weights cannot be converted"
+    );
+    config.use_layer_norm();
+    config.remove_rope();
+    Ok(())
 }
 
 fn granite(config: &mut Config) -> Result<()> {
@@ -180,6 +273,13 @@ fn period(config: &Config, key: &str, default: u32) -> Result<u32> {
     Ok(full.iter().position(|&is_full| is_full).unwrap_or(full.len()) as u32 + 1)
 }
 
+/// Refuses `layer_types` other than full attention at the end of each period, and `kind` elsewhere.
+fn expect_period(config: &mut Config, period: u32, kind: &str) -> Result<()> {
+    config.expect_in_layers("layer_types", |layer| {
+        if (layer + 1) % period == 0 { "full_attention" } else { kind }.into()
+    })
+}
+
 fn qwen35(config: &mut Config) -> Result<()> {
     config.convert_rope(config.dimensions.head_size, true)?;
     let sections = config.json["rope_parameters"]["mrope_section"].as_array();
@@ -189,7 +289,9 @@ fn qwen35(config: &mut Config) -> Result<()> {
     };
     let sections = Array::of_i32((0..4).map(section));
     config.set("rope.dimension_sections", sections);
-    config.set("full_attention_interval", period(config, "full_attention_interval", 4)?);
+    let period = period(config, "full_attention_interval", 4)?;
+    expect_period(config, period, "linear_attention")?;
+    config.set("full_attention_interval", period);
     let heads = size(&config.json, "linear_num_value_heads", None)?;
     let head_size = size(&config.json, "linear_value_head_dim", None)?;
     config.set("ssm.inner_size", heads.saturating_mul(head_size));
@@ -202,23 +304,50 @@ fn qwen35(config: &mut Config) -> Result<()> {
 }
 
 fn gemma(config: &mut Config) -> Result<()> {
-    refuse(config, &["use_bidirectional_attention", "enable_moe_block"])?;
+    refuse(config, &["enable_moe_block"])?;
     sliding_window(config)?;
     config.copy_numbers(&[("final_logit_softcapping", "final_logit_softcapping")])
+}
+
+/// GGUF has no key for the scale of Gemma's scores, and knows the 27B model's by its number of layers.
+fn expect_score_scale(config: &Config, layers_of_27b: u32) -> Result<()> {
+    let Dimensions { layers, hidden_size, heads, head_size, .. } = config.dimensions;
+    let implied = if layers == layers_of_27b { hidden_size / heads } else { head_size };
+    ensure!(
+        config.json["query_pre_attn_scalar"].as_f64().is_none_or(|stated| stated == f64::from(implied)),
+        UnsupportedModel,
+        "GGUF cannot express a query_pre_attn_scalar other than {implied}"
+    );
+    Ok(())
+}
+
+fn gemma2(config: &mut Config) -> Result<()> {
+    standard_rope(config)?;
+    gemma(config)?;
+    expect_score_scale(config, 46)?;
+    expect_period(config, 2, "sliding_attention")?;
+    config.copy_numbers(&[("attn_logit_softcapping", "attn_logit_softcapping")])
 }
 
 fn gemma3(config: &mut Config) -> Result<()> {
     standard_rope(config)?;
     gemma(config)?;
-    config.set("attention.sliding_window_pattern", period(config, "sliding_window_pattern", 6)?);
+    expect_score_scale(config, 62)?;
+    let period = period(config, "sliding_window_pattern", 6)?;
+    expect_period(config, period, "sliding_attention")?;
+    config.set("attention.sliding_window_pattern", period);
     config.convert_local_rope()
 }
 
 fn gemma4(config: &mut Config) -> Result<()> {
+    refuse(config, &["use_bidirectional_attention"])?;
     gemma(config)?;
     let json = config.json.clone();
     let dimensions = config.dimensions;
     let full = config.full_attention_layers(|layer| layer % 6 == 5 || layer as u32 + 1 == dimensions.layers);
+    config.expect_in_layers("layer_types", |layer| {
+        if full[layer as usize] { "full_attention" } else { "sliding_attention" }.into()
+    })?;
     // Newer checkpoints list what differs in each layer, under its number with or without leading zeros.
     let first_full = full.iter().position(|&is_full| is_full);
     let mut overrides = json["per_layer_config"].as_object().into_iter().flatten();
@@ -255,8 +384,10 @@ fn gemma4(config: &mut Config) -> Result<()> {
 }
 
 fn lfm2(config: &mut Config) -> Result<()> {
-    standard_rope(config)?;
-    config.copy_sizes(&[("conv_L_cache", "shortconv.l_cache")])?;
+    short_convolutions(config)?;
+    if config.class().contains("Bidirectional") {
+        config.set("attention.causal", false);
+    }
     let json = &config.json;
     let dimensions = config.dimensions;
     let mut hidden = size(json, "block_ff_dim", Some(dimensions.intermediate_size))?;
@@ -264,26 +395,62 @@ fn lfm2(config: &mut Config) -> Result<()> {
         let scaled = f64::from(2 * hidden / 3) * number(json, "block_ffn_dim_multiplier", Some(1.0))?;
         hidden = (scaled.min(1e9) as u32).next_multiple_of(size(json, "block_multiple_of", Some(256))?);
     }
-    let full = config.full_attention_layers(|layer| {
-        json["full_attn_idxs"].as_array().is_none_or(|list| list.contains(&layer.into()))
-    });
-    let heads = full.iter().map(|&is_full| if is_full { dimensions.key_value_heads as i32 } else { 0 });
-    config.set("attention.head_count_kv", Array::of_i32(heads));
     config.set("feed_forward_length", hidden);
     Ok(())
 }
 
-fn bert(config: &mut Config) -> Result<()> {
-    refuse(config, &["is_decoder"])?;
-    let positions = config.json["position_embedding_type"].as_str().unwrap_or("absolute");
+fn short_convolutions(config: &mut Config) -> Result<()> {
+    refuse(config, &["conv_bias"])?;
+    standard_rope(config)?;
+    let full = config.full_attention_layers(|layer| {
+        config.json["full_attn_idxs"].as_array().is_none_or(|list| list.contains(&layer.into()))
+    });
+    config.expect_in_layers("layer_types", |layer| {
+        if full[layer as usize] { "full_attention" } else { "conv" }.into()
+    })?;
+    let heads =
+        full.iter().map(|&is_full| if is_full { config.dimensions.key_value_heads as i32 } else { 0 });
+    config.set("attention.head_count_kv", Array::of_i32(heads));
+    config.copy_sizes(&[("conv_L_cache", "shortconv.l_cache")])
+}
+
+fn lfm2_moe(config: &mut Config) -> Result<()> {
+    short_convolutions(config)?;
     ensure!(
-        positions == "absolute",
+        config.json["norm_topk_prob"] != false
+            && number(&config.json, "routed_scaling_factor", Some(1.0))? == 1.0,
         UnsupportedModel,
-        "\"{positions}\" position embeddings are not supported"
+        "GGUF cannot express experts without norm_topk_prob, or with a routed_scaling_factor"
     );
-    config.set("attention.causal", false);
-    config.set("attention.layer_norm_epsilon", config.dimensions.epsilon);
-    config.set("pooling_type", 1);
-    config.metadata.set("tokenizer.ggml.token_type_count", size(&config.json, "type_vocab_size", Some(2))?);
-    Ok(())
+    // The sigmoid.
+    config.set("expert_gating_func", 2);
+    config.copy_sizes(&[
+        ("num_dense_layers", "leading_dense_block_count"),
+        ("num_experts", "expert_count"),
+        ("num_experts_per_tok", "expert_used_count"),
+        ("moe_intermediate_size", "expert_feed_forward_length"),
+    ])
+}
+
+fn mamba2(config: &mut Config) -> Result<()> {
+    refuse(config, &["use_bias"])?;
+    let limits = &config.json["time_step_limit"];
+    ensure!(
+        limits[0].as_f64().is_none_or(|least| least == 0.0) && !limits[1].is_number(),
+        UnsupportedModel,
+        "GGUF cannot express a time_step_limit"
+    );
+    config.expect_in_layers("layer_types", |_| "linear_attention".into())?;
+    config.remove_rope();
+    config.remove(&["attention.head_count_kv", "attention.key_length", "attention.value_length"]);
+    // llama.cpp requires these two.
+    ["attention.head_count", "feed_forward_length"].iter().for_each(|key| config.set(key, 0));
+    let channels = size(&config.json, "expand", None)?.saturating_mul(config.dimensions.hidden_size);
+    config.set("ssm.inner_size", channels);
+    config.set("ssm.time_step_rank", channels / config.dimensions.head_size);
+    config.copy_sizes(&[
+        ("conv_kernel", "ssm.conv_kernel"),
+        ("state_size", "ssm.state_size"),
+        ("n_groups", "ssm.group_count"),
+    ])
 }

@@ -4,8 +4,10 @@
 mod adapter;
 mod checkpoint;
 mod config;
+mod encoders;
 mod families;
 mod generation;
+mod heads;
 mod import;
 mod quantized;
 mod rope;
@@ -18,7 +20,7 @@ use std::path::Path;
 use minnow_engine::{
     Result,
     arch::{self, TensorRole},
-    bail, ensure,
+    bail, ensure, error,
     format::TensorType,
     gguf::{Header, write_header},
     tokenizer::Tokenizer,
@@ -27,7 +29,7 @@ use minnow_native::{Progress, files::AtomicFile};
 use serde_json::Value;
 
 pub use self::import::import_summary;
-use self::{checkpoint::Checkpoint, config::Config, quantized::QuantScheme, tensors::TensorKey};
+use self::{checkpoint::Checkpoint, config::Config, heads::Head, quantized::QuantScheme, tensors::TensorKey};
 use crate::{common::overwrite::FileKind, convert::safetensors::Tensor};
 
 /// The types that can be written, each with its `general.file_type`.
@@ -82,9 +84,7 @@ pub fn convert_with_base(
         Value::Null => QuantScheme::read(&checkpoint.json("quantize_config.json", progress)?)?,
         settings => QuantScheme::read(settings)?,
     };
-    if let Some(pooling) = pooling(&checkpoint, progress)? {
-        config.set("pooling_type", pooling);
-    }
+    let head = Head::read(&checkpoint, &mut config, progress)?;
     let mut metadata = config.metadata.clone();
     metadata.set("general.name", checkpoint.name.as_str());
     metadata.set("general.file_type", file_type);
@@ -92,12 +92,26 @@ pub fn convert_with_base(
     tokenizer::describe(&checkpoint, &config, &mut metadata, progress)?;
     generation::describe(&checkpoint.json("generation_config.json", progress)?, &mut metadata);
     Tokenizer::new(&metadata)?;
+    let label_tokens = head.label_tokens(&metadata)?;
 
     let files = checkpoint.weight_files(progress)?;
+    let mut dense_files = Vec::new();
+    if let Head::Embedding(modules) = &head {
+        for (role, name) in modules {
+            dense_files.push((*role, checkpoint.file(name, progress)?));
+        }
+    }
     let to_bytes = |values: &[f32]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
     let derived_tensors: Vec<_> =
         config.derived_tensors.iter().map(|(role, values)| (*role, to_bytes(values))).collect();
-    let mut sources = tensors::arrange(&config, checkpoint::tensors(&files, scheme)?)?;
+    let mut sources = tensors::arrange(&config, &head, checkpoint::tensors(&files, scheme)?)?;
+    tensors::add_label_rows(&mut sources, &label_tokens)?;
+    for (role, file) in &dense_files {
+        let weights = safetensors::read(file.bytes())?.into_iter().find(|(name, _)| name == "linear.weight");
+        let (_, tensor) =
+            weights.ok_or_else(|| error!(CorruptModel, "a Dense module has no linear.weight"))?;
+        sources.insert(TensorKey::outside_layers(*role), vec![tensor.into()]);
+    }
     for (role, bytes) in &derived_tensors {
         let tensor = Tensor { kind: TensorType::F32, shape: vec![bytes.len() as u64 / 4], bytes };
         sources.insert(TensorKey::outside_layers(*role), vec![tensor.into()]);
@@ -107,11 +121,10 @@ pub fn convert_with_base(
         .map(|(tensor_key, stack)| tensor_key.describe(&config, stack, kind))
         .collect::<Result<_>>()?;
     let mut header = Header { metadata, tensors };
-    let spec = arch::describe(&header)?;
-    config.check_against(&spec)?;
+    arch::describe(&header)?;
     ensure!(
         config.ties_embeddings
-            || spec.pooling().is_some()
+            || !matches!(head, Head::Logits)
             || sources.keys().any(|tensor_key| tensor_key.role == TensorRole::Output),
         CorruptModel,
         "the checkpoint has no output head, and config.json does not tie it to the embeddings"
@@ -131,28 +144,4 @@ pub fn convert_with_base(
         progress("Converting", written, total);
     }
     output.finish().map(|()| header)
-}
-
-/// GGUF's `pooling_type` for a sentence-transformers checkpoint.
-fn pooling(checkpoint: &Checkpoint, progress: Progress) -> Result<Option<u32>> {
-    let mut pooling = None;
-    for module in checkpoint.json("modules.json", progress)?.as_array().into_iter().flatten() {
-        match module["type"].as_str().and_then(|path| path.rsplit('.').next()) {
-            Some("Transformer" | "Normalize") => {}
-            Some("Pooling") => {
-                let settings = checkpoint.required_json("1_Pooling/config.json", progress)?;
-                let mut modes: Vec<_> = settings["pooling_mode"].as_str().into_iter().collect();
-                let flags = settings.as_object().into_iter().flatten().filter(|(_, value)| **value == true);
-                modes.extend(flags.filter_map(|(key, _)| key.strip_prefix("pooling_mode_")));
-                pooling = Some(match modes[..] {
-                    ["mean" | "mean_tokens"] => 1,
-                    ["cls" | "cls_token"] => 2,
-                    ["lasttoken"] => 3,
-                    _ => bail!(UnsupportedModel, "the pooling {modes:?} is not supported"),
-                });
-            }
-            _ => bail!(UnsupportedModel, "the module {} is not supported", module["type"]),
-        }
-    }
-    Ok(pooling)
 }

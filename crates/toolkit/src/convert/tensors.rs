@@ -15,15 +15,17 @@ use minnow_native::files::AtomicFile;
 use super::{
     checkpoint::{Row, Tensor},
     config::{Config, size},
+    heads::Head,
     quantized::{RoundTripError, RowEncoder},
 };
 use crate::common::quant_types::F32_ROLES;
 
 /// Prefixes that wrap the text model's own tensor names.
-const WRAPPER_PREFIXES: [&str; 4] = ["model.", "language_model.", "bert.", "encoder."];
+const WRAPPER_PREFIXES: [&str; 7] =
+    ["model.", "language_model.", "bert.", "roberta.", "encoder.", "transformer.", "backbone."];
 
 /// Vision and audio encoders, and heads for other tasks.
-const IGNORED_PREFIXES: [&str; 9] = [
+const IGNORED_PREFIXES: [&str; 8] = [
     "vision_tower.",
     "multi_modal_projector.",
     "visual.",
@@ -31,7 +33,6 @@ const IGNORED_PREFIXES: [&str; 9] = [
     "audio_tower.",
     "embed_audio.",
     "mtp.",
-    "pooler.",
     "cls.",
 ];
 
@@ -42,9 +43,22 @@ fn unwrapped(mut name: &str) -> &str {
     name
 }
 
-fn is_used(name: &str) -> bool {
-    !IGNORED_PREFIXES.iter().any(|start| unwrapped(name).starts_with(start))
-        && !name.ends_with("rotary_emb.inv_freq")
+/// The buffers that older checkpoints save: RoPE's frequencies, and GPT-2's causal mask.
+const IGNORED_SUFFIXES: [&str; 3] = ["rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
+
+fn is_used(config: &Config, head: &Head, name: &str) -> bool {
+    let name = unwrapped(name);
+    // BERT's classifier reads the pooler's output. llama.cpp's converter drops it, and so changes the scores.
+    let is_for_another_task = match head {
+        _ if name.starts_with("pooler.") => {
+            !(matches!(head, Head::Classifier) && config.json["model_type"] == "bert")
+        }
+        Head::Embedding(_) => name.starts_with("lm_head.") && config.architecture.name == "bert",
+        _ => false,
+    };
+    !is_for_another_task
+        && !IGNORED_PREFIXES.iter().any(|start| name.starts_with(start))
+        && !IGNORED_SUFFIXES.iter().any(|end| name.ends_with(end))
 }
 
 /// Identifies a GGUF tensor. Tensors are written in the order of their keys.
@@ -69,32 +83,32 @@ pub fn parse_name(config: &Config, name: &str) -> Option<(TensorKey, usize)> {
         Some((number.parse::<usize>().ok()?, rest.to_owned()))
     };
     let name = unwrapped(name);
-    let (layer, name) = numbered(name, &["layers.", "layer."])
+    let (layer, name) = numbered(name, &["layers.", "layer.", "h."])
         .map_or((None, name.into()), |(layer, rest)| (Some(layer), rest));
-    let (expert, name) = numbered(&name, &["mlp.experts."])
+    let (expert, name) = numbered(&name, &["mlp.experts.", "feed_forward.experts."])
         .map_or((0, name), |(expert, rest)| (expert, format!("mlp.experts.{rest}")));
     let (name, is_bias) = match name.rsplit_once('.') {
         Some((stem, ending @ ("weight" | "bias" | "gamma" | "beta"))) => (stem, ending.starts_with('b')),
         _ => (&name[..], false),
     };
-    let role = if name == "post_attention_layernorm" {
-        config.family.post_attention_norm
-    } else {
-        TensorRole::of_checkpoint_tensor(name)?
-    };
+    let own = config.family.tensor_names.iter().find(|own| own.0 == name && layer.is_some());
+    let role = own.map(|own| own.1).or_else(|| TensorRole::of_checkpoint_tensor(name))?;
+    let is_bias = is_bias || role == TensorRole::ExpertSelection;
     (layer.is_some() == role.is_in_layer()).then_some((TensorKey { layer, role, is_bias }, expert))
 }
 
 /// Each GGUF tensor, with the checkpoint's tensors that are stacked in it: one, or one for each expert.
 pub fn arrange<'a>(
     config: &Config,
+    head: &Head,
     tensors: Vec<(String, Tensor<'a>)>,
 ) -> Result<BTreeMap<TensorKey, Vec<Tensor<'a>>>> {
     let mut found = BTreeMap::new();
-    for (name, tensor) in tensors.into_iter().filter(|(name, _)| is_used(name)) {
+    for (name, tensor) in tensors.into_iter().filter(|(name, _)| is_used(config, head, name)) {
         let Some(key) = parse_name(config, &name) else {
             bail!(UnsupportedModel, "the checkpoint has a tensor that Minnow would not use, {name}");
         };
+        let tensor = key.0.reshaped(config, tensor).map_err(|error| error.within(&name))?;
         ensure!(
             found.insert(key, (name.clone(), tensor)).is_none(),
             CorruptModel,
@@ -116,6 +130,19 @@ pub fn arrange<'a>(
     }
     arranged.retain(|key, _| !(config.ties_embeddings && key.role == TensorRole::Output));
     Ok(arranged)
+}
+
+/// Puts a classifier in place of the LM head, made of its rows for `tokens`, if there are any.
+pub fn add_label_rows(tensors: &mut BTreeMap<TensorKey, Vec<Tensor>>, tokens: &[usize]) -> Result<()> {
+    use TensorRole::*;
+    if tokens.is_empty() {
+        return Ok(());
+    }
+    let [output, embedding, classifier] = [Output, Embedding, Classifier].map(TensorKey::outside_layers);
+    if let Some(head) = tensors.remove(&output).or_else(|| tensors.get(&embedding).cloned()) {
+        tensors.insert(classifier, vec![head[0].select(tokens.into())?]);
+    }
+    Ok(())
 }
 
 /// A permutation of indices. From `first` on, each run of `across × down` items, each `item_size` long, is read by
@@ -144,10 +171,33 @@ impl TensorKey {
         Self { layer: None, role, is_bias: false }
     }
 
+    /// The checkpoint's tensor, in the shape that GGUF has it.
+    fn reshaped<'a>(self, config: &Config, tensor: Tensor<'a>) -> Result<Tensor<'a>> {
+        match self.role {
+            TensorRole::Positions => tensor.select((config.first_position..tensor.sides()?[1]).collect()),
+            TensorRole::SsmA | TensorRole::SsmD | TensorRole::SsmNorm
+                if config.architecture.name == "mamba2" =>
+            {
+                let length = tensor.shape.iter().product::<u64>();
+                let rows = match self.role {
+                    TensorRole::SsmNorm => size(&config.json, "n_groups", None)?.into(),
+                    _ => length,
+                };
+                ensure!(length.is_multiple_of(rows), CorruptModel, "its length does not suit n_groups");
+                Ok(Tensor { shape: vec![length / rows, rows], ..tensor })
+            }
+            // GPT-2's Conv1D has a row for each input.
+            _ if config.architecture.name == "gpt2" && self.layer.is_some() && tensor.shape.len() == 2 => {
+                tensor.transposed()
+            }
+            _ => Ok(tensor),
+        }
+    }
+
     pub fn describe(self, config: &Config, stack: &[Tensor], wanted: TensorType) -> Result<TensorInfo> {
         use TensorRole::*;
         let mut shape = stack[0].shape.clone();
-        if matches!(self.role, ShortConvWeight | DeltaNetConv) && shape.get(1) == Some(&1) {
+        if matches!(self.role, ShortConvWeight | SsmConv) && shape.get(1) == Some(&1) {
             shape.remove(1);
         }
         shape
@@ -198,12 +248,12 @@ impl TensorKey {
         let item_size = count("linear_key_head_dim")?;
         let heads = Permutation { across: keys, down: count("linear_num_value_heads")? / keys, ..identity };
         Ok(match self.role {
-            QueryKeyValue | DeltaNetConv => {
+            QueryKeyValue | SsmConv => {
                 [Permutation { first: 2 * keys * item_size, item_size, ..heads }, identity]
             }
             DeltaNetGate => [Permutation { item_size, ..heads }, identity],
-            DeltaNetDecay | DeltaNetBeta | DeltaNetDecayRates | DeltaNetDecayBias => [heads, identity],
-            DeltaNetOutput => [identity, Permutation { item_size, ..heads }],
+            DeltaNetDecay | DeltaNetBeta | SsmA | SsmTimeStepBias => [heads, identity],
+            SsmOutput => [identity, Permutation { item_size, ..heads }],
             _ => [identity; 2],
         })
     }
@@ -226,9 +276,9 @@ impl TensorKey {
         let [rows, columns] = if info.shape.len() == 1 { [inputs, outputs] } else { [outputs, inputs] };
         let adds_one = config.family.norm_adds_one
             && info.name.ends_with("norm.weight")
-            && self.role != TensorRole::DeltaNetNorm;
+            && self.role != TensorRole::SsmNorm;
         let transform = |x: f32| match self.role {
-            TensorRole::DeltaNetDecayRates => -x.exp(),
+            TensorRole::SsmA => -x.exp(),
             _ if adds_one => x + 1.0,
             _ => x,
         };

@@ -8,9 +8,12 @@ pub mod packing;
 use minnow_engine::arch::TensorRole;
 
 /// Tensors that are never quantized: they are small and sensitive, and llama.cpp takes them only as F32.
-pub const F32_ROLES: [TensorRole; 5] = [
+pub const F32_ROLES: [TensorRole; 8] = [
     TensorRole::ShortConvWeight,
-    TensorRole::DeltaNetConv,
+    TensorRole::SsmConv,
+    TensorRole::SsmA,
+    TensorRole::SsmD,
+    TensorRole::SsmNorm,
     TensorRole::Router,
     TensorRole::Positions,
     TensorRole::TokenTypes,
