@@ -1,12 +1,16 @@
-// The tiny model of each architecture in `recorded/architectures.json`, made with `minnow convert`.
+// The tiny model of each architecture: those in `recorded/architectures.json`, made with `minnow convert`, and
+// those in `recorded/gguf_files.json`, as llama.cpp's converter wrote them.
 
+import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
+import { createHash } from "node:crypto";
 import { writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { crc32 } from "node:zlib";
+import { crc32, inflateSync } from "node:zlib";
 import { recorded, scratchFolder, testFiles } from "./support.js";
 
 export const tiny = recorded("architectures.json");
+export const ggufFiles = recorded("gguf_files.json").models;
 
 /** Deterministic pseudo-random weights, identical to those of the recording script. */
 export function weights(name, count, centre, spread) {
@@ -19,19 +23,44 @@ export function weights(name, count, centre, spread) {
   });
 }
 
+/** Each of the tensors that a recording script has listed. */
+function listed(tensors) {
+  return Object.entries(tensors).flatMap(([description, layers]) => {
+    const [pattern, sides, centre, spread] = description.split(" ");
+    const shape = sides.split("x").map(Number);
+    const count = shape.reduce((product, side) => product * side);
+    return Array.from(layers, (layer) => {
+      const name = pattern.replace("#", layer);
+      return { name, shape, bytes: Buffer.from(weights(name, count, Number(centre), Number(spread)).buffer) };
+    });
+  });
+}
+
+/** Gives the bytes of one of `ggufFiles`. */
+export function rebuildGguf({ header, tensors, sha256 }) {
+  const head = inflateSync(Buffer.from(header, "base64"));
+  // The tensors are in the order of their names in the header, where each follows its length.
+  const place = ({ name }) =>
+    head.indexOf(
+      Buffer.concat([Buffer.from(BigUint64Array.of(BigInt(name.length)).buffer), Buffer.from(name)]),
+    );
+  const ordered = listed(tensors).sort((a, b) => place(a) - place(b));
+  const file = Buffer.concat([
+    head,
+    ...ordered.flatMap(({ bytes }) => [bytes, Buffer.alloc(-bytes.length & 31)]),
+  ]);
+  assert.equal(createHash("sha256").update(file).digest("hex"), sha256);
+  return file;
+}
+
 function safetensors(tensors) {
   const header = {};
   const data = [];
   let end = 0;
-  for (const [description, layers] of Object.entries(tensors)) {
-    const [pattern, sides, centre, spread] = description.split(" ");
-    const shape = sides.split("x").map(Number);
-    const count = shape.reduce((product, side) => product * side);
-    for (const name of Array.from(layers, (layer) => pattern.replace("#", layer))) {
-      header[name] = { dtype: "F32", shape, data_offsets: [end, end + 4 * count] };
-      data.push(Buffer.from(weights(name, count, Number(centre), Number(spread)).buffer));
-      end += 4 * count;
-    }
+  for (const { name, shape, bytes } of listed(tensors)) {
+    header[name] = { dtype: "F32", shape, data_offsets: [end, end + bytes.length] };
+    data.push(bytes);
+    end += bytes.length;
   }
   const text = Buffer.from(JSON.stringify(header));
   return Buffer.concat([Buffer.from(BigUint64Array.of(BigInt(text.length)).buffer), text, ...data]);

@@ -3,15 +3,21 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { recorded } from "../support.js";
-import { convertTiny, convertTinyAdapter, tiny } from "../tiny.js";
+import { convertTiny, convertTinyAdapter, ggufFiles, rebuildGguf, tiny } from "../tiny.js";
 
 /** The same tolerance on a log-probability as in the native tests. */
 const TOLERANCE = 0.02;
 
+const models = { ...tiny.models, ...ggufFiles };
+
+/** The tiny models that generate, as opposed to embedding or reranking. */
+export const generating = Object.keys(models).filter((name) => name !== "bert" && !models[name].texts);
+
 /** For a server to intercept: /tiny/NAME is a tiny model, and /tiny/adapter is one for llama-3.2. */
 export function serveTiny(request, response) {
   const name = /^\/tiny\/(.*)/.exec(request.url)?.[1];
-  if (name)
+  if (name in ggufFiles) response.end(rebuildGguf(ggufFiles[name]));
+  else if (name)
     response.end(
       readFileSync(name === "adapter" ? convertTinyAdapter("llama-3.2") : convertTiny(tiny.models[name])),
     );
@@ -24,14 +30,14 @@ export function assertAdapts(page, options) {
 }
 
 /** Runs the recorded sequences together, and compares their last rows with the recording's `sample`. */
-export async function assertAgrees(page, name, options, sample = tiny.models[name].transformers) {
+export async function assertAgrees(page, name, options, sample = models[name].transformers) {
   const replies = await page.evaluate(
     async ([name, lengths, options]) => {
       const model = await load(`/tiny/${name}`, options);
       const ask = (length, first) =>
         model.generate(
           { tokens: Array.from({ length }, (_, position) => first + position) },
-          { temperature: 0, maxTokens: 2, ignoreEos: true, logprobs: 64, adapter: options.adapters && "a" },
+          { temperature: 0, maxTokens: 2, ignoreEos: true, logprobs: 100, adapter: options.adapters && "a" },
         );
       const replies = await Promise.all(lengths.map(ask));
       await model.dispose();
@@ -40,12 +46,16 @@ export async function assertAgrees(page, name, options, sample = tiny.models[nam
     [name, tiny.lengths, { contextLength: tiny.context, ...options }],
   );
   const expected = sample.split(" ");
+  const vocabulary = name === "rwkv7" ? 272 : tiny.common.vocab_size;
   let row = -1;
   for (const [index, { logprobs }] of replies.entries()) {
     row += tiny.lengths[index];
     for (let column = 0; column < tiny.columns; column++) {
-      const { logprob } = logprobs[0].top.find(({ token }) => token === (7 * row + 23 * column) % 64);
+      const { top } = logprobs[0];
+      const found = top.find(({ token }) => token === (7 * row + 23 * column) % vocabulary);
       const wanted = expected[row * tiny.columns + column] / 1000;
+      // RWKV has more tokens than a reply can list. One that is left out must be less likely than the last.
+      const logprob = found?.logprob ?? Math.min(wanted, top.at(-1).logprob);
       assert.ok(Math.abs(logprob - wanted) <= TOLERANCE, `${name}, row ${row}: ${logprob} is not ${wanted}`);
     }
   }

@@ -2,14 +2,12 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { tiny } from "../tiny.js";
-import { assertAgrees, assertEmbeds, serveTiny } from "./architectures.js";
+import { assertAgrees, assertEmbeds, generating, serveTiny } from "./architectures.js";
 import { modelUrl, openPage } from "./support.js";
 
 test("every architecture that generates gives transformers' log-probabilities", async (t) => {
   const { page } = await openPage(t, { intercept: serveTiny });
-  for (const name of Object.keys(tiny.models).filter((name) => name !== "bert"))
-    await assertAgrees(page, name, { threads: 2 });
+  for (const name of generating) await assertAgrees(page, name, { threads: 2 });
 });
 
 test("MiniLM gives sentence-transformers' vectors", async (t) => {

@@ -150,7 +150,8 @@ test("a prompt that always resets the device ends on the CPU", needsData, async 
 // Between them, these use every shader that llama does not.
 test("MoE, recurrent layers, sliding windows and embeddings are correct on webgpu", async (t) => {
   const { page } = await openPage(t, { withGpu: true, intercept: serveTiny });
-  for (const name of ["qwen3moe", "qwen35", "gemma4"]) await assertAgrees(page, name, { backend: "webgpu" });
+  for (const name of ["qwen3moe", "qwen35", "gemma4", "granitehybrid-moe", "jamba-dense", "rwkv7"])
+    await assertAgrees(page, name, { backend: "webgpu" });
   await assertEmbeds(t, page, { backend: "webgpu" }, 2);
 });
 

@@ -39,19 +39,8 @@ Tensors = dict[str, np.ndarray]
 Shapes = dict[str, tuple[int, ...]]
 # The first is a reranker's query, and the others are its documents.
 TEXTS = ["ab a", "b", "ba ab aab b abba a bb ab ba a b", "aabb bab"]
-# Minnow also converts bert-reranker, but keeps the pooler.
-CONVERTED_BY_MINNOW = {
-    "nomic-bert",
-    "gemma-embedding",
-    "lfm2-embedding",
-    "gte-qwen2",
-    "xlm-roberta-reranker",
-    "qwen3-reranker",
-    "gpt2",
-    "mistral3",
-    "lfm2moe",
-    "mamba2",
-}
+# `minnow convert` has no family for these.
+NOT_CONVERTED = ("granitehybrid", "falcon-h1", "jamba", "rwkv7", "qwen2-scales")
 MAIN = "model.safetensors"
 
 
@@ -119,7 +108,9 @@ def write_settings(checkpoint: Checkpoint, folder: Path) -> Shapes:
     return shapes
 
 
-def convert(checkpoint: Checkpoint, folder: Path, tensors: Tensors, file: Path) -> Tensors:
+def convert(
+    checkpoint: Checkpoint, folder: Path, tensors: Tensors, file: Path, scales: Tensors | None = None
+) -> Tensors:
     """Writes the checkpoint's weights, and runs the converter. Gives the file's tensors."""
     tensors = {name: values.astype(np.float32) for name, values in tensors.items()}
     for name in [name for name in tensors if name.endswith("_Dense")]:
@@ -129,15 +120,24 @@ def convert(checkpoint: Checkpoint, folder: Path, tensors: Tensors, file: Path) 
     kind = conversion.get_model_class(checkpoint.architecture)
     # These are shared between its instances.
     kind.module_paths, kind.lerp_weights = [], {}
-    kind(
+    converter = kind(
         folder, gguf.LlamaFileType.ALL_F32, file, eager=True, sentence_transformers_dense_modules=True
-    ).write()
+    )
+    if checkpoint.architecture == "BertForSequenceClassification":
+        # The converter drops the pooler, though the classifier was trained on its output. llama.cpp runs it.
+        for part in ["weight", "bias"]:
+            pooler = torch.tensor(tensors[f"bert.pooler.dense.{part}"])
+            converter.model_tensors[f"classifier.dense.{part}"] = pooler.clone
+    for name, values in (scales or {}).items():
+        converter.gguf_writer.add_tensor(name, values)
+    converter.write()
     return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(file).tensors}
 
 
 def centre_and_spread(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
     """Far enough from their neutral values that every weight matters, and with activations near 1."""
     special = {
+        "scale$": (1.1, 0.6),
         r"ssm_a$": (-0.6, 0.55),
         r"ssm_dt\.bias": (-1.0, 1.0),
         r"ssm_d$|mix_k_[ka]": (0.8, 0.6),
@@ -150,8 +150,23 @@ def centre_and_spread(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
         if re.search(pattern, name):
             return found
     size = 1.5 if re.search(r"attn_(q|k|qkv)\.|_embd|gate_inp", name) else 1
-    size *= 4 if "token_types" in name else 1
+    size *= 2 if "token_types" in name or "cls.output" in name else 1
     return 0.0, round(size * math.sqrt(3 / shape[-1]), 3)
+
+
+def from_hash(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    return weights(name, shape, *centre_and_spread(name, shape))
+
+
+def scales_of(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Tensors:
+    """The factors that an NVFP4 file has beside a layer's matrix. The first multiplies its output."""
+    is_scaled = checkpoint.has_scales and name.startswith("blk.") and values.ndim == 2
+    names = [name.replace("weight", part) for part in ["scale", "input_scale"] if is_scaled]
+    return {name: from_hash(name, (1,)) for name in names}
+
+
+def scaled(checkpoint: Checkpoint, name: str, values: np.ndarray) -> np.ndarray:
+    return values * next(iter(scales_of(checkpoint, name, values).values()), 1)
 
 
 def invert(checkpoint: Checkpoint, folder: Path, shapes: Shapes, file: Path) -> tuple[Tensors, Tensors]:
@@ -173,20 +188,24 @@ def invert(checkpoint: Checkpoint, folder: Path, shapes: Shapes, file: Path) -> 
     wanted, values = {}, np.zeros(ends[-1])
     # A value that is written twice follows its last use: RWKV's first layer has copies that nothing reads.
     for name, offset in zeros.items():
-        wanted[name] = weights(name, offset.shape, *centre_and_spread(name, offset.shape))
+        wanted[name] = from_hash(name, offset.shape)
         scale = ones[name].astype(np.float64) - offset
-        values[np.rint((counted[name] - offset) / scale).astype(int) - 1] = (wanted[name] - offset) / scale
+        places = np.rint((counted[name] - offset) / scale).astype(int) - 1
+        values[places] = (scaled(checkpoint, name, wanted[name]) - offset) / scale
     return wanted, unflatten(values)
 
 
 def write_file(checkpoint: Checkpoint, folder: Path, shapes: Shapes, file: Path) -> tuple[dict, Tensors]:
     """Gives what the tests need to write the same file, and the checkpoint's tensors."""
     wanted, tensors = invert(checkpoint, folder, shapes, file)
-    convert(checkpoint, folder, tensors, file)
+    scales = {k: v for name in wanted for k, v in scales_of(checkpoint, name, wanted[name]).items()}
+    convert(checkpoint, folder, tensors, file, scales)
+    wanted |= scales
     reader = gguf.GGUFReader(file, "r+")
     for tensor in reader.tensors:
         if not tensor.name.startswith(("blk.0.time_mix_v0", "blk.0.time_mix_v1", "blk.0.time_mix_v2")):
-            np.testing.assert_allclose(tensor.data, wanted[tensor.name], atol=1e-6, err_msg=tensor.name)
+            expected = scaled(checkpoint, tensor.name, wanted[tensor.name])
+            np.testing.assert_allclose(tensor.data, expected, atol=1e-6, err_msg=tensor.name)
         # This undoes the converter's rounding.
         tensor.data[...] = wanted[tensor.name]
     reader.data.flush()
@@ -224,10 +243,6 @@ def by_rwkv(checkpoint: Checkpoint, folder: Path, tensors: Tensors) -> np.ndarra
 
 
 def adjust(checkpoint: Checkpoint, model: torch.nn.Module) -> None:
-    """Makes the changes without which transformers' model is not the one in the file."""
-    if checkpoint.architecture == "BertForSequenceClassification":
-        # The converter drops the pooler, though the classifier was trained on its output.
-        model.bert.pooler.dense = model.bert.pooler.activation = torch.nn.Identity()
     if checkpoint.architecture == "Lfm2BidirectionalModel":
         # Its published code is not in transformers. It has no causal mask, and centres the convolution.
         model.config.is_causal = False
@@ -238,7 +253,9 @@ def adjust(checkpoint: Checkpoint, model: torch.nn.Module) -> None:
         sys.modules[type(model).__module__].causal_conv1d_forward = centred
 
 
-def by_transformers(checkpoint: Checkpoint, folder: Path) -> tuple[np.ndarray, list[list[float]]]:
+def by_transformers(
+    checkpoint: Checkpoint, folder: Path, has_segments: bool = True
+) -> tuple[np.ndarray, list[list[float]]]:
     """The rows of the sequences, each through any head; and the embeddings or scores of the texts."""
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     model, loading = model_class(checkpoint).from_pretrained(folder, output_loading_info=True, **options)
@@ -250,6 +267,9 @@ def by_transformers(checkpoint: Checkpoint, folder: Path) -> tuple[np.ndarray, l
         if checkpoint.config["model_type"] == "xlm-roberta":
             # It would not count the padding token, which is in the sequences.
             inputs = (x | {"position_ids": 2 + torch.arange(x["input_ids"].numel())[None]} for x in inputs)
+        if checkpoint.architecture == "BertForSequenceClassification" and has_segments:
+            # Each sequence has one [SEP], which is token 3, and its tokens ascend.
+            inputs = (x | {"token_type_ids": (x["input_ids"] > 3).long()} for x in inputs)
         return torch.cat([of(**x)[0][0] for x in inputs])
 
     if checkpoint.pooling is None:
@@ -268,9 +288,9 @@ def by_transformers(checkpoint: Checkpoint, folder: Path) -> tuple[np.ndarray, l
         last = [model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1, labels] for prompt in prompts]
         return rows(model)[:, labels].numpy(), [[float(yes - no)] for yes, no in last]
     ranker = sentence_transformers.CrossEncoder(str(folder), model_kwargs=options)
-    adjust(checkpoint, ranker.model)
     scores = ranker.predict([(TEXTS[0], text) for text in TEXTS[1:]], activation_fn=torch.nn.Identity())
-    return model.classifier(rows(model.base_model)[:, None]).reshape(-1, 1).numpy(), scores[:, None].tolist()
+    pooler = model.base_model.pooler or torch.nn.Identity()
+    return model.classifier(pooler(rows(model.base_model)[:, None])).numpy(), scores[:, None].tolist()
 
 
 def by_llama_cpp(checkpoint: Checkpoint, file: Path, width: int, pools: bool) -> np.ndarray:
@@ -331,11 +351,14 @@ def record(name: str, folder: Path, output: Path) -> dict:
     has_head = checkpoint.pooling == "rank" or bool(checkpoint.dense)
     other = by_llama_cpp(checkpoint, file, expected.shape[1], pools=has_head)
     result |= {"llama.cpp pooled": thousandths(other)} if has_head else {"llama.cpp": sample(other)}
+    if checkpoint.architecture == "BertForSequenceClassification":
+        # llama.cpp puts every token in the first segment.
+        expected, _ = by_transformers(checkpoint, folder, has_segments=False)
     difference = np.abs((pooled(checkpoint, expected) if has_head else expected) - other).max()
     print(f"{name}: they differ by {difference:.4f}", file=sys.stderr)
     if texts:
         result["texts"] = thousandths(np.array(texts))
-    if name in CONVERTED_BY_MINNOW:
+    if not name.startswith(NOT_CONVERTED):
         result["checkpoint"] = record_conversion(checkpoint, folder, shapes)
     return result
 

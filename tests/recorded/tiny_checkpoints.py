@@ -19,6 +19,8 @@ class Checkpoint:
     pooling: str | None = None
     # The sizes through sentence-transformers' Dense modules.
     dense: tuple[int, ...] = ()
+    # Whether the file gets NVFP4's factors beside its matrices, which stay F32.
+    has_scales: bool = False
 
 
 SIZES = {"vocab_size": tiny_tokenizers.VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2}
@@ -165,6 +167,9 @@ CHECKPOINTS = {
         tiny_tokenizers.qwen3_reranker,
         "qwen2",
         pooling="rank",
+    ),
+    "qwen2-scales": Checkpoint(
+        "Qwen2ForCausalLM", DECODER | {"model_type": "qwen2"}, pre_tokenizer="qwen2", has_scales=True
     ),
     "gpt2": Checkpoint(
         "GPT2LMHeadModel",

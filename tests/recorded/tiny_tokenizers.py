@@ -67,7 +67,9 @@ def gemma(folder: Path) -> None:
     special = ["<pad>", "<eos>", "<bos>", "<unk>"]
     pieces = sentencepiece(folder / "tokenizer.model", special, VOCABULARY, is_unigram=False)
     vocabulary = {text: id for id, text in enumerate(special + [text for text, _ in pieces])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b"), ("▁", "a"), ("▁", "ab"), ("b", "a")]))
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, [("a", "b"), ("▁", "a"), ("▁", "ab"), ("▁a", "b"), ("b", "a")])
+    )
     tokenizer.model.byte_fallback = True
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.post_processor = processors.TemplateProcessing(

@@ -18,7 +18,7 @@ use minnow_engine::{
     plan::{EmbedIndex, Op, Plan},
     reference::Reference,
     rope::Rope,
-    spec::{AttentionMask, Norm},
+    spec::{AttentionMask, Conv1d, ConvKind, Gating, Moe, Norm, Pooling},
 };
 use serde_json::{Value, json};
 
@@ -109,6 +109,41 @@ fn the_reference_and_the_cpu_agree_with_transformers_and_llama_cpp() {
     assert_eq!(architectures, arch::names().collect());
 }
 
+/// llama.cpp runs a head after pooling, and puts every token in the first segment.
+#[test]
+fn pooled_heads_agree_with_llama_cpp() {
+    let cpu = cpu_backends().remove(0);
+    for name in ["gemma-embedding", "bert-reranker", "xlm-roberta-reranker", "qwen3-reranker"] {
+        let tiny = all().iter().find(|tiny| tiny.name == name).unwrap();
+        let spec = arch::describe(&read_header(&tiny.file).unwrap()).unwrap();
+        let mut case = tiny.case();
+        case.plan.ops.iter_mut().for_each(|op| *op = without_segments(*op));
+        let schedule = &Tiny::schedules(&case.plan)[0];
+        let outputs = case.outputs(&mut *(cpu.make)(case.plan.clone(), 0).unwrap(), schedule).unwrap();
+        let mut rows = outputs.chunks(spec.output_size());
+        let pooled = schedule[0].iter().flat_map(|&length| {
+            let rows: Vec<_> = rows.by_ref().take(length).collect();
+            let pooling = spec.pooling().unwrap();
+            (0..spec.output_size()).map(move |at| match pooling {
+                Pooling::Mean => rows.iter().map(|row| row[at]).sum::<f32>() / length as f32,
+                Pooling::Cls => rows[0][at],
+                // It gives the probabilities of Qwen3-Reranker's answers.
+                Pooling::Last => (rows[length - 1][at] - log_sum_exp(rows[length - 1])).exp(),
+            })
+        });
+        assert_near(&pooled.collect::<Vec<_>>(), tiny, "llama.cpp pooled");
+    }
+}
+
+/// For pooled outputs, which vary less than a row does.
+#[track_caller]
+pub(super) fn assert_near(found: &[f32], tiny: &Tiny, key: &str) {
+    let expected: Vec<_> = tiny.recorded(key).collect();
+    let is_near =
+        found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= TOLERANCE / 4.0);
+    assert!(is_near && found.len() == expected.len(), "{}: {found:?} is not {expected:?}", tiny.name);
+}
+
 /// A feature's name, and a function that removes that feature from an operation.
 type Ablation = (&'static str, fn(Op) -> Op);
 
@@ -124,6 +159,30 @@ fn with_norm(op: Op, change: fn(Norm) -> Norm) -> Op {
     if let Op::Norm { input, norm, out } = op { Op::Norm { input, norm: change(norm), out } } else { op }
 }
 
+fn with_conv(op: Op, change: fn(Conv1d) -> Conv1d) -> Op {
+    if let Op::Conv1d { state, input, conv, out } = op {
+        Op::Conv1d { state, input, conv: change(conv), out }
+    } else {
+        op
+    }
+}
+
+fn with_experts(mut op: Op, change: fn(Moe) -> Moe) -> Op {
+    if let Op::Moe { experts, .. } = &mut op {
+        *experts = change(*experts);
+    }
+    op
+}
+
+fn without_segments(op: Op) -> Op {
+    match op {
+        Op::Embed { table, index: EmbedIndex::Segment { .. }, out } => {
+            Op::Embed { table, index: EmbedIndex::Zero, out }
+        }
+        _ => op,
+    }
+}
+
 fn edited(mut op: Op, edit: fn(&mut Op)) -> Op {
     edit(&mut op);
     op
@@ -136,6 +195,7 @@ const ABLATIONS: &[Ablation] = &[
     ("RoPE frequency factors", |op| with_rope(op, |rope| Rope { freq_factors: None, ..rope })),
     ("RoPE attention factor", |op| with_rope(op, |rope| Rope { attn_factor: 1.0, ..rope })),
     ("RoPE base", |op| with_rope(op, |rope| Rope { freq_base: 1e4, ..rope })),
+    ("the queries' scaling by position", |op| with_rope(op, |rope| Rope { query_scaling: None, ..rope })),
     ("a norm's weight", |op| with_norm(op, |norm| Norm { weight: None, ..norm })),
     ("a norm's bias", |op| with_norm(op, |norm| Norm { bias: None, ..norm })),
     ("LayerNorm's mean subtraction", |op| with_norm(op, |norm| Norm { is_layer_norm: false, ..norm })),
@@ -180,11 +240,30 @@ const ABLATIONS: &[Ablation] = &[
             }
         })
     }),
-    ("a second expert", |op| {
+    ("a second expert", |op| with_experts(op, |moe| Moe { top_k: 1, ..moe })),
+    ("segment embeddings", without_segments),
+    ("a convolution's bias", |op| with_conv(op, |conv| Conv1d { bias: None, ..conv })),
+    ("a convolution's centring", |op| {
+        with_conv(op, |conv| Conv1d {
+            kind: if conv.kind == ConvKind::Centred { ConvKind::Causal } else { conv.kind },
+            ..conv
+        })
+    }),
+    ("a scan's groups", |op| {
         edited(op, |op| {
-            if let Op::Moe { experts, .. } = op {
-                experts.top_k = 1
+            if let Op::SelectiveScan { scan, .. } = op {
+                scan.groups = 1
             }
+        })
+    }),
+    ("the choice to renormalise experts", |op| {
+        with_experts(op, |moe| Moe { renormalises: !moe.renormalises, ..moe })
+    }),
+    ("sigmoid gating", |op| with_experts(op, |moe| Moe { gating: Gating::Softmax, ..moe })),
+    ("the selection bias", |op| {
+        with_experts(op, |moe| match moe.gating {
+            Gating::Sigmoid { .. } => Moe { gating: Gating::Sigmoid { selection_bias: None }, ..moe },
+            Gating::Softmax => moe,
         })
     }),
     ("an activation, a scale or a soft cap", |op| match op {
@@ -205,12 +284,13 @@ const ABLATIONS: &[Ablation] = &[
 fn ablating_any_feature_breaks_the_agreement() {
     let cpu = cpu_backends().remove(0);
     let mut ablated = BTreeSet::new();
+    let mut unnoticed = Vec::new();
     for tiny in all() {
         let case = tiny.case();
         let mut assert_fails = |feature: &'static str, plan: Plan| {
             let error =
                 tiny.error(&case, &mut *(cpu.make)(plan, 0).unwrap(), &Tiny::schedules(&case.plan)[0]);
-            assert!(error > 2.0 * TOLERANCE, "{} hardly needs {feature}: {error}", tiny.name);
+            unnoticed.extend((error <= 2.0 * TOLERANCE).then_some((tiny.name, feature, error)));
             ablated.insert(feature);
         };
         for (feature, ablate) in ABLATIONS {
@@ -226,10 +306,25 @@ fn ablating_any_feature_breaks_the_agreement() {
                 }
             }
         }
+        // A grouped norm's weight is as long as a row.
+        let ungrouped = case.plan.ops.iter().map(|&op| match op {
+            Op::Norm { input, norm: norm @ Norm { weight: Some(weight), .. }, out } => {
+                Op::Norm { input, norm: Norm { size: case.plan.weights[weight].columns, ..norm }, out }
+            }
+            _ => op,
+        });
+        let ops: Vec<_> = ungrouped.collect();
+        if ops != case.plan.ops {
+            assert_fails("a norm's groups", Plan { ops, ..case.plan.clone() });
+        }
         for (index, cache) in
             case.plan.kv_caches.iter().enumerate().filter(|(_, cache)| cache.mask != AttentionMask::Causal)
         {
-            let off_by_one = cache.mask.window().map(|size| AttentionMask::SlidingWindow(size + 1));
+            let off_by_one = match cache.mask {
+                AttentionMask::SlidingWindow(size) => Some(AttentionMask::SlidingWindow(size + 1)),
+                AttentionMask::SymmetricWindow(radius) => Some(AttentionMask::SymmetricWindow(radius + 1)),
+                _ => None,
+            };
             for mask in [AttentionMask::Causal].into_iter().chain(off_by_one) {
                 let mut plan = case.plan.clone();
                 plan.kv_caches[index].mask = mask;
@@ -237,7 +332,8 @@ fn ablating_any_feature_breaks_the_agreement() {
             }
         }
     }
-    assert_eq!(ablated.len(), ABLATIONS.len() + 1);
+    assert_eq!(unnoticed, []);
+    assert_eq!(ablated.len(), ABLATIONS.len() + 2);
 }
 
 /// This needs no knowledge of the plan, so it also covers what an operation does inside: a scan's skip
@@ -245,7 +341,8 @@ fn ablating_any_feature_breaks_the_agreement() {
 #[test]
 fn flattening_any_tensor_of_llama_cpps_files_breaks_the_agreement() {
     let cpu = cpu_backends().remove(0);
-    for tiny in all().iter().filter(|tiny| !tiny.record["sha256"].is_null()) {
+    let mut unnoticed = Vec::new();
+    for tiny in all().iter().filter(|tiny| tiny.is_from_llama_cpp()) {
         let header = read_header(&tiny.file).unwrap();
         let spec = arch::describe(&header).unwrap();
         let role =
@@ -266,9 +363,10 @@ fn flattening_any_tensor_of_llama_cpps_files_breaks_the_agreement() {
                 &mut *(cpu.make)(case.plan.clone(), 0).unwrap(),
                 &Tiny::schedules(&case.plan)[0],
             );
-            assert!(error > 2.0 * TOLERANCE, "{} hardly needs {wanted}: {error}", tiny.name);
+            unnoticed.extend((error <= 2.0 * TOLERANCE).then(|| (tiny.name, wanted.clone(), error)));
         }
     }
+    assert_eq!(unnoticed, []);
 }
 
 /// Without RoPE, the key bias adds one constant to all of a query's scores, which softmax cancels.

@@ -31,29 +31,7 @@ fn rebuild(name: &str, record: &Value) -> Vec<u8> {
     file
 }
 
-/// Recorded, and not yet run by the engine.
-const PENDING: &[&str] = &[
-    "nomic-bert",
-    "gemma-embedding",
-    "lfm2-embedding",
-    "bert-reranker",
-    "xlm-roberta-reranker",
-    "qwen3-reranker",
-    "gpt2",
-    "mistral3",
-    "lfm2moe",
-    "mamba2",
-    "granitehybrid",
-    "granitehybrid-moe",
-    "falcon-h1",
-    "falcon-h1-no-norm",
-    "jamba",
-    "jamba-dense",
-    "rwkv7",
-];
-
 pub fn all() -> impl Iterator<Item = Tiny> {
     let models = records()["models"].as_object().unwrap().iter();
-    let models = models.filter(|(name, _)| !PENDING.contains(&&name[..]));
     models.map(|(name, record)| Tiny { name, file: rebuild(name, record), record })
 }

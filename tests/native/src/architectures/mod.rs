@@ -2,6 +2,7 @@
 //! `tests/recorded/architectures.json` are converted here, and the rest are [llama.cpp's files](gguf_files).
 
 pub mod agreement;
+mod conversion;
 mod gguf_files;
 pub mod requests;
 
@@ -26,6 +27,10 @@ pub struct Tiny {
 }
 
 impl Tiny {
+    pub fn is_from_llama_cpp(&self) -> bool {
+        !self.record["header"].is_null()
+    }
+
     /// Whether it generates, as opposed to embedding or reranking.
     pub fn generates(&self) -> bool {
         arch::describe(&read_header(&self.file).unwrap()).unwrap().pooling().is_none()

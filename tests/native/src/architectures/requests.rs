@@ -1,5 +1,7 @@
 //! End-to-end requests on models with sliding windows or recurrent state, and on embedding models.
 
+use std::collections::BTreeMap;
+
 use minnow_engine::{
     ErrorCode::*,
     Result,
@@ -16,7 +18,19 @@ use crate::{
     support::{assemble, assert_refused, generate, load, tensor_bytes},
 };
 
-const WINDOWED_OR_RECURRENT: [&str; 5] = ["mistral", "gemma3", "gemma4", "lfm2", "qwen35"];
+pub const WINDOWED_OR_RECURRENT: [&str; 11] = [
+    "mistral",
+    "gemma3",
+    "gemma4",
+    "lfm2",
+    "qwen35",
+    "lfm2moe",
+    "mamba2",
+    "granitehybrid-moe",
+    "falcon-h1",
+    "jamba",
+    "rwkv7",
+];
 
 fn tokens(count: usize, seed: u64) -> Vec<usize> {
     let mut random = Random::new(seed);
@@ -86,16 +100,16 @@ fn a_sliding_windows_kv_cache_stops_growing() {
 fn every_architecture_runs_when_quantised() {
     for tiny in all().iter().filter(|tiny| tiny.generates()) {
         let top = |file: &[u8]| {
-            let asked = json!({ "maxTokens": 1, "logprobs": 64 });
+            let asked = json!({ "maxTokens": 1, "logprobs": 64, "ignoreEos": true });
             let reply =
                 generate(&mut load(&[file], Value::Null).unwrap(), json!({ "tokens": tokens(9, 3) }), asked);
-            let mut top = reply.unwrap().logprobs.unwrap().remove(0).top;
-            top.sort_by_key(|entry| entry.0);
-            top
+            BTreeMap::from_iter(reply.unwrap().logprobs.unwrap().remove(0).top)
         };
         let exact = top(&tiny.file);
         let quantised = top(&quantised(tiny.name, TensorType::Q8_0));
-        let divergence: f32 = exact.iter().zip(&quantised).map(|(a, b)| a.1.exp() * (a.1 - b.1)).sum();
+        // RWKV has more tokens than a reply lists, so each term is one that cannot be negative.
+        let term = |(token, p): (_, &f32)| quantised.get(token).map(|q| p.exp() * (p - q - 1.0) + q.exp());
+        let divergence: f32 = exact.iter().filter_map(term).sum();
         assert!(exact != quantised && divergence < 0.01, "{}: {divergence}", tiny.name);
     }
 }
@@ -226,7 +240,16 @@ fn embeddings_are_unit_vectors_and_batch_invariant() {
             "use embed",
         );
     }
-    assert_refused(load(&[&pooled("bert", 4)], Value::Null), UnsupportedModel, "rerankers");
+    assert_refused(load(&[&pooled("bert", 4)], Value::Null), CorruptModel, "no classifier");
+}
+
+#[test]
+fn a_cross_encoder_without_its_pooler_is_refused() {
+    // As llama.cpp's converter writes BERT's.
+    let file = with_edited_header("bert-reranker", |header| {
+        header.tensors.retain(|tensor| !["cls.weight", "cls.bias"].contains(&&tensor.name[..]))
+    });
+    assert_refused(load(&[&file], Value::Null), UnsupportedModel, "pooler");
 }
 
 #[test]

@@ -125,7 +125,16 @@ fn sliding_windows_recurrent_states_and_shared_kv_caches_work_chained_and_split(
         let options = json!({ "maxTokens": 24, "temperature": 0, "ignoreEos": true });
         Request::from_json(&json!({ "tokens": prompt }), &options, 0).unwrap()
     };
-    for (name, gpu_layers) in [("gemma4", 5), ("gemma4", 4), ("qwen35", 4), ("lfm2", 1), ("qwen3moe", 2)] {
+    for (name, gpu_layers) in [
+        ("gemma4", 5),
+        ("gemma4", 4),
+        ("qwen35", 4),
+        ("lfm2", 1),
+        ("qwen3moe", 2),
+        ("rwkv7", 2),
+        ("falcon-h1", 1),
+        ("jamba-dense", 2),
+    ] {
         let file = architectures::file(name);
         let mut model = load_on(
             gpu_factory(device.clone()),
@@ -267,4 +276,15 @@ fn the_kv_cache_grows_with_a_reply_and_keeps_its_contents() {
         assert_close(found.logprob.into(), expected.logprob.into(), 2e-3, found.token);
     }
     assert_eq!(tokens_held(&model), 576);
+}
+
+/// A model whose miniature fails would quietly run on the CPU.
+#[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
+fn the_self_test_passes_for_llama_cpps_files() {
+    let device = open(Features::ALL);
+    for tiny in architectures::all().iter().filter(|tiny| tiny.is_from_llama_cpp()) {
+        let loaded = load_on(gpu_factory(device.clone()), &tiny.file, json!({ "backend": "webgpu" }));
+        assert_eq!(loaded.err(), None, "{}", tiny.name);
+    }
 }

@@ -18,6 +18,7 @@ fn speculative_decoding_lora_and_saved_kv_caches_change_no_reply() {
         ("llama-3.2", json!({ "draft": "lookup", "contextLength": 176 })),
         ("mistral", json!({ "draft": "model", "contextLength": 176 })),
         ("qwen35", json!({ "draft": "model", "contextLength": 256 })),
+        ("mamba2", json!({ "draft": "lookup", "contextLength": 256 })),
         ("lfm2", json!({ "draft": "lookup", "contextLength": 256, "gpuLayers": 2 })),
     ];
     for (name, options) in cases {

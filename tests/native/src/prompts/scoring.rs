@@ -96,7 +96,7 @@ fn scores_equal_decoding_to_the_bit_with_windows_states_and_preemption() {
     let mut random = Random::new(1);
     // The short context forces preemption.
     let all = [json!({}), json!({ "contextLength": 112, "draft": "lookup" }), json!({ "maxConcurrent": 1 })];
-    for name in ["llama-3.2", "mistral", "gemma4", "lfm2", "qwen35"] {
+    for name in ["llama-3.2", "mistral", "gemma4", "lfm2", "qwen35", "mamba2", "falcon-h1"] {
         all.iter().for_each(|options| check_scores(None, name, options, &mut random));
     }
 }

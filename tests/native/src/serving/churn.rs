@@ -86,7 +86,20 @@ fn a_reply_is_bit_identical_whatever_else_runs() {
         json!({ "draft": "model", "contextLength": 176 }),
         json!({ "draft": "model", "maxConcurrent": 1 }),
     ];
-    for name in ["llama-3.2", "mistral", "gemma4", "lfm2", "qwen35", "qwen3moe"] {
+    for name in [
+        "llama-3.2",
+        "mistral",
+        "gemma4",
+        "lfm2",
+        "qwen35",
+        "qwen3moe",
+        "lfm2moe",
+        "mamba2",
+        "granitehybrid-moe",
+        "falcon-h1",
+        "jamba-dense",
+        "rwkv7",
+    ] {
         for (seed, options) in (0..).zip(&settings) {
             let [accepted, rejected, cached] = churn(None, name, options, 48, seed);
             let has_speculated = accepted > 0 && rejected > 0;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Gpus, ask, assert_same, lora::adapter, open, request, tokens};
 use crate::{
-    architectures::{converted, file},
+    architectures::{converted, file, requests::WINDOWED_OR_RECURRENT},
     support::assert_refused,
 };
 
@@ -104,7 +104,7 @@ pub fn check_turns(gpus: Gpus, name: &str, options: &Value) {
 
 #[test]
 fn a_restored_kv_cache_is_bit_identical_to_a_cold_run() {
-    for name in ["llama-3.2", "mistral", "gemma3", "gemma4", "lfm2", "qwen35"] {
+    for name in ["llama-3.2"].into_iter().chain(WINDOWED_OR_RECURRENT) {
         ["f16", "q8_0", "q4_0"].iter().for_each(|kind| check_turns(None, name, &json!({ "kvCache": kind })));
     }
 }

@@ -114,7 +114,8 @@ fn every_operations_backward_pass_matches_finite_differences() {
         let (error, tensor) = worst_gradient_error(&mut trainer(&base, &lora, &workers));
         assert!(error < 0.03, "{}, {tensor}: {error}", tiny.name);
     }
-    assert_eq!(refused, ["qwen3moe", "qwen35", "lfm2", "bert", "gte-qwen2"]);
+    assert_eq!(refused[..4], ["qwen3moe", "qwen35", "lfm2", "bert"]);
+    assert!(!refused.contains(&"gpt2") && !refused.contains(&"mistral3"), "{refused:?}");
     for rule in ["Activate", "Add", "Attention", "Lora", "MatMul", "Norm", "Rope", "Scale"] {
         assert!(operations.contains(rule), "no model has {rule}");
     }

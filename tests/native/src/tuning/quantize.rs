@@ -167,8 +167,10 @@ fn a_size_budget_is_filled_and_never_exceeded() {
     assert!(found.is_sorted(), "{found:?}");
     assert_refused(within(&model, 20_000), InvalidArgument, "the least is");
     for tiny in all() {
-        // An embedding model's position embeddings are never quantised.
-        let most = tiny.file.len() / if tiny.name == "bert" { 2 } else { 4 };
+        // Position embeddings are never quantised.
+        let has_positions =
+            read_header(&tiny.file).unwrap().tensors.iter().any(|it| it.name.starts_with("position"));
+        let most = tiny.file.len() / if has_positions { 2 } else { 4 };
         let size = Size::MaxBytes(most as u64);
         let settings = Quantization { size, ..settings(&folder, "Q4_0", Method::Gptq, &ab_text(1)) };
         let file =
