@@ -260,8 +260,10 @@ impl Scheduler {
             && let Some(mut sequence) = self.waiting.pop_front()
         {
             sequence.match_prefix(&mut self.pools);
-            // Leaves a spare page for each running sequence, or the new one would be preempted at once.
-            let has_room = sequence.pages_missing() + self.running.len() <= self.pools.pages.available();
+            // Leaves a spare page for each running sequence that will grow, or the new one would be preempted at
+            // once.
+            let growing = if self.pools.needs.needs_whole_sequence { 0 } else { self.running.len() };
+            let has_room = sequence.pages_missing() + growing <= self.pools.pages.available();
             if !(has_room && sequence.reserve(&mut self.pools)) {
                 sequence.release(&mut self.pools);
                 self.waiting.push_front(sequence);
