@@ -68,6 +68,8 @@ pub struct AttentionTask<'a> {
     pub kv_cache: &'a KvCache,
     pub layer: usize,
     pub batch: &'a Batch,
+    /// The rows of the batch to compute.
+    pub rows: Range<usize>,
     pub scores: ScoreParams,
     pub query: &'a Rows,
     pub out: &'a Rows,
@@ -185,8 +187,8 @@ impl AttentionTask<'_> {
     fn tiles(&self) -> Vec<Tile> {
         let heads = self.heads();
         let mut tiles = Vec::new();
-        let mut first = 0;
-        for sequence in self.batch.rows.chunk_by(|a, b| a.sequence == b.sequence) {
+        let mut first = self.rows.start;
+        for sequence in self.batch.rows[self.rows.clone()].chunk_by(|a, b| a.sequence == b.sequence) {
             let rows_at_once = (TILE_QUERIES / heads.group_size()).clamp(1, 2 * PAGE_TOKENS);
             for kv_head in 0..heads.key_value {
                 let end = first + sequence.len();

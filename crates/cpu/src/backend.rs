@@ -34,6 +34,10 @@ use crate::{
 /// `poll` returns after about this many multiplications, so that the host can look for an abort.
 const MULTIPLIES_PER_POLL: u64 = 500_000_000;
 
+/// An encoder's batch may have thousands of rows, so matmuls and attention take this many at a time. That keeps
+/// each `poll` short, and a matmul's input in the L2 cache.
+const SLICE_ROWS: usize = 256;
+
 /// RoPE's cosines and sines for the batch's positions. Every layer with the same RoPE settings shares them.
 struct RopeCache {
     rope: Rope,
@@ -60,6 +64,8 @@ pub struct Cpu {
     rope_caches: Vec<RopeCache>,
     batch: Batch,
     next_op: usize,
+    /// The first row that the next operation has yet to run on.
+    next_row: usize,
 }
 
 impl Cpu {
@@ -78,6 +84,7 @@ impl Cpu {
             rope_caches: Vec::new(),
             batch: Batch::default(),
             next_op: plan.ops.len(),
+            next_row: 0,
             pool,
             plan,
         })
@@ -118,6 +125,7 @@ impl Cpu {
         if let Some(out) = op.writes() {
             self.buffers[out].reserve(rows)?;
         }
+        let slice = self.next_slice();
         let Self { isa, pool, weights, buffers, kv_cache, batch, .. } = self;
         let isa = *isa;
         let mut work = op.state_mut().map_or(0, |state| 16 * rows as u64 * self.plan.states[*state] as u64);
@@ -235,6 +243,7 @@ impl Cpu {
                             kv_cache,
                             layer,
                             batch,
+                            rows: slice.clone(),
                             scores,
                             query: &buffers[query],
                             out: &buffers[out],
@@ -242,14 +251,15 @@ impl Cpu {
                     )?
                 };
                 // A float multiplication takes about four times as long as an integer one.
-                work = batch
-                    .rows
+                work = batch.rows[slice.clone()]
                     .iter()
                     .map(|row| {
                         8 * batch.attended_positions(row, kv_cache.shape(layer).mask).len() as u64
                             * buffers[query].width as u64
                     })
                     .sum();
+                self.finish_slice(slice, 1);
+                return Ok(work);
             }
             Op::Activate { buffer, activation, multiplier } => {
                 let multiplier = multiplier.map(|(multiplier, first)| (&buffers[multiplier], first));
@@ -313,6 +323,21 @@ impl Cpu {
         Ok(work)
     }
 
+    /// The rows for a sliced operation to take next. The last slice takes up to twice as many, so that none is small.
+    fn next_slice(&self) -> Range<usize> {
+        let rows = self.batch.rows.len();
+        self.next_row..if rows - self.next_row < 2 * SLICE_ROWS { rows } else { self.next_row + SLICE_ROWS }
+    }
+
+    /// Moves on to the next slice, or after the last one past these operations.
+    fn finish_slice(&mut self, slice: Range<usize>, ops: usize) {
+        self.next_row = slice.end;
+        if slice.end == self.batch.rows.len() {
+            self.next_row = 0;
+            self.next_op += ops;
+        }
+    }
+
     /// The memory of a KV cache page or of a recurrent state. Also drops any abandoned batch, so that `poll`
     /// does not continue it.
     fn regions(&mut self, slot: CacheSlot) -> Result<Vec<&mut [u8]>> {
@@ -330,18 +355,35 @@ impl Cpu {
         let rows = self.batch.rows.len();
         let mut group: Vec<(WeightId, Option<WeightId>, BufferId)> = Vec::new();
         while let Some(&Op::MatMul { input: next, weight, bias, out }) =
-            self.plan.ops[..end].get(self.next_op)
+            self.plan.ops[..end].get(self.next_op + group.len())
             && next == input
             && group.iter().all(|&(.., other)| other != out)
         {
             assert!(out != input, "the buffers must differ");
             self.buffers[out].reserve(rows)?;
             group.push((weight, bias, out));
-            self.next_op += 1;
         }
+        let slice = self.next_slice();
+        let start_at = |cpu: &mut Self, row: usize| {
+            group.iter().map(|&(.., out)| out).chain([input]).for_each(|id| cpu.buffers[id].first_row = row);
+        };
+        start_at(self, slice.start);
+        let work = self.multiply(input, slice.len(), &group);
+        start_at(self, 0);
+        self.finish_slice(slice, group.len());
+        work
+    }
+
+    /// `group` has each matmul's weight, bias and output.
+    fn multiply(
+        &mut self,
+        input: BufferId,
+        rows: usize,
+        group: &[(WeightId, Option<WeightId>, BufferId)],
+    ) -> Result<u64> {
         let matmuls: Vec<_> =
             group.iter().map(|&(weight, _, out)| (self.weights.matrix(weight), &self.buffers[out])).collect();
-        // SAFETY: the buffers all differ, as just checked, and no other work is under way.
+        // SAFETY: the buffers all differ, as `run_matmuls` has checked, and no other work is under way.
         unsafe { self.matmul.run(&mut self.pool, &self.buffers[input], rows, &matmuls)? };
         group.iter().for_each(|&(_, bias, out)| {
             add_bias(
@@ -393,6 +435,7 @@ impl Backend for Cpu {
         self.rope_caches.iter_mut().for_each(|cache| cache.table.clear());
         self.batch = batch;
         self.next_op = 0;
+        self.next_row = 0;
         Ok(())
     }
 

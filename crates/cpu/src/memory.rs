@@ -85,11 +85,18 @@ pub struct Rows {
     pub width: usize,
     /// The padded width.
     pub stride: usize,
+    /// The row of the memory that counts as row 0, so that an operation can run on a slice of a batch.
+    pub first_row: usize,
 }
 
 impl Rows {
     pub fn new(width: usize) -> Result<Self> {
-        Ok(Self { memory: Allocation::zeroed(0)?, width, stride: width.next_multiple_of(MAX_LANES) })
+        Ok(Self {
+            memory: Allocation::zeroed(0)?,
+            width,
+            stride: width.next_multiple_of(MAX_LANES),
+            first_row: 0,
+        })
     }
 
     pub fn reserve(&mut self, rows: usize) -> Result<()> {
@@ -98,6 +105,7 @@ impl Rows {
 
     /// The start of `row`, after checking that it and the rows up to `end` exist.
     pub fn at(&self, row: usize, end: usize) -> *mut f32 {
+        let (row, end) = (self.first_row + row, self.first_row + end);
         assert!(row <= end && end * self.stride * 4 <= self.memory.len(), "rows must be reserved");
         self.memory.start().cast::<f32>().wrapping_add(row * self.stride)
     }

@@ -170,3 +170,27 @@ pub fn whole_models(backends: &[TestBackend]) -> CheckResult {
     };
     floats.chunks(1).chain(quantised.chunks(quantised.len().div_ceil(3))).map(check).sum()
 }
+
+/// A batch so long that the CPU takes it in slices, of which one ends inside a sequence.
+pub fn long_batches(backends: &[TestBackend]) -> CheckResult {
+    const WIDTH: usize = 8;
+    let mut random = Random::new(16);
+    let mut case = Case::default();
+    let input = case.input(WIDTH, &uniform(101 * WIDTH, 2.0, &mut random));
+    let projections = [(); 3].map(|()| {
+        let weight = case.weight(
+            TensorType::F32,
+            WIDTH,
+            true,
+            TensorType::F32.random(WIDTH * WIDTH, 0.4, &mut random),
+        );
+        let bias = Some(case.vector(&uniform(WIDTH, 1.0, &mut random)));
+        let out = case.buffer(WIDTH);
+        case.plan.ops.push(Op::MatMul { input, weight, bias, out });
+        out
+    });
+    let heads = Heads { query: 1, key_value: 1, size: WIDTH };
+    case.add_attention(KvCacheShape { heads, mask: AttentionMask::Bidirectional }, None, projections);
+    // A key may round to the other f16 than the reference's.
+    case.check(backends, "a long batch", 2e-3, &[vec![vec![200, 350]], vec![vec![200, 0], vec![0, 350]]])
+}

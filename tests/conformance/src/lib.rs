@@ -40,6 +40,7 @@ checks!(
     recurrent::wkv7,
     moe::moe_layers,
     attention::attention,
+    attention::long_batches,
     attention::quantised_kv_caches,
     attention::whole_models
 );
