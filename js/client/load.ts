@@ -10,6 +10,7 @@ import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { LoadRequest, RpcMethods, SourceConfig, SourceFiles } from "../rpc/protocol.js";
 import { toAssetsUrl } from "../rpc/worker-script.js";
 import { requestPersistence } from "../storage/opfs.js";
+import { deviceBytes } from "../storage/system.js";
 import { bestSimd, canShareMemory, defaultThreads } from "./features.js";
 import { createModel } from "./model.js";
 import { type ModelIdentity, type ModelObserver, observed, telemetry } from "./observer.js";
@@ -91,6 +92,7 @@ function toArguments(source: Source, options: LoadOptions | undefined): LoadArgu
     simd: bestSimd(),
     shared: canShareMemory() && (engineOptions.threads ?? defaultThreads()) !== 1,
     defaultThreads: defaultThreads(),
+    deviceBytes: deviceBytes(),
     ...(assetsUrl && { expectedBuild: BUILD }),
   };
   // Node has no tabs, and code that is meant for both may pass the option.

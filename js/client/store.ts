@@ -2,6 +2,7 @@
 
 import { invalidArgument } from "../rpc/arguments.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
+import { removeReleasedFiles, spareHeldFiles } from "../storage/held-files.js";
 import { hideSecrets, MODELS_FOLDER, measure, modelLock, readEntry, readNext } from "../storage/layout.js";
 import { withLock } from "../storage/locks.js";
 import { isDomException, openFolder, requestPersistence, whenUnlocked } from "../storage/opfs.js";
@@ -19,7 +20,8 @@ export function inspect(source: Source, options?: LoadOptions): Promise<Inspecti
 }
 
 /** Resolves to `undefined` before the first download, or if the browser has no storage. */
-function modelsFolder(): Promise<FileSystemDirectoryHandle | undefined> {
+async function modelsFolder(): Promise<FileSystemDirectoryHandle | undefined> {
+  await removeReleasedFiles();
   return openFolder([MODELS_FOLDER], false).catch(() => undefined);
 }
 
@@ -41,9 +43,10 @@ export async function removeModel(id: string, { ifAvailable = false } = {}): Pro
   const root = await modelsFolder();
   if (!root) return false;
   try {
-    await withLock({ ...modelLock(id), ifAvailable }, () =>
-      whenUnlocked(() => root.removeEntry(id, { recursive: true })),
-    );
+    await withLock({ ...modelLock(id), ifAvailable }, async () => {
+      await spareHeldFiles(id);
+      await whenUnlocked(() => root.removeEntry(id, { recursive: true }));
+    });
     return true;
   } catch (cause) {
     if (isDomException(cause, "NotFoundError")) return false;
@@ -81,8 +84,8 @@ export const store: Store = {
   },
 
   async usage() {
-    const { usage = 0, quota = 0 } = (await system().storage?.estimate?.()) ?? {};
     const modelBytes = (await store.list()).reduce((sum, model) => sum + model.bytes, 0);
+    const { usage = 0, quota = 0 } = (await system().storage?.estimate?.()) ?? {};
     const isPersistent = (await system().storage?.persisted?.()) ?? false;
     return { modelBytes, originBytes: usage, quotaBytes: quota, isPersistent };
   },

@@ -58,6 +58,7 @@ export interface LoadRequest {
   /** Why `shared` is false, if the page does support shared memory. */
   unsharedReason?: string;
   defaultThreads: number;
+  deviceBytes: number;
   /** Whether it replaces another tab's copy, and so must not move on to a newer stored version. */
   isTakeover?: boolean;
   /** The page's build of the package, if the app has copied the worker's files, which may then be stale. */

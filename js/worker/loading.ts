@@ -4,7 +4,6 @@
 import type { Inspection, ModelInfo, Progress, Tuning } from "../client/types.js";
 import { MinnowError } from "../rpc/errors.js";
 import { type LoadRequest, type SharedModule, type SourceConfig, WASM_BYTES } from "../rpc/protocol.js";
-import { deviceBytes } from "../storage/system.js";
 import type { Engine, Loader, Options } from "../wasm/plain.js";
 import { type DownloadContext, type Provenance, withShards } from "./delivery/cache.js";
 import { inspect } from "./delivery/inspect.js";
@@ -136,7 +135,7 @@ function describe(
 
 export async function inspectModel(request: LoadRequest): Promise<Inspection> {
   const { bindings } = await startModule(request);
-  return inspect(request.model, new bindings.Options(request.options), deviceBytes(), bindings);
+  return inspect(request.model, new bindings.Options(request.options), request.deviceBytes, bindings);
 }
 
 /** Downloads and stores the model, with any draft model and LoRA adapters. Returns its id in the store. */
@@ -201,7 +200,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
         threads,
         device,
         reason,
-        deviceBytes(),
+        request.deviceBytes,
         tables,
       );
       await feed(loader, files, { memory, waker }, reporter(host, "load"));

@@ -118,6 +118,19 @@ fn the_default_context_suits_the_device() {
 }
 
 #[test]
+fn recurrent_states_that_crowd_the_device_lower_the_default_concurrency() {
+    let file = tiny("qwen35", TensorType::F32);
+    let open = |memory_bytes, options| {
+        load_for(Host { memory_bytes, row_reader: None }, Devices::cpu_only(cpu(1)), &file, &options).unwrap()
+    };
+    let [mut crowded, mut roomy] = [Some(1000), Some(GIB)].map(|bytes| open(bytes, Value::Null));
+    assert_eq!([&crowded, &roomy].map(|model| model.loaded.placement.concurrency), [1, 4]);
+    assert_same_replies(&mut crowded, &mut roomy);
+    assert!(crowded.loaded.backend.cache_bytes() < roomy.loaded.backend.cache_bytes());
+    assert_eq!(open(Some(1000), json!({ "maxConcurrent": 3 })).loaded.placement.concurrency, 3);
+}
+
+#[test]
 fn an_estimate_has_the_figures_and_the_refusals_of_a_load() {
     let mut long_vocabulary = tiny_header();
     let embedding =

@@ -44,7 +44,7 @@ pub fn max_sequences(loaded: &LoadedModel, options: &LoadOptions) -> usize {
     let needs = loaded.cache_needs;
     let texts = if needs.needs_whole_sequence { MAX_TEXTS_IN_BATCH } else { options.outputs() };
     let has_room = needs.size(loaded.placement.context_length, texts) == loaded.placement.cache;
-    options.concurrency().max(if loaded.pooling.is_some() && has_room { texts } else { 0 })
+    loaded.placement.concurrency.max(if loaded.pooling.is_some() && has_room { texts } else { 0 })
 }
 
 impl Model {
