@@ -3,6 +3,7 @@
 import { copyFileSync, existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { crateDigest } from "./digest.js";
+import { withFunctionsNamedInOrder } from "./function-order.js";
 import { root, run, runPackage, say, targetFolder, together } from "./shell.js";
 import { WASM_TARGET } from "./toolchain.js";
 
@@ -48,8 +49,6 @@ const WASM_OPT = [
   "-O1",
   // Most of what `-Oz` saves, in far less time. It would also merge kernels that differ in a constant.
   ...["--code-folding", "--dae-optimizing", "--duplicate-function-elimination"],
-  // Instances of one generic function then lie within gzip's window of each other.
-  "--reorder-functions-by-name",
   "--strip-debug",
   "--strip-producers",
 ];
@@ -98,7 +97,10 @@ function bind(compiled, folder) {
  */
 function inputsDigest(name) {
   const { binaryen } = JSON.parse(readFileSync(join(root, "package.json"), "utf8")).devDependencies;
-  const recipe = [binaryen, readFileSync(new URL(import.meta.url), "utf8")];
+  const recipe = [
+    binaryen,
+    ...["wasm.js", "function-order.js"].map((file) => readFileSync(new URL(file, import.meta.url), "utf8")),
+  ];
   const { crate, decodes } = moduleOf(name);
   return crateDigest(crate, ["--target", WASM_TARGET, ...(decodes ? ["--features", "decode"] : [])], recipe);
 }
@@ -125,7 +127,16 @@ export function buildInTurn(names) {
     const bound = join(folder, "module_bg.wasm");
     if (moduleOf(name).glue) bind(compiled, folder);
     else copyFileSync(compiled, bound);
-    runPackage("binaryen/bin/wasm-opt", [...WASM_OPT, bound, "-o", join(folder, "module.wasm")]);
+    const output = join(folder, "module.wasm");
+    runPackage("binaryen/bin/wasm-opt", [...WASM_OPT, bound, "-o", output]);
+    writeFileSync(output, withFunctionsNamedInOrder(readFileSync(output)));
+    runPackage("binaryen/bin/wasm-opt", [
+      "--reorder-functions-by-name",
+      "--strip-debug",
+      output,
+      "-o",
+      output,
+    ]);
     writeFileSync(stampPath(name), digest);
   }
 }
