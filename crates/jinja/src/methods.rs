@@ -245,8 +245,8 @@ pub fn change_case(
     out.text.is_markup = text.is_markup;
     out.push_mapped(text, &mut |ch, out| {
         match std::mem::replace(&mut is_capital, is_capital_after(ch)) {
-            true => out.extend(ch.to_uppercase()),
-            false => out.extend(ch.to_lowercase()),
+            true => out.extend(minnow_case::to_uppercase(ch)),
+            false => out.extend(minnow_case::to_lowercase(ch)),
         };
     })?;
     out.finish()

@@ -44,7 +44,7 @@ impl WordPiece {
                 self.end_word(&mut word, vocabulary, tokens);
             }
             if self.lowercases && !character.is_whitespace() {
-                word.extend(character.to_lowercase());
+                word.extend(minnow_case::to_lowercase(character));
             } else if !character.is_whitespace() {
                 word.push(character);
             }
