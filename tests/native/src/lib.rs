@@ -15,6 +15,7 @@ mod hub;
 mod llama_cpp;
 mod loading;
 mod memory;
+mod pictures;
 mod pool;
 mod prompts;
 mod requests;
