@@ -1,5 +1,6 @@
 // Decodes an image, and has a wasm module of its own resize and tile it.
 
+import { isNode } from "../node/builtins.js";
 import { type ErrorCode, MinnowError, messageOf } from "../rpc/errors.js";
 import type { Pixels, StoredImage } from "../rpc/images.js";
 import { compile } from "./module.js";
@@ -20,7 +21,7 @@ interface Exports {
 const MAX_FILE_BYTES = 256 << 20;
 
 /** A browser decodes images itself, so it needs only the smaller module. */
-const hasDecoder = typeof OffscreenCanvas !== "undefined";
+const hasDecoder = !isNode() && typeof OffscreenCanvas !== "undefined";
 
 let compiled: WebAssembly.Module | undefined;
 
