@@ -17,6 +17,7 @@ use minnow_engine::{
     backend::NO_MEMORY_TO_GROW,
     ensure, error,
     scheduler::{Scheduler, SequenceId},
+    vision::Encoder,
 };
 use serde_json::{Value, json};
 
@@ -84,6 +85,8 @@ pub struct Model {
     pub waker: Waker,
     /// Requests with a schema, regex, grammar or tools need this.
     pub compiler: Option<Box<dyn GrammarCompiler>>,
+    /// Requests with pictures need this.
+    pub encoder: Option<Encoder>,
     clock: Clock,
     scheduler: Scheduler,
     requests: Vec<ActiveRequest>,
@@ -126,6 +129,7 @@ impl Model {
                 options.cpu_prefill_rows.unwrap_or(CPU_PREFILL_ROWS),
             ),
             compiler: None,
+            encoder: None,
             speculator: options
                 .draft
                 .filter(|&draft| draft != DraftSource::Auto || is_exact_and_cheap)
@@ -136,6 +140,11 @@ impl Model {
             too_many_gpu_layers: None,
             loaded,
         }
+    }
+
+    /// Takes what a [`ProjectorLoader`](crate::ProjectorLoader) has loaded, in place of any earlier encoder.
+    pub fn use_encoder(&mut self, encoder: Encoder) {
+        self.encoder = Some(encoder);
     }
 
     /// Takes a model that was loaded with [`LoadOptions::for_draft`].
