@@ -85,6 +85,11 @@ def write_settings(checkpoint: Checkpoint, folder: Path) -> Shapes:
         model_class(checkpoint)(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(random)
         saved = safetensors.numpy.load_file(Path(random, MAIN))
     shapes = {name: values.shape for name, values in saved.items() if not name.startswith("pooler.")}
+    if config["model_type"] in ("gemma3", "lfm2_vl"):
+        # Published checkpoints have a level that transformers no longer writes.
+        shapes = {
+            re.sub(r"tower\.(vision_model\.)?", "tower.vision_model.", name): shapes[name] for name in shapes
+        }
     if checkpoint.pooling in (None, "rank"):
         return shapes
     pooling = {"word_embedding_dimension": config["hidden_size"], "pooling_mode": checkpoint.pooling}
@@ -108,35 +113,53 @@ def write_settings(checkpoint: Checkpoint, folder: Path) -> Shapes:
     return shapes
 
 
+def converter_of(checkpoint: Checkpoint, folder: Path, file: Path) -> conversion.ModelBase:
+    conversion.base.TextModel.get_vocab_base_pre = lambda *_: checkpoint.pre_tokenizer
+    is_projector = file.name == "mmproj.gguf"
+    inner = [] if is_projector else checkpoint.config.get("text_config", {}).get("architectures", [])
+    kind = conversion.get_model_class([*inner, checkpoint.architecture][0], mmproj=is_projector)
+    # These are shared between its instances.
+    kind.module_paths, kind.lerp_weights = [], {}
+    kind.no_mtp = kind.supports_mtp_export
+    return kind(
+        folder, gguf.LlamaFileType.ALL_F32, file, eager=True, sentence_transformers_dense_modules=True
+    )
+
+
 def convert(
-    checkpoint: Checkpoint, folder: Path, tensors: Tensors, file: Path, scales: Tensors | None = None
+    checkpoint: Checkpoint,
+    folder: Path,
+    tensors: Tensors,
+    files: list[Path],
+    scales: Tensors | None = None,
+    is_probe: bool = False,
 ) -> Tensors:
-    """Writes the checkpoint's weights, and runs the converter. Gives the file's tensors."""
+    """Writes the checkpoint's weights, and runs the converter. Gives the files' tensors."""
     tensors = {name: values.astype(np.float32) for name, values in tensors.items()}
     for name in [name for name in tensors if name.endswith("_Dense")]:
         safetensors.numpy.save_file({"linear.weight": tensors.pop(name)}, folder / name / MAIN)
     safetensors.numpy.save_file(tensors, folder / MAIN, {"format": "pt"})
-    conversion.base.TextModel.get_vocab_base_pre = lambda *_: checkpoint.pre_tokenizer
-    kind = conversion.get_model_class(checkpoint.architecture)
-    # These are shared between its instances.
-    kind.module_paths, kind.lerp_weights = [], {}
-    converter = kind(
-        folder, gguf.LlamaFileType.ALL_F32, file, eager=True, sentence_transformers_dense_modules=True
-    )
-    if checkpoint.architecture == "BertForSequenceClassification":
-        # The converter drops the pooler, though the classifier was trained on its output. llama.cpp runs it.
-        for part in ["weight", "bias"]:
-            pooler = torch.tensor(tensors[f"bert.pooler.dense.{part}"])
-            converter.model_tensors[f"classifier.dense.{part}"] = pooler.clone
-    for name, values in (scales or {}).items():
-        converter.gguf_writer.add_tensor(name, values)
-    converter.write()
-    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(file).tensors}
+    for file in files:
+        converter = converter_of(checkpoint, folder, file)
+        if is_probe:
+            converter.tensor_force_quant = lambda *_: False
+        if checkpoint.architecture == "BertForSequenceClassification":
+            # The converter drops the pooler, though the classifier was trained on its output. llama.cpp runs it.
+            for part in ["weight", "bias"]:
+                pooler = torch.tensor(tensors[f"bert.pooler.dense.{part}"])
+                converter.model_tensors[f"classifier.dense.{part}"] = pooler.clone
+        for name, values in (scales or {}).items():
+            converter.gguf_writer.add_tensor(name, values)
+        converter.write()
+    return {tensor.name: np.array(tensor.data) for file in files for tensor in gguf.GGUFReader(file).tensors}
 
 
-def centre_and_spread(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
+def centre_and_spread(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> tuple[float, float]:
     """Far enough from their neutral values that every weight matters, and with activations near 1."""
-    special = {
+    special = checkpoint.spreads | {
+        "put_min": (-1.4, 0.3),
+        "put_max": (1.4, 0.3),
+        "std_bias": (0.0, 8.0),
         "scale$": (1.1, 0.6),
         r"ssm_a$": (-0.6, 0.55),
         r"ssm_dt\.bias": (-1.0, 1.0),
@@ -144,33 +167,37 @@ def centre_and_spread(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
         "lerp": (0.5, 0.5),
         "mix_r_k|exp_probs_b": (0.0, 0.3),
         r"mix_[wav]0|\.bias": (0.0, 1.0),
-        r"norm(_2)?(\.weight)?$|mix_ln": (1.1, 0.6),
+        r"norm(_2)?(\.weight)?$|mix_ln|\.ln\d|post_ln": (1.1, 0.6),
+        r"v\.position": (0.0, 1.5),
     }
     for pattern, found in special.items():
         if re.search(pattern, name):
             return found
     size = 1.5 if re.search(r"attn_(q|k|qkv)\.|_embd|gate_inp", name) else 1
     size *= 2 if "token_types" in name or "cls.output" in name else 1
-    return 0.0, round(size * math.sqrt(3 / shape[-1]), 3)
+    inputs = math.prod(shape[1:]) if "patch" in name else shape[-1]
+    return 0.0, round(size * math.sqrt(3 / inputs), 3)
 
 
-def from_hash(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    return weights(name, shape, *centre_and_spread(name, shape))
+def from_hash(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    return weights(name, shape, *centre_and_spread(checkpoint, name, shape))
 
 
 def scales_of(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Tensors:
     """The factors that an NVFP4 file has beside a layer's matrix. The first multiplies its output."""
     is_scaled = checkpoint.has_scales and name.startswith("blk.") and values.ndim == 2
     names = [name.replace("weight", part) for part in ["scale", "input_scale"] if is_scaled]
-    return {name: from_hash(name, (1,)) for name in names}
+    return {name: from_hash(checkpoint, name, (1,)) for name in names}
 
 
 def scaled(checkpoint: Checkpoint, name: str, values: np.ndarray) -> np.ndarray:
     return values * next(iter(scales_of(checkpoint, name, values).values()), 1)
 
 
-def invert(checkpoint: Checkpoint, folder: Path, shapes: Shapes, file: Path) -> tuple[Tensors, Tensors]:
-    """Gives a file's tensors, from the hash, and the checkpoint that converts to them.
+def invert(
+    checkpoint: Checkpoint, folder: Path, shapes: Shapes, files: list[Path]
+) -> tuple[Tensors, Tensors]:
+    """Gives the files' weights, from the hash, and the checkpoint that converts to them.
 
     Each value that the converter writes is a scale times one of the checkpoint's, plus an offset, if A_log
     is thought of as A. Converting zeros gives the offsets, ones the scales, and 1, 2, 3 … the places.
@@ -184,39 +211,49 @@ def invert(checkpoint: Checkpoint, folder: Path, shapes: Shapes, file: Path) -> 
             return tensors | {name: np.log(tensors[name]) for name in tensors if name.endswith("A_log")}
 
     probes = [np.zeros(ends[-1]), np.ones(ends[-1]), 1.0 + np.arange(ends[-1])]
-    zeros, ones, counted = (convert(checkpoint, folder, unflatten(probe), file) for probe in probes)
+    zeros, ones, counted = (convert(checkpoint, folder, unflatten(x), files, is_probe=True) for x in probes)
     wanted, values = {}, np.zeros(ends[-1])
     # A value that is written twice follows its last use: RWKV's first layer has copies that nothing reads.
     for name, offset in zeros.items():
-        wanted[name] = from_hash(name, offset.shape)
         scale = ones[name].astype(np.float64) - offset
-        places = np.rint((counted[name] - offset) / scale).astype(int) - 1
-        values[places] = (scaled(checkpoint, name, wanted[name]) - offset) / scale
+        if scale.any():
+            wanted[name] = from_hash(checkpoint, name, offset.shape)
+            places = np.rint((counted[name] - offset) / scale).astype(int) - 1
+            values[places] = (scaled(checkpoint, name, wanted[name]) - offset) / scale
     return wanted, unflatten(values)
 
 
-def write_file(checkpoint: Checkpoint, folder: Path, shapes: Shapes, file: Path) -> tuple[dict, Tensors]:
-    """Gives what the tests need to write the same file, and the checkpoint's tensors."""
-    wanted, tensors = invert(checkpoint, folder, shapes, file)
-    scales = {k: v for name in wanted for k, v in scales_of(checkpoint, name, wanted[name]).items()}
-    convert(checkpoint, folder, tensors, file, scales)
-    wanted |= scales
+def record_file(checkpoint: Checkpoint, file: Path, wanted: Tensors) -> dict:
+    """Undoes the converter's rounding, and gives what the tests need to write the same file."""
     reader = gguf.GGUFReader(file, "r+")
+    described, constants = {}, {}
     for tensor in reader.tensors:
-        if not tensor.name.startswith(("blk.0.time_mix_v0", "blk.0.time_mix_v1", "blk.0.time_mix_v2")):
-            expected = scaled(checkpoint, tensor.name, wanted[tensor.name])
-            np.testing.assert_allclose(tensor.data, expected, atol=1e-6, err_msg=tensor.name)
-        # This undoes the converter's rounding.
-        tensor.data[...] = wanted[tensor.name]
+        name, shape = tensor.name, tensor.data.shape
+        if name not in wanted:
+            constants[name] = " ".join(map(str, tensor.data))
+            continue
+        if not re.match(r"blk\.0\.time_mix_v\d", name):
+            expected = scaled(checkpoint, name, wanted[name]).astype(tensor.data.dtype)
+            np.testing.assert_allclose(tensor.data, expected, atol=1e-6, err_msg=name)
+        tensor.data[...] = wanted[name]
+        described[name] = (shape, *centre_and_spread(checkpoint, name, shape))
     reader.data.flush()
     written = file.read_bytes()
     return {
         "header": base64.b64encode(zlib.compress(written[: reader.data_offset], 9)).decode(),
-        "tensors": listing(
-            {name: (x.shape, *centre_and_spread(name, x.shape)) for name, x in wanted.items()}
-        ),
+        "tensors": listing(described),
         "sha256": hashlib.sha256(written).hexdigest(),
-    }, tensors
+    } | ({"constants": constants} if constants else {})
+
+
+def write_files(
+    checkpoint: Checkpoint, folder: Path, shapes: Shapes, files: list[Path]
+) -> tuple[list[dict], Tensors]:
+    """Gives each file's record, and the checkpoint's tensors."""
+    wanted, tensors = invert(checkpoint, folder, shapes, files)
+    scales = {k: v for name in wanted for k, v in scales_of(checkpoint, name, wanted[name]).items()}
+    convert(checkpoint, folder, tensors, files, scales)
+    return [record_file(checkpoint, file, wanted | scales) for file in files], tensors
 
 
 def record_conversion(checkpoint: Checkpoint, folder: Path, shapes: Shapes) -> dict:
@@ -224,7 +261,7 @@ def record_conversion(checkpoint: Checkpoint, folder: Path, shapes: Shapes) -> d
     described = {name: (shape, 0.0, 0.5) for name, shape in shapes.items()}
     tensors = {name: weights(name, *description) for name, description in described.items()}
     digest = hashlib.sha256()
-    for name, values in sorted(convert(checkpoint, folder, tensors, folder / "other.gguf").items()):
+    for name, values in sorted(convert(checkpoint, folder, tensors, [folder / "other.gguf"]).items()):
         # The top half of each value, since an exponential's last bit depends on the library.
         digest.update(name.encode() + values.ravel().view(np.uint16)[1::2].tobytes())
     settings = [*folder.glob("*config.json"), *folder.glob("*/config.json"), *folder.glob("modules.json")]
@@ -293,14 +330,32 @@ def by_transformers(
     return model.classifier(pooler(rows(model.base_model)[:, None])).numpy(), scores[:, None].tolist()
 
 
-def by_llama_cpp(checkpoint: Checkpoint, file: Path, width: int, pools: bool) -> np.ndarray:
-    """Each row of the sequences, or with `pools` one for each sequence."""
-    model = llama_cpp.llama_model_load_from_file(bytes(file), llama_cpp.llama_model_default_params())
-    assert model, f"llama.cpp refuses {file}"
+def exact_settings() -> llama_cpp.llama_context_params:
     settings = llama_cpp.llama_context_default_params()
     settings.n_ctx, settings.n_threads, settings.n_threads_batch = CONTEXT, 1, 1
     settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32
     settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    return settings
+
+
+def decode(context: llama_cpp.llama_context_p, rows: list[int] | np.ndarray, position: int = 0) -> None:
+    """Runs tokens, or a matrix of embeddings, with an output for each."""
+    width = 0 if isinstance(rows, list) else rows.shape[1]
+    batch = llama_cpp.llama_batch_init(len(rows), width, 1)
+    batch.n_tokens = len(rows)
+    for at, value in enumerate(np.ravel(rows).tolist()):
+        (batch.embd if width else batch.token)[at] = value
+    for at in range(len(rows)):
+        batch.pos[at], batch.logits[at], batch.n_seq_id[at], batch.seq_id[at][0] = position + at, True, 1, 0
+    assert llama_cpp.llama_decode(context, batch) == 0
+    llama_cpp.llama_batch_free(batch)
+
+
+def by_llama_cpp(checkpoint: Checkpoint, file: Path, width: int, pools: bool) -> np.ndarray:
+    """Each row of the sequences, or with `pools` one for each sequence."""
+    model = llama_cpp.llama_model_load_from_file(bytes(file), llama_cpp.llama_model_default_params())
+    assert model, f"llama.cpp refuses {file}"
+    settings = exact_settings()
     settings.embeddings = checkpoint.pooling is not None
     if not pools:
         settings.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
@@ -310,17 +365,11 @@ def by_llama_cpp(checkpoint: Checkpoint, file: Path, width: int, pools: bool) ->
     rows = []
     for tokens in sequences():
         context = llama_cpp.llama_init_from_model(model, settings)
-        batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
-        batch.n_tokens = len(tokens)
-        for at, token in enumerate(tokens):
-            batch.token[at], batch.pos[at], batch.logits[at] = token, at, True
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
-        assert llama_cpp.llama_decode(context, batch) == 0
+        decode(context, tokens)
         if pools:
             rows.append(llama_cpp.llama_get_embeddings_seq(context, 0)[:width])
         else:
             rows += (read(context, at)[:width] for at in range(len(tokens)))
-        llama_cpp.llama_batch_free(batch)
         llama_cpp.llama_free(context)
     llama_cpp.llama_model_free(model)
     return np.array(rows) if checkpoint.pooling else torch.tensor(rows).log_softmax(-1).numpy()
@@ -340,7 +389,7 @@ def thousandths(rows: np.ndarray) -> str:
 def record(name: str, folder: Path, output: Path) -> dict:
     checkpoint, file = CHECKPOINTS[name], folder / "model.gguf"
     shapes = write_settings(checkpoint, folder)
-    result, tensors = write_file(checkpoint, folder, shapes, file)
+    [result], tensors = write_files(checkpoint, folder, shapes, [file])
     (output / f"{name}.gguf").write_bytes(file.read_bytes())
     if checkpoint.config["model_type"] == "rwkv7":
         expected, texts = by_rwkv(checkpoint, folder, tensors), []

@@ -1,7 +1,8 @@
 """Tiny checkpoints in the form of published ones, for llama.cpp's converter."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import tiny_tokenizers
@@ -21,6 +22,8 @@ class Checkpoint:
     dense: tuple[int, ...] = ()
     # Whether the file gets NVFP4's factors beside its matrices, which stay F32.
     has_scales: bool = False
+    # The centre and spread of tensors whose names match, where the usual ones do not suit.
+    spreads: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 SIZES = {"vocab_size": tiny_tokenizers.VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2}
@@ -128,7 +131,8 @@ CHECKPOINTS = {
     "lfm2-embedding": Checkpoint(
         "Lfm2BidirectionalModel",
         LFM2 | {"model_type": "lfm2", "block_ff_dim": 128, "block_multiple_of": 32},
-        pre_tokenizer="lfm2",
+        partial(tiny_tokenizers.byte_level, adds_bos=True),
+        "lfm2",
         pooling="cls",
     ),
     "gte-qwen2": Checkpoint(
@@ -256,6 +260,7 @@ CHECKPOINTS = {
         | {
             "num_hidden_layers": 2,
             "layer_types": ["mamba", "attention"],
+            "tie_word_embeddings": False,
             "mamba_n_heads": 4,
             "mamba_d_head": 32,
             "mamba_n_groups": 2,

@@ -18,12 +18,14 @@ def save(folder: Path, tokenizer: Tokenizer, **settings: str) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def byte_level(folder: Path, more: tuple[str, ...] = ()) -> None:
+def byte_level(folder: Path, more: tuple[str, ...] = (), adds_bos: bool = False) -> None:
     vocabulary = {text: id for id, text in enumerate(["a", "b", "ab", "<end>", "Ġ", *more])}
     tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing("<end> $A", special_tokens=[("<end>", 3)])
     if more:
         tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
         tokenizer.add_tokens(["<think>", "</think>"])
@@ -63,20 +65,26 @@ def sentencepiece(file: Path, special: list[str], count: int, is_unigram: bool) 
     return pieces
 
 
-def gemma(folder: Path) -> None:
-    special = ["<pad>", "<eos>", "<bos>", "<unk>"]
+def gemma(folder: Path, markers: tuple[str, ...] = (), has_model: bool = True) -> None:
+    """Gemma 4 has no SentencePiece model."""
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", *markers]
     pieces = sentencepiece(folder / "tokenizer.model", special, VOCABULARY, is_unigram=False)
+    if not has_model:
+        (folder / "tokenizer.model").unlink()
     vocabulary = {text: id for id, text in enumerate(special + [text for text, _ in pieces])}
     tokenizer = Tokenizer(
         models.BPE(vocabulary, [("a", "b"), ("▁", "a"), ("▁", "ab"), ("▁a", "b"), ("b", "a")])
     )
     tokenizer.model.byte_fallback = True
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
     tokenizer.post_processor = processors.TemplateProcessing(
         "<bos> $A <eos>", special_tokens=[("<bos>", 2), ("<eos>", 1)]
     )
     tokenizer.add_special_tokens(special)
-    save(folder, tokenizer, **{f"{text[1:-1]}_token": text for text in special})
+    save(folder, tokenizer, **{f"{text[1:-1]}_token": text for text in special[:4]})
 
 
 def xlm_roberta(folder: Path) -> None:

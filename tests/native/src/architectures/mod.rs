@@ -5,6 +5,7 @@ pub mod agreement;
 mod conversion;
 mod gguf_files;
 pub mod requests;
+mod texts;
 
 use std::{fs, sync::OnceLock};
 

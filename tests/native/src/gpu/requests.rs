@@ -278,13 +278,16 @@ fn the_kv_cache_grows_with_a_reply_and_keeps_its_contents() {
     assert_eq!(tokens_held(&model), 576);
 }
 
-/// A model whose miniature fails would quietly run on the CPU.
+/// Each load runs the self-test, and a model whose miniature failed it would quietly run on the CPU.
 #[test]
 #[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
-fn the_self_test_passes_for_llama_cpps_files() {
+fn llama_cpps_files_load_and_search_models_agree_with_sentence_transformers() {
     let device = open(Features::ALL);
     for tiny in architectures::all().iter().filter(|tiny| tiny.is_from_llama_cpp()) {
         let loaded = load_on(gpu_factory(device.clone()), &tiny.file, json!({ "backend": "webgpu" }));
-        assert_eq!(loaded.err(), None, "{}", tiny.name);
+        let mut model = loaded.unwrap_or_else(|error| panic!("{}: {error}", tiny.name));
+        if !tiny.generates() {
+            tiny.check_texts(&mut model);
+        }
     }
 }

@@ -97,6 +97,11 @@ fn ab_text(seed: u64) -> String {
     random_text("ab", 2000, seed)
 }
 
+/// The vocabularies of llama.cpp's files have a space, and WordPiece needs words.
+fn text_for(tiny: &crate::architectures::Tiny, seed: u64) -> String {
+    if tiny.is_from_llama_cpp() { random_text("aabb ", 2000, seed) } else { ab_text(seed) }
+}
+
 /// The mean KL divergence from `baseline` on `text`. Each list of files is a model and then any LoRA adapter.
 fn kl_divergence(files: &[&[u8]], baseline: &[&[u8]], text: &str) -> f64 {
     let [mut model, mut baseline] = [files, baseline].map(|files| {

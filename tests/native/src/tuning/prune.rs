@@ -11,8 +11,8 @@ use minnow_toolkit::{
 use serde_json::{Value, json};
 
 use super::{
-    Folder, ab_text, byte_model, byte_text, deep_byte_model, kl_divergence, quantize::with_edited_weights,
-    random_text,
+    Folder, byte_model, byte_text, deep_byte_model, kl_divergence, quantize::with_edited_weights,
+    random_text, text_for,
 };
 use crate::{architectures::all, support::assert_refused};
 
@@ -101,7 +101,7 @@ fn refitting_compensates_for_a_duplicated_channel() {
 fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
     let mut refused = Vec::new();
     for (tiny, kind) in all().iter().flat_map(|tiny| Kind::ALL.map(|kind| (tiny, kind))) {
-        match prune(&tiny.file, 0.05, &[kind], &ab_text(1)) {
+        match prune(&tiny.file, 0.05, &[kind], &text_for(tiny, 1)) {
             Ok((file, _)) if !tiny.generates() => drop(arch::describe(&read_header(&file).unwrap()).unwrap()),
             Ok((file, _)) => {
                 // Losing a part of each block must cost far less than losing the whole.
@@ -109,7 +109,7 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
                     [&["ffn_down"][..], &["attn_output"], &["ffn_down", "attn_output"]][kind as usize];
                 let ablated = zeroed(&tiny.file, output_projections, |_| true);
                 let [part, whole] =
-                    [&file, &ablated].map(|file| kl_divergence(&[file], &[&tiny.file], &ab_text(2)));
+                    [&file, &ablated].map(|file| kl_divergence(&[file], &[&tiny.file], &text_for(tiny, 2)));
                 assert!(
                     file.len() < tiny.file.len() && part < 0.5 * whole,
                     "{} {kind:?}: {part} {whole}",

@@ -11,7 +11,7 @@ use minnow_toolkit::{
     quantize::{MIXES, Method, Mix, Quantization, Size},
 };
 
-use super::{Folder, ab_text, byte_model, byte_text, kl_divergence};
+use super::{Folder, byte_model, byte_text, kl_divergence, text_for};
 use crate::{
     architectures::all,
     support::{assemble, assert_refused, load, tensor_bytes},
@@ -116,14 +116,15 @@ fn every_mix_runs_and_more_bits_lose_less() {
 fn every_architecture_survives_scale_folding_and_refitting() {
     let folder = Folder::new();
     for tiny in all() {
-        let [rtn, awq, best] = [Method::Rtn, Method::Awq, Method::Best]
-            .map(|method| run(&folder, &tiny.file, &settings(&folder, "Q4_0", method, &ab_text(1))).unwrap());
+        let [rtn, awq, best] = [Method::Rtn, Method::Awq, Method::Best].map(|method| {
+            run(&folder, &tiny.file, &settings(&folder, "Q4_0", method, &text_for(tiny, 1))).unwrap()
+        });
         if !tiny.generates() {
             load(&[&best], serde_json::json!({})).unwrap();
             continue;
         }
         let [rtn, awq, best] =
-            [rtn, awq, best].map(|file| kl_divergence(&[&file], &[&tiny.file], &ab_text(2)));
+            [rtn, awq, best].map(|file| kl_divergence(&[&file], &[&tiny.file], &text_for(tiny, 2)));
         assert!(awq < 2.0 * rtn && best < 0.1 * rtn, "{}: {rtn} {awq} {best}", tiny.name);
     }
 }
@@ -172,7 +173,7 @@ fn a_size_budget_is_filled_and_never_exceeded() {
             read_header(&tiny.file).unwrap().tensors.iter().any(|it| it.name.starts_with("position"));
         let most = tiny.file.len() / if has_positions { 2 } else { 4 };
         let size = Size::MaxBytes(most as u64);
-        let settings = Quantization { size, ..settings(&folder, "Q4_0", Method::Gptq, &ab_text(1)) };
+        let settings = Quantization { size, ..settings(&folder, "Q4_0", Method::Gptq, &text_for(tiny, 1)) };
         let file =
             run(&folder, &tiny.file, &settings).unwrap_or_else(|error| panic!("{}: {error}", tiny.name));
         assert!(file.len() <= most && load(&[&file], serde_json::json!({})).is_ok(), "{}", tiny.name);
