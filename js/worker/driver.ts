@@ -2,7 +2,6 @@
 // time slices, and yields to the event loop between them so that new requests and cancellations get in.
 
 import type { ModelInfo, Reply } from "../client/types.js";
-import { toJson } from "../rpc/arguments.js";
 import type { FromWorker, RpcMethods } from "../rpc/protocol.js";
 import { system } from "../storage/system.js";
 import type { Engine } from "../wasm/plain.js";
@@ -106,7 +105,7 @@ export class Driver {
 
   pool(id: number, { query, texts, options, firstIndex }: RpcMethods["pool"][0]): void {
     const cut = (text: string) => truncateText(this.engine, text);
-    this.engine.startPooling(id, query && cut(query), toJson(texts.map(cut)), options, firstIndex);
+    this.engine.startPooling(id, query && cut(query), texts.map(cut), options, firstIndex);
     this.#wake();
   }
 

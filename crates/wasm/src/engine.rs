@@ -178,21 +178,17 @@ impl Engine {
         self.model.start_restoring(id, Box::new(file));
     }
 
-    /// Starts `rerank` if there is a `query`, and otherwise `embed`. `texts` is a JSON list. With `first_index`, it is
+    /// Starts `rerank` if there is a `query`, and otherwise `embed`. With `first_index`, the `texts` are
     /// the part of a longer list from there on, and an error says which text it is about.
     #[wasm_bindgen(js_name = startPooling)]
     pub fn start_pooling(
         &mut self,
         id: RequestId,
         query: Option<String>,
-        texts: &str,
+        texts: Vec<String>,
         options: &str,
         first_index: Option<usize>,
     ) -> Result<(), Thrown> {
-        let list = parse_json(texts)?;
-        let texts =
-            list.as_array().into_iter().flatten().map(|text| text.as_str().unwrap_or_default().into());
-        let texts: Vec<String> = texts.collect();
         let options = EmbedOptions::from_json(&parse_json(options)?)?;
         let noun = if query.is_some() { "document" } else { "text" };
         let name = |error: Error, index: usize| match first_index {

@@ -96,8 +96,8 @@ impl Charsmap {
     }
 }
 
-/// The bytes of a text's first grapheme cluster. Unicode's other rules, as for Hangul and emoji, only join
-/// characters that together pass [`MAX_CLUSTER_BYTES`].
+/// The bytes of a text's first grapheme cluster. Unicode's rules for Hangul and emoji are left out, since they
+/// only join characters that together pass [`MAX_CLUSTER_BYTES`]. So is that for prefixes, such as U+0600.
 fn cluster_length(text: &str) -> usize {
     let first = text.ceil_char_boundary(1);
     if text.starts_with("\r\n") {
