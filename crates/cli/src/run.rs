@@ -13,6 +13,7 @@ use minnow_native::{
     Progress,
     files::{io_error, read_json, read_text},
     open::display_name,
+    pictures::request_with_pictures,
     session::{History, SavedSession},
 };
 use minnow_runtime::{Event, Model, Reply, Request, ScoreKind, ScoreRequest, hub::HubName};
@@ -196,7 +197,8 @@ impl Chat {
         {
             return print(&output).map(|()| None);
         }
-        let request = Request::from_json(&input, &self.options, RandomState::new().hash_one(0))?;
+        let request =
+            request_with_pictures(&self.model, &input, &self.options, RandomState::new().hash_one(0))?;
         let mut reply = self.model.generate_with(0, request, |event| match event {
             Event::Token(_, piece) if !json => print(piece),
             Event::Reasoning(_, piece) if !json => {

@@ -16,6 +16,7 @@ pub mod inspect;
 mod lock;
 pub mod open;
 pub mod parity;
+pub mod pictures;
 pub mod session;
 pub mod system;
 

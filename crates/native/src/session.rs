@@ -11,7 +11,7 @@ use std::{
 
 use minnow_engine::{Result, ensure, error};
 use minnow_runtime::{
-    Event, Model, Reply, Request, Storage,
+    Event, Model, Reply, Storage,
     history::{count_system_messages, drop_oldest},
     is_cache_file,
 };
@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 use crate::{
     files::{AtomicFile, follow_link, io_error, read_json},
     lock::Lock,
+    pictures::request_with_pictures,
 };
 
 /// Version 2 may have pictures. A session with none is written as version 1, which earlier releases open too.
@@ -219,7 +220,8 @@ impl LockedSession<'_> {
     pub fn save_cache(&self, model: &mut Model, history: &History, options: &Value) -> Result<()> {
         #[cfg(unix)]
         self.restrict_cache().map_err(io_error("protect", &self.session.cache_path))?;
-        model.start_saving(0, &Request::from_json(&history.prompt(), options, 0)?, self.cache()?)?;
+        let request = request_with_pictures(model, &history.prompt(), options, 0)?;
+        model.start_saving(0, &request, self.cache()?)?;
         finish_kv_transfer(model).map(drop)
     }
 

@@ -22,6 +22,9 @@
 //! 6. **Stream** (`decode/active_request.rs`). The text so far is split into reasoning, answer and tool calls, and
 //!    what is new becomes [`Event`]s. The last is [`Event::Done`], with the [`Reply`].
 //!
+//! A message's images reach the template as parts, and each placeholder that it writes becomes a picture's markers and
+//! tiles (`chat/placeholders.rs`). The tiles are encoded in slices between batches (`decode/vision.rs`).
+//!
 //! [`Model::start_scoring`] takes the same path for `score` and `classify`, but samples nothing (`decode/scores.rs`).
 //! [`Model::start_pooling`] runs a search model's texts, to embed or to rerank them (`decode/pooling.rs`).
 //! Between turns, `kv_store/` can save a conversation's KV cache to a file and restore it.
@@ -48,7 +51,7 @@ pub mod openai;
 pub mod option_names;
 mod options;
 
-pub use chat::{ChatTemplate, Conversation, Message, ToolCall, history};
+pub use chat::{ChatTemplate, Conversation, Image, ImageSource, Message, ToolCall, history};
 pub use decode::{
     constraint::{GrammarCompiler, OutputConstraint},
     model::{Admitted, Clock, Event, Model, RequestId},

@@ -1,6 +1,7 @@
 //! The bindings for running requests on a loaded model.
 
 use std::{
+    mem,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -8,7 +9,7 @@ use std::{
     task::Wake,
 };
 
-use minnow_engine::{Error, Token, error};
+use minnow_engine::{Error, Token, error, vision::Picture};
 use minnow_runtime::{
     EmbedOptions, Event, Input, LoadOptions, LoadedModel, Model, PoolingRequest, Request, RequestId,
     ScoreKind, ScoreRequest, TokenizeOptions, parse_json,
@@ -58,6 +59,8 @@ pub struct Engine {
     pub(crate) model: Model,
     pub(crate) completions: Completions,
     woken: Arc<WakeFlag>,
+    /// Staged for the next call that takes an input.
+    pictures: Vec<Picture>,
 }
 
 impl Engine {
@@ -65,7 +68,13 @@ impl Engine {
         let mut model = Model::new(loaded, options, clock);
         let woken = Arc::<WakeFlag>::default();
         model.waker = Arc::clone(&woken).into();
-        Self { model, completions: Completions::default(), woken }
+        Self { model, completions: Completions::default(), woken, pictures: Vec::new() }
+    }
+
+    /// Takes the staged pictures, even if it fails.
+    fn request(&mut self, input: &str, options: &str) -> Result<Request, Thrown> {
+        let pictures = mem::take(&mut self.pictures);
+        Ok(Request { pictures, ..Request::from_json(&parse_json(input)?, &parse_json(options)?, random())? })
     }
 
     /// Starts nothing, and returns false, if the request needs grammars and there are none yet.
@@ -119,14 +128,33 @@ impl Engine {
         Ok(self.model.loaded.tokenizer.decode(&Input::token_ids(&parse_json(tokens)?)?)?)
     }
 
+    /// What `image.wasm` needs to prepare a picture. The call that takes the picture checks `image_tokens`.
+    pub fn preprocessing(&self, image_tokens: Option<f64>) -> Result<Vec<u8>, Thrown> {
+        Ok(self.model.preprocessing(image_tokens.map(|tokens| tokens as usize))?.to_bytes())
+    }
+
+    /// Stages a picture from `image.wasm`. The next call that takes an input uses up all the staged ones, whatever
+    /// its outcome.
+    #[wasm_bindgen(js_name = addPicture)]
+    pub fn add_picture(&mut self, bytes: &[u8]) -> Result<(), Thrown> {
+        let Some(picture) = Picture::from_bytes(bytes) else {
+            self.pictures.clear();
+            return Err(error!(Internal, "a prepared picture is damaged").into());
+        };
+        self.pictures.push(picture);
+        Ok(())
+    }
+
     #[wasm_bindgen(js_name = countTokens)]
-    pub fn count_tokens(&self, input: &str, options: &str) -> Result<usize, Thrown> {
-        Ok(self.model.prompt(&request(input, options)?)?.len())
+    pub fn count_tokens(&mut self, input: &str, options: &str) -> Result<usize, Thrown> {
+        let request = self.request(input, options)?;
+        Ok(self.model.prompt(&request)?.len())
     }
 
     #[wasm_bindgen(js_name = renderPrompt)]
-    pub fn render_prompt(&self, input: &str, options: &str) -> Result<String, Thrown> {
-        Ok(self.model.render_prompt(&request(input, options)?)?)
+    pub fn render_prompt(&mut self, input: &str, options: &str) -> Result<String, Thrown> {
+        let request = self.request(input, options)?;
+        Ok(self.model.render_prompt(&request)?)
     }
 
     #[wasm_bindgen(js_name = useGrammars)]
@@ -145,8 +173,11 @@ impl Engine {
         endpoint: Option<String>,
     ) -> Result<bool, Thrown> {
         match endpoint {
-            Some(endpoint) => self.start_openai(id, input, options, &endpoint),
-            None => self.start_request(id, request(input, options)?),
+            Some(endpoint) => {
+                let pictures = mem::take(&mut self.pictures);
+                self.start_openai(id, (input, pictures), options, &endpoint)
+            }
+            None => self.request(input, options).and_then(|request| self.start_request(id, request)),
         }
     }
 
@@ -170,7 +201,8 @@ impl Engine {
         options: &str,
         file: File,
     ) -> Result<(), Thrown> {
-        Ok(self.model.start_saving(id, &request(input, options)?, Box::new(file))?)
+        let request = self.request(input, options)?;
+        Ok(self.model.start_saving(id, &request, Box::new(file))?)
     }
 
     #[wasm_bindgen(js_name = startRestoring)]
@@ -213,6 +245,7 @@ impl Engine {
         options: &str,
         are_labels: bool,
     ) -> Result<(), Thrown> {
+        self.pictures.clear();
         let kind = if are_labels { ScoreKind::Classify } else { ScoreKind::Score };
         let request =
             ScoreRequest::from_json(kind, &parse_json(input)?, &parse_json(texts)?, &parse_json(options)?)?;
@@ -264,10 +297,6 @@ impl Engine {
 
 pub fn random() -> u64 {
     (js_sys::Math::random() * (1u64 << 53) as f64) as u64
-}
-
-fn request(input: &str, options: &str) -> Result<Request, Thrown> {
-    Ok(Request::from_json(&parse_json(input)?, &parse_json(options)?, random())?)
 }
 
 pub fn result_message(id: RequestId, value: Value) -> Value {

@@ -1,6 +1,6 @@
 //! The bindings for requests in OpenAI's format.
 
-use minnow_engine::{error, tokenizer::Tokenizer};
+use minnow_engine::{error, tokenizer::Tokenizer, vision::Picture};
 use minnow_runtime::{
     Event, RequestId,
     openai::{
@@ -87,7 +87,7 @@ impl Engine {
     pub(crate) fn start_openai(
         &mut self,
         id: RequestId,
-        body: &str,
+        (body, pictures): (&str, Vec<Picture>),
         options: &str,
         endpoint: &str,
     ) -> Result<bool, Thrown> {
@@ -96,7 +96,9 @@ impl Engine {
         };
         let body = self.read_body(Endpoint::Text(endpoint), body)?;
         let stamp = Stamp { random: random(), created: (clock() / 1000.0) as u64 };
-        let (responder, request) = Responder::read(endpoint, &body, self.model.loaded.architecture, stamp)?;
+        let (responder, mut request) =
+            Responder::read(endpoint, &body, self.model.loaded.architecture, stamp)?;
+        request.pictures = pictures;
         let is_event_stream = responder.is_streamed() && parse_json(options)?["serverSentEvents"] == true;
         let has_started =
             self.start_request(id, request).map_err(|Thrown(error)| responder.explain(error))?;

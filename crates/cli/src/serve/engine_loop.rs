@@ -13,8 +13,8 @@ use tokio::sync::{mpsc::UnboundedReceiver, oneshot};
 
 use super::{metrics, served_model::ServedModel};
 
-/// How often idle models check whether a grammar has finished compiling.
-const COMPILE_POLL: Duration = Duration::from_millis(1);
+/// How often idle models check whether a grammar or a picture is ready.
+const PREPARATION_POLL: Duration = Duration::from_millis(1);
 
 /// A few at a time, so that a flood of jobs cannot stall the replies that are under way.
 const JOBS_PER_STEP: usize = 16;
@@ -56,8 +56,8 @@ fn accept(models: &mut [ServedModel], Job { task, client }: Job) {
 pub fn run(mut models: Vec<ServedModel>, jobs: &Receiver<Job>) -> Result<()> {
     loop {
         if models.iter().all(ServedModel::is_idle) {
-            let is_compiling = models.iter().any(ServedModel::is_compiling);
-            match jobs.recv_timeout(if is_compiling { COMPILE_POLL } else { Duration::MAX }) {
+            let is_preparing = models.iter().any(ServedModel::is_preparing);
+            match jobs.recv_timeout(if is_preparing { PREPARATION_POLL } else { Duration::MAX }) {
                 Ok(job) => accept(&mut models, job),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),

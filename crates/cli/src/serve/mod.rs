@@ -5,11 +5,11 @@
 
 mod access;
 mod engine_loop;
-mod grammar_queue;
 mod http;
 mod metrics;
 mod models;
 mod served_model;
+mod work_queue;
 
 use std::{
     net::{Ipv4Addr, TcpListener},

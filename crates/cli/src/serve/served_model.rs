@@ -4,13 +4,18 @@
 use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
+    sync::Arc,
 };
 
 use minnow_engine::{Error, Result, generation::Constraint};
-use minnow_native::system::now_ms;
+use minnow_native::{
+    grammars::{Grammar, LocalCompiler},
+    pictures::PicturePreparer,
+    system::now_ms,
+};
 use minnow_runtime::{
-    Admitted, Event, Model, RequestId,
-    openai::{Endpoint, ModelKind, Responder, SearchEndpoint, SearchResponder, Stamp, TextEndpoint},
+    Admitted, Event, Model, Request, RequestId,
+    openai::{Endpoint, ModelKind, Responder, SearchEndpoint, SearchResponder, Stamp},
 };
 use serde_json::Value;
 use tokio::sync::{
@@ -18,13 +23,17 @@ use tokio::sync::{
     oneshot,
 };
 
-use super::{engine_loop::Output, grammar_queue::GrammarQueue, metrics::Counters};
+use super::{engine_loop::Output, metrics::Counters, work_queue::WorkQueue};
 use crate::flag_names;
+
+const GRAMMAR_THREADS: usize = 8;
+/// Few, since a decoded picture may take hundreds of megabytes.
+const PICTURE_THREADS: usize = 2;
 
 type Client = oneshot::Sender<Output>;
 
 enum Active {
-    /// Its response has not begun: it is not streamed, or its grammar is being compiled.
+    /// Its response has not begun: it is not streamed, or its pictures or its grammar are being prepared.
     Text(Responder, Client),
     Stream(Responder, UnboundedSender<String>),
     Search(SearchResponder, Client),
@@ -45,14 +54,26 @@ pub struct ServedModel {
     pub counters: Counters,
     model: Model,
     active: HashMap<RequestId, Active>,
-    grammars: GrammarQueue<(RequestId, Admitted)>,
+    pictures: WorkQueue<RequestId, Request>,
+    grammars: WorkQueue<(RequestId, Admitted), Grammar>,
+    compiler: LocalCompiler,
+    vocabulary: Arc<Vec<u8>>,
     last_id: RequestId,
 }
 
 impl ServedModel {
     pub fn new(model: Model, name: String) -> Self {
-        let grammars = GrammarQueue::new(&model);
-        Self { name, model, active: HashMap::new(), grammars, last_id: 0, counters: Counters::default() }
+        Self {
+            name,
+            active: HashMap::new(),
+            pictures: WorkQueue::new("images to be decoded", PICTURE_THREADS),
+            grammars: WorkQueue::new("grammars to be compiled", GRAMMAR_THREADS),
+            compiler: LocalCompiler::default(),
+            vocabulary: model.grammar_vocabulary().into(),
+            model,
+            last_id: 0,
+            counters: Counters::default(),
+        }
     }
 
     pub fn kind(&self) -> ModelKind {
@@ -67,8 +88,8 @@ impl ServedModel {
         self.model.is_idle()
     }
 
-    pub fn is_compiling(&self) -> bool {
-        !self.grammars.is_idle()
+    pub fn is_preparing(&self) -> bool {
+        !(self.pictures.is_idle() && self.grammars.is_idle())
     }
 
     /// Cancels the requests whose clients have disconnected.
@@ -81,6 +102,9 @@ impl ServedModel {
 
     /// Does a short piece of work, if there is any. Fails only if the GPU is lost.
     pub fn step(&mut self) -> Result<()> {
+        for (id, request) in self.pictures.poll(|id| self.active.contains_key(id)) {
+            self.admit(id, request);
+        }
         for ((id, admitted), grammar) in self.grammars.poll(|(id, _)| self.active.contains_key(id)) {
             self.enqueue(id, admitted, grammar.map(|grammar| Some(Box::new(grammar) as _)));
         }
@@ -97,16 +121,17 @@ impl ServedModel {
         self.last_id = self.last_id.wrapping_add(1);
         let id = self.last_id;
         match endpoint {
-            Endpoint::Text(endpoint) => match self.admit(id, endpoint, body) {
-                Ok((responder, mut admitted)) => {
-                    self.active.insert(id, Active::Text(responder, client));
-                    match admitted.grammar.take() {
-                        Some(grammar) => self.grammars.push((id, admitted), grammar),
-                        None => self.enqueue(id, admitted, Ok(None)),
+            Endpoint::Text(endpoint) => {
+                let stamp =
+                    Stamp { random: RandomState::new().hash_one(id), created: (now_ms() / 1000.0) as u64 };
+                match Responder::read(endpoint, body, &self.name, stamp) {
+                    Ok((responder, request)) => {
+                        self.active.insert(id, Active::Text(responder, client));
+                        self.prepare_pictures(id, request);
                     }
+                    Err(error) => self.answer(client, Err(error)),
                 }
-                Err(error) => self.answer(client, Err(error)),
-            },
+            }
             Endpoint::Search(endpoint) => match self.start_search(id, endpoint, body) {
                 Ok(responder) => drop(self.active.insert(id, Active::Search(responder, client))),
                 Err(error) => self.answer(client, Err(error)),
@@ -124,14 +149,39 @@ impl ServedModel {
         self.model.start_pooling(id, request).map(|()| responder)
     }
 
-    fn admit(&self, id: RequestId, endpoint: TextEndpoint, body: &Value) -> Result<(Responder, Admitted)> {
-        let stamp = Stamp { random: RandomState::new().hash_one(id), created: (now_ms() / 1000.0) as u64 };
-        let (responder, request) = Responder::read(endpoint, body, &self.name, stamp)?;
-        if request.is_constrained() {
-            self.grammars.ensure_room()?;
+    fn prepare_pictures(&mut self, id: RequestId, request: Request) {
+        match PicturePreparer::new(&self.model, &request) {
+            Ok(None) => self.admit(id, Ok(request)),
+            Ok(Some(preparer)) => match self.pictures.ensure_room() {
+                Ok(()) => self.pictures.push(id, move || preparer.prepare(request)),
+                Err(error) => self.refuse(id, error),
+            },
+            Err(error) => self.refuse(id, error),
         }
-        let admitted = self.model.admit(id, request).map_err(|error| responder.explain(error))?;
-        Ok((responder, admitted))
+    }
+
+    /// Takes a request whose pictures are ready.
+    fn admit(&mut self, id: RequestId, request: Result<Request>) {
+        let admitted = request.and_then(|request| {
+            if request.is_constrained() {
+                self.grammars.ensure_room()?;
+            }
+            self.model.admit(id, request)
+        });
+        let mut admitted = match admitted {
+            Ok(admitted) => admitted,
+            Err(error) => return self.refuse(id, error),
+        };
+        let Some(grammar) = admitted.grammar.take() else { return self.enqueue(id, admitted, Ok(None)) };
+        let (compiler, vocabulary) = (self.compiler.clone(), Arc::clone(&self.vocabulary));
+        self.grammars
+            .push((id, admitted), move || compiler.compile_grammar(&grammar, &|| vocabulary.to_vec()));
+    }
+
+    fn refuse(&mut self, id: RequestId, error: Error) {
+        if let Some(Active::Text(responder, client)) = self.active.remove(&id) {
+            self.answer(client, Err(responder.explain(error)));
+        }
     }
 
     /// Queues a request for text in the model. Its stream starts only now, so that an invalid grammar still gets an

@@ -3,6 +3,7 @@
 use minnow_engine::{Result, bail, ensure, random::Random};
 use serde_json::{Value, json};
 
+use super::{Image, content};
 use crate::fields::Fields;
 
 pub const ROLES: &[&str] = &["system", "developer", "user", "assistant", "tool"];
@@ -46,6 +47,8 @@ pub fn openai_tool_call(id: &str, name: &str, arguments: Value) -> Value {
 pub struct Message {
     pub role: String,
     pub content: String,
+    /// In order. Only a user's message has any.
+    pub images: Vec<Image>,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
@@ -62,7 +65,7 @@ impl Message {
     pub fn from_json(value: &Value) -> Result<Self> {
         let mut fields = Fields::new(value, "it", "field")?;
         let role = fields.choice("role", ROLES)?;
-        let content = fields.text("content")?;
+        let content = fields.raw("content").map(content::read).transpose()?;
         let reasoning = fields.text("reasoning")?.map(str::to_owned);
         let tool_calls = fields.list("toolCalls", ToolCall::from_json)?;
         let tool_call_id = fields.text("toolCallId")?.map(str::to_owned);
@@ -71,9 +74,11 @@ impl Message {
         fields.raw("id");
         fields.raw("metadata");
         fields.finish()?;
-        let (Some(role), Some(content)) = (role, content.or(tool_calls.first().map(|_| ""))) else {
+        let content = content.or(tool_calls.first().map(|_| Default::default()));
+        let (Some(role), Some((content, images))) = (role, content) else {
             bail!(InvalidArgument, "it needs a role and a content");
         };
+        ensure!(role == "user" || images.is_empty(), InvalidArgument, "only a user's message has images");
         ensure!(
             role == "assistant" || (reasoning.is_none() && tool_calls.is_empty()),
             InvalidArgument,
@@ -89,6 +94,12 @@ impl Message {
             InvalidArgument,
             "only an assistant's message with no toolCalls can be a prefix"
         );
-        Ok(Self { reasoning, tool_calls, tool_call_id, is_prefix, ..Self::new(role, content) })
+        Ok(Self { role: role.into(), content, images, reasoning, tool_calls, tool_call_id, is_prefix })
+    }
+
+    /// Puts `text` before all of the content.
+    pub(super) fn prepend(&mut self, text: &str) {
+        self.content.insert_str(0, text);
+        self.images.iter_mut().for_each(|image| image.offset += text.len());
     }
 }

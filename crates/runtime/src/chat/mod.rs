@@ -1,7 +1,9 @@
 //! From messages to prompt tokens, and from generated text back to reasoning, an answer and tool calls.
 
+mod content;
 pub mod history;
 mod message;
+pub mod placeholders;
 mod prefill;
 pub mod prompt;
 mod raw_prompt;
@@ -13,6 +15,7 @@ mod template_values;
 pub mod tools;
 
 pub use self::{
+    content::{Image, ImageSource},
     message::{Message, ToolCall, call_id, openai_tool_call},
     prefill::Prefill,
     style::ChatStyle,

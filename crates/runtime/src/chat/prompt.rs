@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use minnow_engine::{
     Error, Result, Token, ensure, error,
     generation::TokenHealing,
+    scheduler::is_media_token,
     tokenizer::{FimTokens, Tokenizer},
 };
 
@@ -12,7 +13,7 @@ use super::{
     history::{count_system_messages, drop_oldest},
     raw_prompt::{RawPrompt, fim_tokens},
 };
-use crate::{Input, LoadedModel, Message, OutputConstraint, Request};
+use crate::{Input, LoadedModel, Message, OutputConstraint, Request, decode::vision::Vision};
 
 /// A reply with no `maxTokens` has a quarter of the context reserved for it, and no reply has more than half.
 const DEFAULT_REPLY_DIVISOR: usize = 4;
@@ -26,6 +27,8 @@ const MIN_TEXT_LIMIT: usize = 1 << 20;
 /// Counted for each message in addition to its text, so that the limit on text also bounds the number of
 /// messages.
 const MESSAGE_OVERHEAD_BYTES: usize = 32;
+/// Likewise for each image, which becomes hundreds of tokens.
+const IMAGE_BYTES: usize = 256;
 
 /// The most bytes of text in a prompt. More cannot fit the context, so it is rejected before tokenizing.
 pub fn text_limit(loaded: &LoadedModel) -> usize {
@@ -46,6 +49,7 @@ fn message_bytes(message: &Message) -> usize {
     let calls = message.tool_calls.iter().map(|call| call.name.len() + call.arguments.to_string().len());
     MESSAGE_OVERHEAD_BYTES
         + message.content.len()
+        + IMAGE_BYTES * message.images.len()
         + message.reasoning.as_ref().map_or(0, String::len)
         + calls.sum::<usize>()
 }
@@ -70,10 +74,15 @@ impl Prompt {
         Self { tokens, text_end, dropped_tokens, dropped_messages: 0 }
     }
 
+    /// Where the tokens after the last image start. Only those are sure to be in the vocabulary.
+    pub fn text_start(&self) -> usize {
+        self.tokens.iter().rposition(|&token| is_media_token(token)).map_or(0, |last| last + 1)
+    }
+
     /// Removes the tokens that token healing will sample again.
     pub fn start_healing(&mut self, tokenizer: &Tokenizer) -> Option<TokenHealing> {
         // The model needs a token to predict from. BOS serves if the prompt is all one word.
-        let earliest = usize::from(tokenizer.bos.is_none());
+        let earliest = usize::from(tokenizer.bos.is_none()).max(self.text_start());
         let healing = TokenHealing::new(tokenizer, self.tokens.get(earliest..self.text_end)?)?;
         self.tokens.drain(self.text_end - healing.removed_tokens..self.text_end);
         self.tokens.extend(tokenizer.bos.filter(|_| self.tokens.is_empty()));
@@ -83,6 +92,7 @@ impl Prompt {
 
 pub struct PromptBuilder<'a> {
     pub loaded: &'a LoadedModel,
+    pub vision: Option<&'a Vision>,
     pub request: &'a Request,
     pub unix_ms: f64,
 }
@@ -121,7 +131,13 @@ impl PromptBuilder<'_> {
 
     fn encode_as_given(&self, messages: &[Message]) -> Result<Vec<Token>> {
         let template = self.loaded.template.as_ref().map_err(Clone::clone)?;
-        template.encode_messages(&self.loaded.tokenizer, (messages, self.request), self.unix_ms, false)
+        template.encode_with_images(
+            &self.loaded.tokenizer,
+            self.vision,
+            (messages, self.request),
+            self.unix_ms,
+            false,
+        )
     }
 
     /// `cut` says whether to leave out the text past the limit, which could not fit the context anyway.

@@ -69,6 +69,7 @@ fn renders_system_markers(
     let mut count = 0;
     for message in marked.iter_mut().filter(|message| !message.content.is_empty()) {
         message.content = if message.is_system() { format!("{MARK}{count}{MARK}") } else { "text".into() };
+        message.images.clear();
         count += usize::from(message.is_system());
     }
     repairs.iter().for_each(|repair| repair(&mut marked));
@@ -88,6 +89,8 @@ fn merge(earlier: &mut Message, later: &mut Message) {
     if !earlier.content.is_empty() && !later.content.is_empty() {
         earlier.content += "\n\n";
     }
+    later.images.iter_mut().for_each(|image| image.offset += earlier.content.len());
+    earlier.images.append(&mut later.images);
     earlier.content += &later.content;
     earlier.reasoning = later.reasoning.take();
     earlier.tool_calls.append(&mut later.tool_calls);

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     Message, ToolCall,
+    content::template_parts,
     history::HasRole,
     openai_tool_call,
     template_values::SPLICED,
@@ -29,6 +30,8 @@ pub struct ChatStyle {
     pub format: &'static ToolCallFormat,
     /// Whether the template itself renders earlier tool calls.
     writes_calls: bool,
+    /// Whether the template shows content only if it is a list of parts, as SmolVLM's first one does.
+    pub(super) needs_parts: bool,
 }
 
 impl ChatStyle {
@@ -42,6 +45,7 @@ impl ChatStyle {
             wraps_answer: template.contains(ANSWER_TAGS[1]),
             format,
             writes_calls,
+            needs_parts: false,
         }
     }
 
@@ -71,10 +75,10 @@ impl ChatStyle {
                 let first = &mut messages[0];
                 let example = "<tool_call>\n{\"name\": \"…\", \"arguments\": {…}}\n</tool_call>";
                 let instructions = format!("You can use these tools:\n{list}\nTo use one, write:\n{example}");
-                first.content = match first.is_system() {
-                    true => format!("{}\n\n{instructions}", first.content),
-                    false => format!("{instructions}\n\n{}", first.content),
-                };
+                match first.is_system() {
+                    true => first.content.extend(["\n\n", &instructions]),
+                    false => first.prepend(&(instructions + "\n\n")),
+                }
             }
         }
         if self.format.listing == ToolListing::ByInstructions {
@@ -96,10 +100,13 @@ impl ChatStyle {
 
     /// Converts the last of `messages`. The earlier ones supply the name of the tool that it answers.
     fn message(&self, messages: &[Message]) -> Value {
-        let Message { role, content, reasoning, tool_calls, tool_call_id, .. } =
+        let Message { role, content, images, reasoning, tool_calls, tool_call_id, .. } =
             &messages[messages.len() - 1];
         let mut message =
             json!({ "role": role, "content": content, "reasoning": reasoning, "tool_call_id": tool_call_id });
+        if self.needs_parts || !images.is_empty() {
+            message["content"] = template_parts(content, images);
+        }
         if let Some(id) = tool_call_id {
             let answered =
                 messages.iter().rev().flat_map(|earlier| &earlier.tool_calls).find(|call| call.id == *id);
@@ -110,7 +117,14 @@ impl ChatStyle {
         match (tool_calls.is_empty(), self.writes_calls) {
             (true, _) => {}
             (false, true) => message["tool_calls"] = tool_calls.iter().map(wrapped).collect(),
-            (false, false) => message["content"] = json!({ SPLICED: self.format.write(content, tool_calls) }),
+            (false, false) => {
+                let place = if self.needs_parts {
+                    &mut message["content"][0]["text"]
+                } else {
+                    &mut message["content"]
+                };
+                *place = json!({ SPLICED: self.format.write(content, tool_calls) });
+            }
         }
         message
     }

@@ -4,12 +4,13 @@ use std::borrow::Cow;
 
 use minnow_engine::{Error, Result, Token, error, tokenizer::Tokenizer};
 use minnow_jinja::{self as jinja, Budget, ErrorKind, Template, Text, Value};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::{
-    ChatStyle, Message, Prefill, prompt::with_bos, repair::render_repaired, template_values::ValueConverter,
+    ChatStyle, Message, Prefill, content::template_parts, placeholders::ShownPictures, prompt::with_bos,
+    repair::render_repaired, template_values::ValueConverter,
 };
-use crate::Request;
+use crate::{Request, decode::vision::Vision};
 
 /// A template's budget is this base, plus an amount for each message and each byte of input. Real templates
 /// scan all the messages once for each message, and copy a text many times.
@@ -50,7 +51,19 @@ impl ChatTemplate {
     pub fn new(source: &str) -> Result<Self> {
         let source = if source == "rwkv-world" { RWKV_WORLD } else { source };
         let template = jinja::parse(source).map_err(template_error)?;
-        Ok(Self { template, source: source.into(), style: ChatStyle::of(source) })
+        let mut template = Self { template, source: source.into(), style: ChatStyle::of(source) };
+        template.style.needs_parts = source.contains("image") && template.needs_parts();
+        Ok(template)
+    }
+
+    fn needs_parts(&self) -> bool {
+        const MARK: &str = "\u{e000}";
+        let shows = |content: Json| {
+            let messages = [json!({ "role": "user", "content": content })];
+            let conversation = Conversation { messages: &messages, ..Conversation::default() };
+            self.render_text(&conversation, ["", ""]).is_ok_and(|text| text.contains(MARK))
+        };
+        !shows(MARK.into()) && shows(template_parts(MARK, &[]))
     }
 
     /// The prompt for the assistant's next turn. `bos_eos` holds the text of the BOS and EOS tokens.
@@ -129,8 +142,21 @@ impl ChatTemplate {
         unix_ms: f64,
         is_finished: bool,
     ) -> Result<Vec<Token>> {
+        self.encode_with_images(tokenizer, None, (messages, request), unix_ms, is_finished)
+    }
+
+    /// The same for a model that may take images.
+    pub(crate) fn encode_with_images(
+        &self,
+        tokenizer: &Tokenizer,
+        vision: Option<&Vision>,
+        (messages, request): (&[Message], &Request),
+        unix_ms: f64,
+        is_finished: bool,
+    ) -> Result<Vec<Token>> {
+        let pictures = ShownPictures::new(messages, &request.pictures, vision)?;
         let text = self.render_messages(tokenizer, (messages, request), unix_ms, is_finished)?;
-        Ok(with_bos(tokenizer, self.encode_text(tokenizer, &text)?))
+        Ok(with_bos(tokenizer, self.encode_text(tokenizer, &text, &pictures)?))
     }
 
     /// Renders and tokenizes.
@@ -140,23 +166,24 @@ impl ChatTemplate {
         conversation: &Conversation,
     ) -> Result<Vec<Token>> {
         let [bos, eos] = bos_eos(tokenizer);
-        self.encode_text(tokenizer, &self.render_text(conversation, [&bos, &eos])?)
+        self.encode_text(tokenizer, &self.render_text(conversation, [&bos, &eos])?, &ShownPictures::default())
     }
 
     /// To prevent special token injection, only the template's own text and the standard role names can
     /// produce a control token, or a tag of the template, its tool format or its reasoning.
-    fn encode_text(&self, tokenizer: &Tokenizer, text: &Text) -> Result<Vec<Token>> {
+    fn encode_text(
+        &self,
+        tokenizer: &Tokenizer,
+        text: &Text,
+        pictures: &ShownPictures,
+    ) -> Result<Vec<Token>> {
         let [bos, eos] = bos_eos(tokenizer);
         let markup = [&self.source[..], &bos, &eos]
             .into_iter()
             .chain(self.style.reasoning)
-            .chain(self.style.format.markup());
-        let guard = tokenizer.guard(text, markup)?;
-        let mut prompt = String::new();
-        for (run, is_input) in text.runs_by_origin() {
-            if is_input { prompt += &guard.protect(run) } else { prompt += run }
-        }
-        Ok(tokenizer.encode_guarded(&prompt, Some(&guard)))
+            .chain(self.style.format.markup())
+            .chain(pictures.markup());
+        pictures.encode(tokenizer, text, &tokenizer.guard(text, markup)?)
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json};
 use super::{message::ROLES, template::template_error};
 
 /// Content of the form `{ SPLICED: [text, markup, text, …] }` becomes one string, in which only the text is
-/// marked as input.
+/// marked as input. So does the text of a content's only part.
 pub const SPLICED: &str = "spliced";
 
 #[derive(Default)]
@@ -38,6 +38,12 @@ impl ValueConverter {
             entries.push(match (role, value[SPLICED].as_array().filter(|_| key == "content")) {
                 (Some(role), _) => Value::text(role, false),
                 (_, Some(pieces)) => self.spliced(pieces)?,
+                _ if key == "content" && value[0]["text"][SPLICED].is_array() => {
+                    let pieces = value[0]["text"][SPLICED].as_array().map_or(&[][..], Vec::as_slice);
+                    let part =
+                        vec![self.text("type"), self.text("text"), self.text("text"), self.spliced(pieces)?];
+                    collection(Collection::List, vec![collection(Collection::Dict, part)?])?
+                }
                 _ => self.value(value)?,
             });
         }

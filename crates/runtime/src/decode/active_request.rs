@@ -7,6 +7,7 @@ use minnow_engine::{
     random::Random,
 };
 
+use super::vision::PromptTiles;
 use crate::{
     Event, OutputConstraint, Reply, RequestId, SpeculationStats, ToolCall,
     chat::{
@@ -27,6 +28,7 @@ struct Sent {
 pub struct ActiveRequest {
     pub id: RequestId,
     pub generation: Generation,
+    pub tiles: PromptTiles,
     pub scheduled_at: Option<f64>,
     pub speculation: Option<SpeculationStats>,
     pub dropped_messages: usize,
@@ -63,6 +65,7 @@ impl ActiveRequest {
         Self {
             id,
             generation,
+            tiles: PromptTiles::default(),
             scheduled_at: None,
             speculation: None,
             dropped_messages: 0,

@@ -12,3 +12,4 @@ pub mod reranker;
 pub mod sampling;
 pub mod scores;
 mod speculative;
+pub mod vision;

@@ -3,6 +3,7 @@
 use minnow_engine::{
     Result, Token, bail, ensure,
     generation::{GenerationConfig, SamplerConfig},
+    vision::Picture,
 };
 use serde_json::Value;
 
@@ -100,6 +101,10 @@ pub struct Request {
     pub drops_oldest: bool,
     /// Token healing: whether the text that the reply continues may end inside a token.
     pub heals_tokens: bool,
+    /// The most tokens for one picture. The host passes it to [`Model::preprocessing`](crate::Model::preprocessing).
+    pub image_tokens: Option<usize>,
+    /// What the messages' images refer to. The host prepares them.
+    pub pictures: Vec<Picture>,
 }
 
 impl Request {
@@ -115,7 +120,13 @@ impl Request {
             adapter: None,
             drops_oldest: false,
             heals_tokens: false,
+            image_tokens: None,
+            pictures: Vec::new(),
         }
+    }
+
+    pub fn has_images(&self) -> bool {
+        matches!(&self.input, Input::Messages(messages) if messages.iter().any(|it| !it.images.is_empty()))
     }
 
     /// Whether it needs a [`GrammarCompiler`](crate::GrammarCompiler).
@@ -168,6 +179,8 @@ impl Request {
             tools: Tools::read(&mut fields)?,
             adapter: fields.text("adapter")?.map(str::to_owned),
             heals_tokens: fields.flag("tokenHealing")?.unwrap_or(false),
+            image_tokens: fields.count("imageTokens", 1..=UNBOUNDED)?,
+            pictures: Vec::new(),
             drops_oldest: fields.choice("overflow", &["drop-oldest", "error"])? == Some("drop-oldest"),
         };
         fields.finish()?;

@@ -52,6 +52,11 @@ impl ScoreRequest {
         let known = Value::Object(Map::from_iter(known));
         fields.finish()?;
         let mut request = Request::from_json(input, &known, 0)?;
+        ensure!(
+            !request.has_images(),
+            InvalidArgument,
+            "score and classify take no images; generate with a schema"
+        );
         // A continuation is the start of the answer, even where a reply would start with reasoning.
         if request.prefill().is_none()
             && let Input::Messages(messages) = &mut request.input

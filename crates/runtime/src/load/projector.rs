@@ -17,6 +17,8 @@ use minnow_engine::{
     vision::{self, Encoder, ProjectorType, Tile, VisionSpec},
 };
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::{
     memory::{ensure_projector_fits, projector_bytes},
     weight_reads::WeightReads,
@@ -51,6 +53,8 @@ pub struct ProjectorLoader {
     /// It loses its GPU when that fails.
     devices: Devices,
     stage: Stage,
+    /// A hash of the weights that have been fed.
+    fingerprint: u64,
 }
 
 impl ProjectorLoader {
@@ -61,7 +65,7 @@ impl ProjectorLoader {
             .clone()
             .ok_or_else(|| error!(InvalidArgument, "an embedding model takes no projector"))?;
         let stage = Stage::Header(HeaderReader::new(size));
-        Ok(Self { text, placement: model.placement.clone(), options, devices, stage })
+        Ok(Self { text, placement: model.placement.clone(), options, devices, stage, fingerprint: 0 })
     }
 
     /// Makes an empty encoder, on the GPU if there still is one.
@@ -80,6 +84,7 @@ impl ProjectorLoader {
         });
         match made {
             Ok(encoder) => {
+                self.fingerprint = 0;
                 let reads = WeightReads::new(&spec.weights, spec.sources.clone());
                 self.stage = Stage::Weights { encoder: Box::new(encoder), reads, is_warming_up: false };
                 Ok(())
@@ -136,6 +141,7 @@ impl ProjectorLoader {
                 None => Ok(()),
             },
             Stage::Weights { encoder, reads, .. } => {
+                self.fingerprint = xxh3_64_with_seed(bytes, self.fingerprint);
                 let Err(cause) = reads.feed(bytes, |id, first_row| encoder.load(id, first_row, bytes)) else {
                     return Ok(());
                 };
@@ -166,7 +172,7 @@ impl ProjectorLoader {
         if is_warming_up {
             encoder.take_embeddings();
         }
-        model.use_encoder(*encoder);
+        model.use_encoder(*encoder, self.fingerprint, self.devices.gpu.is_ok());
         if let (Err(cause), 1..) = (self.devices.gpu, self.placement.gpu_layers) {
             let reason = &mut model.loaded.placement.fallback_reason;
             let earlier = reason.take().map_or(String::new(), |earlier| earlier + " ");

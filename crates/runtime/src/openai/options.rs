@@ -9,7 +9,7 @@ use crate::{Fields, fields::invalid_value};
 pub type Names = Vec<(&'static str, &'static str)>;
 
 /// Fields that differ from an option only in name. Those that OpenAI lacks at an endpoint are extensions.
-const OPTION_NAMES: [(&str, &str); 18] = [
+const OPTION_NAMES: [(&str, &str); 19] = [
     ("temperature", "temperature"),
     ("topP", "top_p"),
     ("presencePenalty", "presence_penalty"),
@@ -27,6 +27,7 @@ const OPTION_NAMES: [(&str, &str); 18] = [
     ("ignoreEos", "ignore_eos"),
     ("showSchema", "show_schema"),
     ("tokenHealing", "token_healing"),
+    ("imageTokens", "image_tokens"),
     ("adapter", "adapter"),
 ];
 
@@ -119,6 +120,30 @@ pub fn content_text(content: &Value, types: &[&str]) -> Result<Value> {
         );
     }
     Ok(texts.join("\n").into())
+}
+
+/// Like [`content_text`], but a part may also be an image, whose type is the last of `types`. Content that has one
+/// stays a list of parts.
+pub fn content_with_images(content: &Value, types: &[&str]) -> Result<Value> {
+    let is_image = |part: &Value| part["type"].as_str() == types.last().copied();
+    let Some(parts) = content.as_array().filter(|parts| parts.iter().any(is_image)) else {
+        return content_text(content, types);
+    };
+    let mut converted = Vec::new();
+    for part in parts {
+        converted.push(if is_image(part) {
+            // Chat completions wrap the URL in an object, and responses do not.
+            let image = &part["image_url"];
+            let url = image.get("url").unwrap_or(image);
+            if !url.is_string() {
+                return Err(invalid_value("an image's URL", "a data: URL", url));
+            }
+            json!({ "type": "image", "image": url })
+        } else {
+            json!({ "type": "text", "text": content_text(&json!([part]), types)? })
+        });
+    }
+    Ok(converted.into())
 }
 
 /// A tool call as a message holds it. `function` has the name, and the arguments as JSON text.

@@ -4,7 +4,8 @@ use minnow_engine::{
     Result, Token, bail, ensure, error,
     generation::{Constraint, Generation},
     lora::{AdapterId, NO_ADAPTER},
-    scheduler::PrefixCaching,
+    scheduler::{PrefixCaching, is_media_token},
+    vision::Preprocessing,
 };
 use serde_json::json;
 
@@ -13,6 +14,7 @@ use crate::{
     Input, LoadedModel, Request, SpeculationStats, Storage,
     chat::{
         Prefill,
+        placeholders::no_projector,
         prompt::{PromptBuilder, text_limit},
         reply_format::ReplyFormat,
     },
@@ -47,7 +49,13 @@ impl Model {
     }
 
     pub(super) fn prompt_builder<'a>(&'a self, request: &'a Request) -> PromptBuilder<'a> {
-        PromptBuilder { loaded: &self.loaded, request, unix_ms: (self.clock)() }
+        PromptBuilder { loaded: &self.loaded, vision: self.vision.as_ref(), request, unix_ms: (self.clock)() }
+    }
+
+    /// How to prepare a request's [pictures](Request::pictures). Without `image_tokens`, the limit suits the back end.
+    pub fn preprocessing(&self, image_tokens: Option<usize>) -> Result<Preprocessing> {
+        let vision = self.vision.as_ref().ok_or_else(no_projector)?;
+        Ok(vision.preprocessing(image_tokens, self.loaded.placement.context_length))
     }
 
     /// The tokens that the model would be given, if no turn were dropped.
@@ -121,7 +129,8 @@ impl Model {
         let prompt_end = match &prefill {
             Some((prefill, style)) => prefill.preceding_tag(style).into(),
             None => {
-                tokenizer.decode(&prompt.tokens[prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS)..])?
+                let start = prompt.tokens.len().saturating_sub(PROMPT_END_TOKENS).max(prompt.text_start());
+                tokenizer.decode(&prompt.tokens[start..])?
             }
         };
         let reply_format = ReplyFormat::new(&request, style.filter(|_| !is_raw_prompt), &prompt_end)?;
@@ -130,7 +139,9 @@ impl Model {
         let mut settings = request.settings.clone();
         settings.sampling = request.sampling.apply_to(self.loaded.sampling.apply_to(settings.sampling));
         let room = self.loaded.placement.context_length - prompt.tokens.len();
-        let mut generation = Generation::new(settings, tokenizer, &prompt.tokens, room, keeps_leading_space);
+        let mut text_tokens = prompt.tokens.clone();
+        text_tokens.retain(|&token| !is_media_token(token));
+        let mut generation = Generation::new(settings, tokenizer, &text_tokens, room, keeps_leading_space);
         if let Some(healing) = healing {
             generation.heal(healing, room);
         }
@@ -150,6 +161,9 @@ impl Model {
             }
             // With no grammar, nothing in the reply depends on how the answer began.
             _ => {}
+        }
+        if let Some(vision) = &self.vision {
+            active.tiles = vision.locate(&prompt.tokens, request.pictures, request.cache_prompt);
         }
         Ok(Admitted { grammar, active, prompt: prompt.tokens, prefilled, prefix_caching })
     }
@@ -174,6 +188,7 @@ impl Model {
             active.generation.constraint = Some(constraint);
         }
         self.scheduler.add(active.id, prompt, prefix_caching);
+        self.scheduler.set_spans(active.id, std::mem::take(&mut active.tiles.spans));
         self.requests.push(active);
         Ok(())
     }

@@ -83,7 +83,7 @@ impl Model {
     }
 
     /// Submits a batch if none is in flight, and then chains more decode steps to it while the back end can
-    /// sample them.
+    /// sample them. It is pending while every sequence waits for the image encoder.
     pub(super) fn launch(&mut self) -> Poll<Result<()>> {
         if self.in_flight.is_empty() {
             let drafts = ready!(self.propose_drafts());
@@ -92,6 +92,13 @@ impl Model {
                 None => self.batch_sizer.prefill_rows(self.scheduler.is_decoding()),
             };
             let (batch, chunks) = self.scheduler.schedule(rows);
+            if let Some(vision) = self.vision.as_ref().filter(|_| chunks.is_empty()) {
+                // An encoder at work wakes the caller itself.
+                if !vision.is_encoding() {
+                    self.waker.wake_by_ref();
+                }
+                return Poll::Pending;
+            }
             self.started_at = (self.clock)();
             for request in &mut self.requests {
                 if chunks.iter().any(|chunk| chunk.id == request.id) {

@@ -28,6 +28,7 @@ use super::{
     batch_sizer::{BatchSizer, CPU_PREFILL_ROWS},
     latency::Latencies,
     speculative::{DraftModel, Speculator},
+    vision::Vision,
 };
 use crate::{
     DraftSource, GrammarCompiler, LoadOptions, LoadedModel, Reply, Request, TokenizeOptions,
@@ -85,8 +86,8 @@ pub struct Model {
     pub waker: Waker,
     /// Requests with a schema, regex, grammar or tools need this.
     pub compiler: Option<Box<dyn GrammarCompiler>>,
-    /// Requests with pictures need this.
-    pub encoder: Option<Encoder>,
+    /// Requests with images need this.
+    vision: Option<Vision>,
     clock: Clock,
     scheduler: Scheduler,
     requests: Vec<ActiveRequest>,
@@ -129,7 +130,7 @@ impl Model {
                 options.cpu_prefill_rows.unwrap_or(CPU_PREFILL_ROWS),
             ),
             compiler: None,
-            encoder: None,
+            vision: None,
             speculator: options
                 .draft
                 .filter(|&draft| draft != DraftSource::Auto || is_exact_and_cheap)
@@ -143,8 +144,14 @@ impl Model {
     }
 
     /// Takes what a [`ProjectorLoader`](crate::ProjectorLoader) has loaded, in place of any earlier encoder.
-    pub fn use_encoder(&mut self, encoder: Encoder) {
-        self.encoder = Some(encoder);
+    /// `fingerprint` is a hash of its weights.
+    pub(crate) fn use_encoder(&mut self, encoder: Encoder, fingerprint: u64, is_on_gpu: bool) {
+        self.vision = Some(Vision::new(encoder, fingerprint, is_on_gpu));
+    }
+
+    /// How many tiles the encoder has computed. Those that a cache covered do not count.
+    pub fn encoded_tiles(&self) -> usize {
+        self.vision.as_ref().map_or(0, |vision| vision.encoded_tiles)
     }
 
     /// Takes a model that was loaded with [`LoadOptions::for_draft`].
@@ -184,6 +191,7 @@ impl Model {
     pub fn cancel(&mut self, id: RequestId) {
         self.scheduler.remove(id);
         self.speculator.iter_mut().for_each(|speculator| speculator.forget(id));
+        self.vision.iter_mut().for_each(|vision| vision.forget(id));
         self.requests.retain(|request| request.id != id);
         self.poolings.retain(|pooling| pooling.id != id);
         self.scorings.retain(|scoring| scoring.id != id);
@@ -222,6 +230,17 @@ impl Model {
             self.waker.wake_by_ref();
             return vec![Event::KvTransferDone(transfer.id, transfer.end(&mut self.scheduler, outcome))];
         }
+        // The encoder gets a slice between any two batches, so that other streams keep flowing.
+        if self.in_flight.is_empty()
+            && let Some(vision) = &mut self.vision
+            && let Err((id, error)) = vision.step(&mut self.scheduler, &self.requests, &self.waker)
+        {
+            self.waker.wake_by_ref();
+            return match error.code {
+                ErrorCode::DeviceLost => self.lose_device(error),
+                _ => self.fail(vec![id], &error),
+            };
+        }
         let outcome = match self.launch() {
             Poll::Ready(Ok(())) => self.loaded.backend.poll(&self.waker),
             other => other,
@@ -231,17 +250,7 @@ impl Model {
         match result.and_then(|()| self.fetch_logits_if_needed()) {
             Ok(true) => Vec::new(),
             Ok(false) => self.in_flight.pop_front().map_or(Vec::new(), |batch| self.complete(&batch)),
-            Err(error) if error.code == ErrorCode::DeviceLost => {
-                self.in_flight.clear();
-                self.scheduler.reset_cache();
-                // Frees the old back end's memory for its replacement.
-                self.loaded.backend = Box::new(NullBackend);
-                self.is_device_lost = true;
-                if error.message == NO_MEMORY_TO_GROW {
-                    self.too_many_gpu_layers = Some(self.loaded.placement.gpu_layers);
-                }
-                vec![Event::DeviceLost(error)]
-            }
+            Err(error) if error.code == ErrorCode::DeviceLost => self.lose_device(error),
             Err(error) => {
                 let chunks = self.in_flight.front().map_or(&[][..], |batch| &batch.chunks);
                 let in_batch =
@@ -249,6 +258,18 @@ impl Model {
                 self.fail(in_batch.collect(), &error)
             }
         }
+    }
+
+    fn lose_device(&mut self, error: Error) -> Vec<Event> {
+        self.in_flight.clear();
+        self.scheduler.reset_cache();
+        // Frees the old back end's memory for its replacement.
+        self.loaded.backend = Box::new(NullBackend);
+        self.is_device_lost = true;
+        if error.message == NO_MEMORY_TO_GROW {
+            self.too_many_gpu_layers = Some(self.loaded.placement.gpu_layers);
+        }
+        vec![Event::DeviceLost(error)]
     }
 
     /// Changes the options that it was loaded with into those for loading it again, after a lost device.

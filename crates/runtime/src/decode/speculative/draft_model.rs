@@ -84,6 +84,7 @@ impl DraftModel {
     /// Gives its scheduler the sequence's new tokens.
     fn follow(&mut self, id: RequestId, tokens: &[Token]) {
         let known = self.following.map_or(0, |(_, known)| known);
+        // Padding becomes token 0, and so do the tokens of an image, which a draft model cannot see.
         let in_range = |&token: &Token| if (token as usize) < self.vocab_size { token } else { 0 };
         let new: Vec<_> = tokens[known..].iter().map(in_range).collect();
         match known {

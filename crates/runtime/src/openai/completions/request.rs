@@ -8,7 +8,7 @@ use crate::{
     decode::request::MAX_TOP_LOGPROBS,
     fields::UNBOUNDED,
     openai::options::{
-        self, Names, content_text, format_schema, read_options, read_prefill, read_thinking, tool_call,
+        self, Names, content_with_images, format_schema, read_options, read_prefill, read_thinking, tool_call,
     },
 };
 
@@ -35,7 +35,7 @@ fn message(message: &Value) -> Result<Value> {
     let has_no_content = message["role"] == "assistant" && message["content"].is_null();
     let converted = json!({
         "role": message["role"],
-        "content": if has_no_content { "".into() } else { content_text(&message["content"], &["text"])? },
+        "content": if has_no_content { "".into() } else { content_with_images(&message["content"], &["text", "image_url"])? },
         "reasoning": reasoning,
         "toolCalls": calls,
         "toolCallId": call_id,

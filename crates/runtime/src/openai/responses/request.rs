@@ -9,12 +9,14 @@ use crate::{
     decode::request::MAX_TOP_LOGPROBS,
     fields::{invalid_value, one_or_more},
     openai::options::{
-        self, Names, content_text, format_schema, read_options, read_prefill, read_thinking, tool_call,
+        self, Names, content_text, content_with_images, format_schema, read_options, read_prefill,
+        read_thinking, tool_call,
     },
 };
 
 const MAX_TOKENS: &[&str] = &["max_output_tokens"];
 const TEXT_PARTS: &[&str] = &["input_text", "output_text"];
+const MESSAGE_PARTS: &[&str] = &["input_text", "output_text", "input_image"];
 const LOGPROBS: &str = "message.output_text.logprobs";
 
 /// Fields that need a server to keep something, each with what to do instead.
@@ -42,7 +44,7 @@ fn item(item: &Value) -> Result<Option<Value>> {
     let mut text = |name, types| content_text(fields.raw(name).unwrap_or(&Value::Null), types);
     let message = match item["type"].as_str().unwrap_or(implied) {
         "message" => {
-            let content = text("content", TEXT_PARTS)?;
+            let content = content_with_images(fields.raw("content").unwrap_or(&Value::Null), MESSAGE_PARTS)?;
             let prefix = fields.flag("prefix")?.filter(|&is_prefix| is_prefix);
             json!({ "role": fields.raw("role"), "content": content, "prefix": prefix })
         }
