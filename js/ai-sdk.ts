@@ -91,7 +91,8 @@ function languageModel(source: ModelSource | Model, loadOptions?: LoadOptions): 
   const lazy = new LazyModel(source, loadOptions);
   return {
     ...identity(source, lazy),
-    supportedUrls: {},
+    // The SDK downloads any URL that a provider does not claim, and no URL in a message is to be fetched.
+    supportedUrls: { "*/*": [/^/] },
     async doGenerate(call) {
       const { messages, options, warnings } = toRequest(call);
       const reply = await (await lazy.get(options)).generate(messages, options);

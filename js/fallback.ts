@@ -1,6 +1,7 @@
 // minnow-llm/fallback: runs requests on the device, and sends them to the app's OpenAI-compatible server when
 // the app's policy says that the device is not enough.
 
+import { snapshot } from "./client/content.js";
 import { ASYNC_DISPOSE } from "./client/dispose.js";
 import { hasLoader } from "./client/lazy-model.js";
 import { load } from "./client/load.js";
@@ -30,6 +31,7 @@ import { deviceOnly } from "./fallback/request.js";
 import { askServer } from "./fallback/server.js";
 import { invalidArgument, splitOptions } from "./rpc/arguments.js";
 import { MinnowError } from "./rpc/errors.js";
+import { mapImages } from "./rpc/images.js";
 import { withAnySignal } from "./rpc/signals.js";
 
 export type { FallbackCause, FallbackPolicy, FallbackServer };
@@ -101,12 +103,13 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
     try {
       if (performance.now() < slowUntil) return "too-slow";
       if (typeof when.promptTooLong === "number") {
-        const { tools, thinking, schema, showSchema } = options;
+        const { tools, thinking, schema, showSchema, imageTokens } = options;
         const count = await model.countTokens(input, {
           tools,
           thinking,
           schema,
           showSchema,
+          imageTokens,
         } as GenerateOptions);
         if (count > when.promptTooLong) return "prompt-too-long";
       }
@@ -128,7 +131,9 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
     }
   }
 
-  async function route(input: Input, given?: GenerateOptions, stream?: Stream): Promise<RoutedReply> {
+  async function route(asked: Input, given?: GenerateOptions, stream?: Stream): Promise<RoutedReply> {
+    // The server may be asked much later, and must see the same images.
+    const input = Array.isArray(asked) ? mapImages(asked, snapshot) : asked;
     const [ownSignal, rest] = splitOptions(given);
     ensureListeners(rest.onReasoning, rest.onToolCall);
     return withAnySignal([ownSignal, stream?.signal, disposal.signal], async (signal) => {

@@ -78,8 +78,14 @@ function unsupportedFeature({
   expectedOutputs = [],
   tools = [],
 }: CreateOptions): string | undefined {
-  const other = [...expectedInputs, ...expectedOutputs].find(({ type }) => type !== "text");
+  const other = [...expectedInputs.filter(({ type }) => type !== "image"), ...expectedOutputs].find(
+    ({ type }) => type !== "text",
+  );
   return other ? `the type "${other.type}"` : tools.length > 0 ? "tools in this interface" : undefined;
+}
+
+function expectsImages({ expectedInputs = [] }: CreateOptions): boolean {
+  return expectedInputs.some(({ type }) => type === "image");
 }
 
 /** Returns a function that dispatches `downloadprogress` with a fraction from 0 to 1, if it has increased. */
@@ -105,11 +111,14 @@ export function createLanguageModel(source: ModelSource | Model, loadOptions?: L
   return {
     async availability(options = {}) {
       if (unsupportedFeature(options)) return "unavailable";
-      if (isModel(source) || lazy.state === "loaded") return "available";
+      const needsImages = expectsImages(options);
+      if (isModel(source) || lazy.state === "loaded")
+        return needsImages && !(await lazy.get()).info.inputs.includes("image") ? "unavailable" : "available";
       if (lazy.state === "loading") return "downloading";
       if (hasLoader(source)) return "downloadable";
       const found = await inspect(source, loadOptions).catch(() => undefined);
-      return !found?.fits ? "unavailable" : found.downloadBytes > 0 ? "downloadable" : "available";
+      if (!found?.fits || (needsImages && !found.projectorBytes)) return "unavailable";
+      return found.downloadBytes > 0 ? "downloadable" : "available";
     },
 
     async create(options = {}) {
@@ -122,7 +131,10 @@ export function createLanguageModel(source: ModelSource | Model, loadOptions?: L
       // It reaches 1 only when the model is ready.
       const onProgress = ({ phase, loaded, total }: Progress) =>
         phase === "download" && report((0.99 * loaded) / total);
-      const session = new PromptSession(await lazy.get({ signal, onProgress }), sampling, signal);
+      const model = await lazy.get({ signal, onProgress });
+      if (expectsImages(options) && !model.info.inputs.includes("image"))
+        throw unsupported("images on a model that has no projector");
+      const session = new PromptSession(model, sampling, signal);
       report(1);
       await session.append(initialPrompts ?? [], signal && { signal });
       return session;

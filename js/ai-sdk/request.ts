@@ -2,15 +2,24 @@
 
 import type {
   LanguageModelV3CallOptions,
+  LanguageModelV3FilePart,
   LanguageModelV3Message,
   LanguageModelV3ToolResultOutput,
   SharedV3Warning,
 } from "@ai-sdk/provider";
-import type { GenerateOptions, Message, ToolCall } from "../client/types.js";
+import type { ContentPart, GenerateOptions, ImagePart, Message, ToolCall } from "../client/types.js";
 import { invalidArgument } from "../rpc/arguments.js";
 
 function rejectPart(type: string): never {
-  throw invalidArgument(`Minnow's models read only text, and a message has a part of the type "${type}"`);
+  throw invalidArgument(`Minnow reads only text and a message's images, and a part has the type "${type}"`);
+}
+
+/** A string is base64. Version 7 of the SDK wraps the data in an object. */
+function toImagePart({ data, mediaType }: LanguageModelV3FilePart): ImagePart {
+  if (!/^image(\/|$)/.test(mediaType)) rejectPart(mediaType);
+  const wrapped = data as { data?: typeof data; url?: URL };
+  const image = wrapped.data ?? wrapped.url ?? data;
+  return { type: "image", image: typeof image === "string" ? `data:${mediaType};base64,${image}` : image };
 }
 
 function resultText(output: LanguageModelV3ToolResultOutput): string {
@@ -32,22 +41,25 @@ function resultText(output: LanguageModelV3ToolResultOutput): string {
 
 function toMessages({ role, content }: LanguageModelV3Message): Message[] {
   if (role === "system") return [{ role, content }];
-  const texts: string[] = [];
+  const parts: ContentPart[] = [];
   const reasoningParts: string[] = [];
   const toolCalls: ToolCall[] = [];
   const results: Message[] = [];
   for (const part of content) {
-    if (part.type === "text") texts.push(part.text);
+    if (part.type === "text") parts.push({ type: "text", text: part.text });
+    else if (part.type === "file") parts.push(toImagePart(part));
     else if (part.type === "reasoning") reasoningParts.push(part.text);
     else if (part.type === "tool-call")
       toolCalls.push({ id: part.toolCallId, name: part.toolName, arguments: part.input });
     else if (part.type === "tool-result")
       results.push({ role: "tool", content: resultText(part.output), toolCallId: part.toolCallId });
-    else if (part.type !== "tool-approval-response") rejectPart(part.type);
+    else if (part.type !== "tool-approval-response") rejectPart((part as { type: string }).type);
   }
   const message: Message = {
     role,
-    content: texts.join(role === "user" ? "\n" : ""),
+    content: parts.every((part) => part.type === "text")
+      ? parts.map(({ text }) => text).join(role === "user" ? "\n" : "")
+      : parts,
     ...(reasoningParts.length > 0 && { reasoning: reasoningParts.join("") }),
     ...(toolCalls.length > 0 && { toolCalls }),
   };

@@ -1,36 +1,9 @@
 // Turns each accepted form of an image into one that can be posted and saved.
 
 import { MinnowError, messageOf } from "../rpc/errors.js";
-import type { Pixels, StoredImage } from "../rpc/images.js";
-
-/**
- * An image file (a Blob, its bytes, or a base64 `data:` URL), RGBA pixels such as an `ImageData`, or in a browser
- * anything that a canvas can draw. No other URL is ever fetched.
- */
-export type ImageInput = Blob | ArrayBuffer | Uint8Array | string | URL | Pixels | Drawable;
-
-/** An ImageBitmap, a canvas, an image or video element or a video frame, in a program that has the DOM's types. */
-type Drawable = typeof globalThis extends {
-  createImageBitmap(image: infer Source, ...rest: never[]): unknown;
-}
-  ? Source
-  : never;
+import { fromDataUrl, type Pixels, type StoredImage } from "../rpc/images.js";
 
 const invalid = (message: string) => new MinnowError("invalid-argument", message);
-
-function fromDataUrl(url: string): Blob {
-  const head = /^data:([^,]*);base64,/i.exec(url);
-  if (!head) throw invalid("an image's URL must be a base64 data: URL, since no URL in a message is fetched");
-  let text: string;
-  try {
-    text = atob(url.slice(head[0].length));
-  } catch {
-    throw invalid("the image's data: URL is not valid base64");
-  }
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-  return new Blob([bytes], { type: head[1] ?? "" });
-}
 
 function copyPixels({ data, width, height }: Pixels): Pixels {
   const isSide = (side: number) => Number.isInteger(side) && side > 0;

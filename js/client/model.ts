@@ -4,22 +4,18 @@ import { invalidArgument, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
 import { ASYNC_DISPOSE } from "./dispose.js";
 import { openAiMethods } from "./openai.js";
-import { generate, inputJson, promptOptionsJson } from "./requests.js";
+import { askAboutPrompt, generate } from "./requests.js";
 import { classify, score } from "./scores.js";
 import { embed, rerank } from "./search.js";
 import { openSession } from "./session.js";
 import { createStream } from "./stream.js";
-import type { GenerateOptions, Input, Model, ModelInfo } from "./types.js";
+import type { Model, ModelInfo } from "./types.js";
 
 const rpcClients = new WeakMap<Model, RpcClient>();
 
 /** Returns `undefined` for a `Model` that the package did not create. */
 export function rpcClientOf(model: Model): RpcClient | undefined {
   return rpcClients.get(model);
-}
-
-function promptArgument(input: Input, options: GenerateOptions | undefined) {
-  return { input: inputJson(input), options: promptOptionsJson(options) };
 }
 
 /** The methods do not use `this`, so they work through a framework's reactive proxy, or when destructured. */
@@ -49,8 +45,8 @@ export function createModel(rpc: RpcClient, firstInfo: ModelInfo): Model {
       return rpc.call("tokenize", { text, options: toJson(options) });
     },
     detokenize: async (tokens) => rpc.call("detokenize", toJson(tokens)),
-    countTokens: async (input, options) => rpc.call("countTokens", promptArgument(input, options)),
-    renderPrompt: async (input, options) => rpc.call("renderPrompt", promptArgument(input, options)),
+    countTokens: (input, options) => askAboutPrompt(rpc, "countTokens", input, options),
+    renderPrompt: (input, options) => askAboutPrompt(rpc, "renderPrompt", input, options),
     classify: (input, labels, options) => classify(rpc, input, labels, options),
     score: (input, continuations, options) => score(rpc, input, continuations, options),
     stats: () => rpc.call("stats", null),

@@ -2,8 +2,10 @@
 
 import { invalidArgument, splitOptions, toJson } from "../rpc/arguments.js";
 import type { Listeners, RpcClient } from "../rpc/client.js";
+import type { WithImages } from "../rpc/images.js";
 import type { RpcMethods } from "../rpc/protocol.js";
 import { withAnySignal } from "../rpc/signals.js";
+import { splitImages } from "./content.js";
 import { observed } from "./observer.js";
 import { resolveSchemas } from "./schemas.js";
 import type { GenerateOptions, Input, Message, Reply } from "./types.js";
@@ -19,17 +21,39 @@ export function ensureListeners(onReasoning: unknown, onToolCall: unknown): void
     throw invalidArgument("onReasoning and onToolCall must be functions");
 }
 
-/** An app's `metadata` may be large, or not plain data, and the runtime has no use for it. */
-export function inputJson(input: Input): string {
+/** Makes a call that has an input. It is made at once unless there are images to read, so calls keep their order. */
+export async function withInput<T>(
+  input: Input,
+  call: (argument: { input: string } & WithImages) => Promise<T>,
+): Promise<T> {
+  if (!Array.isArray(input)) return call({ input: toJson(input) });
+  // An app's `metadata` may be large, or not plain data, and the runtime has no use for it.
   const withoutMetadata = (message: Message) =>
     message?.metadata ? { ...message, metadata: null } : message;
-  return toJson(Array.isArray(input) ? input.map(withoutMetadata) : input);
+  const [messages, images] = splitImages(input.map(withoutMetadata));
+  // The messages may be refused first.
+  images?.catch(() => undefined);
+  return call({ input: toJson(messages), images: images && (await images) });
 }
 
 /** The options of a call that builds a prompt and streams nothing. It may be given those of `generate`. */
 export function promptOptionsJson(options: GenerateOptions | undefined): string {
   const [, { onReasoning: _onReasoning, onToolCall: _onToolCall, ...rest }] = splitOptions(options);
   return toJson(resolveSchemas(rest)[0]);
+}
+
+/** `countTokens` or `renderPrompt`. */
+export async function askAboutPrompt<M extends "countTokens" | "renderPrompt">(
+  rpc: RpcClient,
+  method: M,
+  input: Input,
+  given: GenerateOptions | undefined,
+): Promise<RpcMethods[M][1]> {
+  const options = promptOptionsJson(given);
+  // Only images can make it slow.
+  return withInput(input, (sent) =>
+    rpc.call(method, { ...sent, options }, { signal: sent.images && given?.signal }),
+  );
 }
 
 export async function generate(
@@ -42,9 +66,11 @@ export async function generate(
   ensureListeners(onReasoning, onToolCall);
   const streams = Boolean(stream || onReasoning || onToolCall);
   const [resolved, check] = resolveSchemas(rest);
-  const argument = { input: inputJson(input), options: toJson(resolved), streams };
+  const argument = { options: toJson(resolved), streams };
   const reply = await withAnySignal([ownSignal, stream?.signal], (signal) =>
-    sendRequest(rpc, argument, { signal, onText: stream?.onText, onReasoning, onToolCall }),
+    withInput(input, (sent) =>
+      sendRequest(rpc, { ...sent, ...argument }, { signal, onText: stream?.onText, onReasoning, onToolCall }),
+    ),
   );
   return check(reply);
 }

@@ -2,13 +2,13 @@
 
 import { splitOptions, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
-import { inputJson, promptOptionsJson } from "./requests.js";
+import { promptOptionsJson, withInput } from "./requests.js";
 import type { Classification, ContinuationScore, Input, ScoreOptions } from "./types.js";
 
 function request(rpc: RpcClient, areLabels: boolean, input: Input, texts: unknown, options?: ScoreOptions) {
   const [signal] = splitOptions(options);
-  const argument = { input: inputJson(input), texts: toJson(texts), options: promptOptionsJson(options) };
-  return rpc.call("score", { ...argument, areLabels }, { signal });
+  const argument = { texts: toJson(texts), options: promptOptionsJson(options), areLabels };
+  return withInput(input, (sent) => rpc.call("score", { ...sent, ...argument }, { signal }));
 }
 
 export async function classify<Label extends string>(

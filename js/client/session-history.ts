@@ -9,6 +9,8 @@ import { HistoryLog } from "../storage/history-log.js";
 import { KV_CACHE_FILE } from "../storage/layout.js";
 import { folderOf, removalCount, withSessionLock } from "../storage/saved-sessions.js";
 import { system } from "../storage/system.js";
+import { withBlobs } from "./content.js";
+import { withInput } from "./requests.js";
 import { frozenCopy, toPrompt, withoutPrefix } from "./turn.js";
 import type { Message, SessionOptions } from "./types.js";
 
@@ -63,6 +65,11 @@ export class SessionHistory {
 
   #adopt(next: History): void {
     this.#take({ ...next, system: this.#system ?? next.system, tools: this.#tools ?? next.tools });
+  }
+
+  /** Reads the images of the messages that the session started with. */
+  async readImages(): Promise<void> {
+    this.#take({ ...this.current, ...splitMessages(await withBlobs(this.messages)) });
   }
 
   /** The history with other messages. If they have no system message, the present one stays. */
@@ -154,11 +161,8 @@ export class SessionHistory {
     // A chat template may refuse a conversation with no turn, and that would leave the file as it is.
     if (this.current.turns.length === 0) return this.removeKvCache();
     const messages = withoutPrefix(dropOldest(this.current, this.current.window?.dropped));
-    await this.#rpc.call("saveCache", {
-      id: this.#log.folder,
-      input: toJson(toPrompt(messages)),
-      options: toJson(templateOptions),
-    });
+    const argument = { id: this.#log.folder, options: toJson(templateOptions) };
+    await withInput(toPrompt(messages), (sent) => this.#rpc.call("saveCache", { ...sent, ...argument }));
   }
 
   /** Call it from `locked`. */

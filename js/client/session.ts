@@ -4,7 +4,7 @@
 // they do not fit, and the engine's prefix cache avoids recomputing the rest. So an edit needs no help from
 // the engine: the next prompt shares its unchanged start with the last.
 
-import { ensureKnownOptions, invalidArgument, splitOptions, toJson } from "../rpc/arguments.js";
+import { ensureKnownOptions, invalidArgument, splitOptions } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
 import { MinnowError } from "../rpc/errors.js";
 import { dropOldest, joinMessages } from "../rpc/history.js";
@@ -12,8 +12,9 @@ import { TurnQueue, withAnySignal } from "../rpc/signals.js";
 import { EMPTY_HISTORY, type History } from "../storage/history-file.js";
 import { requestPersistence } from "../storage/opfs.js";
 import { createChangeTarget } from "./change-target.js";
+import { withBlobs } from "./content.js";
 import { ASYNC_DISPOSE } from "./dispose.js";
-import { ensureListeners, generate, type Stream } from "./requests.js";
+import { askAboutPrompt, ensureListeners, generate, type Stream } from "./requests.js";
 import { resolveSchemas } from "./schemas.js";
 import { SessionHistory, withMessages } from "./session-history.js";
 import { createStream } from "./stream.js";
@@ -47,7 +48,7 @@ export interface SessionHost {
   contextLength: number;
 }
 
-const OPTIONS = ["system", "messages", "tools", "overflow", "keepPartial", "persist"];
+const OPTIONS = ["system", "messages", "tools", "overflow", "keepPartial", "imageTokens", "persist"];
 
 /**
  * `session()` throws at once, before the runtime sees any request, so `overflow` is checked here too.
@@ -71,13 +72,11 @@ async function countTokens(
   rpc: RpcClient,
   messages: readonly Message[],
   tools: History["tools"],
+  imageTokens: number | undefined,
 ): Promise<number> {
-  const argument = {
-    input: toJson(messages.length > 0 ? toPrompt(messages) : ""),
-    options: toJson({ tools }),
-  };
+  const input = messages.length > 0 ? toPrompt(messages) : "";
   try {
-    const count = await rpc.call("countTokens", argument);
+    const count = await askAboutPrompt(rpc, "countTokens", input, { tools, imageTokens } as GenerateOptions);
     return messages.length > 0 ? count : 0;
   } catch (error) {
     const code = error instanceof MinnowError && error.code;
@@ -86,8 +85,8 @@ async function countTokens(
     // A history may be longer than any one request.
     if (code !== "context-overflow" || messages.length < 2) throw error;
     const half = messages.length >> 1;
-    const first = await countTokens(rpc, messages.slice(0, half), tools);
-    return first + (await countTokens(rpc, messages.slice(half), undefined));
+    const first = await countTokens(rpc, messages.slice(0, half), tools, imageTokens);
+    return first + (await countTokens(rpc, messages.slice(half), undefined, imageTokens));
   }
 }
 
@@ -123,14 +122,14 @@ export function openSession(
   parent = EMPTY_HISTORY,
 ): OpeningSession {
   const { rpc, contextLength } = host;
-  const [resolved, checkToolCalls] = resolveSchemas(checkOptions(options));
+  const [{ messages: first, ...resolved }, checkToolCalls] = resolveSchemas(checkOptions(options));
   const own = frozenCopy(resolved);
-  const { tools, overflow, keepPartial, persist } = own;
+  const { tools, overflow, keepPartial, imageTokens, persist } = own;
   if (persist != null && rpc.noPersistenceReason)
     throw invalidArgument(`persist cannot be used here: ${rpc.noPersistenceReason}`);
   if (persist != null) requestPersistence();
   const disposal = new AbortController();
-  const start = own.messages ? { ...withMessages(parent, own.messages), tokenCount: 0 } : parent;
+  const start = first ? { ...withMessages(parent, first), tokenCount: 0 } : parent;
   const history = new SessionHistory(rpc, own, start, announce);
   let announced = history.messages;
   /** The last turn's options that the saved KV cache depends on. */
@@ -143,13 +142,15 @@ export function openSession(
   }
 
   async function counted(next: History): Promise<History> {
-    return { ...next, tokenCount: await countTokens(rpc, joinMessages(next), next.tools) };
+    return { ...next, tokenCount: await countTokens(rpc, joinMessages(next), next.tools, imageTokens) };
   }
 
   async function open(): Promise<void> {
+    await history.readImages();
+    announce();
     await history.catchUp(disposal.signal);
     if (history.current.tokenCount === 0) history.current = await counted(history.current);
-    else await countTokens(rpc, [], history.current.tools);
+    else await countTokens(rpc, [], history.current.tools, imageTokens);
     if (!history.isUnsaved || start.turns.length === 0) return history.preloadKvCache();
     await history.locked(disposal.signal, async () => history.isUnsaved && history.save(history.current));
   }
@@ -163,7 +164,7 @@ export function openSession(
   }
 
   function saveKvCache(): Promise<void> {
-    return history.saveKvCache(templateOptions ?? { tools: history.current.tools });
+    return history.saveKvCache(templateOptions ?? { tools: history.current.tools, imageTokens });
   }
 
   /** A reply is too costly to lose, so it stays in the history even if it cannot be saved. */
@@ -186,18 +187,20 @@ export function openSession(
     onText?: Stream["onText"],
   ) {
     const { signal } = options;
-    const asked = history.edited(beginTurn(history.messages, turn));
+    const asked = history.edited(await withBlobs(beginTurn(history.messages, turn)));
     const withReply = (reply: PartialReply) => history.edited(endTurn(joinMessages(asked), turn, reply));
     const request = {
       ...options,
       tools: options.tools ?? asked.tools,
       overflow: options.overflow ?? overflow ?? "drop-oldest",
+      imageTokens: options.imageTokens ?? imageTokens,
     } as GenerateOptions;
     const skipped = request.overflow === "drop-oldest" ? turnsToSkip(asked, contextLength, turn.context) : 0;
     const [nextTemplateOptions] = resolveSchemas({
       tools: request.tools,
       thinking: options.thinking,
       adapter: options.adapter,
+      imageTokens: request.imageTokens,
     });
 
     const partial: PartialReply = { text: "" };
@@ -213,7 +216,7 @@ export function openSession(
       if (isEmpty(partial) && turn.added.length === 0) throw error;
       const kept = isEmpty(partial) ? asked : withReply(partial);
       // The runtime may not have seen the question yet, so counting checks it too.
-      const tokenCount = await countTokens(rpc, dropOldest(kept, skipped), kept.tools);
+      const tokenCount = await countTokens(rpc, dropOldest(kept, skipped), kept.tools, request.imageTokens);
       if (!isEmpty(partial)) templateOptions = nextTemplateOptions;
       await record({ ...kept, tokenCount });
       throw error;
@@ -252,10 +255,9 @@ export function openSession(
     await change([disposal.signal], async () => {
       const list = typeof given === "function" ? given(history.messages) : given;
       if (list === history.messages) return;
+      const copy = await withBlobs(list === given ? list : copyMessages(list));
       // A function is given the system message, so leaving that out is a choice.
-      const next = await counted(
-        list === given ? history.edited(list) : withMessages(history.current, copyMessages(list)),
-      );
+      const next = await counted(list === given ? history.edited(copy) : withMessages(history.current, copy));
       await history.save(next);
       history.set(next);
       // The next prompt will start at a turn that is not yet known.
@@ -284,6 +286,7 @@ export function openSession(
       const inherited = {
         overflow,
         keepPartial,
+        imageTokens,
         tools: tools && (options?.tools ?? tools),
       } as SessionOptions;
       const { messages } = checkOptions(changes);

@@ -2,7 +2,9 @@
 // in progress just as the session will record it.
 
 import { ensureKnownOptions, invalidArgument, toJson } from "../rpc/arguments.js";
-import type { Message, Reply, SessionInput, TurnOptions } from "./types.js";
+import { imageParts, mapImages } from "../rpc/images.js";
+import { snapshot, textOf } from "./content.js";
+import type { ImagePart, Message, Reply, SessionInput, TurnOptions } from "./types.js";
 
 /** A deep copy, so that neither the caller nor a reader of `messages` can change the history. */
 export function frozenCopy<T>(value: T): T {
@@ -12,7 +14,9 @@ export function frozenCopy<T>(value: T): T {
 /** Checks only what the runtime is never sent. It checks the rest. */
 export function copyMessages(messages: readonly Message[]): readonly Message[] {
   if (!Array.isArray(messages)) throw invalidArgument("messages must be a list");
-  const copy = frozenCopy<readonly Message[]>(messages);
+  const images = imageParts(messages);
+  const plain = frozenCopy(mapImages(messages, ({ type }) => ({ type })));
+  const copy = Object.freeze(mapImages(plain, () => snapshot(images.shift() as ImagePart)));
   for (const [index, message] of copy.entries()) {
     if (typeof message !== "object" || message === null)
       throw invalidArgument(`message ${index}: it must be an object`);
@@ -118,7 +122,11 @@ export function endTurn(
   const prefix = messages.at(-1)?.prefix ? withoutPrefix(messages).at(-1) : undefined;
   if (!prefix) return [...messages, Object.freeze({ ...toMessage(reply), ...turn.replyFields })];
   const reasoning = (prefix.reasoning ?? "") + (reply.reasoning ?? "");
-  const joined = toMessage({ ...reply, text: prefix.content + reply.text, ...(reasoning && { reasoning }) });
+  const joined = toMessage({
+    ...reply,
+    text: textOf(prefix.content) + reply.text,
+    ...(reasoning && { reasoning }),
+  });
   return [...messages.slice(0, -1), Object.freeze({ ...prefix, ...joined, ...turn.replyFields })];
 }
 
@@ -130,8 +138,10 @@ export function toPrompt(messages: readonly Message[], context = ""): Message[] 
   const prompt: Message[] = messages.map(({ id: _id, metadata: _metadata, ...message }) => message);
   if (context === "") return prompt;
   const question = prompt.findLast(({ role }) => role === "user");
-  if (typeof question?.content !== "string")
+  if (!question || !(typeof question.content === "string" || Array.isArray(question.content)))
     throw invalidArgument("context goes with a user's message, and the conversation has none");
-  question.content = `${context}\n\n${question.content}`;
+  const { content } = question;
+  const text = `${context}\n\n`;
+  question.content = typeof content === "string" ? text + content : [{ type: "text", text }, ...content];
   return prompt;
 }

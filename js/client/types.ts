@@ -1,5 +1,6 @@
 // The package's public types. Their doc comments are what users see in an editor.
 
+export type * from "./types/content.js";
 export type * from "./types/generate.js";
 export type * from "./types/load.js";
 export type * from "./types/model.js";

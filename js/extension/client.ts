@@ -1,12 +1,19 @@
 // A `Model` whose RPC calls go through a `chrome.runtime` port to the offscreen document.
 
+import * as imageFiles from "../client/image-files.js";
 import { createModel } from "../client/model.js";
+import { onDemand } from "../client/on-demand.js";
 import type { LoadOptions, Model } from "../client/types.js";
 import { splitOptions } from "../rpc/arguments.js";
 import { RpcClient } from "../rpc/client.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
+import type { WithImages } from "../rpc/images.js";
 import type { RpcCancel, RpcRequest, RpcResponse } from "../rpc/protocol.js";
+import * as historyImages from "../storage/history-images.js";
 import { ensureHost } from "./offscreen.js";
+
+onDemand.imageFiles = async () => imageFiles;
+onDemand.historyImages = async () => historyImages;
 
 export const PORT_NAME = "minnow-llm/1";
 
@@ -16,9 +23,21 @@ export const PORT_NAME = "minnow-llm/1";
  */
 const KEEP_ALIVE_MS = 20_000;
 
+/** A port carries only JSON, so images cross it as data URLs. */
+async function asJson(message: RpcRequest | RpcCancel): Promise<object> {
+  const argument = ("argument" in message && message.argument) as WithImages | null;
+  if (!argument?.images?.length) return message;
+  const images = [];
+  for (const { id, image } of argument.images)
+    images.push({ id, image: typeof image === "string" ? image : await imageFiles.toDataUrl(image) });
+  return { ...message, argument: { ...argument, images } };
+}
+
 class PortRpcClient extends RpcClient {
   /** It is opened by the first call, and again by the first after it closes. */
   #port: Promise<chrome.runtime.Port> | undefined;
+  /** Settles when the last message has been posted. A cancellation must not overtake its request. */
+  #posted: Promise<unknown> | undefined;
   #keepAlive: ReturnType<typeof setInterval> | undefined;
 
   async #open(): Promise<chrome.runtime.Port> {
@@ -40,8 +59,8 @@ class PortRpcClient extends RpcClient {
   protected send(message: RpcRequest | RpcCancel): void {
     this.#port ??= this.#open();
     const opening = this.#port;
-    opening
-      .then((port) => port.postMessage(message))
+    this.#posted = Promise.all([opening, asJson(message), this.#posted])
+      .then(([port, json]) => port.postMessage(json))
       .catch((cause: unknown) => this.#port === opening && this.#handleDisconnect(cause));
   }
 

@@ -4,8 +4,11 @@
 // since the fallback must work where wasm does not load. tests/node/consistency.test.js sends these bodies
 // through that parser.
 
+import { withBlobs } from "../client/content.js";
+import { onDemand } from "../client/on-demand.js";
 import type { GenerateOptions, Input, Message, Tool } from "../client/types.js";
 import { invalidArgument } from "../rpc/arguments.js";
+import { imageParts, mapImages } from "../rpc/images.js";
 import { withClosedObjects } from "./closed.js";
 
 type Body = Record<string, unknown>;
@@ -46,6 +49,7 @@ const FIELDS: { [Name in keyof AllOptions]: ((value: AllOptions[Name]) => Body) 
   showSchema: NO_FIELDS,
   cachePrompt: NO_FIELDS,
   overflow: NO_FIELDS,
+  imageTokens: NO_FIELDS,
   onReasoning: NO_FIELDS,
   onToolCall: NO_FIELDS,
   signal: NO_FIELDS,
@@ -84,6 +88,15 @@ function toMessage(message: Message): Body {
     tool_calls: calls.length > 0 ? calls : undefined,
     tool_call_id: toolCallId,
   };
+}
+
+/** The input with its image parts in OpenAI's shape, as data URLs. */
+export async function withImageUrls(input: Input): Promise<Input> {
+  if (!Array.isArray(input) || imageParts(input).length === 0) return input;
+  const { toDataUrl } = await onDemand.imageFiles();
+  const files = imageParts(await withBlobs(input));
+  const urls = await Promise.all(files.map(({ image }) => toDataUrl(image as Blob)));
+  return mapImages(input, () => ({ type: "image_url", image_url: { url: urls.shift() } }));
 }
 
 function setOptions(options: GenerateOptions): [keyof AllOptions, never][] {

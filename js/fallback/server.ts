@@ -5,7 +5,7 @@ import type { GenerateOptions, Input, Reply, ToolCall, ToolCallPiece } from "../
 import { toJson } from "../rpc/arguments.js";
 import { MinnowError } from "../rpc/errors.js";
 import { type Post, postForEvents, serverError } from "./events.js";
-import { toRequest, wrap } from "./request.js";
+import { toRequest, withImageUrls, wrap } from "./request.js";
 import { ensureCheckable, findMismatch } from "./validate.js";
 
 export interface Server {
@@ -86,7 +86,7 @@ export async function askServer(
   options: GenerateOptions,
   onText?: (text: string) => void,
 ): Promise<Reply> {
-  const { path, body } = toRequest(input, options);
+  const { path, body } = toRequest(await withImageUrls(input), options);
   const address = new URL(url);
   const began = performance.now();
   address.pathname = `${address.pathname.replace(/\/+$/, "")}/${path}`;

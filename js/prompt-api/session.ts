@@ -1,11 +1,20 @@
 // A session of Chrome's Prompt API. Unlike `Model.session`, it forgets the turns that no longer fit, as that
 // API specifies.
 
+import { snapshot, textOf, withBlobs } from "../client/content.js";
 import type { Stream } from "../client/requests.js";
 import { toJsonSchema } from "../client/schemas.js";
 import { createStream, forward } from "../client/stream.js";
 import { endTurn, withoutPrefix } from "../client/turn.js";
-import type { GenerateOptions, JsonSchema, Message, Model, Reply, StandardSchema } from "../client/types.js";
+import type {
+  ContentPart,
+  GenerateOptions,
+  JsonSchema,
+  Message,
+  Model,
+  Reply,
+  StandardSchema,
+} from "../client/types.js";
 import { invalidArgument, splitOptions } from "../rpc/arguments.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
 import { dropOldest, splitMessages } from "../rpc/history.js";
@@ -56,6 +65,7 @@ export function unsupported(what: string): DOMException {
 }
 
 function toMessages(
+  model: Model,
   prompt: Prompt,
   { responseConstraint, omitResponseConstraintInput }: PromptOptions = {},
 ): Message[] {
@@ -68,14 +78,27 @@ function toMessages(
         "SyntaxError",
       );
     const parts = Array.isArray(content) ? content : [{ type: "text", value: content }];
-    const other = parts.find(({ type }) => type !== "text");
-    if (other) throw unsupported(`input of the type "${other.type}"`);
-    return { role, content: parts.map(({ value }) => value).join(""), ...(prefix && { prefix: true }) };
+    const other = parts.find(
+      ({ type }) => type !== "text" && (role !== "user" || !model.info.inputs.includes(type)),
+    );
+    if (other) throw unsupported(`input of the type "${other.type}" in this message to this model`);
+    const toPart = ({ type, value }: (typeof parts)[number]): ContentPart =>
+      type === "image" ? snapshot({ type, image: value }) : { type: "text", text: `${value}` };
+    return {
+      role,
+      content: parts.some(({ type }) => type === "image")
+        ? parts.map(toPart)
+        : parts.map(({ value }) => value).join(""),
+      ...(prefix && { prefix: true }),
+    };
   });
   const last = messages.findLast(({ prefix }) => !prefix);
   // The runtime shows a schema itself.
-  if (last && responseConstraint instanceof RegExp && !omitResponseConstraintInput)
-    last.content += `\n\nThe answer must match this regular expression: ${responseConstraint.source}`;
+  if (last && responseConstraint instanceof RegExp && !omitResponseConstraintInput) {
+    const text = `\n\nThe answer must match this regular expression: ${responseConstraint.source}`;
+    last.content =
+      typeof last.content === "string" ? last.content + text : [...last.content, { type: "text", text }];
+  }
   return messages;
 }
 
@@ -158,7 +181,7 @@ export class PromptSession extends EventTarget {
   /** If the chat template rejects the conversation, only the plain text is counted. */
   #count(messages: readonly Message[], options?: GenerateOptions): Promise<number> {
     const countPlainText = () =>
-      this.#model.countTokens({ prompt: messages.map(({ content }) => content).join("\n") });
+      this.#model.countTokens({ prompt: messages.map(({ content }) => textOf(content)).join("\n") });
     if (messages.length === 0) return Promise.resolve(0);
     return this.#model
       .countTokens(messages, options)
@@ -169,10 +192,10 @@ export class PromptSession extends EventTarget {
 
   async #generate(prompt: Prompt, options: PromptOptions | undefined, stream?: Stream): Promise<Reply> {
     const constraint = options?.responseConstraint;
-    const added = toMessages(prompt, options);
+    const added = toMessages(this.#model, prompt, options);
     const constraintOptions = toConstraintOptions(options);
     return this.#enqueue([splitOptions(options)[0], stream?.signal], async (signal) => {
-      const messages = [...this.#messages, ...added];
+      const messages = [...this.#messages, ...(await withBlobs(added))];
       const pieces = this.#model.stream(messages, {
         ...constraintOptions,
         ...this.#sampling.options,
@@ -186,7 +209,7 @@ export class PromptSession extends EventTarget {
       const answered = endTurn(dropOldest(splitMessages(messages), reply.droppedMessages), {}, reply);
       // The token mask cannot enforce an anchor inside a repeated group, or a repeat of half a surrogate
       // pair.
-      if (constraint instanceof RegExp && answered.at(-1)?.content.search(constraint) === -1)
+      if (constraint instanceof RegExp && textOf(answered.at(-1)?.content ?? "").search(constraint) === -1)
         throw new DOMException(`the answer does not match ${constraint}`, "SyntaxError");
       // As the specification says, what no longer fits is gone from the session.
       this.#messages = answered;
@@ -206,9 +229,9 @@ export class PromptSession extends EventTarget {
   }
 
   async append(prompt: Prompt, options?: Pick<PromptOptions, "signal">): Promise<undefined> {
-    const added = withoutPrefix(toMessages(prompt));
+    const added = withoutPrefix(toMessages(this.#model, prompt));
     await this.#enqueue([splitOptions(options)[0]], async (signal) => {
-      const messages = [...this.#messages, ...added];
+      const messages = [...this.#messages, ...(await withBlobs(added))];
       const alone = await this.#count(added);
       const together = await this.#count(messages);
       if (alone > this.contextWindow)
@@ -224,7 +247,7 @@ export class PromptSession extends EventTarget {
 
   async measureContextUsage(prompt: Prompt, options?: PromptOptions): Promise<number> {
     const before = this.#messages;
-    const added = toMessages(prompt, options);
+    const added = toMessages(this.#model, prompt, options);
     const constraintOptions = toConstraintOptions(options);
     const measure = async () =>
       (await this.#count([...before, ...added], constraintOptions)) - (await this.#count(before));

@@ -3,6 +3,7 @@
 // The session comes and goes with the model. While there is none, a saved chat is read from storage, and turns
 // wait.
 
+import { textOf } from "../client/content.js";
 import { forward } from "../client/stream.js";
 import {
   beginTurn,
@@ -209,7 +210,7 @@ export class ChatStore extends Store<ChatState> {
     return this.#connect(this.#model);
   }
 
-  async #answer(session: Session, { input, options }: TurnRequest, queued: QueuedTurn): Promise<Reply> {
+  async #answer(session: Session, { options }: TurnRequest, queued: QueuedTurn): Promise<Reply> {
     const { signal } = queued.controller;
     const {
       system: _system,
@@ -219,13 +220,13 @@ export class ChatStore extends Store<ChatState> {
       ...defaults
     } = this.#options;
     const messages = withoutPrefix(beginTurn(turnsOf(session.messages), queued.turn));
-    const question = messages.findLast(({ role }) => role === "user")?.content ?? "";
+    const question = textOf(messages.findLast(({ role }) => role === "user")?.content ?? "");
     const prepare = async () => (signal.aborted ? undefined : prepareTurn?.({ question, messages, signal }));
     const prepared = await Promise.race([prepare(), whenAborted(signal)]).catch((thrown: unknown) =>
       signal.aborted ? undefined : Promise.reject(thrown),
     );
     const all = { keepPartial: true, ...defaults, ...prepared, ...options };
-    queued.turn = { ...toTurn(input, all)[0], added: queued.turn.added };
+    queued.turn = { ...toTurn([], all)[0], added: queued.turn.added };
     const grow = (part: "text" | "reasoning", piece: string) => {
       queued.partial[part] = (queued.partial[part] ?? "") + piece;
       // Another tab's turn may have come first.

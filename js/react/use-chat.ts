@@ -4,6 +4,7 @@ import { useEffect, useMemo, useState, useSyncExternalStore } from "react";
 import { indexOfMessage } from "../client/turn.js";
 import type { Message, Model, Reply, Session, SessionInput } from "../client/types.js";
 import { invalidArgument } from "../rpc/arguments.js";
+import { imageParts } from "../rpc/images.js";
 import { type ChatOptions, type ChatState, ChatStore, type ChatTurnOptions } from "./chat-store.js";
 
 /**
@@ -14,8 +15,15 @@ import { type ChatOptions, type ChatState, ChatStore, type ChatTurnOptions } fro
 export interface ChatActions {
   /** Adds a turn, after any that are in progress. It waits for the model if need be. */
   send(input: SessionInput, options?: ChatTurnOptions): Promise<Reply | undefined>;
-  /** Changes a user's message, removes what follows it, and answers it. Its `id` and `metadata` stay. */
-  edit(message: number | string, content: string, options?: ChatTurnOptions): Promise<Reply | undefined>;
+  /**
+   * Changes a user's message, removes what follows it, and answers it. Its `id` and `metadata` stay, and so
+   * do its images if `content` is a string.
+   */
+  edit(
+    message: number | string,
+    content: Message["content"],
+    options?: ChatTurnOptions,
+  ): Promise<Reply | undefined>;
   /** Answers again the question that led to this message, by default the last. What follows is removed. */
   regenerate(message?: number | string, options?: ChatTurnOptions): Promise<Reply | undefined>;
   /** Extends the last reply. */
@@ -37,12 +45,17 @@ function lastQuestionUpTo(messages: readonly Message[], index: number): number {
 function actionsOf(store: ChatStore): ChatActions {
   return {
     send: (input, options) => store.run(() => ({ input, options: { ...options } })),
-    edit: (message, content, options) =>
+    edit: (message, given, options) =>
       store.run((messages) => {
         const replaceFrom = indexOfMessage(messages, message);
         const old = messages[replaceFrom];
         if (old?.role !== "user")
           throw invalidArgument("edit takes a user's message; change any other with setMessages");
+        const images = imageParts([old]);
+        const content =
+          typeof given === "string" && images.length > 0
+            ? [...images, { type: "text", text: given } as const]
+            : given;
         return { input: { ...old, content }, options: { ...options, replaceFrom } };
       }),
     regenerate: (message, options) =>

@@ -3,6 +3,7 @@
 // The runtime decides what to drop, and reports it as `droppedMessages`. These helpers only apply that count.
 
 import type { Message } from "../client/types.js";
+import { imageId, mapImages } from "./images.js";
 
 export interface SplitMessages {
   /** The leading system and developer messages, which are never dropped. */
@@ -22,10 +23,20 @@ export function joinMessages({ system, turns }: SplitMessages): Message[] {
   return [...system, ...turns];
 }
 
+/** The messages as JSON can hold them: each image is only named, with its media type. */
+export function withImageIds(messages: readonly Message[]): Message[] {
+  return mapImages(messages, ({ type, image }) => ({
+    type,
+    image: image instanceof Blob ? { id: imageId(image), type: image.type } : null,
+  }));
+}
+
 /** How many messages at the start of both lists are equal. */
 export function commonPrefixLength(first: readonly Message[], second: readonly Message[]): number {
+  const json = (messages: readonly Message[], at: number) =>
+    JSON.stringify(withImageIds(messages.slice(at, at + 1)));
   const index = first.findIndex(
-    (message, at) => message !== second[at] && JSON.stringify(message) !== JSON.stringify(second[at]),
+    (message, at) => message !== second[at] && json(first, at) !== json(second, at),
   );
   return index < 0 ? first.length : index;
 }

@@ -12,6 +12,7 @@ import type {
 } from "../client/types.js";
 import type { HistoryWrite } from "../storage/history-file.js";
 import type { ErrorCode } from "./errors.js";
+import type { WithImages } from "./images.js";
 
 /** The size of wasm32's address space. */
 export const WASM_BYTES = 2 ** 32;
@@ -90,6 +91,12 @@ export interface HttpResponse {
   body: string;
 }
 
+/** The argument of a call that builds a prompt. */
+export interface PromptArgument extends WithImages {
+  input: string;
+  options: string;
+}
+
 /** Each method's argument and result. */
 export interface RpcMethods {
   load: [LoadRequest, ModelInfo];
@@ -102,9 +109,7 @@ export interface RpcMethods {
   attach: [null, ModelInfo];
   /** With an `endpoint`, `input` is a body in OpenAI's shape. */
   generate: [
-    {
-      input: string;
-      options: string;
+    PromptArgument & {
       streams: boolean;
       checkpoint?: Checkpoint;
       endpoint?: TextEndpoint;
@@ -123,17 +128,14 @@ export interface RpcMethods {
   errorResponse: [{ code: ErrorCode; message: string }, HttpResponse];
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];
-  countTokens: [{ input: string; options: string }, number];
-  renderPrompt: [{ input: string; options: string }, string];
+  countTokens: [PromptArgument, number];
+  renderPrompt: [PromptArgument, string];
   /** Serves `classify` if the texts `areLabels`, and otherwise `score`. */
-  score: [
-    { input: string; texts: string; options: string; areLabels: boolean },
-    Classification[] | ContinuationScore[],
-  ];
+  score: [PromptArgument & { texts: string; areLabels: boolean }, Classification[] | ContinuationScore[]];
   writeHistory: [HistoryWrite, null];
   /** In this method and the next, the id is a saved session's folder name. */
   restoreCache: [string, null];
-  saveCache: [{ id: string; input: string; options: string }, null];
+  saveCache: [PromptArgument & { id: string }, null];
   stats: [null, Stats];
   dispose: [null, null];
 }

@@ -7,10 +7,13 @@
 // An edit replaces the whole log, so that no deleted text stays on disk. Not every browser can rename a file
 // over another, so the new log is first written to a journal. A complete journal takes the log's place for
 // readers, until a writer has copied it there.
+//
+// An image is a file of its own, which is written before the record that names it: `image: { id, type }`.
 
 import type { Tool } from "../client/types.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { SplitMessages } from "../rpc/history.js";
+import type { WithImages } from "../rpc/images.js";
 import { HISTORY_FILE, JOURNAL_FILE, SESSIONS_FOLDER } from "./layout.js";
 import { withLock } from "./locks.js";
 import { isDomException, openFolder } from "./opfs.js";
@@ -30,7 +33,8 @@ export interface History extends SplitMessages {
 export const EMPTY_HISTORY: History = { system: [], turns: [], tokenCount: 0 };
 
 export interface Header {
-  version: 2;
+  /** 3 if a message may have content in parts. A history without any stays at 2, which older releases read. */
+  version: 2 | 3;
   name: string;
   /** Random. It tells this history from one that was saved under the name after a removal. */
   id: string;
@@ -57,8 +61,8 @@ export interface LogPosition {
 /** The position in a log that is missing, or has no complete record. */
 export const LOG_START: LogPosition = { header: "", end: 0 };
 
-/** A record to save, on condition that the log still ends at `after`. */
-export interface HistoryWrite {
+/** A record to save, on condition that the log still ends at `after`. Its `images` are those not yet saved. */
+export interface HistoryWrite extends WithImages {
   folder: string;
   after: LogPosition;
   recordId: string;
@@ -159,7 +163,7 @@ export async function readLog(folder: string, after: LogPosition): Promise<LogTa
     const value = parseFrozen<LogRecord & Header>(line);
     if (header === "" && typeof value?.name === "string") {
       header = line;
-      if (value.version !== 2)
+      if (value.version !== 2 && value.version !== 3)
         return fail(
           new MinnowError("invalid-argument", "the saved session is from a later version of minnow-llm"),
         );

@@ -3,10 +3,12 @@
 //
 // Version 1 kept the whole history in two JSON files. The first save migrates it.
 
+import { onDemand } from "../client/on-demand.js";
 import type { Message } from "../client/types.js";
 import { toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
-import { commonPrefixLength, joinMessages, splitMessages } from "../rpc/history.js";
+import { commonPrefixLength, joinMessages, splitMessages, withImageIds } from "../rpc/history.js";
+import { imageId, imageParts } from "../rpc/images.js";
 import {
   EMPTY_HISTORY,
   type Header,
@@ -35,6 +37,27 @@ function applyRecords(before: History, records: LogRecord[], last: LogRecord): H
   };
 }
 
+export function versionFor(history: History): Header["version"] {
+  return joinMessages(history).some(({ content }) => Array.isArray(content)) ? 3 : 2;
+}
+
+/** The record as its line has it. */
+export function toSaved(record: LogRecord): LogRecord {
+  return {
+    ...record,
+    system: record.system && withImageIds(record.system),
+    turns: withImageIds(record.turns),
+  };
+}
+
+/** The images that `history` has, and `saved` does not. */
+export function newImages(history: History, saved = EMPTY_HISTORY): { id: string; image: Blob }[] {
+  const byId = (of: History) =>
+    new Map(imageParts(joinMessages(of)).map(({ image }) => [imageId(image as Blob), image as Blob]));
+  const old = byId(saved);
+  return [...byId(history)].flatMap(([id, image]) => (old.has(id) ? [] : { id, image }));
+}
+
 export class HistoryLog {
   /** What is saved, as of the last read or write. */
   history: History | undefined;
@@ -44,9 +67,12 @@ export class HistoryLog {
   #position = LOG_START;
   /** The id of a record whose write reported a failure. The record may be in the file all the same. */
   #unconfirmedId: string | undefined;
+  readonly #skipsImages: boolean;
 
-  constructor(folder: string) {
+  /** With `skipsImages`, the history is good only for counting. */
+  constructor(folder: string, { skipsImages = false } = {}) {
     this.folder = folder;
+    this.#skipsImages = skipsImages;
   }
 
   get #header(): Header | undefined {
@@ -69,7 +95,12 @@ export class HistoryLog {
         await this.#readVersion1();
       } else if (last) {
         const isWholeLog = isReplaced || this.#position.end === 0;
-        this.history = applyRecords((!isWholeLog && before) || EMPTY_HISTORY, records, last);
+        const known = joinMessages(before ?? EMPTY_HISTORY);
+        const whole =
+          header?.version === 3 && !this.#skipsImages
+            ? await (await onDemand.historyImages()).withSavedImages(this.folder, records, known)
+            : records;
+        this.history = applyRecords((!isWholeLog && before) || EMPTY_HISTORY, whole, last);
         this.savedAt = last.savedAt;
       }
       this.#position = position;
@@ -107,7 +138,11 @@ export class HistoryLog {
     const after = this.#position;
     const isMigrating = after.end === 0 && this.history !== undefined;
     const saved = joinMessages(this.history ?? EMPTY_HISTORY);
-    const canAppend = after.end > 0 && commonPrefixLength(saved, joinMessages(next)) === saved.length;
+    const version = versionFor(next);
+    const canAppend =
+      version <= (this.#header?.version ?? 0) &&
+      after.end > 0 &&
+      commonPrefixLength(saved, joinMessages(next)) === saved.length;
     const before = (canAppend && this.history) || EMPTY_HISTORY;
     const ifChanged = <T>(value: T, old: T) => (toJson(value) === toJson(old) ? undefined : value);
     const record: LogRecord = {
@@ -119,8 +154,8 @@ export class HistoryLog {
       savedAt: Date.now(),
     };
     const id = this.#header?.id ?? crypto.randomUUID();
-    const header = canAppend ? undefined : ({ version: 2, name, id, revision: record.id } as const);
-    const text = toLines(header, record);
+    const header = canAppend ? undefined : { version, name, id, revision: record.id };
+    const text = toLines(header, toSaved(record));
     this.#unconfirmedId = record.id;
     await rpc.call("writeHistory", {
       folder: this.folder,
@@ -128,6 +163,7 @@ export class HistoryLog {
       recordId: record.id,
       text,
       isNewLog: !canAppend,
+      images: newImages(next, this.history),
     });
     this.#unconfirmedId = undefined;
     const written = new TextEncoder().encode(text).length;

@@ -6,7 +6,8 @@
 //
 // minnow/removed-v1 has the shards that were deleted while a loaded model reads from them: see held-files.ts.
 //
-// A saved session is the folder minnow/sessions-v1/<SHA-256 of its name>, with its history and its KV cache.
+// A saved session is the folder minnow/sessions-v1/<SHA-256 of its name>, with its history, its images and
+// its KV cache.
 
 import type { RecordFiles } from "../rpc/protocol.js";
 
@@ -18,6 +19,8 @@ export const SESSIONS_FOLDER = "sessions-v1";
 export const HISTORY_FILE = "history.jsonl";
 export const JOURNAL_FILE = "history-journal.jsonl";
 export const KV_CACHE_FILE = "cache";
+/** An image's file is named by this and its id. */
+export const IMAGE_FILE_PREFIX = "image-";
 
 /** Shards are checked, resumed and repaired in blocks of this size. */
 export const BLOCK_BYTES = 1 << 20;

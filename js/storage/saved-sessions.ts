@@ -1,5 +1,5 @@
 // `sessions`: lists, reads, renames and removes the sessions in the origin's storage, with no model. Each is a
-// folder with its history and its KV cache.
+// folder with its history, its images and its KV cache.
 
 import { createChangeTarget } from "../client/change-target.js";
 import type { ChangeTarget, SavedSession, SavedSessions } from "../client/types.js";
@@ -9,6 +9,7 @@ import { MinnowError } from "../rpc/errors.js";
 import { joinMessages } from "../rpc/history.js";
 import { toAssetsUrl } from "../rpc/worker-script.js";
 import {
+  type History,
   ifPresent,
   LOG_START,
   type LogRecord,
@@ -17,8 +18,8 @@ import {
   toLines,
   withHistoryLock,
 } from "./history-file.js";
-import { HistoryLog } from "./history-log.js";
-import { HISTORY_FILE, KV_CACHE_FILE, measure, SESSIONS_FOLDER } from "./layout.js";
+import { HistoryLog, newImages, toSaved, versionFor } from "./history-log.js";
+import { HISTORY_FILE, IMAGE_FILE_PREFIX, KV_CACHE_FILE, measure, SESSIONS_FOLDER } from "./layout.js";
 import { type LockRequest, withLock } from "./locks.js";
 import { moveFile, openFolder, whenUnlocked } from "./opfs.js";
 import { sha256Hex } from "./sha256.js";
@@ -62,7 +63,7 @@ async function read(folder: string): Promise<HistoryLog> {
 }
 
 async function describe(folder: string): Promise<SavedSession[]> {
-  const log = new HistoryLog(folder);
+  const log = new HistoryLog(folder, { skipsImages: true });
   await log.catchUp().catch((error: unknown) => {
     // One that is damaged is listed all the same, so that it can be removed.
     if (!(error instanceof MinnowError) || ["backend-unavailable", "busy"].includes(error.code)) throw error;
@@ -94,20 +95,25 @@ async function removeSession(folder: string): Promise<boolean> {
 async function createLog(
   folder: string,
   name: string,
-  record: LogRecord,
+  record: LogRecord & History,
   assetsUrl: string | undefined,
 ): Promise<void> {
-  const text = toLines({ version: 2, name, id: crypto.randomUUID() }, record);
+  const text = toLines({ version: versionFor(record), name, id: crypto.randomUUID() }, toSaved(record));
+  const images = newImages(record);
   // Node and older versions of Safari write only from a worker. An extension's service worker cannot start one.
   if (!globalThis.FileSystemFileHandle?.prototype.createWritable) {
-    const write = { folder, after: LOG_START, recordId: record.id, text, isNewLog: true };
+    const write = { folder, after: LOG_START, recordId: record.id, text, isNewLog: true, images };
     await callOnce("writeHistory", write, { assetsUrl });
     return;
   }
   const write = async () => {
     const handle = await openFolder([SESSIONS_FOLDER, folder], true);
-    const file = await handle.getFileHandle(HISTORY_FILE, { create: true });
-    await new Blob([text]).stream().pipeTo(await file.createWritable());
+    const put = async (fileName: string, content: Blob) => {
+      const file = await handle.getFileHandle(fileName, { create: true });
+      await content.stream().pipeTo(await file.createWritable());
+    };
+    for (const { id, image } of images) await put(IMAGE_FILE_PREFIX + id, image);
+    await put(HISTORY_FILE, new Blob([text]));
   };
   await withHistoryLock(folder, () => write().catch((cause: unknown) => Promise.reject(saveFailed(cause))));
 }

@@ -2,7 +2,7 @@
 // time slices, and yields to the event loop between them so that new requests and cancellations get in.
 
 import type { ModelInfo, Reply } from "../client/types.js";
-import type { FromWorker, RpcMethods } from "../rpc/protocol.js";
+import type { FromWorker, PromptArgument, RpcMethods } from "../rpc/protocol.js";
 import { system } from "../storage/system.js";
 import type { Engine } from "../wasm/plain.js";
 import { Checkpoints } from "./checkpoints.js";
@@ -11,6 +11,7 @@ import { Grammars } from "./grammars.js";
 import { ensureEachWithinLimit, ensureWithinLimit, trimOversizedInput, truncateText } from "./input-limit.js";
 import type { Loaded } from "./loading.js";
 import { scheduler } from "./platform.js";
+import { Pictures, withOpenAiImages } from "./request-images.js";
 
 /**
  * An incoming message waits at most about this long. Each yield leaves the helper threads idle for a moment.
@@ -36,7 +37,9 @@ export class Driver {
   readonly #streaming = new Set<number>();
   /** By request id: how many messages `trimOversizedInput` dropped before the engine saw the request. */
   readonly #dropped = new Map<number, number>();
-  readonly #awaitingGrammars = new Set<number>();
+  readonly #pictures: Pictures;
+  /** The calls that wait for their pictures or for the grammar compiler. */
+  readonly #waiting = new Set<number>();
   /** Set while the grammar compiler's module is being fetched. */
   #grammars: Promise<void> | undefined;
   readonly #kvTransfers = new Map<number, () => void>();
@@ -55,6 +58,8 @@ export class Driver {
     this.#loaded = loaded;
     this.#post = post;
     this.#checkpoints = new Checkpoints(this.engine, post);
+    // Loading the projector may add to `fallbackReason`.
+    this.#pictures = new Pictures(loaded, () => post({ type: "info", info: loaded.info() }));
     const { threads } = loaded.info();
     if (threads > 1 && threads >= system().hardwareConcurrency)
       this.#sleepCell = new Int32Array(new SharedArrayBuffer(4));
@@ -67,9 +72,45 @@ export class Driver {
     return this.#loaded.info();
   }
 
-  /** Queues a generation request. If it needs the grammar compiler, that is fetched first. */
-  async start(id: number, request: RpcMethods["generate"][0]): Promise<void> {
+  /** Resolves to `undefined` if the call is cancelled while it waits, or the model disposed. */
+  async #wait<T>(id: number, work: (isWanted: () => boolean) => Promise<T>): Promise<T | undefined> {
+    const isWanted = () => this.#waiting.has(id) && !this.#isDisposed;
+    this.#waiting.add(id);
+    try {
+      const value = await work(isWanted);
+      return isWanted() ? value : undefined;
+    } finally {
+      this.#waiting.delete(id);
+    }
+  }
+
+  /**
+   * Runs `use` once the call's images are ready, which with none is at once. `use` calls `stage` straight before
+   * it gives the engine the input.
+   */
+  async withPictures<T>(
+    id: number,
+    request: PromptArgument,
+    use: (stage: () => void) => T,
+  ): Promise<Awaited<T> | undefined> {
+    const pictures = request.images?.length
+      ? await this.#wait(id, (isWanted) => this.#pictures.prepare(request, isWanted))
+      : [];
+    if (!pictures) return undefined;
+    return await use(() => {
+      for (const picture of pictures) this.engine.addPicture(picture);
+    });
+  }
+
+  /** Queues a generation request. If it needs the projector or the grammar compiler, that is fetched first. */
+  start(id: number, given: RpcMethods["generate"][0]): Promise<void> {
+    const request = given.endpoint ? withOpenAiImages(given) : given;
+    return this.withPictures(id, request, (stage) => this.#start(id, request, stage));
+  }
+
+  async #start(id: number, request: RpcMethods["generate"][0], stage: () => void): Promise<void> {
     const [input, dropped] = trimOversizedInput(this.engine, request.input, request.options);
+    stage();
     if (this.engine.start(id, input, request.options, request.endpoint)) {
       const replayed = request.checkpoint && this.#checkpoints.resume(id, request.checkpoint);
       if (dropped > 0) this.#dropped.set(id, dropped);
@@ -77,19 +118,13 @@ export class Driver {
       if (replayed) this.#deliver(JSON.parse(replayed) as Message[]);
       return this.#wake();
     }
-    this.#awaitingGrammars.add(id);
     this.#grammars ??= Grammars.load()
       .then((grammars) => void (this.#isDisposed || this.engine.useGrammars(grammars)))
       .finally(() => {
         this.#grammars = undefined;
       });
-    let isWanted: boolean;
-    try {
-      await this.#grammars;
-    } finally {
-      isWanted = this.#awaitingGrammars.delete(id);
-    }
-    if (isWanted && !this.#isDisposed) return this.start(id, request);
+    const loading = this.#grammars;
+    if (await this.#wait(id, () => loading.then(() => true))) return this.#start(id, request, stage);
   }
 
   /**
@@ -115,16 +150,15 @@ export class Driver {
     this.#wake();
   }
 
-  score(id: number, { input, texts, options, areLabels }: RpcMethods["score"][0]): void {
+  score(id: number, request: RpcMethods["score"][0]): Promise<void> {
+    const { texts, options, areLabels } = request;
     ensureWithinLimit(this.engine, texts);
-    this.engine.startScoring(
-      id,
-      trimOversizedInput(this.engine, input, options)[0],
-      texts,
-      options,
-      areLabels,
-    );
-    this.#wake();
+    const [input] = trimOversizedInput(this.engine, request.input, options);
+    return this.withPictures(id, request, (stage) => {
+      stage();
+      this.engine.startScoring(id, input, texts, options, areLabels);
+      this.#wake();
+    });
   }
 
   #wake(): void {
@@ -136,7 +170,7 @@ export class Driver {
     this.engine.cancel(id);
     this.#streaming.delete(id);
     this.#dropped.delete(id);
-    this.#awaitingGrammars.delete(id);
+    this.#waiting.delete(id);
     // The GPU work that the loop is waiting for may have been dropped.
     this.#loaded.waker.wake();
   }

@@ -73,11 +73,12 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
     case "detokenize":
       return engine.detokenize(call.argument);
     case "countTokens":
-      ensureWithinLimit(engine, call.argument.input);
-      return engine.countTokens(call.argument.input, call.argument.options);
     case "renderPrompt":
       ensureWithinLimit(engine, call.argument.input);
-      return engine.renderPrompt(call.argument.input, call.argument.options);
+      return driver.withPictures(call.id, call.argument, (stage) => {
+        stage();
+        return engine[call.type](call.argument.input, call.argument.options);
+      });
     case "score":
       return driver.score(call.id, call.argument);
     case "restoreCache":
@@ -87,10 +88,17 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
       return null;
     case "saveCache": {
       const { id, input, options } = call.argument;
+      const save = (stage: () => void) =>
+        withKvCacheFile(id, (file) =>
+          running.transferKvCache(call.id, () => {
+            stage();
+            engine.startSaving(call.id, input, options, file);
+          }),
+        );
       // If the chat template rejects the history, the next turn reports it.
-      await withKvCacheFile(id, (file) =>
-        running.transferKvCache(call.id, () => engine.startSaving(call.id, input, options, file)),
-      ).catch((error: unknown) => toMinnowError(error) ?? Promise.reject(error));
+      await driver
+        .withPictures(call.id, call.argument, save)
+        .catch((error: unknown) => toMinnowError(error) ?? Promise.reject(error));
       return null;
     }
     case "stats":

@@ -20,8 +20,13 @@ export function writeAll(file: FileSystemSyncAccessHandle, at: number, bytes: Ui
 }
 
 /** Replaces a file's contents from byte `at` on. On failure, the file is truncated to `at`. */
-export async function writeFrom(folder: string[], name: string, at: number, text: string): Promise<void> {
-  const bytes = new TextEncoder().encode(text);
+export async function writeFrom(
+  folder: string[],
+  name: string,
+  at: number,
+  data: string | Uint8Array,
+): Promise<void> {
+  const bytes = typeof data === "string" ? new TextEncoder().encode(data) : data;
   const file = await openFile(folder, name);
   try {
     file.truncate(at);

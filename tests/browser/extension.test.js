@@ -9,6 +9,7 @@ import { serve } from "../../scripts/lib/server.js";
 import { root } from "../../scripts/lib/shell.js";
 import { tinyGguf } from "../gguf.js";
 import { needsData, scratchFolder } from "../support.js";
+import { look, TEXT_MODEL, tinyProjector } from "../vision-pair.js";
 import { folders, GPU_FLAGS, modelUrl } from "./support.js";
 
 const ARTICLE = `<!doctype html><title>Minnows <b></title><nav>Menu</nav>
@@ -46,9 +47,12 @@ async function openExtension(t, path, options, flags = []) {
     intercept({ method, url }, response) {
       requests.push(`${method} ${url}`);
       if (url === "/tiny.gguf") return Boolean(response.end(tinyGguf()));
+      if (url === "/vision.gguf") return Boolean(response.end(TEXT_MODEL));
+      if (url === "/mmproj.gguf") return Boolean(response.end(tinyProjector()));
       return url === "/article" && Boolean(response.setHeader("Content-Type", "text/html").end(ARTICLE));
     },
   });
+  const projector = options.projector && server.origin + options.projector;
   const folder = scratchFolder();
   cpSync(join(root, "examples", "extension"), folder, { recursive: true });
   const edit = (name, change) =>
@@ -64,7 +68,10 @@ async function openExtension(t, path, options, flags = []) {
     }),
   );
   edit("offscreen.js", (text) =>
-    text.replace(/hostModel\(.*\);/s, `hostModel("${server.origin}${path}", ${JSON.stringify(options)});`),
+    text.replace(
+      /hostModel\(.*\);/s,
+      `hostModel("${server.origin}${path}", ${JSON.stringify({ ...options, projector })});`,
+    ),
   );
   writeFileSync(join(folder, "content.js"), `(${contentScript})()`);
   appendFileSync(
@@ -213,4 +220,19 @@ test("the service worker edits and renames a saved session, and the panel follow
     sessions.rename("chat", "kept").then(() => sessions.read("kept")),
   );
   assert.deepEqual(renamed, messages);
+});
+
+test("a service worker sends images through its port, and saves them", async (t) => {
+  const { worker } = await openExtension(t, "/vision.gguf", { projector: "/mmproj.gguf", threads: 1 });
+  const lookAt = (shade) => worker.evaluate(`connectModel().then((model) => (${look})(model, ${shade}))`);
+  assert.notDeepEqual(await lookAt(200), await lookAt(90));
+  const saved = await worker.evaluate(async () => {
+    const content = [{ type: "image", image: new ImageData(5, 3) }];
+    await (await connectModel())
+      .session({ persist: "a" })
+      .generate({ role: "user", content }, { maxTokens: 1 });
+    const { width, height } = await createImageBitmap((await sessions.read("a"))[0].content[0].image);
+    return [width, height];
+  });
+  assert.deepEqual(saved, [5, 3]);
 });

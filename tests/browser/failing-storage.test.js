@@ -182,7 +182,7 @@ test("a history that is damaged, or of a later version, is refused and left as i
     const outcomes = [];
     for (const text of [
       original.replace('"turns"', "turns"),
-      original.replace('"version":2', '"version":3'),
+      original.replace('"version":2', '"version":4'),
     ]) {
       await new Blob([text]).stream().pipeTo(await handle.createWritable());
       outcomes.push([

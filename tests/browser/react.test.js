@@ -9,6 +9,7 @@ import { createElement, StrictMode } from "react";
 import { renderToString } from "react-dom/server";
 import { root } from "../../scripts/lib/shell.js";
 import { tinyGguf } from "../gguf.js";
+import { TEXT_MODEL, tinyProjector } from "../vision-pair.js";
 import { openPage } from "./support.js";
 
 /** A turn waits for a model for as long as it takes, so a failed load would otherwise hang the test. */
@@ -26,9 +27,9 @@ const bundle = await build({
 });
 
 /** Runs on the server and in the page. Its options are new objects at each render, as in an app. */
-function Probe({ hooks, source, chat: options, onRender }) {
-  const loading = hooks.useModel(source, { threads: 1, adapters: {}, assetsUrl: "/dist/" });
-  const again = hooks.useModel(source, { assetsUrl: "/dist/", adapters: {}, threads: 1 });
+function Probe({ hooks, source, projector, chat: options, onRender }) {
+  const loading = hooks.useModel(source, { threads: 1, adapters: {}, assetsUrl: "/dist/", projector });
+  const again = hooks.useModel(source, { assetsUrl: "/dist/", adapters: {}, threads: 1, projector });
   const letters = Object.fromEntries(Array.from({ length: 26 }, (_, letter) => [100 + letter, 50]));
   const chat = hooks.useChat(again.model, { temperature: 0, maxTokens: 4, logitBias: letters, ...options });
   const saved = hooks.useSessions();
@@ -82,6 +83,8 @@ async function hydrate(t, props) {
     intercept({ url }, response) {
       if (url === "/dist/react/bundle.js")
         return !!response.setHeader("Content-Type", "text/javascript").end(bundle.outputFiles[0].text);
+      if (url === "/vision.gguf") return !!response.end(TEXT_MODEL);
+      if (url === "/mmproj.gguf") return !!response.end(tinyProjector());
       return url.startsWith("/tiny") && !site.isDown && !!response.end(tinyGguf());
     },
   });
@@ -222,3 +225,25 @@ test(
     await other.evaluate(() => until(() => texts()[2] === "leaving" && texts()[3]?.length < 3000));
   },
 );
+
+test("a chat takes a picture, which an edit of the text keeps", BOUNDED, async (t) => {
+  const { page } = await hydrate(t, { source: "/vision.gguf", projector: "/mmproj.gguf" });
+  const found = await page.evaluate(async () => {
+    const content = [
+      { type: "image", image: new ImageData(4, 4) },
+      { type: "text", text: "Hi" },
+    ];
+    const questions = [];
+    await render({
+      source: "/vision.gguf",
+      projector: "/mmproj.gguf",
+      chat: { prepareTurn: ({ question }) => void questions.push(question) },
+    });
+    await now.chat.send({ role: "user", content });
+    await now.chat.edit(0, "Hello");
+    await until(() => (questions.length === 2 && now.chat.status === "ready") || now.chat.error);
+    const [{ image }, { text }] = texts()[0];
+    return [now.chat.error?.message, questions, texts().length, image.type, text];
+  });
+  assert.deepEqual(found, [undefined, ["Hi", "Hello"], 2, "image/png", "Hello"]);
+});

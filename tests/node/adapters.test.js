@@ -93,7 +93,7 @@ test("an assistant's message that comes last is continued", async () => {
 test("errors and aborts reach the caller, and embeddings work", async (t) => {
   await assert.rejects(generateText({ ...ask, model: minnow("gone.gguf") }), { code: "invalid-argument" });
   const image = [{ role: "user", content: [{ type: "image", image: new Uint8Array(4) }] }];
-  await assert.rejects(generateText({ model, messages: image }), /only text/);
+  await assert.rejects(generateText({ model, messages: image }), /takes no images/);
   const parts = await collect(
     streamText({ ...ask, providerOptions: { minnow: { minP: 9 } }, onError() {} }).fullStream,
   );

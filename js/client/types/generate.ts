@@ -1,10 +1,11 @@
 // The input, options and reply of a generation request.
 
+import type { ContentPart } from "./content.js";
 import type { ConstraintOptions, ToolCall, ToolCallPiece } from "./schema.js";
 
 export interface Message {
   role: "system" | "developer" | "user" | "assistant" | "tool";
-  content: string;
+  content: string | readonly ContentPart[];
   /** The model's reasoning. Like `toolCalls`, it is only for an assistant's message. */
   reasoning?: string;
   toolCalls?: readonly ToolCall[];
@@ -69,6 +70,8 @@ export interface GenerateOptions extends ConstraintOptions {
   logprobs?: number;
   /** The LoRA adapter to apply: one of the names in `load`'s `adapters`. */
   adapter?: string;
+  /** The most tokens for one picture. More show finer detail, and take longer. The default suits the back end. */
+  imageTokens?: number;
   /** Default: `"error"`, or the session's. */
   overflow?: Overflow;
   /** Gets the model's reasoning as it is generated. */

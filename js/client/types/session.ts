@@ -16,6 +16,8 @@ export interface SessionOptions {
   overflow?: Overflow;
   /** The default of each turn's `keepPartial`. */
   keepPartial?: boolean;
+  /** The default of each turn's `imageTokens`. */
+  imageTokens?: number;
   /** Saves the history and the KV cache under this name, so that they outlive the page. */
   persist?: string;
 }
