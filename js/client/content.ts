@@ -5,8 +5,11 @@ import { toStoredImage } from "./images.js";
 import { onDemand } from "./on-demand.js";
 import type { ImagePart, Message } from "./types.js";
 
+/** Texts are joined by a line break, as the runtime joins them. */
 export function textOf(content: Message["content"]): string {
-  return Array.isArray(content) ? content.map((part) => part?.text ?? "").join("") : (content as string);
+  return Array.isArray(content)
+    ? content.flatMap((part) => part?.text ?? []).join("\n")
+    : (content as string);
 }
 
 const snapshots = new WeakMap<ImagePart, Promise<StoredImage>>();

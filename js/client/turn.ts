@@ -141,7 +141,8 @@ export function toPrompt(messages: readonly Message[], context = ""): Message[] 
   if (!question || !(typeof question.content === "string" || Array.isArray(question.content)))
     throw invalidArgument("context goes with a user's message, and the conversation has none");
   const { content } = question;
-  const text = `${context}\n\n`;
+  // The runtime puts a line break between two text parts.
+  const text = context + (Array.isArray(content) && content[0]?.type === "text" ? "\n" : "\n\n");
   question.content = typeof content === "string" ? text + content : [{ type: "text", text }, ...content];
   return prompt;
 }
