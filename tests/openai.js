@@ -92,8 +92,8 @@ export async function assertCompletes({ chat, completions }) {
     [{ maxTokens: 7 }, /did you mean max_tokens/],
     [{ messages: [] }, /messages is empty/],
     [
-      { messages: [{ role: "user", content: [{ type: "image_url" }] }] },
-      /messages\[0\].*"text", not "image_url"/,
+      { messages: [{ role: "user", content: [{ type: "input_audio" }] }] },
+      /messages\[0\].*"image_url", not "input_audio"/,
     ],
     [{ response_format: { type: "json_schema" } }, /json_schema\.schema/],
     [{ messages: [{ role: "user", content: "word ".repeat(5000) }] }, /context/],

@@ -4,9 +4,9 @@ import assert from "node:assert/strict";
 import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { crc32, deflateSync } from "node:zlib";
 import { scratchFolder } from "../support.js";
 import { TEXT_MODEL, tinyProjector } from "../vision-pair.js";
+import { greyPng } from "./png.js";
 import { assertFails, minnowJson } from "./support.js";
 
 const folder = scratchFolder();
@@ -16,21 +16,7 @@ function saved(name, bytes) {
   return join(folder, name);
 }
 
-/** A PNG of one grey pixel. */
-function png(shade) {
-  const word = (value) => Buffer.from(Uint32Array.of(value).buffer).reverse();
-  const chunk = (type, data) => {
-    const body = Buffer.concat([Buffer.from(type), data]);
-    return [word(data.length), body, word(crc32(body))];
-  };
-  return Buffer.concat([
-    Buffer.from("89504e470d0a1a0a", "hex"),
-    ...chunk("IHDR", Buffer.concat([word(1), word(1), Buffer.of(8, 0, 0, 0, 0)])),
-    ...chunk("IDAT", deflateSync(Buffer.of(0, shade))),
-    ...chunk("IEND", Buffer.of()),
-  ]);
-}
-
+const png = (shade) => greyPng(1, () => shade);
 const model = saved("model.gguf", TEXT_MODEL);
 const projector = ["--projector", saved("mmproj.gguf", tinyProjector())];
 const run = (...flags) =>

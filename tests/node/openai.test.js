@@ -368,8 +368,8 @@ test("errors name the fields of the API that was called, and say what needs stat
     [respond, { input: [{ type: "web_search_call" }] }, /input\[0]: type must/],
     [
       respond,
-      { input: [{ role: "user", content: [{ type: "input_image" }] }] },
-      /input\[0]: .*not "input_image"/,
+      { input: [{ role: "user", content: [{ type: "input_file" }] }] },
+      /input\[0]: .*not "input_file"/,
     ],
     [respond, { tools: [{ type: "web_search" }] }, /tools\[0]: .*not "web_search"/],
     [respond, { previous_response_id: "resp_1" }, /previous_response_id needs stored state/],

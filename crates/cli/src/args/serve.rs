@@ -3,7 +3,6 @@
 use std::net::Ipv6Addr;
 
 use clap::{Args, builder::NonEmptyStringValueParser};
-use minnow_runtime::openai::DEFAULT_MAX_BODY;
 
 use super::{LoadArgs, byte_count, digest};
 
@@ -34,9 +33,9 @@ pub struct Serve {
     /// Also answer requests for this host name, such as host.docker.internal. May be repeated
     #[arg(long, value_name = "NAME", value_parser = host_name)]
     pub allow_host: Vec<String>,
-    /// The most bytes in a request, such as 50M
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_BODY as u64, value_parser = byte_count)]
-    pub max_body: u64,
+    /// The most bytes in a request, such as 50M [default: 4M, or 32M with a projector]
+    #[arg(long, value_name = "N", value_parser = byte_count)]
+    pub max_body: Option<u64>,
     /// Requests that run at once in each model; others wait
     #[arg(long, value_name = "N", default_value_t = 4)]
     pub max_concurrent: u32,

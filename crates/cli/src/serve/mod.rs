@@ -19,7 +19,7 @@ use std::{
 
 use minnow_engine::{Result, error};
 use minnow_native::Progress;
-use minnow_runtime::openai::ModelList;
+use minnow_runtime::openai::{ModelList, default_max_body};
 use serde_json::json;
 
 use self::{access::AccessPolicy, http::HttpServer, served_model::ServedModel};
@@ -40,7 +40,9 @@ impl Server {
             error!(Network, "cannot listen on port {}: {cause}; choose another with --port", args.port)
         })?;
         let models = models::open_all(&args, progress)?;
-        Ok(Self { listener, access, max_body: usize::try_from(args.max_body).unwrap_or(usize::MAX), models })
+        let default = default_max_body(models.iter().any(ServedModel::takes_images));
+        let max_body = args.max_body.map_or(default, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+        Ok(Self { listener, access, max_body, models })
     }
 
     /// Returns only on a fatal error, such as a lost GPU.

@@ -80,6 +80,10 @@ impl ServedModel {
         ModelKind::of(&self.model.loaded)
     }
 
+    pub fn takes_images(&self) -> bool {
+        self.model.loaded.text_spec.is_some()
+    }
+
     pub fn stats(&self) -> Value {
         self.model.stats()
     }

@@ -17,6 +17,6 @@ pub use self::{
     error::ApiError,
     models::{ModelKind, ModelList},
     responder::{Responder, Stamp},
-    routes::{DEFAULT_MAX_BODY, Endpoint, Route, SearchEndpoint, TextEndpoint, parse_body},
+    routes::{Endpoint, Route, SearchEndpoint, TextEndpoint, default_max_body, parse_body},
     search::SearchResponder,
 };

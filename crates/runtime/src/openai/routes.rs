@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 use super::{ApiError, ModelKind, ModelList};
 
 /// The most bytes in a request, unless a server is told otherwise.
-pub const DEFAULT_MAX_BODY: usize = 4_000_000;
+pub fn default_max_body(takes_images: bool) -> usize {
+    if takes_images { 32_000_000 } else { 4_000_000 }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TextEndpoint {

@@ -21,7 +21,7 @@ struct Contents {
 }
 
 #[derive(Clone, Default)]
-struct MemoryFile(Rc<RefCell<Contents>>);
+pub struct MemoryFile(Rc<RefCell<Contents>>);
 
 impl Storage for MemoryFile {
     fn size(&mut self) -> Result<u64> {
@@ -58,7 +58,7 @@ impl MemoryFile {
         finish_kv_transfer(model)
     }
 
-    fn restore(&self, model: &mut Model) -> usize {
+    pub fn restore(&self, model: &mut Model) -> usize {
         model.start_restoring(0, Box::new(self.clone()));
         let tokens = finish_kv_transfer(model).unwrap();
         assert_eq!(model.stats()["cachePages"]["used"], 0);

@@ -2,6 +2,7 @@
 //! caching must never change a reply.
 
 pub mod churn;
+mod images;
 pub mod kv_store;
 pub mod lora;
 mod overflow;
