@@ -71,6 +71,11 @@ function makeModels() {
       run(testFiles.command, ["convert", `hf:${repository}`, ...output]);
     }
   }
+  for (const type of ["F16", "Q8_0"]) {
+    const path = (prefix = "") => join(testFiles.models, `${prefix}SmolVLM-256M-Instruct-${type}.gguf`);
+    const output = ["--type", type, "--output", path(), "--projector", path("mmproj-")];
+    run(testFiles.command, ["convert", "hf:HuggingFaceTB/SmolVLM-256M-Instruct", ...output]);
+  }
   // Without llama.cpp, the tests of its two files are skipped, and the next run tries again.
   if (!quantiseWithLlamaCpp(f16, "Q4_K_M")) return;
   runLlamaTool("llama-gguf-split", ["--split-max-size", "40M", q4, join(testFiles.models, "split")]);

@@ -1,13 +1,14 @@
 // `minnow convert` on a real checkpoint, and on ones that it must refuse before it downloads their weights.
 
 import assert from "node:assert/strict";
-import { join } from "node:path";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
 import { before, describe, test } from "node:test";
 import { cacheFolder } from "../../scripts/lib/shell.js";
 import { startHub } from "../hub.js";
 import { needsLlama, recorded, scratchFolder, testFiles } from "../support.js";
-import { tiny } from "../tiny.js";
-import { minnowJson, start } from "./support.js";
+import { convertTiny, tiny } from "../tiny.js";
+import { assertFails, minnowJson, start } from "./support.js";
 
 const convert = (source, file, env) => start(testFiles.command, ["convert", source, "-o", file], "", env);
 
@@ -68,4 +69,38 @@ test("an unsupported checkpoint is refused before its weights are downloaded", a
   }
   assert.match(await outcome("bert"), /safetensors file is/);
   assert.ok(hub.downloads.includes("model.safetensors"));
+});
+
+test("llama.cpp describes a picture with SmolVLM's converted files", needsLlama, async () => {
+  const path = (prefix = "") => join(testFiles.models, `${prefix}SmolVLM-256M-Instruct-Q8_0.gguf`);
+  const picture = join(scratchFolder(), "red.ppm");
+  writeFileSync(
+    picture,
+    Buffer.concat([Buffer.from("P6 64 64 255\n"), Buffer.alloc(3 * 64 * 64, Buffer.of(230, 0, 0))]),
+  );
+  // It would cut any picture into 17 tiles. With this key at 0 in a copy of the file, it takes one.
+  const projector = readFileSync(path("mmproj-"));
+  const key = "clip.vision.preproc_image_size";
+  projector.writeUInt32LE(0, projector.indexOf(key) + key.length + 4);
+  const copy = join(scratchFolder(), "mmproj.gguf");
+  writeFileSync(copy, projector);
+  const args = ["-m", path(), "--mmproj", copy, "--image", picture, "-p", "What color is this?"];
+  const { stdout, stderr } = await start(join(testFiles.llama, "bin", "llama-mtmd-cli"), [
+    ...args,
+    "-n",
+    12,
+    "--temp",
+    0,
+    "--no-warmup",
+  ]);
+  assert.match(stdout, /\bred\b/i, stderr);
+});
+
+test("--projector refuses another model, and the model's own file, before it writes anything", async () => {
+  const folder = scratchFolder();
+  const [model, projector] = ["model.gguf", "mmproj.gguf"].map((name) => join(folder, name));
+  const args = ["convert", dirname(convertTiny(tiny.models.qwen2)), "-o", model, "--projector"];
+  await assertFails([...args, projector], /only SmolVLM's projector/);
+  await assertFails([...args, model], /another file/);
+  assert.deepEqual(readdirSync(folder), []);
 });

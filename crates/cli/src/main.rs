@@ -29,7 +29,8 @@ use minnow_native::{
 };
 use minnow_runtime::LoadOptions;
 use minnow_toolkit::{
-    convert::{convert_with_base, import_summary, output_kind},
+    common::overwrite::FileKind,
+    convert::{ProjectorConversion, convert_with_base, import_summary, output_kind},
     publish::{keys::SigningKey, manifest::sign, split::split},
 };
 use serde_json::{Value, json};
@@ -86,12 +87,33 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             let tokenizer = Tokenizer::new(&model.find(progress)?.header()?.metadata)?;
             (json!({ "tokens": tokenizer.encode(&text, false) }), report::tokens)
         }
-        Command::Convert { checkpoint, output, kind, base, force } => {
+        Command::Convert { checkpoint, output, kind, base, projector, force } => {
             if force.overwrite().applies_to(&output) {
                 force.overwrite().check(&output, output_kind(&checkpoint, progress)?)?;
             }
+            let mut conversion = None;
+            if let Some(path) = &projector {
+                let [path_in_full, output_in_full] =
+                    [path, &output].map(|path| std::path::absolute(path).ok());
+                ensure!(
+                    path_in_full != output_in_full,
+                    InvalidArgument,
+                    "--projector must name another file than --output"
+                );
+                force.overwrite().check(path, FileKind::Projector)?;
+                conversion = Some(ProjectorConversion::new(
+                    &checkpoint,
+                    path,
+                    kind.unwrap_or(TensorType::F16),
+                    progress,
+                )?);
+            }
             let header = convert_with_base(&checkpoint, base.as_deref(), &output, kind, progress)?;
             let mut result = written(&output);
+            if let Some((conversion, path)) = conversion.zip(projector) {
+                conversion.write(progress)?;
+                result["projector"] = written(&path);
+            }
             result["type"] = kind.unwrap_or(TensorType::F16).name().into();
             result["parameters"] = header.parameters().into();
             if let Some(summary) = import_summary(&header) {

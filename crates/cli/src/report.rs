@@ -41,6 +41,9 @@ pub fn tensor_types(result: &Value) -> String {
 }
 
 pub fn conversion(result: &Value) -> String {
+    if let Some(projector) = result.get("projector") {
+        return [result, projector].map(written_file).join("\n");
+    }
     let Some(import) = result.get("import") else { return written_file(result) };
     let loss = match number(&import["addedError"]) {
         0.0 => "with no loss".into(),

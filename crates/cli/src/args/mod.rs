@@ -66,6 +66,9 @@ pub enum Command {
         /// For an adapter, the checkpoint that it changes [default: the one that it names]
         #[arg(long, value_name = "CHECKPOINT")]
         base: Option<String>,
+        /// For SmolVLM, also write its image encoder to this mmproj file
+        #[arg(long, value_name = "FILE", conflicts_with = "base")]
+        projector: Option<PathBuf>,
         #[command(flatten)]
         force: Force,
     },

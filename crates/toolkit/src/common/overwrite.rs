@@ -9,6 +9,7 @@ use minnow_native::system::MappedFile;
 pub enum FileKind {
     Model,
     Adapter,
+    Projector,
     ImportanceMatrix,
     Checkpoint,
     Report,
@@ -25,6 +26,7 @@ impl FileKind {
         match header.metadata.string("general.type").ok()? {
             None | Some("model") => Some(Self::Model),
             Some("adapter") => Some(Self::Adapter),
+            Some("mmproj") => Some(Self::Projector),
             Some("imatrix") => Some(Self::ImportanceMatrix),
             Some("checkpoint") => Some(Self::Checkpoint),
             Some(_) => None,
@@ -35,6 +37,7 @@ impl FileKind {
         match self {
             Self::Model => "a GGUF model",
             Self::Adapter => "a GGUF adapter",
+            Self::Projector => "a projector",
             Self::ImportanceMatrix => "an importance matrix",
             Self::Checkpoint => "a training checkpoint",
             Self::Report => "a report",

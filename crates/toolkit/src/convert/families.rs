@@ -62,8 +62,24 @@ pub const GEMMA3: Family = Family {
     ..GEMMA2
 };
 
+pub const SMOLVLM: Family = Family {
+    model_types: &["idefics3", "smolvlm"],
+    configure: |config| {
+        let inner = &config.json["text_config"]["model_type"];
+        ensure!(
+            inner.is_null() || inner == "llama",
+            UnsupportedModel,
+            "the text model {inner} is not supported"
+        );
+        standard_rope(config)
+    },
+    defaults: |_| json!({ "num_attention_heads": 32 }),
+    ..LLAMA
+};
+
 const FAMILIES: &[Family] = &[
     LLAMA,
+    SMOLVLM,
     Family {
         model_types: &["smollm3"],
         architecture: "smollm3",

@@ -9,6 +9,7 @@ mod families;
 mod generation;
 mod heads;
 mod import;
+mod projector;
 mod quantized;
 mod rope;
 pub mod safetensors;
@@ -22,14 +23,14 @@ use minnow_engine::{
     arch::{self, TensorRole},
     bail, ensure, error,
     format::TensorType,
-    gguf::{Header, write_header},
+    gguf::{Header, Metadata, write_header},
     tokenizer::Tokenizer,
 };
 use minnow_native::{Progress, files::AtomicFile};
 use serde_json::Value;
 
-pub use self::import::import_summary;
 use self::{checkpoint::Checkpoint, config::Config, heads::Head, quantized::QuantScheme, tensors::TensorKey};
+pub use self::{import::import_summary, projector::ProjectorConversion};
 use crate::{common::overwrite::FileKind, convert::safetensors::Tensor};
 
 /// The types that can be written, each with its `general.file_type`.
@@ -40,6 +41,21 @@ const FILE_TYPES: [(TensorType, u32); 5] = [
     (TensorType::BF16, 32),
     (TensorType::F32, 0),
 ];
+
+fn file_type(kind: TensorType) -> Result<u32> {
+    let Some(&(_, file_type)) = FILE_TYPES.iter().find(|known| known.0 == kind) else {
+        let names = FILE_TYPES.map(|known| known.0.name()).join(", ");
+        bail!(InvalidArgument, "cannot convert to {}; the choices are {names}", kind.name());
+    };
+    Ok(file_type)
+}
+
+fn describe_file(checkpoint: &Checkpoint, kind: TensorType, metadata: &mut Metadata) -> Result<()> {
+    metadata.set("general.name", checkpoint.name.as_str());
+    metadata.set("general.file_type", file_type(kind)?);
+    metadata.set("general.quantization_version", 2);
+    Ok(())
+}
 
 /// Whether `source` converts to a model or to an adapter.
 pub fn output_kind(source: &str, progress: Progress) -> Result<FileKind> {
@@ -63,10 +79,7 @@ pub fn convert_with_base(
 ) -> Result<Header> {
     let wanted = kind.into();
     let kind = wanted.unwrap_or(TensorType::F16);
-    let Some(&(_, file_type)) = FILE_TYPES.iter().find(|known| known.0 == kind) else {
-        let names = FILE_TYPES.map(|known| known.0.name()).join(", ");
-        bail!(InvalidArgument, "cannot convert to {}; the choices are {names}", kind.name());
-    };
+    file_type(kind)?;
     // Whatever can fail without the weights does so before they are downloaded.
     let mut output = AtomicFile::create(target)?;
     let checkpoint = Checkpoint::open(source)?;
@@ -86,9 +99,7 @@ pub fn convert_with_base(
     };
     let head = Head::read(&checkpoint, &mut config, progress)?;
     let mut metadata = config.metadata.clone();
-    metadata.set("general.name", checkpoint.name.as_str());
-    metadata.set("general.file_type", file_type);
-    metadata.set("general.quantization_version", 2);
+    describe_file(&checkpoint, kind, &mut metadata)?;
     tokenizer::describe(&checkpoint, &config, &mut metadata, progress)?;
     generation::describe(&checkpoint.json("generation_config.json", progress)?, &mut metadata);
     Tokenizer::new(&metadata)?;

@@ -21,11 +21,21 @@ use super::{
 use crate::common::quant_types::F32_ROLES;
 
 /// Prefixes that wrap the text model's own tensor names.
-const WRAPPER_PREFIXES: [&str; 7] =
-    ["model.", "language_model.", "bert.", "roberta.", "encoder.", "transformer.", "backbone."];
+const WRAPPER_PREFIXES: [&str; 8] = [
+    "model.",
+    "language_model.",
+    "text_model.",
+    "bert.",
+    "roberta.",
+    "encoder.",
+    "transformer.",
+    "backbone.",
+];
 
 /// Vision and audio encoders, and heads for other tasks.
-const IGNORED_PREFIXES: [&str; 8] = [
+const IGNORED_PREFIXES: [&str; 10] = [
+    "vision_model.",
+    "connector.",
     "vision_tower.",
     "multi_modal_projector.",
     "visual.",

@@ -22,20 +22,15 @@ use minnow_engine::{
 };
 use serde_json::{Value, json};
 
-use super::{Tiny, all, converted, records};
+use super::{Tiny, all, converted, records, thousandths, vision::pairs};
 use crate::support::assert_refused;
 
 /// The allowed error in a log-probability. Nearly all of it comes from the f16 KV cache.
-const TOLERANCE: f32 = 0.02;
+pub const TOLERANCE: f32 = 0.02;
 
 impl Tiny {
     fn case(&self) -> Case {
         Case::of_file(&self.file, records()["context"].as_u64().unwrap() as usize).unwrap()
-    }
-
-    /// A list of numbers, which is recorded in thousandths.
-    pub(super) fn recorded(&self, key: &str) -> impl Iterator<Item = f32> + Clone + use<> {
-        self.record[key].as_str().unwrap().split(' ').map(|x| x.parse::<f32>().unwrap() / 1000.0)
     }
 
     /// The first schedule is a single batch. A bidirectional model needs each text whole, so its schedules
@@ -61,7 +56,7 @@ impl Tiny {
         // llama.cpp runs a head only after pooling, so it has no rows for a model with one.
         let has_rows = |source: &&str| self.record[format!("{source} pooled")].is_null();
         let errors = ["transformers", "llama.cpp"].into_iter().filter(has_rows).flat_map(|source| {
-            let expected = self.recorded(source);
+            let expected = thousandths(&self.record[source]);
             assert!(expected.clone().count() >= 60);
             sampled.clone().zip(expected).map(|(found, expected)| (found - expected).abs())
         });
@@ -106,6 +101,9 @@ fn the_reference_and_the_cpu_agree_with_transformers_and_llama_cpp() {
         case.check(&backends, tiny.name, 1e-2, &Tiny::schedules(&case.plan)).unwrap();
         architectures.insert(arch::describe(&read_header(&tiny.file).unwrap()).unwrap().architecture);
     }
+    architectures.extend(
+        pairs().iter().map(|pair| arch::describe(&read_header(&pair.model).unwrap()).unwrap().architecture),
+    );
     assert_eq!(architectures, arch::names().collect());
 }
 
@@ -138,7 +136,7 @@ fn pooled_heads_agree_with_llama_cpp() {
 /// For pooled outputs, which vary less than a row does.
 #[track_caller]
 pub(super) fn assert_near(found: &[f32], tiny: &Tiny, key: &str) {
-    let expected: Vec<_> = tiny.recorded(key).collect();
+    let expected: Vec<_> = thousandths(&tiny.record[key]).collect();
     let is_near =
         found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= TOLERANCE / 4.0);
     assert!(is_near && found.len() == expected.len(), "{}: {found:?} is not {expected:?}", tiny.name);
@@ -336,6 +334,26 @@ fn ablating_any_feature_breaks_the_agreement() {
     assert_eq!(ablated.len(), ABLATIONS.len() + 2);
 }
 
+/// A tensor's name without its layer.
+pub fn role_of(name: &str) -> String {
+    name.split_once("blk.").map_or(name, |(_, rest)| rest.trim_start_matches(char::is_numeric)).into()
+}
+
+/// Makes each value the mean of its tensor, in the tensors with this role.
+pub fn flattened(file: &[u8], role: &str) -> Vec<u8> {
+    let mut edited = file.to_vec();
+    for tensor in read_header(file).unwrap().tensors.iter().filter(|tensor| role_of(&tensor.name) == role) {
+        let bytes = &mut edited[tensor.offset as usize..][..tensor.bytes as usize];
+        let mut values = vec![0.0; bytes.len() / tensor.kind.bytes(1)];
+        tensor.kind.decode(bytes, &mut values);
+        let mean = if values.len() == 1 { 0.0 } else { values.iter().sum::<f32>() / values.len() as f32 };
+        let mut encoded = Vec::new();
+        tensor.kind.encode(&vec![mean; values.len()], &mut encoded).unwrap();
+        bytes.copy_from_slice(&encoded);
+    }
+    edited
+}
+
 /// This needs no knowledge of the plan, so it also covers what an operation does inside: a scan's skip
 /// connection, a selection bias, or one of RWKV's gates.
 #[test]
@@ -343,20 +361,11 @@ fn flattening_any_tensor_of_llama_cpps_files_breaks_the_agreement() {
     let cpu = cpu_backends().remove(0);
     let mut unnoticed = Vec::new();
     for tiny in all().iter().filter(|tiny| tiny.is_from_llama_cpp()) {
-        let header = read_header(&tiny.file).unwrap();
-        let spec = arch::describe(&header).unwrap();
-        let role =
-            |name: &str| name.trim_start_matches("blk.").trim_start_matches(char::is_numeric).to_owned();
-        let roles: BTreeSet<_> = spec.sources.iter().map(|source| role(&source.tensor)).collect();
+        let spec = arch::describe(&read_header(&tiny.file).unwrap()).unwrap();
+        let roles: BTreeSet<_> = spec.sources.iter().map(|source| role_of(&source.tensor)).collect();
         // Softmax cancels a key bias, as `only_shifts_scores` says.
-        for wanted in roles.iter().filter(|role| *role != ".attn_k.bias") {
-            // Each value becomes the mean of its tensor, in every layer.
-            let mut file = tiny.file.clone();
-            for tensor in header.tensors.iter().filter(|tensor| role(&tensor.name) == *wanted) {
-                let values = file[tensor.offset as usize..][..tensor.bytes as usize].as_chunks_mut().0;
-                let mean = values.iter().copied().map(f32::from_le_bytes).sum::<f32>() / values.len() as f32;
-                values.fill(if values.len() == 1 { 0.0 } else { mean }.to_le_bytes());
-            }
+        for wanted in roles.iter().filter(|role| !role.ends_with("attn_k.bias")) {
+            let file = flattened(&tiny.file, wanted);
             let case = Case::of_file(&file, records()["context"].as_u64().unwrap() as usize).unwrap();
             let error = tiny.error(
                 &case,

@@ -6,6 +6,7 @@ mod conversion;
 mod gguf_files;
 pub mod requests;
 mod texts;
+pub mod vision;
 
 use std::{fs, sync::OnceLock};
 
@@ -41,6 +42,11 @@ impl Tiny {
 pub fn records() -> &'static Value {
     static RECORDS: OnceLock<Value> = OnceLock::new();
     RECORDS.get_or_init(|| recorded("architectures.json"))
+}
+
+/// A list of numbers, which is recorded in thousandths.
+fn thousandths(list: &Value) -> impl Iterator<Item = f32> + Clone {
+    list.as_str().unwrap().split(' ').map(|x| x.parse::<f32>().unwrap() / 1000.0)
 }
 
 /// Pseudo-random F32 weights, seeded by the tensor's name. The recording script generates the same ones.

@@ -10,7 +10,7 @@ use minnow_conformance::{
     rowwise::{embeddings, row_operations},
 };
 use minnow_engine::{
-    backend::Capacity,
+    backend::{Backend, Capacity},
     format::TensorType::{self, *},
     kv_cache::KvCacheSize,
     random::Random,
@@ -19,6 +19,7 @@ use minnow_engine::{
 use minnow_gpu::{Device, Features, Gpu};
 
 use super::{open, translation::translate_all};
+use crate::architectures::vision::pairs;
 
 pub const fn capacity(rows: usize, pages: usize) -> Capacity {
     Capacity {
@@ -111,6 +112,16 @@ fn every_architecture_agrees_with_transformers_and_llama_cpp() {
     let backend = test_backend(&device, capacity(70, 15));
     // In one batch, and in ragged steps of a few rows.
     crate::architectures::all().iter().for_each(|tiny| tiny.check(&backend, &[0, 3]));
+    translate_all(&device.shaders());
+}
+
+#[test]
+#[cfg_attr(lacks_gpu, ignore = "it needs a GPU adapter")]
+fn every_projector_agrees_with_transformers_and_mtmd() {
+    let device = open(Features::ALL);
+    let make = |plan, capacity| Ok(Box::new(Gpu::new(&device, plan, capacity)?) as Box<dyn Backend>);
+    let faults: Vec<_> = pairs().iter().filter_map(|pair| pair.check(&make, &[64])).collect();
+    assert_eq!(faults, [""; 0]);
     translate_all(&device.shaders());
 }
 
