@@ -10,8 +10,10 @@ const site = join(root, "www");
 /** @param {string} target */
 function copyPackage(target) {
   rmSync(target, { recursive: true, force: true });
-  // Only a bundle uses the embedded files, and the service worker would download them all.
-  const filter = (/** @type {string} */ path) => !/[\\/]embedded[\\/](wasm|worker)-[^\\/]*$/.test(path);
+  // Only a bundle uses the embedded files, and the service worker would download them all. Only Node uses the
+  // image decoder.
+  const filter = (/** @type {string} */ path) =>
+    !/[\\/](embedded[\\/](wasm|worker)-[^\\/]*|image-decoder\.wasm)$/.test(path);
   cpSync(join(root, "dist"), target, { recursive: true, filter });
 }
 

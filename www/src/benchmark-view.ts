@@ -3,7 +3,7 @@
 import { benchmark, type Report, type Result } from "./benchmark.js";
 import { explain } from "./errors.js";
 import type { CurrentModel } from "./models/current.js";
-import { nameOf, processorOf } from "./models/describe.js";
+import { nameOf, processorOf, sourceOf } from "./models/describe.js";
 import { create, element, figure, megabytes, onSubmit, styled } from "./page.js";
 import { loadOptions } from "./settings.js";
 
@@ -87,7 +87,7 @@ export function setUpBenchmark(current: CurrentModel): void {
     await current.lend(async (choice, signal) => {
       try {
         const options = { settings: loadOptions(), prompts, tokens: DECODED_TOKENS, signal };
-        await benchmark(choice, options, (report, timing) => {
+        await benchmark(sourceOf(choice).source, options, (report, timing) => {
           showReport(report);
           say(timing === undefined ? "Done." : `Timing a prompt of ${figure(timing)} tokens…`);
           exporter.onclick = () => save({ model: nameOf(choice), ...report });

@@ -1,6 +1,7 @@
 // Starts the views, shows the one that the address names, and passes dropped files to the right one.
 
 import { setUpBenchmark } from "./benchmark-view.js";
+import { isPicture } from "./chat/pictures.js";
 import { ChatView } from "./chat/view.js";
 import { Library } from "./documents/library.js";
 import { DocumentsView } from "./documents/view.js";
@@ -41,6 +42,9 @@ function acceptDrop(files: File[]): void {
   if (location.hash === "#models" || files.some(({ name }) => /\.gguf$/i.test(name))) {
     location.hash = "models";
     void models.offer(files);
+  } else if (chat.kind === "chat" && files.every(isPicture)) {
+    location.hash = chat.hash;
+    chat.attach(files);
   } else {
     location.hash = chat.kind === "documents" ? chat.hash : lastShown.documents;
     void documents.add(files);

@@ -4,6 +4,7 @@ import { type Message, type Model, type Reply, type Session, sessions, type Turn
 import type { Library, Sources } from "../documents/library.js";
 import { explain, hasCode } from "../errors.js";
 import { replyOptions, schema, systemPrompt } from "../settings.js";
+import { textOf, toContent } from "./pictures.js";
 import { type Listing, sessionName, toTitle } from "./saved.js";
 import { liveSpeed, totalSpeed } from "./speed.js";
 import { runTool, TOOLS } from "./tools.js";
@@ -92,15 +93,22 @@ export class Conversation extends EventTarget {
    * Asks a question, in place of the messages from `replaceFrom` on if that is given. Resolves to whether the
    * question is in the history.
    */
-  ask(model: Model, content: string, mode: Mode, replaceFrom?: number): Promise<boolean> {
+  ask(
+    model: Model,
+    text: string,
+    pictures: readonly Blob[],
+    mode: Mode,
+    replaceFrom?: number,
+  ): Promise<boolean> {
+    const content = toContent(text, pictures);
     const kept = this.messages.slice(0, replaceFrom);
-    if (this.messages.length === 0) this.listing = { ...this.listing, title: toTitle(content) };
+    if (this.messages.length === 0) this.listing = { ...this.listing, title: toTitle(text) };
     const waiting: Message[] = [...kept, { role: "user", content }, { role: "assistant", content: "" }];
     return this.#run(model, waiting, async (session, signal) => {
-      const earlier = kept.findLast(({ role }) => role === "user")?.content;
+      const earlier = textOf(kept.findLast(({ role }) => role === "user")) || undefined;
       const metadata: Notes =
         this.listing.kind === "documents"
-          ? { sources: await this.#library.retrieve(model, content, earlier) }
+          ? { sources: await this.#library.retrieve(model, text, earlier) }
           : { mode };
       const question: Message = { role: "user", content, metadata };
       const systemCount = session.messages.length - withoutSystem(session.messages).length;
@@ -112,7 +120,7 @@ export class Conversation extends EventTarget {
         signal,
       };
       const reply = await this.#stream(session, [question], options, kept).catch((error: unknown) =>
-        hasCode(error, "template") && metadata.mode === "text"
+        hasCode(error, "template") && metadata.mode === "text" && pictures.length === 0
           ? this.#complete(model, session, [...kept, question], signal)
           : Promise.reject(error),
       );
@@ -207,7 +215,7 @@ export class Conversation extends EventTarget {
   /** A base model cannot chat, but it can continue the last message's text. */
   async #complete(model: Model, session: Session, history: Message[], signal: AbortSignal): Promise<Reply> {
     const draft = this.#draft(history, { role: "assistant", content: "", metadata: { isCompletion: true } });
-    const stream = model.stream({ prompt: history.at(-1)?.content ?? "" }, { ...replyOptions(), signal });
+    const stream = model.stream({ prompt: textOf(history.at(-1)) }, { ...replyOptions(), signal });
     try {
       for await (const piece of stream) draft("content", piece);
       return await stream.reply;
@@ -222,7 +230,7 @@ export class Conversation extends EventTarget {
     let frame = 0;
     this.#show([...history, reply]);
     return (part: "content" | "reasoning", piece: string) => {
-      reply = { ...reply, [part]: (reply[part] ?? "") + piece };
+      reply = { ...reply, [part]: (part === "content" ? textOf(reply) : (reply.reasoning ?? "")) + piece };
       this.speed = countPiece();
       this.messages = [...history, reply];
       // A fast model writes many pieces in one frame.

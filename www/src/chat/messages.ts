@@ -5,6 +5,7 @@ import type { Sources } from "../documents/library.js";
 import { codeBlock, markdownView } from "../markdown.js";
 import { button, copyButton, create, icon, iconButton, onSubmit, styled, submitOnEnter } from "../page.js";
 import { notesOf } from "./conversation.js";
+import { picturesOf, textOf, thumbnail } from "./pictures.js";
 
 export interface Actions {
   /** Replaces the question at `index`, and everything after it. Resolves to whether it did. */
@@ -31,11 +32,12 @@ function answerBar(actions: Actions): HTMLElement {
 }
 
 export function questionView(index: number, actions: Actions): MessageView {
+  const pictures = styled("div", "pictures");
   const bubble = styled("p", "user");
   const edit = iconButton("edit", "Edit", () => openEditor(bubble.textContent));
   edit.classList.add("needs-model");
   const row = styled("div", "question", bubble, edit);
-  const node = create("div", row, answerBar(actions));
+  const node = create("div", pictures, row, answerBar(actions));
   const closeEditor = () => row.replaceChildren(bubble, edit);
 
   function openEditor(value: string): void {
@@ -59,7 +61,13 @@ export function questionView(index: number, actions: Actions): MessageView {
     field.focus();
   }
 
-  return { node, update: ({ content }) => bubble.replaceChildren(content) };
+  return {
+    node,
+    update(message) {
+      pictures.replaceChildren(...picturesOf(message).map(thumbnail));
+      bubble.replaceChildren(textOf(message));
+    },
+  };
 }
 
 function sourcesView({ passages, isMatch }: Sources): HTMLElement {
@@ -109,7 +117,7 @@ export function answerView(actions: Actions): MessageView {
     update(message, question) {
       const asked = notesOf(question);
       const { isUnfinished, isCompletion } = notesOf(message);
-      text = asked.mode === "json" ? indented(message.content) : message.content;
+      text = asked.mode === "json" ? indented(textOf(message)) : textOf(message);
       if (asked.mode === "json") body.replaceChildren(...(text ? [codeBlock(text, "json")] : []));
       else markdown(text);
       thoughts.data = message.reasoning ?? "";
@@ -134,11 +142,11 @@ export function resultView(
   const text = create("span");
   return {
     node: create("div", styled("p", "call card code", icon("tool"), text), answerBar(actions)),
-    update({ content, toolCallId }) {
-      const call = findCall(toolCallId);
+    update(message) {
+      const call = findCall(message.toolCallId);
       // The spaces let a narrow screen wrap it between values.
       const values = JSON.stringify(call?.arguments ?? {}, null, 1).replace(/\n */g, " ");
-      text.replaceChildren(`${call?.name}(${values}) → `, create("strong", content));
+      text.replaceChildren(`${call?.name}(${values}) → `, create("strong", textOf(message)));
     },
   };
 }

@@ -7,10 +7,12 @@ import type { CurrentModel } from "../models/current.js";
 import { element, onSubmit, recall, remember, styled, submitOnEnter } from "../page.js";
 import { Conversation, type Mode, notesOf } from "./conversation.js";
 import { ConversationList } from "./list.js";
+import { Attachments, picturesOf, textOf } from "./pictures.js";
 import { type Kind, type Listing, listConversations, newId, sessionName } from "./saved.js";
 import { Transcript } from "./transcript.js";
 
 const UNSAVED = "The browser cannot store this conversation, so a reload will forget it.";
+const TEXT_ONLY = "Pictures need a model that reads them, such as SmolVLM. Choose one under Models.";
 
 /** Each tab has its own, which outlasts a reload. */
 function keepDraft(text: string): void {
@@ -23,6 +25,7 @@ export class ChatView {
   readonly #send = element("send", HTMLButtonElement);
   readonly #stop = element("stop", HTMLButtonElement);
   readonly #notices = element("notices", HTMLElement);
+  readonly #attachments = new Attachments(this.#prompt, (pictures) => this.attach(pictures));
   readonly #current: CurrentModel;
   readonly #library: Library;
   /** Those that this page has shown, by id. */
@@ -33,11 +36,11 @@ export class ChatView {
   #listed: Promise<Listing[]> = Promise.resolve([]);
 
   readonly #transcript = new Transcript({
-    edit: (index, content) => this.#ask(content, notesOf(this.#conversation.messages[index]).mode, index),
+    edit: (index, content) => this.#askAgain(index, content),
     regenerate: () => {
       const { messages } = this.#conversation;
       const index = messages.findLastIndex(({ role }) => role === "user");
-      void this.#ask(messages[index]?.content ?? "", notesOf(messages[index]).mode, index);
+      void this.#askAgain(index, textOf(messages[index]));
     },
     continue: () => {
       this.focus();
@@ -91,6 +94,10 @@ export class ChatView {
     return this.#unread || this.#conversation.isBusy ? undefined : this.#current.model;
   }
 
+  get #takesPictures(): boolean {
+    return this.kind === "chat" && this.#current.model?.info.inputs.includes("image") === true;
+  }
+
   get kind(): Kind {
     return this.#conversation.listing.kind;
   }
@@ -104,6 +111,14 @@ export class ChatView {
   /** Moves the focus to the composer, but not where that would cover the reply with a keyboard. */
   focus(): void {
     if (!matchMedia("(pointer: coarse)").matches) this.#prompt.focus();
+  }
+
+  /** Adds pictures to the next question. */
+  attach(pictures: File[]): void {
+    if (this.#takesPictures) this.#attachments.pictures = [...this.#attachments.pictures, ...pictures];
+    this.#conversation.error = this.#takesPictures ? "" : TEXT_ONLY;
+    this.#render();
+    this.focus();
   }
 
   #open(listing: Listing): Conversation {
@@ -152,12 +167,23 @@ export class ChatView {
     await this.#read();
   }
 
-  async #ask(content: string, mode: Mode = "text", replaceFrom?: number): Promise<boolean> {
+  /** Replaces the question at `index`, and keeps its pictures and its kind of answer. */
+  #askAgain(index: number, content: string): Promise<boolean> {
+    const question = this.#conversation.messages[index];
+    return this.#ask(content, picturesOf(question), notesOf(question).mode, index);
+  }
+
+  async #ask(
+    content: string,
+    pictures: readonly Blob[],
+    mode: Mode = "text",
+    replaceFrom?: number,
+  ): Promise<boolean> {
     const model = this.#model;
     if (!model) return false;
     // The control that had the focus is about to be hidden.
     this.focus();
-    const asked = this.#conversation.ask(model, content, mode, replaceFrom);
+    const asked = this.#conversation.ask(model, content, pictures, mode, replaceFrom);
     history.replaceState(null, "", this.hash);
     this.#transcript.scrollToEnd();
     return asked;
@@ -169,7 +195,12 @@ export class ChatView {
     // A turn is saved when it ends. Until then the question stays as the draft, in case of a reload.
     keepDraft(content);
     this.#prompt.value = "";
-    if (!(await this.#ask(content, this.#mode.value as Mode))) this.#prompt.value ||= content;
+    const pictures = this.kind === "chat" ? this.#attachments.pictures : [];
+    if (pictures.length > 0) this.#attachments.pictures = [];
+    if (!(await this.#ask(content, pictures, this.#mode.value as Mode))) {
+      this.#prompt.value ||= content;
+      this.#attachments.pictures = [...pictures, ...this.#attachments.pictures];
+    }
     keepDraft(this.#prompt.value);
   }
 
@@ -182,6 +213,7 @@ export class ChatView {
       element("welcome", HTMLElement).hidden = messages.length > 0 || this.#unread !== undefined;
       element("starters", HTMLElement).hidden = !model;
       element("choose", HTMLElement).hidden = state !== "absent" && state !== "failed";
+      element("add-pictures", HTMLElement).hidden = !this.#takesPictures;
       element("speed", HTMLElement).textContent = speed;
       const notices = [error, isUnsaved ? UNSAVED : ""].filter(Boolean);
       if (notices.join("") !== this.#notices.textContent)

@@ -4,7 +4,7 @@ import { load, type Model, type Progress } from "minnow-llm";
 import { explain } from "../errors.js";
 import { create, element, figure, megabytes, remember, styled } from "../page.js";
 import { loadOptions } from "../settings.js";
-import { type Choice, isStored, nameOf, processorOf } from "./describe.js";
+import { type Choice, isStored, nameOf, processorOf, sourceOf } from "./describe.js";
 
 const PHASES = { download: "Downloading", verify: "Verifying", load: "Loading" };
 
@@ -64,7 +64,8 @@ export class CurrentModel extends EventTarget {
       await this.#freeing;
       // Sharing a file would mean hashing it, and no other tab starts with one.
       const shared = typeof choice === "string";
-      const model = await load(choice, { ...loadOptions(), shared, signal, onProgress });
+      const { source, ...projector } = sourceOf(choice);
+      const model = await load(source, { ...loadOptions(), ...projector, shared, signal, onProgress });
       const isKept = typeof choice === "string" && (await isStored(choice));
       if (signal.aborted) return await model.dispose();
       remember("model", isKept ? choice : null);

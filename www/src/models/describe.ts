@@ -6,6 +6,13 @@ import { figure } from "../page.js";
 /** An absolute URL, an `hf:` name, or the files of one model. */
 export type Choice = string | File[];
 
+/** Separates a vision model's mmproj file, which `load` takes as an option, from the model's own. */
+export function sourceOf(choice: Choice): { source: Choice; projector?: File } {
+  if (typeof choice === "string" || choice.length < 2) return { source: choice };
+  const projector = choice.find(({ name }) => /mmproj/i.test(name));
+  return { source: choice.filter((file) => file !== projector), ...(projector && { projector }) };
+}
+
 /** The store lists a URL with its query redacted. */
 function withoutQuery(address: string): string {
   return address.replace(/[?#].*/s, "");
@@ -20,7 +27,8 @@ function unescaped(address: string): string {
 }
 
 export function nameOf(choice: Choice): string {
-  const name = typeof choice === "string" ? unescaped(withoutQuery(choice)) : (choice[0]?.name ?? "");
+  const { source } = sourceOf(choice);
+  const name = typeof source === "string" ? unescaped(withoutQuery(source)) : (source[0]?.name ?? "");
   return (name.split("/").pop() || name).replace(/(-\d{5}-of-\d{5})?\.gguf$|-GGUF/i, "").replace(":", " ");
 }
 

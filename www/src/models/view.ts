@@ -15,7 +15,7 @@ import {
 } from "../page.js";
 import { loadOptions } from "../settings.js";
 import type { CurrentModel } from "./current.js";
-import { type Choice, isStored, mayBe, nameOf, toAddress } from "./describe.js";
+import { type Choice, isStored, mayBe, nameOf, sourceOf, toAddress } from "./describe.js";
 
 /** Where `npm start` serves its model. */
 const LOCAL_MODEL = toAddress("models/SmolLM2-360M-Instruct-Q8_0.gguf");
@@ -24,6 +24,7 @@ const PRESETS = [
   ["SmolLM2 360M", "Small and quick", "hf:HuggingFaceTB/SmolLM2-360M-Instruct-GGUF:Q8_0"],
   ["LFM2 350M", "The least to download", "hf:LiquidAI/LFM2-350M-GGUF:Q4_K_M"],
   ["Qwen3 0.6B", "Reasons, and calls tools", "hf:Qwen/Qwen3-0.6B-GGUF:Q8_0"],
+  ["SmolVLM 256M", "Reads pictures", "hf:ggml-org/SmolVLM-256M-Instruct-GGUF:Q8_0"],
   ["Gemma 3 1B", "For a laptop", "hf:ggml-org/gemma-3-1b-it-GGUF:Q4_K_M"],
   ["Llama 3.2 1B", "For a laptop; calls tools", "hf:bartowski/Llama-3.2-1B-Instruct-GGUF:Q4_K_M"],
   ["SmolLM2 1.7B", "The largest here", "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M"],
@@ -136,7 +137,8 @@ export class ModelsView {
     const name = nameOf(choice);
     this.#say(name, styled("p", "note", "Reading its header…"));
     try {
-      const found = await inspect(choice, { ...loadOptions(), signal });
+      const { source, ...projector } = sourceOf(choice);
+      const found = await inspect(source, { ...loadOptions(), ...projector, signal });
       if (!found.fits)
         return this.#say(`${name} does not fit`, styled("p", "error", explainText(found.reason ?? "")));
       const verb = found.downloadBytes > 0 ? "Download and chat" : "Load and chat";
