@@ -10,6 +10,7 @@ import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { LoadRequest, RpcMethods, SourceConfig, SourceFiles } from "../rpc/protocol.js";
 import { toAssetsUrl } from "../rpc/worker-script.js";
 import { requestPersistence } from "../storage/opfs.js";
+import { deviceBytes } from "../storage/system.js";
 import { bestSimd, canShareMemory, defaultThreads } from "./features.js";
 import { createModel } from "./model.js";
 import { type ModelIdentity, type ModelObserver, observed, telemetry } from "./observer.js";
@@ -40,7 +41,7 @@ function identityOf(files: SourceFiles, memoryLimit: number | undefined): ModelI
 }
 
 /**
- * The source of a draft model or a LoRA adapter. It inherits the model's settings, but gets its headers only
+ * The source of a draft model, a LoRA adapter or a projector. It inherits the model's settings, but gets its headers only
  * on the same origin, since they may hold a token.
  */
 function companionSource(model: SourceConfig, source: unknown): SourceConfig {
@@ -58,7 +59,7 @@ interface LoadArguments {
 
 function toArguments(source: Source, options: LoadOptions | undefined): LoadArguments {
   const [signal, { onProgress, shared, assetsUrl: assets, ...rest }] = splitOptions(options);
-  const { headers, cache, cacheKey, refresh, draft, adapters, ...engineOptions } = rest;
+  const { headers, cache, cacheKey, refresh, draft, adapters, projector, ...engineOptions } = rest;
   const assetsUrl = toAssetsUrl(assets);
   if (shared != null && typeof shared !== "boolean") throw invalidArgument("shared must be true or false");
   if (onProgress != null && typeof onProgress !== "function")
@@ -77,12 +78,18 @@ function toArguments(source: Source, options: LoadOptions | undefined): LoadArgu
     cacheKey: cacheKey ?? undefined,
     refresh: refresh ?? false,
   };
+  if (projector === true && model.files.kind !== "hub")
+    throw invalidArgument("only an hf: name finds its own projector; give the mmproj file's source");
   const named = adapters instanceof Map ? [...adapters] : Object.entries(adapters ?? {});
   const hasDraft = draft != null && draft !== false && draft !== "lookup";
   const request: LoadRequest = {
     model,
     draft: hasDraft ? companionSource(model, draft) : undefined,
     adapters: named.map(([, adapter]) => companionSource(model, adapter)),
+    projector:
+      projector == null || typeof projector === "boolean"
+        ? (projector ?? undefined)
+        : companionSource(model, projector),
     options: toJson({
       ...engineOptions,
       draft: hasDraft ? "model" : draft,
@@ -91,6 +98,7 @@ function toArguments(source: Source, options: LoadOptions | undefined): LoadArgu
     simd: bestSimd(),
     shared: canShareMemory() && (engineOptions.threads ?? defaultThreads()) !== 1,
     defaultThreads: defaultThreads(),
+    deviceBytes: deviceBytes(),
     ...(assetsUrl && { expectedBuild: BUILD }),
   };
   // Node has no tabs, and code that is meant for both may pass the option.

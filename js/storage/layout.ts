@@ -6,7 +6,8 @@
 //
 // minnow/removed-v1 has the shards that were deleted while a loaded model reads from them: see held-files.ts.
 //
-// A saved session is the folder minnow/sessions-v1/<SHA-256 of its name>, with its history and its KV cache.
+// A saved session is the folder minnow/sessions-v1/<SHA-256 of its name>, with its history, its images and
+// its KV cache.
 
 import type { RecordFiles } from "../rpc/protocol.js";
 
@@ -18,6 +19,8 @@ export const SESSIONS_FOLDER = "sessions-v1";
 export const HISTORY_FILE = "history.jsonl";
 export const JOURNAL_FILE = "history-journal.jsonl";
 export const KV_CACHE_FILE = "cache";
+/** An image's file is named by this and its id. */
+export const IMAGE_FILE_PREFIX = "image-";
 
 /** Shards are checked, resumed and repaired in blocks of this size. */
 export const BLOCK_BYTES = 1 << 20;
@@ -29,6 +32,8 @@ export interface ShardRecord {
   sha256?: string | undefined;
   /** The low 32 bits of each block's XXH3. */
   checksums: number[];
+  /** Present if its repository on the hub has a projector. */
+  hasProjector?: true | undefined;
 }
 
 /** The contents of entry.json and next.json. */
@@ -89,6 +94,11 @@ export function shardFile(generation: number, index: number): string {
  */
 export function pinnedKey(files: { sha256: string }[]): string {
   return files.map(({ sha256 }) => `sha256:${sha256}`).join("\n");
+}
+
+/** The projector that an `hf:` name finds has a folder of its own, and is listed and removed with its model. */
+export function projectorKey(modelId: string): string {
+  return `projector:${modelId}`;
 }
 
 export function modelLock(id: string): { name: string; what: string } {

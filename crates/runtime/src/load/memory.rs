@@ -1,8 +1,18 @@
 //! Estimates a model's memory, and finds the context that suits the device, `memoryLimit` and the address space.
 
-use minnow_engine::{Result, ensure, plan::Plan, spec::ModelSpec};
+use std::cell::Cell;
 
-use crate::LoadOptions;
+use minnow_engine::{
+    Result,
+    backend::Capacity,
+    bail, ensure,
+    plan::Plan,
+    spec::ModelSpec,
+    vision::{Encoder, VisionSpec},
+};
+
+use super::loaded_model::NullBackend;
+use crate::{LoadOptions, Placement, max_image_tokens};
 
 /// The cap on the context length unless the caller sets one. The KV cache grows to this size as the prefix
 /// cache keeps prompts.
@@ -123,4 +133,33 @@ impl MemoryBudget {
         }
         Ok(best)
     }
+}
+
+/// What a projector's encoder takes for its largest tile. The allowance is for the copies that the host keeps.
+pub fn projector_bytes(spec: &VisionSpec, model: &Placement) -> Result<u64> {
+    let bytes = Cell::new(spec.loaded_bytes() + MIN_OVERHEAD_BYTES);
+    Encoder::new(spec.clone(), max_image_tokens(model.context_length), &|plan, Capacity { rows, .. }| {
+        let stage = plan.cache_bytes(rows, 1).saturating_add(activation_bytes(&plan, rows));
+        bytes.set(bytes.get().saturating_add(stage));
+        Ok(Box::new(NullBackend))
+    })?;
+    Ok(bytes.get())
+}
+
+/// `memoryLimit` applies to a projector separately, as to a draft model. The address space is shared with the model.
+pub fn ensure_projector_fits(
+    bytes: u64,
+    model: &Placement,
+    options: &LoadOptions,
+    is_on_cpu: bool,
+) -> Result<()> {
+    let beside = if model.gpu_layers == 0 { model.memory_bytes } else { 0 };
+    let obstacle = if options.memory_limit.is_some_and(|limit| bytes > limit) {
+        "memoryLimit allows"
+    } else if is_on_cpu && usize::try_from(bytes.saturating_add(beside)).is_err() {
+        "the model leaves of WebAssembly's 4 GiB"
+    } else {
+        return Ok(());
+    };
+    bail!(OutOfMemory, "the projector needs {} MB, which is more than {obstacle}", bytes.div_ceil(1_000_000))
 }
