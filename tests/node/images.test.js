@@ -32,7 +32,11 @@ const server = closing(
     intercept(request, response) {
       const chunk = { choices: [{ delta: { content: "Seen" }, finish_reason: "stop" }] };
       received.push(json(request).catch(() => request.url));
-      received.at(-1).then(() => response.end(`data: ${JSON.stringify(chunk)}\n\n`));
+      received
+        .at(-1)
+        .then(() =>
+          response.setHeader("Content-Type", "text/event-stream").end(`data: ${JSON.stringify(chunk)}\n\n`),
+        );
       return true;
     },
   }),
