@@ -32,8 +32,9 @@ impl HeaderValidator {
         }
         let Some(header) = reader.feed(&std::mem::take(&mut self.buffer))? else { return Ok(true) };
         self.reader = None;
-        // Only the first shard names the architecture.
-        header.metadata.string("general.architecture")?.map(arch::named).transpose()?;
+        // Only the first shard names the architecture. A projector's is "clip", and is checked against its model.
+        let architecture = header.metadata.string("general.architecture")?;
+        architecture.filter(|&name| name != "clip").map(arch::named).transpose()?;
         self.header = Some(header);
         Ok(false)
     }
