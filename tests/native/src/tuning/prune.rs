@@ -117,7 +117,14 @@ fn every_architecture_is_pruned_or_refused_and_keeps_its_types() {
                 );
             }
             Err(error) => {
-                assert_eq!(error.code, UnsupportedModel, "{} {kind:?}: {error}", tiny.name);
+                // Its one KV head cannot go, so no ratio is within reach.
+                let has_one_group = (tiny.name, kind.name()) == ("gemma-embedding", "heads");
+                assert_eq!(
+                    error.code,
+                    if has_one_group { InvalidArgument } else { UnsupportedModel },
+                    "{} {kind:?}: {error}",
+                    tiny.name
+                );
                 refused.push(format!("{} {}", tiny.name, kind.name()));
             }
         }
