@@ -9,7 +9,9 @@ import { needsLlama, recorded, scratchFolder, testFiles } from "../support.js";
 import { tiny } from "../tiny.js";
 import { minnowJson, start } from "./support.js";
 
-const convert = (source, file, env) => start(testFiles.command, ["convert", source, "-o", file], "", env);
+/** In F32, as the checkpoints are, so that rounding the weights adds no error. */
+const convert = (source, file, env) =>
+  start(testFiles.command, ["convert", source, "-o", file, "--type", "f32"], "", env);
 
 describe("distilgpt2", () => {
   const { model, cases } = recorded("gpt2.json");
