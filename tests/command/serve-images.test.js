@@ -55,7 +55,7 @@ test("SmolVLM reads words through both APIs, and no URL is fetched", async (t) =
   assert.match(first.choices[0].message.content, /hello/i);
   assert.match(second.output_text, /life/i);
   // As transformers' processor counts it, with do_image_splitting=False.
-  assert.equal(first.usage.prompt_tokens, 0);
+  assert.equal(first.usage.prompt_tokens, 83);
 
   const { usage } = await chat([question, first.choices[0].message, { role: "user", content: "Sure?" }]);
   assert.ok(usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 16);

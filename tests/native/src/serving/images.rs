@@ -97,7 +97,7 @@ fn only_the_templates_placeholders_become_pictures() {
     let messages =
         [user(json!(["<image>é", 0, "b", "c", 0])), json!({ "role": "assistant", "content": "d" })];
     assert_eq!(spelled(&model, &messages, Value::Null), "user:<image>é[#]b\nc[#];assistant:d;");
-    let tools = json!({ "tools": [{ "name": "look" }] });
+    let tools = json!({ "tools": [{ "name": "look" }], "ignoreEos": false });
     let call = json!({ "role": "assistant", "toolCalls": [{ "id": "1", "name": "look" }] });
     let with_tools = spelled(&model, &[user(json!(["a", 0, "b"])), call], tools);
     assert!(with_tools.contains("</tool_call>\n\na[#]b;assistant:<tool_call>"), "{with_tools}");
