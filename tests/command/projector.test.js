@@ -19,8 +19,10 @@ function saved(name, bytes) {
 const png = (shade) => greyPng(1, () => shade);
 const model = saved("model.gguf", TEXT_MODEL);
 const projector = ["--projector", saved("mmproj.gguf", tinyProjector())];
+/** Long enough to fill a page of the KV cache. */
+const QUESTION = "What is in this picture, and what colour is it?";
 const run = (...flags) =>
-  minnowJson("run", model, "Hi", "--temperature", 0, "--max-tokens", 2, "--logprobs", 1, ...flags);
+  minnowJson("run", model, QUESTION, "--temperature", 0, "--max-tokens", 2, "--logprobs", 1, ...flags);
 
 test("a session keeps its picture, and its next turn reuses the cache", async () => {
   const session = join(folder, "chat.json");

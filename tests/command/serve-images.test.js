@@ -16,8 +16,6 @@ const LETTERS = {
   H: "10001 10001 11111 10001 10001",
   I: "01110 00100 00100 00100 01110",
   L: "10000 10000 10000 10000 11111",
-  O: "01110 10001 10001 10001 01110",
-  T: "11111 00100 00100 00100 00100",
 };
 
 function wordUrl(word) {
@@ -43,7 +41,7 @@ test("SmolVLM reads words through both APIs, and no URL is fetched", async (t) =
   const chat = (messages, options) =>
     client.chat.completions.create({ model: "", messages, temperature: 0, max_tokens: 12, ...options });
 
-  const question = asking(wordUrl("HELLO"));
+  const question = asking(wordUrl("HILL"));
   const content = [
     { type: "input_image", image_url: wordUrl("LIFE"), detail: "auto" },
     { type: "input_text", text: QUESTION },
@@ -52,9 +50,9 @@ test("SmolVLM reads words through both APIs, and no URL is fetched", async (t) =
     chat([question]),
     client.responses.create({ input: [{ role: "user", content }], temperature: 0, max_output_tokens: 16 }),
   ]);
-  assert.match(first.choices[0].message.content, /hello/i);
+  assert.match(first.choices[0].message.content, /hill/i);
   assert.match(second.output_text, /life/i);
-  // As transformers' processor counts it, with do_image_splitting=False.
+  // As transformers' processor counts it, with a longest_edge of 512.
   assert.equal(first.usage.prompt_tokens, 83);
 
   const { usage } = await chat([question, first.choices[0].message, { role: "user", content: "Sure?" }]);
