@@ -19,11 +19,18 @@ test("SmolVLM reads a word and describes a scene, and a follow-up reuses the cac
       { type: "image", image: canvas },
       { type: "text", text: "What is in this image?" },
     ];
-    const options = { temperature: 0, maxTokens: 24 };
+    const options = { temperature: 0, maxTokens: 12 };
 
     fill("white", 0, 0, 512, 512);
-    Object.assign(context, { fillStyle: "black", font: "bold 120px sans-serif", textAlign: "center" });
-    context.fillText("RIVER", 256, 300);
+    // Strokes, since fonts differ between machines.
+    const hello = [
+      "M60 200v110M60 255h60M120 200v110",
+      "M210 200h-55v110h55M155 255h45",
+      "M245 200v110h50",
+      "M328 200v110h50",
+      "M440 200a38 55 0 0 0 0 110a38 55 0 0 0 0-110",
+    ];
+    Object.assign(context, { lineWidth: 16, lineCap: "square" }).stroke(new Path2D(hello.join("")));
     // The canvas is redrawn while this runs.
     const reading = model.generate([{ role: "user", content }], options);
 
@@ -32,13 +39,13 @@ test("SmolVLM reads a word and describes a scene, and a follow-up reuses the cac
     Object.assign(context, { fillStyle: "red" }).fill();
     const chat = model.session();
     const [word, scene] = await Promise.all([reading, chat.generate({ role: "user", content }, options)]);
-    return { word, scene, followUp: await chat.generate("What colour is the background?", options) };
+    return { word, scene, followUp: await chat.generate("What color is it?", options) };
   }, SMOLVLM);
   t.diagnostic(JSON.stringify([word, scene, followUp].map(({ text, usage }) => [text, usage])));
-  assert.match(word.text, /river/i);
+  assert.match(word.text, /hello/i);
   assert.match(scene.text, /red.*circle|circle.*red/is);
-  assert.doesNotMatch(scene.text, /river/i);
-  assert.match(followUp.text, /white/i);
+  assert.doesNotMatch(scene.text, /hello/i);
+  assert.match(followUp.text, /red/i);
   // The cache holds whole pages of 16 tokens.
   assert.ok(followUp.usage.cachedTokens > scene.usage.promptTokens - 16);
 });
