@@ -180,9 +180,7 @@ fn a_download_is_validated_from_its_first_bytes() {
     };
     assert_eq!(validate(&tiny_file()), Ok(false));
     assert_refused(validate(b"<html>"), NotGguf, "HTML");
-    assert_refused(
-        validate(&with_edited_header(|header| header.metadata.set("general.architecture", "clip"))),
-        UnsupportedModel,
-        "clip",
-    );
+    let named = |name: &str| with_edited_header(|header| header.metadata.set("general.architecture", name));
+    assert_refused(validate(&named("unheard-of")), UnsupportedModel, "unheard-of");
+    assert_eq!(validate(&named("clip")), Ok(false));
 }
