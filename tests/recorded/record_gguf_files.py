@@ -121,8 +121,6 @@ def converter_of(checkpoint: Checkpoint, folder: Path, file: Path) -> conversion
     # These are shared between its instances.
     kind.module_paths, kind.lerp_weights = [], {}
     kind.no_mtp = kind.supports_mtp_export
-    # Qwen3.5 keeps its projections apart, as in files from before the converter fused them.
-    kind._SHARED_INPUT_MERGES = ()
     return kind(
         folder, gguf.LlamaFileType.ALL_F32, file, eager=True, sentence_transformers_dense_modules=True
     )

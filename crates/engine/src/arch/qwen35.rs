@@ -74,14 +74,34 @@ fn gated_delta_net(builder: &mut SpecBuilder) -> Result<GatedDeltaNet> {
     );
     let qkv = size.saturating_mul(2 * key_heads + value_heads);
     let values = size.saturating_mul(value_heads);
+    let conv = builder.conv(TensorRole::SsmConv, "ssm.conv_kernel", qkv)?;
+    // Newer files fuse each of these pairs of projections.
+    let mut pair = |fused: TensorRole, [first, second]: [TensorRole; 2], rows: [usize; 2]| match builder
+        .has(fused)
+    {
+        true => builder.tensors.fused(&fused.name(builder.layer), hidden_size, rows, 1),
+        false => {
+            Ok([builder.matrix(first, hidden_size, rows[0])?, builder.matrix(second, hidden_size, rows[1])?])
+        }
+    };
+    let [qkv, gate] = pair(
+        TensorRole::DeltaNetQkvGate,
+        [TensorRole::QueryKeyValue, TensorRole::DeltaNetGate],
+        [qkv, values],
+    )?;
+    let [beta, decay] = pair(
+        TensorRole::DeltaNetBetaDecay,
+        [TensorRole::DeltaNetBeta, TensorRole::DeltaNetDecay],
+        [value_heads; 2],
+    )?;
     Ok(GatedDeltaNet {
-        qkv: builder.matrix(TensorRole::QueryKeyValue, hidden_size, qkv)?,
-        conv: builder.conv(TensorRole::SsmConv, "ssm.conv_kernel", qkv)?,
+        qkv,
+        conv,
         decay: Linear {
-            weight: builder.matrix(TensorRole::DeltaNetDecay, hidden_size, value_heads)?,
+            weight: decay,
             bias: Some(builder.vector(TensorRole::SsmTimeStepBias, value_heads)?),
         },
-        beta: builder.matrix(TensorRole::DeltaNetBeta, hidden_size, value_heads)?,
+        beta,
         rule: DeltaRule {
             key_heads,
             value_heads,
@@ -89,7 +109,7 @@ fn gated_delta_net(builder: &mut SpecBuilder) -> Result<GatedDeltaNet> {
             decay_rates: builder.vector(TensorRole::SsmA, value_heads)?,
         },
         norm: builder.norm(TensorRole::SsmNorm, size)?,
-        gate: builder.matrix(TensorRole::DeltaNetGate, hidden_size, values)?,
+        gate,
         output: builder.matrix(TensorRole::SsmOutput, values, hidden_size)?,
     })
 }

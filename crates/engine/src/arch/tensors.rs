@@ -55,6 +55,8 @@ roles! {
     SsmA = "blk.#.ssm_a" "linear_attn.A_log" "mixer.A_log",
     DeltaNetDecay = "blk.#.ssm_alpha" "linear_attn.in_proj_a",
     SsmTimeStepBias = "blk.#.ssm_dt.bias" "linear_attn.dt_bias" "mixer.dt_bias",
+    DeltaNetQkvGate = "blk.#.attn_qkv_gate",
+    DeltaNetBetaDecay = "blk.#.ssm_beta_alpha",
     DeltaNetBeta = "blk.#.ssm_beta" "linear_attn.in_proj_b",
     SsmNorm = "blk.#.ssm_norm" "linear_attn.norm" "mixer.norm",
     DeltaNetGate = "blk.#.attn_gate" "linear_attn.in_proj_z",
