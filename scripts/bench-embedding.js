@@ -33,7 +33,13 @@ if (!existsSync(file))
 
 const peerFolder = join(cacheFolder, `transformers-js-${TRANSFORMERS_JS}`);
 if (!existsSync(peerFolder))
-  npm(["install", "--ignore-scripts", "--prefix", peerFolder, `@huggingface/transformers@${TRANSFORMERS_JS}`]);
+  npm([
+    "install",
+    "--ignore-scripts",
+    "--prefix",
+    peerFolder,
+    `@huggingface/transformers@${TRANSFORMERS_JS}`,
+  ]);
 for (const name of ONNX_FILES) {
   const path = join(peerFolder, ONNX_MODEL, name);
   if (existsSync(path)) continue;
@@ -88,7 +94,10 @@ async function measure({ url, name, texts, rounds, threads }) {
       if (round > 0) rates.push((1000 * texts.length) / (performance.now() - start));
     }
   }
-  const [[ours], [theirs = []]] = [await model.embed(texts.slice(0, 1)), await inBatches(texts.slice(0, 1), 1)];
+  const [[ours], [theirs = []]] = [
+    await model.embed(texts.slice(0, 1)),
+    await inBatches(texts.slice(0, 1), 1),
+  ];
   return { results, cosine: theirs.reduce((sum, x, at) => sum + x * ours[at], 0) };
 }
 
@@ -96,8 +105,16 @@ await withBlankPage(
   [file],
   async (page, [url = ""]) => {
     await waitUntilQuiet(page);
-    const { results, cosine } = await page.evaluate(measure, { url, name: ONNX_MODEL, texts, rounds, threads });
-    console.log(`Medians of ${rounds} round(s), on ${threads} thread(s). The two agree to a cosine of ${cosine.toFixed(3)}.\n`);
+    const { results, cosine } = await page.evaluate(measure, {
+      url,
+      name: ONNX_MODEL,
+      texts,
+      rounds,
+      threads,
+    });
+    console.log(
+      `Medians of ${rounds} round(s), on ${threads} thread(s). The two agree to a cosine of ${cosine.toFixed(3)}.\n`,
+    );
     console.log("| Runtime | Texts a second | Minnow's ratio to it |\n| --- | --- | --- |");
     for (const { way, rates } of results) {
       const ratio = median(rates.map((rate, round) => (results[0]?.rates[round] ?? 0) / rate));
