@@ -1,6 +1,7 @@
 //! The self-test at every load, which catches a driver that miscompiles a shader. It compares the GPU with the
 //! reference back end twice: on each chosen matmul and attention kernel alone, wide enough to fill every lane; and
 //! on a miniature of the model, which runs every other kernel and samples a token.
+//! An image encoder has only the first.
 
 use std::future::poll_fn;
 
@@ -45,7 +46,7 @@ pub async fn self_test(device: Device, problems: Vec<Problem>, miniature: Plan) 
             return Err(wrong_answer());
         }
     }
-    check_miniature(&device, miniature).await
+    if miniature.ops.is_empty() { Ok(()) } else { check_miniature(&device, miniature).await }
 }
 
 async fn run(gpu: &mut Gpu, batch: Batch) -> Result<()> {

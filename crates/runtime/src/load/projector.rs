@@ -13,6 +13,7 @@ use minnow_engine::{
     backend::{GpuJob, block_on},
     bail, error,
     gguf::{Header, HeaderReader},
+    plan::Plan,
     spec::ModelSpec,
     vision::{self, Encoder, ProjectorType, Tile, VisionSpec},
 };
@@ -79,7 +80,8 @@ impl ProjectorLoader {
         )?;
         let max_tokens = max_image_tokens(self.placement.context_length);
         let made = Encoder::new(spec.clone(), max_tokens, &|plan, capacity| match gpu {
-            Some(gpu) => gpu(GpuJob { plan, capacity, check: None, is_baseline: false }),
+            // With an empty miniature, the self-test checks only the matmul and attention kernels.
+            Some(gpu) => gpu(GpuJob { plan, capacity, check: Some(Plan::default()), is_baseline: false }),
             None => (self.devices.cpu)(plan),
         });
         match made {
