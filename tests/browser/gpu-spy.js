@@ -89,7 +89,7 @@ export function spyOnGpu(settings) {
   // The batch uniform starts with its number of rows. No batch during a load has 20.
   let isPrompt = false;
   wrap(GPUQueue, "writeBuffer", (call, [{ label }, , bytes]) => {
-    if (label === "batch rows") isPrompt ||= bytes[0] === 20;
+    if (label === "batch") isPrompt ||= bytes[0] === 20;
     return call();
   });
   wrap(GPUQueue, "submit", (call) => {

@@ -190,7 +190,7 @@ test("LoRA, speculative decoding, a regex and a saved q8_0 KV cache work on webg
 const FAULTS = [
   ["no adapter", { noAdapter: true }, /no adapter/],
   ["a shader that does not compile", { edit: ["fn activate", "fn broken"] }, /refused/],
-  ["a wrong answer", { edit: ["params.height) / (1.0 +", "params.height) * (1.0 +"] }, /wrong answer/],
+  ["a wrong answer", { edit: ["polynomial / (1.0 +", "polynomial * (1.0 +"] }, /wrong answer/],
   ["a trap in the GPU's module", { trap: true }, /crashed/],
 ];
 for (const [name, settings, cause] of FAULTS) {
