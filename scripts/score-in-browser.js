@@ -9,7 +9,7 @@ import { fail } from "./lib/shell.js";
 const [model, file, adapter] = process.argv.slice(2).map((path) => resolve(path));
 if (!model || !file) throw fail("name a model, a file of chats, and an adapter if there is one");
 
-/** @type {import("minnow-llm").Message[][]} */
+/** @type {(Omit<import("minnow-llm").Message, "content"> & { content: string })[][]} */
 const chats = readFileSync(file, "utf8")
   .split("\n")
   .filter((line) => line.trim())
