@@ -3,6 +3,9 @@ import type { Chat } from "minnow-llm/react";
 import { useState } from "react";
 import { type Notes, notesOf, readPassages } from "./documents.js";
 
+/** This app sends no images, so no message has its content in parts. */
+const textOf = ({ content }: Message) => (typeof content === "string" ? content : "");
+
 export function Conversation({ chat }: { chat: Chat }) {
   const isBusy = chat.status === "submitted" || chat.status === "streaming";
   const last = chat.messages.at(-1);
@@ -83,7 +86,7 @@ function Question({ message, onEdit }: { message: Message; onEdit(text: string):
     <article className="question">
       {isEditing ? (
         <form action={save}>
-          <input name="text" aria-label="Edited question" defaultValue={message.content} required />
+          <input name="text" aria-label="Edited question" defaultValue={textOf(message)} required />
           <button type="submit">Save</button>
           <button type="button" onClick={() => setEditing(false)}>
             Cancel
@@ -91,7 +94,7 @@ function Question({ message, onEdit }: { message: Message; onEdit(text: string):
         </form>
       ) : (
         <>
-          <p>{message.content}</p>
+          <p>{textOf(message)}</p>
           <button type="button" onClick={() => setEditing(true)}>
             Edit
           </button>
@@ -105,7 +108,7 @@ function Question({ message, onEdit }: { message: Message; onEdit(text: string):
 function Answer({ message }: { message: Message }) {
   return (
     <article className="answer">
-      <p>{message.content}</p>
+      <p>{textOf(message)}</p>
       {notesOf(message).sources?.map(({ file, text }, index) => (
         // biome-ignore lint/suspicious/noArrayIndexKey: two passages may be equal.
         <details key={index}>
