@@ -94,7 +94,8 @@ export class Transfer {
   version: string | undefined;
   readonly #url: string;
   readonly #controller = new AbortController();
-  #body: Response["body"] = null;
+  /** Kept whole, since Node ends an unread body when its response is garbage collected. */
+  #response: Response | undefined;
 
   private constructor(url: string) {
     this.#url = url;
@@ -115,7 +116,7 @@ export class Transfer {
     transfer.size = Number(whole) || (length && transfer.start + length);
     // Compression makes an ETag weak, and a range is never compressed, so the `W/` prefix is ignored.
     transfer.version = header("etag")?.replace(/^W\//, "") ?? header("last-modified");
-    transfer.#body = response.body;
+    transfer.#response = response;
     return transfer;
   }
 
@@ -170,7 +171,8 @@ export class Transfer {
    * offset.
    */
   async *blocks(onProgress?: (offset: number) => void): AsyncGenerator<Block> {
-    const read = this.#body && chunkReader(this.#body);
+    const body = this.#response?.body;
+    const read = body && chunkReader(body);
     const block = new Uint8Array(BLOCK_BYTES);
     let offset = this.start;
     let filled = 0;
