@@ -6,15 +6,25 @@
 use minnow_engine::{
     ErrorCode,
     gguf::{Array, HeaderReader, Metadata, read_header, write_header},
-    tokenizer::{PreTokenizer, TRIM_KEYS, Tokenizer},
+    tokenizer::{PreTokenizer, TRIM_KEYS, Tokenizer, WhisperTokens},
 };
 use minnow_runtime::{ChatTemplate, Conversation};
 use serde_json::json;
 
+/// Also whisper.cpp's files, which the same reader takes.
 pub fn gguf(file: &[u8]) -> bool {
     let whole = read_header(file);
     let mut reader = HeaderReader::new(file.len() as u64);
-    let in_pieces = file.chunks(64).find_map(|piece| reader.feed(piece).transpose());
+    let in_pieces = loop {
+        let wanted = reader.wanted();
+        let piece = &file[wanted.start as usize..wanted.end.min(wanted.start + 64) as usize];
+        if let Some(outcome) = reader.feed(piece).transpose() {
+            break outcome;
+        }
+    };
+    // A download must not refuse what a load would take.
+    let from_start = HeaderReader::new(HeaderReader::UNKNOWN_SIZE).feed(file);
+    assert!(whole.is_err() || from_start.is_ok());
     let mut header = match whole {
         Ok(header) => header,
         Err(error) => {
@@ -22,17 +32,18 @@ pub fn gguf(file: &[u8]) -> bool {
                 error.code,
                 ErrorCode::NotGguf | ErrorCode::CorruptModel | ErrorCode::UnsupportedModel
             ));
-            assert!(in_pieces.is_none_or(|result| result.is_err()));
+            assert!(in_pieces.is_err());
             return false;
         }
     };
     assert!(header.tensors.iter().all(|tensor| tensor.offset + tensor.bytes <= file.len() as u64));
-    let mut in_pieces = in_pieces.expect("a header").expect("the same header");
+    let mut in_pieces = in_pieces.expect("the same header");
     assert_eq!(in_pieces.tensors, header.tensors);
     // Compare them as bytes, since a value may be NaN.
     assert_eq!(write_header(&mut in_pieces), write_header(&mut header));
     if let Ok(tokenizer) = Tokenizer::new(&header.metadata) {
         check_encoding(&tokenizer, "<s> Some text, é 小\n");
+        drop(WhisperTokens::find(&tokenizer));
     }
     true
 }

@@ -7,7 +7,7 @@ import { filesDigest, filesIn } from "./files.js";
 import { executable, fail, installPackages, root, run, runPackage, targetFolder } from "./shell.js";
 import { buildSite } from "./site.js";
 import { useToolchain } from "./toolchain.js";
-import { buildModules, isCurrent, MODULE_NAMES, moduleFolder, moduleOf } from "./wasm.js";
+import { buildModules, isCurrent, isEngine, MODULE_NAMES, moduleFolder, moduleOf } from "./wasm.js";
 
 /** @typedef {import("./wasm.js").ModuleName} ModuleName */
 
@@ -29,6 +29,7 @@ export function prepare() {
 function copyModule(name) {
   const folder = moduleFolder(name);
   copyFileSync(join(folder, "module.wasm"), join(wasmFolder, `${name}.wasm`));
+  if (isEngine(name)) copyFileSync(join(folder, "media.wasm"), join(wasmFolder, `${name}-media.wasm`));
   const { glue } = moduleOf(name);
   if (!glue) return;
   const script = readFileSync(join(folder, "module.js"), "utf8");

@@ -3,10 +3,7 @@
 //
 // wasm-opt does the reordering: it can sort functions by name, so each is named after its place.
 
-const IMPORT_SECTION = 2;
-const CODE_SECTION = 10;
-const FUNCTION = 0;
-const FUNCTION_NAMES = 1;
+import { FUNCTION_NAMES, readFunctions } from "./wasm-file.js";
 
 /** Functions are compared by their runs of this many bytes. */
 const RUN_BYTES = 6;
@@ -16,42 +13,6 @@ const COMMON = 300;
 const WINDOW_BYTES = 20_000;
 /** Added to a function's size, so that the tiniest do not always come first. */
 const SIZE_BIAS = 30;
-
-/**
- * The functions' bodies, and the index of the first, which follows those of the imports. Node 20 cannot compile every
- * module, so it is not asked.
- * @param {Buffer} module
- */
-function readFunctions(module) {
-  let at = 8;
-  const readNumber = () => {
-    for (let value = 0, scale = 1; ; scale *= 128) {
-      const byte = module.readUInt8(at++);
-      value += (byte & 127) * scale;
-      if (byte < 128) return value;
-    }
-  };
-  const readBytes = () => {
-    const size = readNumber();
-    at += size;
-    return module.subarray(at - size, at);
-  };
-  let first = 0;
-  for (let section = readNumber(); section !== CODE_SECTION; section = readNumber()) {
-    const end = readNumber() + at;
-    for (let imports = section === IMPORT_SECTION ? readNumber() : 0; imports > 0; imports--) {
-      readBytes();
-      readBytes();
-      // A function has a type. The only other import is a shared memory, with flags, a minimum and a maximum.
-      const isFunction = readNumber() === FUNCTION;
-      Array.from({ length: isFunction ? 1 : 3 }, readNumber);
-      first += Number(isFunction);
-    }
-    at = end;
-  }
-  readNumber();
-  return { first, bodies: Array.from({ length: readNumber() }, readBytes) };
-}
 
 /**
  * Greedily takes the function that has the largest share of its runs in the window. Gives the indices in their new order.

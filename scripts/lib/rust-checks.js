@@ -15,7 +15,7 @@ export function clippy() {
     "--locked",
     "--target",
     WASM_TARGET,
-    ...packages("wasm", "wasm-gpu", "wasm-grammar", "wasm-image", "conformance"),
+    ...packages("wasm", "wasm-audio", "wasm-gpu", "wasm-grammar", "wasm-image", "conformance"),
   ];
   for (const features of ["", "relaxed,decode"]) {
     run("cargo", ["clippy", ...wasm, "--features", features, ...DENY_WARNINGS], {

@@ -3,7 +3,14 @@
 import { attempt, isStrict, run, targetFolder } from "./shell.js";
 
 /** These have no tests, or build only for wasm. */
-const UNTESTED = ["xtask", "minnow-wasm", "minnow-wasm-gpu", "minnow-wasm-grammar", "minnow-wasm-image"];
+const UNTESTED = [
+  "xtask",
+  "minnow-wasm",
+  "minnow-wasm-audio",
+  "minnow-wasm-gpu",
+  "minnow-wasm-grammar",
+  "minnow-wasm-image",
+];
 
 /** Every Cargo command here takes the same packages and features, so that each crate is compiled once. */
 const SELECTION = [

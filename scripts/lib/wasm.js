@@ -4,6 +4,7 @@ import { copyFileSync, existsSync, mkdirSync, readFileSync, rmSync, writeFileSyn
 import { join } from "node:path";
 import { crateDigest } from "./digest.js";
 import { withFunctionsNamedInOrder } from "./function-order.js";
+import { mediaEntries } from "./media-code.js";
 import { root, run, runPackage, say, targetFolder, together } from "./shell.js";
 import { WASM_TARGET } from "./toolchain.js";
 
@@ -12,7 +13,7 @@ import { WASM_TARGET } from "./toolchain.js";
  * @property {string} crate
  * @property {string} [glue] The name of its wasm-bindgen script. Without one, it has plain exports.
  * @property {boolean} [relaxed] Whether it uses relaxed SIMD.
- * @property {boolean} [decodes] Whether it decodes image files.
+ * @property {boolean} [decodes] Whether it decodes image or audio files.
  * @property {boolean} [threads] Whether it uses shared memory.
  */
 
@@ -24,6 +25,8 @@ const MODULES = {
   grammar: { crate: "minnow-wasm-grammar" },
   image: { crate: "minnow-wasm-image" },
   "image-decoder": { crate: "minnow-wasm-image", decodes: true },
+  audio: { crate: "minnow-wasm-audio" },
+  "audio-decoder": { crate: "minnow-wasm-audio", decodes: true },
   "simd128-threads": { crate: "minnow-wasm", glue: "threads", threads: true },
   "relaxed-threads": { crate: "minnow-wasm", glue: "threads", threads: true, relaxed: true },
 };
@@ -35,7 +38,13 @@ export const MODULE_NAMES = /** @type {ModuleName[]} */ (Object.keys(MODULES));
 /** @type {(name: ModuleName) => Module} */
 export const moduleOf = (name) => MODULES[name];
 
-/** It holds `module.wasm` and, if the module has glue, `module.js` and `module.d.ts`. */
+/** The engine's builds are cut in two: see media-code.js. */
+export const isEngine = (/** @type {ModuleName} */ name) => moduleOf(name).crate === "minnow-wasm";
+
+/**
+ * It holds `module.wasm` and, if the module has glue, `module.js` and `module.d.ts`. An engine build also has
+ * `media.wasm`, and for profiling `named.wasm`, which is both halves with their functions' names.
+ */
 export const moduleFolder = (/** @type {ModuleName} */ name) => join(targetFolder, "modules", name);
 
 const SHARED_MEMORY = [
@@ -49,7 +58,7 @@ const WASM_OPT = [
   "-O1",
   // Most of what `-Oz` saves, in far less time. It would also merge kernels that differ in a constant.
   ...["--code-folding", "--dae-optimizing", "--duplicate-function-elimination"],
-  "--strip-debug",
+  "--strip-dwarf",
   "--strip-producers",
 ];
 
@@ -80,16 +89,35 @@ export function compileWasm({ crate, relaxed, decodes, threads }) {
   return join(folder, WASM_TARGET, "wasm", `${crate.replaceAll("-", "_")}.wasm`);
 }
 
-/**
- * Runs wasm-bindgen.
- * @param {string} compiled
- * @param {string} folder
- */
-function bind(compiled, folder) {
+/** @param {string[]} args */
+function xtask(...args) {
   // It has a profile of its own, and so does not wait for a native build's lock.
   const build = ["--quiet", "--locked", "--profile", "bindgen", "--target-dir", targetFolder];
-  run("cargo", ["run", ...build, "--package", "xtask", "--", compiled, folder, "module"]);
+  run("cargo", ["run", ...build, "--package", "xtask", "--", ...args]);
 }
+
+/** @param {string[]} args */
+const wasmOpt = (...args) => runPackage("binaryen/bin/wasm-opt", args);
+
+/**
+ * Writes `module.wasm` and `media.wasm`, and lists the entries of the second in `media.txt`.
+ * @param {string} whole
+ * @param {string} folder
+ */
+function splitOffMediaCode(whole, folder) {
+  const entries = mediaEntries(readFileSync(whole));
+  writeFileSync(join(folder, "media.txt"), [...entries.values()].sort().join("\n"));
+  const halves = [join(folder, "module.wasm"), join(folder, "media.wasm")];
+  xtask("split", whole, ...halves, ...Array.from(entries.keys(), String));
+}
+
+const RECIPE = [
+  "wasm.js",
+  "wasm-file.js",
+  "function-order.js",
+  "media-code.js",
+  "../../crates/xtask/src/split.rs",
+];
 
 /**
  * Cargo's own tracking is not enough: two builds of one crate share an output file, so each would relink the other.
@@ -97,10 +125,7 @@ function bind(compiled, folder) {
  */
 function inputsDigest(name) {
   const { binaryen } = JSON.parse(readFileSync(join(root, "package.json"), "utf8")).devDependencies;
-  const recipe = [
-    binaryen,
-    ...["wasm.js", "function-order.js"].map((file) => readFileSync(new URL(file, import.meta.url), "utf8")),
-  ];
+  const recipe = [binaryen, ...RECIPE.map((file) => readFileSync(new URL(file, import.meta.url), "utf8"))];
   const { crate, decodes } = moduleOf(name);
   return crateDigest(crate, ["--target", WASM_TARGET, ...(decodes ? ["--features", "decode"] : [])], recipe);
 }
@@ -125,18 +150,18 @@ export function buildInTurn(names) {
     rmSync(folder, { recursive: true, force: true });
     mkdirSync(folder, { recursive: true });
     const bound = join(folder, "module_bg.wasm");
-    if (moduleOf(name).glue) bind(compiled, folder);
+    if (moduleOf(name).glue) xtask("bind", compiled, folder, "module");
     else copyFileSync(compiled, bound);
     const output = join(folder, "module.wasm");
-    runPackage("binaryen/bin/wasm-opt", [...WASM_OPT, bound, "-o", output]);
+    if (isEngine(name)) {
+      const named = join(folder, "named.wasm");
+      wasmOpt(...WASM_OPT, "--debuginfo", bound, "-o", named);
+      splitOffMediaCode(named, folder);
+    } else {
+      wasmOpt(...WASM_OPT, "--strip-debug", bound, "-o", output);
+    }
     writeFileSync(output, withFunctionsNamedInOrder(readFileSync(output)));
-    runPackage("binaryen/bin/wasm-opt", [
-      "--reorder-functions-by-name",
-      "--strip-debug",
-      output,
-      "-o",
-      output,
-    ]);
+    wasmOpt("--reorder-functions-by-name", "--strip-debug", output, "-o", output);
     writeFileSync(stampPath(name), digest);
   }
 }

@@ -1,6 +1,7 @@
 // Flash attention (Dao et al., 2022) over the paged KV cache: an online softmax takes CHUNK positions at a time,
 // so the scores are never stored. It handles GQA, and any mask by which a row sees `look_back` positions before
-// its own and `look_ahead` after it, or to the end of its image.
+// its own and `look_ahead` after it, or to the end of its image. Cross-attention sees only the positions before
+// `visible_end`, and the self-attention beside it only those from `first_visible` on.
 //
 // A workgroup computes four or eight queries that share a KV head. Four queries occupy the components of a vec4,
 // which is called a query vec below.
@@ -58,11 +59,16 @@ fn locate_queries(index: u32, id: vec3u) -> QueryVec {
     return QueryVec(rows, vec4u(first_head + id.x % params.group_tiles), count);
 }
 
+// The first position that rows at these positions can see.
+fn nearest_positions(positions: vec4u) -> vec4u {
+    return max(positions - min(positions, vec4u(params.look_back)), min(positions, vec4u(params.first_visible)));
+}
+
 // The last position that a row can see.
 fn furthest_position(index: u32) -> u32 {
     let row = batch_row(index);
     let span_end = select(row.span_ends.y, row.span_ends.x, params.sliding_window == NONE);
-    return min(max(row.position + 1 + params.look_ahead, span_end), row.end) - 1;
+    return min(max(row.position + 1 + params.look_ahead, span_end), min(row.end, params.visible_end)) - 1;
 }
 
 fn load_queries(query_vec: QueryVec, dimension: u32) -> vec4f {
@@ -132,7 +138,7 @@ fn main(group: Workgroup, invocation: Invocation) {
     let last = batch_row(last_row);
     let first_position = last.position - select(tile.tile_rows - 1, 0, IS_DECODE);
     // The positions that any of the queries can see.
-    var begin = first_position - min(first_position, params.look_back);
+    var begin = nearest_positions(vec4u(first_position)).x;
     var end = furthest_position(last_row) + 1;
     if IS_DECODE {
         let split_size = ((end - begin - 1) / kv_splits() / CHUNK + 1) * CHUNK;
@@ -146,7 +152,7 @@ fn main(group: Workgroup, invocation: Invocation) {
     let query_vec$vec = locate_queries($vec, id);
     // The first and the last position that each query can see.
     let rows$vec = query_vec$vec.rows;
-    let nearest$vec = max(last.position - (last_row - rows$vec), vec4u(params.look_back)) - params.look_back;
+    let nearest$vec = nearest_positions(last.position - (last_row - rows$vec));
     let furthest$vec = vec4u(
         furthest_position(rows$vec.x),
         furthest_position(rows$vec.y),

@@ -16,7 +16,8 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(local_invocation_inde
     if batch.chain_index != 0 {
         token = sampled_tokens[token];
     }
-    token = params.by_token * token + params.by_position * source.position + params.by_segment * source.segment;
+    let position = source.position - min(source.position, params.first_position);
+    token = params.by_token * token + params.by_position * position + params.by_segment * source.segment;
     // A large table is split over several dispatches. An index below this slice wraps around, and fails the bound.
     let row = token - params.first_row;
     if id.x < 8 * params.sub_blocks && row < params.rows {

@@ -34,6 +34,7 @@ const PLAIN_WORDS: &[(&str, &str)] = &[
     ("is \"webgpu\"", "is \"gpu\""),
     ("pass thinking: true", "pass --thinking true"),
     ("use embed", "use minnow serve"),
+    ("use transcribe", "use minnow transcribe"),
     ("use rerank", "use minnow serve"),
     ("logitBias or the vocabulary", "the vocabulary"),
 ];

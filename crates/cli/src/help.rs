@@ -13,6 +13,8 @@ const EXAMPLES: &[&str] = &[
     "run model.gguf 'Name a city' --schema city.json --json",
     "serve model.gguf --api-key secret --cors http://localhost:5173",
     "serve chat.gguf embedder.gguf --allow-host host.docker.internal",
+    "transcribe hf:ggerganov/whisper.cpp:base-q8_0 talk.mp3 --format srt > talk.srt",
+    "transcribe whisper-base.gguf interview.wav --language de --translate",
     "convert peft-folder -o adapter.gguf",
     "inspect model.gguf",
     "tokenize model.gguf --file text.txt",

@@ -13,6 +13,7 @@ mod report;
 mod run;
 mod serve;
 mod terminal;
+mod transcribe;
 
 use std::{num::NonZero, path::Path, process::ExitCode};
 
@@ -72,6 +73,7 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             drop(bars);
             return server.run(json).map(|()| ExitCode::SUCCESS);
         }
+        Command::Transcribe(args) => return transcribe::run(*args, json).map(|()| ExitCode::SUCCESS),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut help::command(), "minnow", &mut script);

@@ -16,7 +16,9 @@ use minnow_native::{
     pictures::request_with_pictures,
     session::{History, SavedSession},
 };
-use minnow_runtime::{Event, Model, Reply, Request, ScoreKind, ScoreRequest, hub::HubName};
+use minnow_runtime::{
+    Event, Model, Reply, Request, ScoreKind, ScoreRequest, hub::HubName, openai::ModelKind,
+};
 use serde_json::{Value, json};
 
 use crate::{args::Run, flag_names::explain, load::open_model, terminal::print};
@@ -118,8 +120,10 @@ impl Chat {
         }
         let adapters: Vec<_> = args.adapter.iter().map(|file| (display_name(file), file.clone())).collect();
         let model = open_model(&args.model, &args.load, None, &adapters, progress)?;
-        // An embedding model has no template either, but its request fails with the better advice.
-        if let (false, None, Err(cause)) = (args.raw, model.loaded.pooling, &model.loaded.template) {
+        // Other kinds of model have no template either, but their requests fail with the better advice.
+        if let (false, ModelKind::Chat, Err(cause)) =
+            (args.raw, ModelKind::of(&model.loaded), &model.loaded.template)
+        {
             return Err(cause.clone());
         }
         Ok(Self { args, options, model, history: History::default(), session, pictures })

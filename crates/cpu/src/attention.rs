@@ -67,6 +67,7 @@ pub struct Attention {
 pub struct AttentionTask<'a> {
     pub kv_cache: &'a KvCache,
     pub layer: usize,
+    pub mask: AttentionMask,
     pub batch: &'a Batch,
     /// The rows of the batch to compute.
     pub rows: Range<usize>,
@@ -180,10 +181,6 @@ impl AttentionTask<'_> {
         self.kv_cache.shape(self.layer).heads
     }
 
-    fn mask(&self) -> AttentionMask {
-        self.kv_cache.shape(self.layer).mask
-    }
-
     fn tiles(&self) -> Vec<Tile> {
         let heads = self.heads();
         let mut tiles = Vec::new();
@@ -219,13 +216,13 @@ impl AttentionTask<'_> {
 
     /// The chunks of the KV cache that any row of a tile attends to.
     fn chunks(&self, tile: &Tile) -> Range<usize> {
-        let visible = |row: usize| self.batch.attended_positions(&self.batch.rows[row], self.mask());
+        let visible = |row: usize| self.batch.attended_positions(&self.batch.rows[row], self.mask);
         visible(tile.rows.start).start / KV_CHUNK..visible(tile.rows.end - 1).end.div_ceil(KV_CHUNK)
     }
 
     /// The positions of a chunk that a row's mask allows.
     fn visible(&self, row: usize, chunk: usize) -> Range<usize> {
-        let Range { start, end } = self.batch.attended_positions(&self.batch.rows[row], self.mask());
+        let Range { start, end } = self.batch.attended_positions(&self.batch.rows[row], self.mask);
         let within = |position: usize| position.saturating_sub(chunk * KV_CHUNK).min(KV_CHUNK);
         within(start)..within(end)
     }
@@ -241,7 +238,7 @@ impl AttentionTask<'_> {
                 .flat_map(|row| std::iter::repeat_n(self.visible(row, chunk), heads.group_size())),
         );
         let pages = self.visible(tile.rows.end - 1, chunk).end.div_ceil(PAGE_TOKENS);
-        let table = &self.batch.sequences[self.batch.rows[tile.rows.start].sequence].pages_for(self.mask())
+        let table = &self.batch.sequences[self.batch.rows[tile.rows.start].sequence].pages_for(self.mask)
             [chunk * KV_CHUNK_PAGES..][..pages];
         let [mut keys, mut values] = [[std::ptr::null(); KV_CHUNK_PAGES]; 2];
         for (index, &page) in table.iter().enumerate() {

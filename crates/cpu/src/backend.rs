@@ -18,9 +18,12 @@ use minnow_engine::{
 };
 
 use crate::{
-    Isa, Pool,
+    DecodeStep, Interleaving, Isa, Pool,
     attention::{Attention, AttentionTask},
-    kernels::rowwise::{Add, Norm},
+    kernels::{
+        quantize::tiled_rows,
+        rowwise::{Add, Norm},
+    },
     kv_cache::KvCache,
     lora::Lora,
     matmul::MatMul,
@@ -55,6 +58,9 @@ pub struct Cpu {
     buffers: Vec<Rows>,
     kv_cache: KvCache,
     matmul: MatMul,
+    interleaving: Interleaving,
+    /// The time that the batch has taken so far.
+    step: DecodeStep,
     attention: Attention,
     states: RecurrentStates,
     moe: Option<MoeDispatch>,
@@ -76,6 +82,8 @@ impl Cpu {
             buffers: plan.buffers.iter().map(|&width| Rows::new(width)).collect::<Result<_>>()?,
             kv_cache: KvCache::new(&plan.kv_caches, plan.cache_type),
             matmul: MatMul::new(isa)?,
+            interleaving: Interleaving::default(),
+            step: DecodeStep::default(),
             attention: Attention::new(isa, pool.threads())?,
             states: RecurrentStates::new(isa, &plan.states),
             moe: None,
@@ -233,7 +241,9 @@ impl Cpu {
                 batch.rows.retain(|row| row.wants_logits);
                 self.rope_caches.iter_mut().for_each(|cache| cache.table.clear());
             }
-            Op::Attention { cache: layer, query, scores, out } => {
+            Op::Attention { cache: layer, query, scores, out }
+            | Op::CrossAttention { cache: layer, query, scores, out, .. } => {
+                let mask = op.mask(kv_cache.shape(layer).mask);
                 assert!(query != out, "the buffers must differ");
                 // SAFETY: no other work is under way, and the buffers differ.
                 unsafe {
@@ -242,6 +252,7 @@ impl Cpu {
                         &AttentionTask {
                             kv_cache,
                             layer,
+                            mask,
                             batch,
                             rows: slice.clone(),
                             scores,
@@ -254,8 +265,7 @@ impl Cpu {
                 work = batch.rows[slice.clone()]
                     .iter()
                     .map(|row| {
-                        8 * batch.attended_positions(row, kv_cache.shape(layer).mask).len() as u64
-                            * buffers[query].width as u64
+                        8 * batch.attended_positions(row, mask).len() as u64 * buffers[query].width as u64
                     })
                     .sum();
                 self.finish_slice(slice, 1);
@@ -315,6 +325,7 @@ impl Cpu {
                         self.plan.weights[experts.down].columns,
                     )?),
                 };
+                moe.matmul.interleaves = self.matmul.interleaves;
                 let operands = [input, router_logits, out].map(|buffer| &buffers[buffer]);
                 work = moe.run(pool, experts, weights, rows, operands)?;
             }
@@ -433,21 +444,31 @@ impl Backend for Cpu {
         self.kv_cache.reserve(size)?;
         self.states.reserve(size.states)?;
         self.rope_caches.iter_mut().for_each(|cache| cache.table.clear());
+        self.next_op = self.plan.ops_for(!batch.embeddings.is_empty()).start;
         self.batch = batch;
-        self.next_op = 0;
+        self.matmul.interleaves = self.interleaving.get();
+        self.step = DecodeStep { threads: self.pool.active_threads(), ..DecodeStep::default() };
         self.next_row = 0;
         Ok(())
     }
 
     fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        let is_running = |cpu: &Self| cpu.next_op < cpu.plan.ops.len() && !cpu.batch.rows.is_empty();
-        self.pool.clone().timed(self.batch.rows.len(), || {
+        let end = self.plan.ops_for(!self.batch.embeddings.is_empty()).end;
+        let is_running = |cpu: &Self| cpu.next_op < end && !cpu.batch.rows.is_empty();
+        let timing = self.pool.clone().timed(self.batch.rows.len(), || {
             let mut work = 0;
             while is_running(self) && work < MULTIPLIES_PER_POLL {
-                work += self.advance(self.plan.ops.len())?;
+                work += self.advance(end)?;
             }
             Result::Ok(work)
         })?;
+        if let Some(timing) = timing.filter(|timing| tiled_rows(timing.rows) == 0 && timing.multiplies > 0) {
+            self.step.multiplies += timing.multiplies;
+            self.step.ms += timing.ms;
+            if !is_running(self) {
+                self.interleaving.record(self.step);
+            }
+        }
         if is_running(self) {
             waker.wake_by_ref();
             return Poll::Pending;

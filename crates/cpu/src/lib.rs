@@ -15,6 +15,7 @@
 
 mod attention;
 mod backend;
+mod interleaving;
 mod kernels;
 mod kv_cache;
 mod lora;
@@ -29,5 +30,6 @@ mod simd;
 mod weights;
 
 pub use backend::Cpu;
+pub use interleaving::{DecodeStep, Interleaving};
 pub use pool::{Helper, MAX_THREADS, Pool, ThreadCount, Timing};
 pub use simd::Isa;

@@ -28,6 +28,8 @@ const GRAIN: usize = 48 << 10;
 
 pub struct MatMul {
     isa: Isa,
+    /// Whether the matvec reads several streams of weights: see [`Interleaving`](crate::Interleaving).
+    pub interleaves: bool,
     /// The input as int8: in the usual form, and with its signs apart.
     quantised: [Allocation; 2],
     /// The [`lookup`] tables of the rows that are in no tile.
@@ -37,7 +39,7 @@ pub struct MatMul {
 impl MatMul {
     pub fn new(isa: Isa) -> Result<Self> {
         let empty = || Allocation::zeroed(0);
-        Ok(Self { isa, quantised: [empty()?, empty()?], input_tables: empty()? })
+        Ok(Self { isa, interleaves: true, quantised: [empty()?, empty()?], input_tables: empty()? })
     }
 
     /// Multiplies the first `rows` of `input` by each matrix, into its output.
@@ -98,7 +100,11 @@ impl MatMul {
 
         // A work unit is `streams` panels. Several threads already keep enough memory streams in flight, and
         // gain more from small units.
-        let streams = if pool.active_threads() == 1 { STREAMS } else { STREAMS / 2 };
+        let streams = match pool.active_threads() {
+            _ if !self.interleaves && tiled_rows(rows) == 0 => 1,
+            1 => STREAMS,
+            _ => STREAMS / 2,
+        };
         let units = |matrix: &Matrix| matrix.panels().div_ceil(streams);
         let count = matmuls.iter().map(|(matrix, _)| units(matrix)).sum();
         let grain = (GRAIN / (streams * PANEL * input.width)).div_ceil(rows).max(1);
@@ -165,8 +171,8 @@ impl MatMulTask<'_> {
         self.out.at(0, self.rows).wrapping_add(panel * PANEL)
     }
 
-    /// With too few rows for a tile, memory bandwidth is the limit. A unit is then one panel from each half
-    /// or quarter of the matrix, so that each sequential stream continues into the next unit.
+    /// With too few rows for a tile, memory bandwidth is the limit. The matrix is then cut into `streams` parts,
+    /// and a unit is one panel from each, so that each sequential stream continues into the next unit.
     fn matvecs(&self, format: &Format, kernels: &Kernels, input: *const u8, row_bytes: usize) {
         let panels = self.matrix.panels();
         let table = format.table();

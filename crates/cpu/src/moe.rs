@@ -18,7 +18,7 @@ use crate::{
 
 pub struct MoeDispatch {
     isa: Isa,
-    matmul: MatMul,
+    pub matmul: MatMul,
     /// The rows routed to one expert: first its inputs, and then its outputs.
     gathered: Rows,
     gate: Rows,

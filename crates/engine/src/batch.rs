@@ -138,8 +138,10 @@ impl Batch {
         let [before, after] = mask.reach();
         let position = row.position as usize;
         let span_end = row.span_ends[usize::from(mask.window().is_some())] as usize;
-        position.saturating_sub(before)
-            ..self.sequences[row.sequence].end.min(span_end.max(position + 1 + after))
+        let bounds = mask.bounds();
+        // A row before the bounds, as in a warm-up, sees itself.
+        position.saturating_sub(before).max(bounds.start.min(position))
+            ..self.sequences[row.sequence].end.min(span_end.max(position + 1 + after)).min(bounds.end)
     }
 
     /// `[rows]`: the row of an embedding table that each looks up.
@@ -147,7 +149,7 @@ impl Batch {
         let mut separated = None;
         let table_row = |row: &Row| match index {
             EmbedIndex::Token => row.token,
-            EmbedIndex::Position => row.position,
+            EmbedIndex::Position { first } => row.position.saturating_sub(first),
             EmbedIndex::Zero => 0,
             EmbedIndex::Segment { separator } => {
                 let is_second = separated == Some(row.sequence);

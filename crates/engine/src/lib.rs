@@ -13,7 +13,7 @@
 //! | 1. Formats and GGUF | `error`, [`random`], [`mod@format`], [`gguf`], [`weights`], [`tokenizer`] |
 //! | 2. Spec and plan | [`activation`], [`rope`], [`kv_type`], [`lora`], [`spec`], [`plan`], [`arch`] |
 //! | 3. KV cache and batch | [`limits`], [`kv_cache`], [`batch`], [`backend`], [`mod@reference`] |
-//! | 4. Scheduler and sampler | [`scheduler`], [`generation`] |
+//! | 4. Scheduler and sampler | [`scheduler`], [`generation`], [`encoder`], [`vision`], [`whisper`] |
 //!
 //! Shapes in comments are row-major, so `[rows, hidden_size]` is `rows` vectors of `hidden_size` values. A
 //! row of a batch is one token, and a weight matrix is `[out_features, in_features]`.
@@ -27,6 +27,7 @@ pub mod activation;
 pub mod arch;
 pub mod backend;
 pub mod batch;
+pub mod encoder;
 mod error;
 pub mod format;
 pub mod generation;
@@ -42,10 +43,12 @@ pub mod rope;
 pub mod sampling;
 pub mod scheduler;
 pub mod spec;
+pub mod speech;
 pub mod tokenizer;
 pub mod tuning;
 pub mod vision;
 pub mod weights;
+pub mod whisper;
 
 pub use error::{Error, ErrorCode, Result, try_filled};
 

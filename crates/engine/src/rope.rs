@@ -118,9 +118,13 @@ impl Rope {
         };
         if self.is_neox {
             let distance = self.neox_distance();
-            for (values, rotations) in head.chunks_mut(2 * distance).zip(rotations.chunks(distance)) {
-                let (first, second) = values.split_at_mut(distance);
-                first.iter_mut().zip(second).zip(rotations).for_each(|((x, y), &by)| rotate_pair(x, y, by));
+            // There is one run of pairs, or two in a split grid. Zipped chunks would cost divisions for every head.
+            let mut pair = 0;
+            while pair < rotations.len() {
+                let (first, second) = head[2 * pair..].split_at_mut(distance);
+                let run = first.iter_mut().zip(second).zip(&rotations[pair..]);
+                run.for_each(|((x, y), &by)| rotate_pair(x, y, by));
+                pair += distance;
             }
         } else {
             head.as_chunks_mut().0.iter_mut().zip(rotations).for_each(|([x, y], &by)| rotate_pair(x, y, by));

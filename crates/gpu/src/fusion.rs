@@ -11,7 +11,7 @@ use minnow_engine::{
     lora::LoraDelta,
     plan::{BufferId, EmbedIndex, Op, Plan},
     rope::Rope,
-    spec::{Conv1d, DeltaRule, Moe, Norm, ScoreParams, SelectiveScan, Wkv7},
+    spec::{AttentionMask, Conv1d, DeltaRule, Moe, Norm, ScoreParams, SelectiveScan, Wkv7},
     weights::WeightId,
 };
 
@@ -88,13 +88,17 @@ pub enum Stage {
     },
     RopeKvWrite(RopeKvWrite),
     GatherRows,
+    /// The stages from here on are for batches that have embeddings, or for those that have none: see
+    /// [`Plan::ops_for`].
+    ForEmbeddings(bool),
     MergeEmbeddings {
         part: usize,
         parts: usize,
         buffer: BufferId,
     },
     Attention {
-        cache: usize,
+        /// The KV cache's index, and the mask to read it with.
+        cache: (usize, AttentionMask),
         query: BufferId,
         scores: ScoreParams,
         out: BufferId,
@@ -151,6 +155,10 @@ pub fn stages(plan: &Plan, slice_bytes: u64) -> Vec<Stage> {
     let mut rest = &plan.ops[..];
     let mut stages = Vec::new();
     while let [op, after @ ..] = rest {
+        let index = plan.ops.len() - rest.len();
+        if plan.cross_kv_ops > 0 && [0, plan.cross_kv_ops].contains(&index) {
+            stages.push(Stage::ForEmbeddings(index == 0));
+        }
         let unfused = |stage| (stage, after);
         let elementwise = |out, op| unfused(Stage::Elementwise { out, op });
         let (stage, after) = match *op {
@@ -181,7 +189,9 @@ pub fn stages(plan: &Plan, slice_bytes: u64) -> Vec<Stage> {
             }
             Op::Clamp { input, bounds, out } => elementwise(out, ElementwiseOp::Clamp(input, bounds)),
             Op::KeepOutputRows => unfused(Stage::GatherRows),
-            Op::Attention { cache, query, scores, out } => {
+            Op::Attention { cache, query, scores, out }
+            | Op::CrossAttention { cache, query, scores, out, .. } => {
+                let cache = (cache, op.mask(plan.kv_caches[cache].mask));
                 unfused(Stage::Attention { cache, query, scores, out })
             }
             Op::Activate { buffer, activation, multiplier } => {

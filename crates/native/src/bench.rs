@@ -21,6 +21,7 @@ use crate::{
     devices::thread_count,
     files::AtomicFile,
     gpu,
+    inspect::refuse_speech_model,
     open::ModelFiles,
     system::{self, now_ms},
 };
@@ -116,7 +117,9 @@ pub fn decode_speed(model: &mut Model) -> Result<f64> {
 
 impl Benchmark {
     pub fn run(&self, files: &ModelFiles, options: &LoadOptions, progress: Progress) -> Result<Value> {
-        let trained_context = arch::describe(&files.header()?)?.context_length;
+        let spec = arch::describe(&files.header()?)?;
+        refuse_speech_model(files, &spec)?;
+        let trained_context = spec.context_length;
         ensure!(
             self.tokens < trained_context - 1,
             InvalidArgument,

@@ -1,10 +1,11 @@
-//! The report behind `minnow inspect`: a model's metadata, tensors and memory needs, from its GGUF header alone.
+//! The report behind `minnow inspect`: a model's metadata, tensors and memory needs, from its header alone.
 
 use std::collections::BTreeMap;
 
 use minnow_engine::{
-    Result,
+    Result, ensure,
     gguf::{self, Header, TensorInfo},
+    spec::ModelSpec,
 };
 use minnow_runtime::{Estimate, LoadOptions};
 use serde_json::{Map, Value, json};
@@ -58,6 +59,18 @@ pub fn tensor_types(header: &Header) -> Map<String, Value> {
 pub fn estimate(header: &Header, options: &LoadOptions) -> Result<Estimate> {
     let mut estimate = Estimate::new(header, options, memory_bytes(), true)?;
     estimate.problem.take().map_or(Ok(estimate), Err)
+}
+
+/// For the tools that run a model on text alone, which a speech model's decoder would turn into nonsense.
+pub fn refuse_speech_model(files: &ModelFiles, spec: &ModelSpec) -> Result<()> {
+    ensure!(
+        spec.audio_encoder.is_none(),
+        UnsupportedModel,
+        "{} is a speech model, which this command does not take; `minnow transcribe` runs it, and `minnow convert \
+         --type` quantises its checkpoint",
+        files.name()
+    );
+    Ok(())
 }
 
 fn to_json(value: &gguf::Value) -> Value {

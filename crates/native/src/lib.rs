@@ -2,8 +2,10 @@
 //!
 //! [`open::ModelFiles`] is the way in. It resolves a path, URL or `hf:` name, downloads what is missing, maps the
 //! files and loads them onto this machine's CPU or GPU. [`session`] keeps a chat and its KV cache on disk.
+//! [`audio`] reads a file for a speech model.
 //! [`inspect`], [`bench`](mod@bench) and [`parity`] describe, time and check a model.
 
+pub mod audio;
 pub mod bench;
 pub mod devices;
 pub mod download;

@@ -22,7 +22,7 @@ use minnow_engine::{
 use minnow_runtime::GpuFactory;
 use serde_json::{Map, Value, json};
 
-use crate::{Progress, gpu, open::ModelFiles, system::MappedFile};
+use crate::{Progress, gpu, inspect::refuse_speech_model, open::ModelFiles, system::MappedFile};
 
 /// The largest relative L2 error of an output row. A different order of summation causes far less.
 const OPERATION_LIMIT: f64 = 1e-4;
@@ -164,7 +164,9 @@ impl TestCase<'_> {
             Op::Lora { .. } => "adapter".into(),
             Op::Norm { .. } => "norm".into(),
             Op::Rope { .. } => "rope".into(),
-            Op::KvCacheWrite { .. } | Op::Attention { .. } => "cache write, attention".into(),
+            Op::KvCacheWrite { .. } | Op::Attention { .. } | Op::CrossAttention { .. } => {
+                "cache write, attention".into()
+            }
             Op::Activate { multiplier: Some(_), .. } => "gated activation".into(),
             Op::Activate { .. } | Op::Scale { .. } | Op::Clamp { .. } => "activation".into(),
             Op::Conv1d { .. } => "convolution".into(),
@@ -256,6 +258,7 @@ pub fn parity(files: &ModelFiles, tokens: usize, threads: usize, progress: Progr
     let header = files.header()?;
     let mapped = files.map()?;
     let spec = arch::describe(&header)?;
+    refuse_speech_model(files, &spec)?;
     let mut known = Tokenizer::new(&header.metadata)?.encode(TEXT, false);
     known.retain(|&token| (token as usize) < spec.vocab_size);
     let tokens: Vec<_> = known.into_iter().cycle().take(tokens.min(spec.context_length)).collect();

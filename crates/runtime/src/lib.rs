@@ -27,6 +27,7 @@
 //!
 //! [`Model::start_scoring`] takes the same path for `score` and `classify`, but samples nothing (`decode/scores.rs`).
 //! [`Model::start_pooling`] runs a search model's texts, to embed or to rerank them (`decode/pooling.rs`).
+//! [`Model::start_window`] transcribes 30 seconds of audio with a speech model (`speech/`).
 //! Between turns, `kv_store/` can save a conversation's KV cache to a file and restore it.
 //!
 //! ```
@@ -50,6 +51,7 @@ mod load;
 pub mod openai;
 pub mod option_names;
 mod options;
+pub mod speech;
 
 pub use chat::{ChatTemplate, Conversation, Image, ImageSource, Message, ToolCall, history};
 pub use decode::{

@@ -1,52 +1,20 @@
 //! Picture preprocessing as a wasm module of its own, which is fetched with the first picture. The feature
 //! `decode` is for Node, which has no image decoder.
 //!
-//! An instance serves one picture, so that its memory is freed with it. That needs plain C exports. Bytes go in
-//! and out through one buffer. It starts with the encoded `Preprocessing`, and the image follows. A result of
-//! false is a failure, and the buffer then holds its code, a space and its message.
+//! An instance serves one picture. Its input in `minnow-wasm-buffer` is the encoded `Preprocessing`, and then the image.
 
 #![cfg(target_arch = "wasm32")]
 #![expect(unsafe_code, reason = "exports need fixed names")]
 
-use std::cell::RefCell;
-
-use minnow_engine::{Result, error, try_filled, vision::Preprocessing};
+use minnow_engine::{Result, error, vision::Preprocessing};
+use minnow_wasm_buffer::with_buffer;
 use minnow_wasm_heap::Heap;
 
 #[global_allocator]
 static ALLOCATOR: Heap = Heap;
 
-thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = RefCell::default();
-}
-
-/// Replaces the buffer with what `work` makes of it, or with its error.
-fn with_buffer(work: impl FnOnce(&[u8]) -> Result<Vec<u8>>) -> bool {
-    let result = work(&BUFFER.take());
-    let is_ok = result.is_ok();
-    BUFFER.set(
-        result.unwrap_or_else(|error| format!("{} {}", error.code.as_str(), error.message).into_bytes()),
-    );
-    is_ok
-}
-
 fn split(buffer: &[u8]) -> Result<(Preprocessing, &[u8])> {
     Preprocessing::from_bytes(buffer).ok_or_else(|| error!(Internal, "the preprocessing is malformed"))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn allocate(bytes: usize) -> bool {
-    with_buffer(|_| try_filled(0, bytes))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn address() -> *mut u8 {
-    BUFFER.with_borrow_mut(Vec::as_mut_ptr)
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn length() -> usize {
-    BUFFER.with_borrow(Vec::len)
 }
 
 #[unsafe(no_mangle)]

@@ -96,6 +96,7 @@ impl Engine {
             "architecture": loaded.architecture,
             "parameters": loaded.parameters,
             "fingerprint": loaded.fingerprints.iter().map(|hash| format!("{hash:016x}")).collect::<String>(),
+            "takesAudio": self.model.mel_bins().is_ok(),
             "contextLength": placement.context_length,
             "backend": placement.name(),
             "gpuLayers": placement.gpu_layers,
@@ -318,6 +319,7 @@ pub fn to_message(event: Event) -> Value {
         Event::Done(id, Ok(reply)) => result_message(id, reply.to_json()),
         Event::Pooled(id, results) => result_message(id, results.into()),
         Event::Scored(id, value) => result_message(id, value),
+        Event::Transcribed(id, result) => result_message(id, result.to_json()),
         Event::Done(id, Err(error)) => {
             json!({ "type": "error", "id": id, "code": error.code.as_str(), "message": error.message })
         }

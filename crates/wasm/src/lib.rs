@@ -1,6 +1,6 @@
 //! The wasm-bindgen bindings that the npm package's worker calls. Structured values cross as JSON.
 //!
-//! `loader` and `projector` load a model, `engine` and `openai` run it, and `model_files` helps to download and check one. `gpu`,
+//! `loader` and `projector` load a model, `engine`, `openai` and `speech` run it, and `model_files` helps to download and check one. `gpu`,
 //! `grammars`, `rows` and `storage` implement the runtime's traits over JavaScript objects.
 
 #[cfg(target_arch = "wasm32")]
@@ -13,6 +13,7 @@ mod model_files;
 mod openai;
 mod projector;
 mod rows;
+mod speech;
 mod storage;
 mod threads;
 mod tuning;

@@ -1,7 +1,7 @@
 //! What the worker needs to find, download and verify a model's files.
 
 use minnow_engine::{
-    error,
+    arch, error,
     gguf::{Header, HeaderReader, merge_shards},
 };
 use minnow_runtime::{
@@ -70,6 +70,7 @@ impl Headers {
         Self { done: Vec::new(), reader: HeaderReader::new(0) }
     }
 
+    /// An infinite `size` becomes [`HeaderReader::UNKNOWN_SIZE`].
     pub fn begin(&mut self, size: f64) {
         self.reader = HeaderReader::new(size as u64);
     }
@@ -83,6 +84,13 @@ impl Headers {
     /// Returns whether the shard's header is whole.
     pub fn feed(&mut self, bytes: &[u8]) -> Result<bool, Thrown> {
         Ok(self.reader.feed(bytes)?.map(|header| self.done.push(header)).is_some())
+    }
+
+    /// Gives them back, unless they are an adapter's or a projector's.
+    #[wasm_bindgen(js_name = ofModel)]
+    pub fn of_model(self) -> Result<Self, Thrown> {
+        self.done.iter().try_for_each(arch::ensure_is_model)?;
+        Ok(self)
     }
 
     /// Why the file's own template cannot render a user's message, if it cannot.

@@ -4,8 +4,8 @@ use minnow_engine::{error, tokenizer::Tokenizer, vision::Picture};
 use minnow_runtime::{
     Event, RequestId,
     openai::{
-        ApiError, Endpoint, ModelKind, ModelList, Responder, Route, SearchResponder, Stamp, default_max_body,
-        parse_body,
+        ApiError, Endpoint, MAX_AUDIO_BODY, ModelKind, ModelList, Responder, Route, SearchResponder, Stamp,
+        default_max_body, parse_body,
     },
     parse_json,
 };
@@ -119,8 +119,12 @@ impl Engine {
 
     /// The name of the endpoint that an HTTP request is for, or else its whole response. Both are JSON.
     pub fn route(&self, method: &str, path: &str, body_bytes: f64) -> String {
-        let max_body = default_max_body(self.model.loaded.text_spec.is_some());
-        let error = match Route::find(method, path, &self.models()) {
+        let route = Route::find(method, path, &self.models());
+        let max_body = match route {
+            Ok(Route::Endpoint(Endpoint::Speech(_))) => MAX_AUDIO_BODY,
+            _ => default_max_body(self.model.loaded.text_spec.is_some()),
+        };
+        let error = match route {
             Ok(Route::Answered(body)) => return http_response(200, &body),
             Ok(_) if body_bytes > max_body as f64 => ApiError::body_too_large(max_body),
             Ok(Route::Endpoint(endpoint)) => return Value::from(endpoint.name()).to_string(),

@@ -1,5 +1,5 @@
-//! Attention over the paged KV cache (GQA, causal mask, sliding window, soft-capping and quantised caches),
-//! alone and inside whole models.
+//! Attention over the paged KV cache (GQA, causal mask, sliding window, cross-attention, soft-capping and quantised
+//! caches), alone and inside whole models.
 
 use minnow_engine::{
     arch::synthetic,
@@ -13,14 +13,28 @@ use minnow_engine::{
 
 use crate::harness::{Case, CheckResult, Rounding, Schedule, TestBackend, uniform};
 
+/// Cuts a sequence into steps of `rows`. Small steps are slow on an emulator or a software GPU, so they take only the
+/// first positions, and the 20 around each multiple of 64: every offset in a page, and the edges of tiles and splits.
+fn steps_of(length: usize, rows: usize) -> Vec<usize> {
+    let mut steps = Vec::new();
+    let mut position = 0;
+    while position < length {
+        let is_between_edges = position >= 24 && (10..54).contains(&(position % 64));
+        let step = if rows < 4 && is_between_edges { 54 - position % 64 } else { rows };
+        steps.push(step.min(length - position));
+        position += step;
+    }
+    steps
+}
+
 /// Three sequences of these lengths: together, one row at a time, and in ragged steps.
 pub fn ragged_schedules(lengths: [usize; 3]) -> Vec<Schedule> {
     let in_steps = |rows: [usize; 3]| {
-        let rows_in_step = move |step: usize, index: usize| {
-            lengths[index].saturating_sub(step * rows[index]).min(rows[index])
-        };
+        let sequences = [0, 1, 2].map(|index| steps_of(lengths[index], rows[index]));
         (0..)
-            .map(|step| (0..3).map(|index| rows_in_step(step, index)).collect::<Vec<_>>())
+            .map(|step| {
+                sequences.iter().map(|steps| steps.get(step).copied().unwrap_or(0)).collect::<Vec<_>>()
+            })
             .take_while(|step| step.iter().any(|&rows| rows > 0))
             .collect()
     };
@@ -38,10 +52,14 @@ impl Case {
         let scores = ScoreParams { softcap, ..ScoreParams::for_head_size(shape.heads.size) };
         let out = self.buffer(shape.heads.query_width());
         self.plan.kv_caches.push(shape);
-        self.plan.ops.extend([
-            Op::KvCacheWrite { cache: 0, key, value },
-            Op::Attention { cache: 0, query, scores, out },
-        ]);
+        let attention = match shape.mask {
+            AttentionMask::Cross(positions) => {
+                self.plan.kv_caches[0].mask = AttentionMask::CausalFrom(positions);
+                Op::CrossAttention { cache: 0, query, scores, positions, out }
+            }
+            _ => Op::Attention { cache: 0, query, scores, out },
+        };
+        self.plan.ops.extend([Op::KvCacheWrite { cache: 0, key, value }, attention]);
     }
 }
 
@@ -65,6 +83,8 @@ pub fn attention(backends: &[TestBackend]) -> CheckResult {
         ((2, 1, 8, 3000.0), AttentionMask::SlidingWindow(150), Some(50.0)),
         ((3, 1, 8, 3.0), AttentionMask::Bidirectional, None),
         ((2, 1, 8, 3.0), AttentionMask::SymmetricWindow(5), None),
+        ((2, 2, 8, 3.0), AttentionMask::Cross(140), None),
+        ((2, 2, 8, 3.0), AttentionMask::CausalFrom(140), None),
         ((1, 1, 512, 3.0), AttentionMask::SlidingWindow(12), None),
     ];
     for ((query, key_value, size, sharpness), mask, softcap) in

@@ -43,8 +43,11 @@ pub enum Rounding {
 pub fn cpu_backends() -> Vec<TestBackend> {
     let tested = |isa: Isa| TestBackend {
         name: isa.name().into(),
-        // Where threads cannot start, as in wasm, the calling thread steals all the work.
-        make: Box::new(move |plan, index| Ok(Box::new(Cpu::new(plan, isa, Pool::spawn(1 + index % 3))?))),
+        // Where threads cannot start, as in wasm, the calling thread steals all the work. With a clock, the second
+        // decode step reads the weights in the other order. This one stands still, so nothing else changes.
+        make: Box::new(move |plan, index| {
+            Ok(Box::new(Cpu::new(plan, isa, Pool::spawn_with(1 + index % 3, Some(|| 0.0)))?))
+        }),
         is_batch_invariant: true,
         rounding: Rounding::Always,
     };

@@ -10,7 +10,10 @@ use minnow_engine::{
 use minnow_toolkit::convert::safetensors;
 use serde_json::{Value, json};
 
-use crate::support::{assemble, assert_refused, recorded};
+use crate::{
+    ggml,
+    support::{assemble, assert_refused, recorded, sha256},
+};
 
 fn mutate(bytes: &mut Vec<u8>, donor: &[u8], random: &mut Random) {
     let at = random.below(bytes.len());
@@ -33,10 +36,7 @@ fn fuzz(name: &str, target: fn(&[u8]) -> bool, seeds: &[Vec<u8>], iterations: us
         std::env::var_os("MINNOW_FUZZ_SEEDS").map(|folder| std::path::Path::new(&folder).join(name))
     {
         std::fs::create_dir_all(&folder).unwrap();
-        seeds
-            .iter()
-            .enumerate()
-            .for_each(|(index, seed)| std::fs::write(folder.join(index.to_string()), seed).unwrap());
+        seeds.iter().for_each(|seed| std::fs::write(folder.join(sha256(seed)), seed).unwrap());
     }
     let mut random = Random::new(1);
     let mut accepted = 0;
@@ -64,6 +64,11 @@ fn mutated_gguf_files() {
     header.metadata.set("tokenizer.ggml.bos_token_id", 0);
     header.metadata.set("tokenizer.ggml.add_bos_token", true);
     fuzz("gguf", minnow_fuzz::gguf, &[assemble(header, |_| vec![1; 8])], 20_000);
+}
+
+#[test]
+fn mutated_whisper_cpp_files() {
+    fuzz("gguf", minnow_fuzz::gguf, &[ggml::small_file(1, (1, TensorType::F16))], 1500);
 }
 
 fn safetensors_file(header: &Value, data_bytes: usize) -> Vec<u8> {

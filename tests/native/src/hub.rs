@@ -66,6 +66,18 @@ fn an_unknown_name_lists_the_available_files() {
 }
 
 #[test]
+fn whisper_cpps_files_are_named_by_their_model() {
+    let files = ["ggml-base.bin", "ggml-base.en.bin", "ggml-base-q8_0.bin", "ggml-base-encoder.mlmodelc.zip"];
+    assert_eq!(urls("hf:o/r/ggml-base.en.bin", &files).unwrap(), ["ggml-base.en.bin"]);
+    assert_eq!(urls("hf:o/r:base", &files).unwrap(), ["ggml-base.bin"]);
+    assert_eq!(urls("hf:o/r:base-Q8_0", &files).unwrap(), ["ggml-base-q8_0.bin"]);
+    assert_eq!(urls("hf:o/r", &["pytorch_model.bin", "ggml-model.bin"]).unwrap(), ["ggml-model.bin"]);
+    assert_eq!(urls("hf:o/r", &["ggml-model.bin", "m.gguf"]).unwrap(), ["m.gguf"]);
+    assert_refused(urls("hf:o/r", &files), InvalidArgument, "name one of the files in o/r: ggml-base.bin");
+    assert_refused(urls("hf:o/r:Q8_0", &files), InvalidArgument, "no Q8_0; it has ggml-base.bin");
+}
+
+#[test]
 fn a_draft_head_is_never_the_model() {
     for head in ["MTP/mtp-x-Q4_0.gguf", "eagle3-x-Q4_0.gguf", "a/DFlash-x-Q4_0.gguf", "MTP/x-Q4_0.gguf"] {
         let files = [head, "x-UD-Q4_K_XL.gguf"];

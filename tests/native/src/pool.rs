@@ -82,6 +82,9 @@ fn the_thread_count_follows_the_cores_that_are_free() {
     }
     let shares = efficiency(4, |seconds| if (5.0..10.0).contains(&seconds) { 1 } else { 4 }, ms_on);
     assert!(mean(&shares[7..10]) > 0.9 && mean(&shares[15..]) > 0.98, "{shares:?}");
+    // A core that is taken for a moment is soon used again.
+    let shares = efficiency(2, |seconds| if seconds < 0.4 { 1 } else { 2 }, ms_on);
+    assert!(shares[1] > 0.9, "{shares:?}");
     // Threads that stall may still pay.
     let shares = efficiency(2, |_| 1, |_, threads| [30.0, 20.0][threads - 1]);
     assert!(mean(&shares) > 1.45, "{shares:?}");

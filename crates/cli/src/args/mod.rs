@@ -6,6 +6,7 @@ mod measure;
 mod model;
 mod run;
 mod serve;
+mod transcribe;
 mod values;
 
 use std::path::PathBuf;
@@ -14,7 +15,7 @@ use clap::{Args, Parser, Subcommand};
 use minnow_engine::{format::TensorType, kv_type::KvCacheType};
 use minnow_toolkit::common::overwrite::Overwrite;
 
-pub use self::{measure::*, model::*, run::*, serve::*, values::*};
+pub use self::{measure::*, model::*, run::*, serve::*, transcribe::*, values::*};
 use crate::eval::Eval;
 
 /// Runs, converts and measures small language models.
@@ -34,6 +35,8 @@ pub enum Command {
     Run(Box<Run>),
     /// Answer OpenAI's HTTP requests with one or more models, on loopback
     Serve(Box<Serve>),
+    /// Write the speech in an audio file as text or subtitles
+    Transcribe(Box<Transcribe>),
     /// Show a model's metadata, its tensor types and the memory it needs
     Inspect {
         #[command(flatten)]

@@ -33,7 +33,7 @@ pub struct Serve {
     /// Also answer requests for this host name, such as host.docker.internal. May be repeated
     #[arg(long, value_name = "NAME", value_parser = host_name)]
     pub allow_host: Vec<String>,
-    /// The most bytes in a request, such as 50M [default: 4M, or 32M with a projector]
+    /// The most bytes in a request, such as 50M [default: 4M, or 32M with a projector; 100M for audio]
     #[arg(long, value_name = "N", value_parser = byte_count)]
     pub max_body: Option<u64>,
     /// Requests that run at once in each model; others wait

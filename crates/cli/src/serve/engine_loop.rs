@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use hyper::body::Bytes;
 use minnow_engine::{Error, Result};
 use minnow_runtime::openai::Endpoint;
 use serde_json::Value;
@@ -13,7 +14,7 @@ use tokio::sync::{mpsc::UnboundedReceiver, oneshot};
 
 use super::{metrics, served_model::ServedModel};
 
-/// How often idle models check whether a grammar or a picture is ready.
+/// How often idle models check whether a grammar, a picture or a window of audio is ready.
 const PREPARATION_POLL: Duration = Duration::from_millis(1);
 
 /// A few at a time, so that a flood of jobs cannot stall the replies that are under way.
@@ -25,14 +26,20 @@ pub enum Task {
     Request {
         model: usize,
         endpoint: Endpoint,
+        /// For audio, the form's text fields.
         body: Value,
+        /// Empty, except for audio.
+        file: Bytes,
     },
 }
 
 /// The answer to the HTTP thread.
 pub enum Output {
     Json(Value),
-    Metrics(String),
+    Text {
+        content_type: &'static str,
+        text: String,
+    },
     /// Server-sent events. The response ends when the channel closes.
     Stream(UnboundedReceiver<String>),
     Failed(Error),
@@ -47,8 +54,13 @@ pub struct Job {
 
 fn accept(models: &mut [ServedModel], Job { task, client }: Job) {
     match task {
-        Task::Metrics => drop(client.send(Output::Metrics(metrics::render(models)))),
-        Task::Request { model, endpoint, body } => models[model].accept(endpoint, &body, client),
+        Task::Metrics => {
+            drop(client.send(Output::Text {
+                content_type: "text/plain; version=0.0.4",
+                text: metrics::render(models),
+            }))
+        }
+        Task::Request { model, endpoint, body, file } => models[model].accept(endpoint, &body, file, client),
     }
 }
 

@@ -24,7 +24,7 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use minnow_engine::ErrorCode;
-use minnow_runtime::openai::{ApiError, ModelList, Route, parse_body};
+use minnow_runtime::openai::{ApiError, Endpoint, ModelList, Route, parse_body};
 use serde_json::Value;
 use tokio::{
     sync::{mpsc::UnboundedReceiver, oneshot},
@@ -34,6 +34,7 @@ use tokio::{
 use super::{
     access::AccessPolicy,
     engine_loop::{Job, Output, Task},
+    form,
 };
 
 /// How long a request's body may take to arrive. Hyper allows the same for its headers.
@@ -77,6 +78,7 @@ pub struct HttpServer {
     pub jobs: Sender<Job>,
     pub access: AccessPolicy,
     pub max_body: usize,
+    pub max_audio_body: usize,
     pub models: ModelList,
 }
 
@@ -129,8 +131,8 @@ impl HttpServer {
             _ => match Route::find(method, path, &self.models)? {
                 Route::Answered(value) => return Ok(json_response(&value)),
                 Route::Endpoint(endpoint) => {
-                    let body = self.read_json(request.into_body()).await?;
-                    Task::Request { model: self.models.choose(endpoint, &body)?, endpoint, body }
+                    let (file, body) = self.read_request(endpoint, request).await?;
+                    Task::Request { model: self.models.choose(endpoint, &body)?, endpoint, body, file }
                 }
             },
         };
@@ -138,7 +140,7 @@ impl HttpServer {
         drop(self.jobs.send(Job { task, client }));
         match output.await {
             Ok(Output::Json(value)) => Ok(json_response(&value)),
-            Ok(Output::Metrics(text)) => Ok(response("text/plain; version=0.0.4", Either::Left(text.into()))),
+            Ok(Output::Text { content_type, text }) => Ok(response(content_type, Either::Left(text.into()))),
             Ok(Output::Stream(events)) => {
                 Ok(response("text/event-stream", Either::Right(EventStream(events))))
             }
@@ -147,24 +149,32 @@ impl HttpServer {
         }
     }
 
-    async fn read_json(&self, mut body: Incoming) -> Result<Value, ApiError> {
-        let bytes = match timeout(BODY_TIMEOUT, Limited::new(&mut body, self.max_body).collect()).await {
-            Ok(Ok(collected)) => collected.to_bytes(),
-            Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
-                // A client that is still sending would get a TCP reset in place of the 413, so the rest is drained.
-                drop(timeout(BODY_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await);
-                let mut error = ApiError::body_too_large(self.max_body);
-                error.message += "; the server's --max-body raises that";
-                return Err(error);
-            }
-            _ => {
-                return Err(ApiError::new(
-                    408,
-                    ErrorCode::InvalidArgument.as_str(),
-                    "the body did not arrive whole",
-                ));
-            }
-        };
-        Ok(parse_body(&bytes)?)
+    /// A request's audio file, which most have not, and its fields.
+    async fn read_request(
+        &self,
+        endpoint: Endpoint,
+        request: Request<Incoming>,
+    ) -> Result<(Bytes, Value), ApiError> {
+        let (head, body) = request.into_parts();
+        if !matches!(endpoint, Endpoint::Speech(_)) {
+            return Ok((Bytes::new(), parse_body(&read_body(body, self.max_body).await?)?));
+        }
+        let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let body = read_body(body, self.max_audio_body).await?;
+        Ok(form::parse(content_type.unwrap_or_default(), body).await?)
+    }
+}
+
+async fn read_body(mut body: Incoming, max_bytes: usize) -> Result<Bytes, ApiError> {
+    match timeout(BODY_TIMEOUT, Limited::new(&mut body, max_bytes).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => {
+            // A client that is still sending would get a TCP reset in place of the 413, so the rest is drained.
+            drop(timeout(BODY_TIMEOUT, async { while let Some(Ok(_)) = body.frame().await {} }).await);
+            let mut error = ApiError::body_too_large(max_bytes);
+            error.message += "; the server's --max-body raises that";
+            Err(error)
+        }
+        _ => Err(ApiError::new(408, ErrorCode::InvalidArgument.as_str(), "the body did not arrive whole")),
     }
 }

@@ -5,10 +5,12 @@
 
 mod access;
 mod engine_loop;
+mod form;
 mod http;
 mod metrics;
 mod models;
 mod served_model;
+mod transcription;
 mod work_queue;
 
 use std::{
@@ -19,7 +21,7 @@ use std::{
 
 use minnow_engine::{Result, error};
 use minnow_native::Progress;
-use minnow_runtime::openai::{ModelList, default_max_body};
+use minnow_runtime::openai::{MAX_AUDIO_BODY, ModelList, default_max_body};
 use serde_json::json;
 
 use self::{access::AccessPolicy, http::HttpServer, served_model::ServedModel};
@@ -28,7 +30,7 @@ use crate::{args::Serve, terminal::print};
 pub struct Server {
     listener: TcpListener,
     access: AccessPolicy,
-    max_body: usize,
+    max_body: Option<usize>,
     models: Vec<ServedModel>,
 }
 
@@ -40,8 +42,7 @@ impl Server {
             error!(Network, "cannot listen on port {}: {cause}; choose another with --port", args.port)
         })?;
         let models = models::open_all(&args, progress)?;
-        let default = default_max_body(models.iter().any(ServedModel::takes_images));
-        let max_body = args.max_body.map_or(default, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+        let max_body = args.max_body.map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
         Ok(Self { listener, access, max_body, models })
     }
 
@@ -57,7 +58,14 @@ impl Server {
             format!("Serving {} at {url}", names.join(", "))
         };
         let models = ModelList(self.models.iter().map(|model| (model.name.clone(), model.kind())).collect());
-        let http = HttpServer { jobs: sender, access: self.access, max_body: self.max_body, models };
+        let takes_images = self.models.iter().any(ServedModel::takes_images);
+        let http = HttpServer {
+            jobs: sender,
+            access: self.access,
+            max_body: self.max_body.unwrap_or(default_max_body(takes_images)),
+            max_audio_body: self.max_body.unwrap_or(MAX_AUDIO_BODY),
+            models,
+        };
         let connections = thread::spawn(move || http.listen(self.listener));
         print(&format!("{line}\n"))?;
         engine_loop::run(self.models, &jobs)?;

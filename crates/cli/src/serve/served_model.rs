@@ -7,8 +7,10 @@ use std::{
     sync::Arc,
 };
 
-use minnow_engine::{Error, Result, generation::Constraint};
+use hyper::body::Bytes;
+use minnow_engine::{Error, Result, generation::Constraint, speech::Window};
 use minnow_native::{
+    audio::AudioFile,
     grammars::{Grammar, LocalCompiler},
     pictures::PicturePreparer,
     system::now_ms,
@@ -23,12 +25,13 @@ use tokio::sync::{
     oneshot,
 };
 
-use super::{engine_loop::Output, metrics::Counters, work_queue::WorkQueue};
+use super::{engine_loop::Output, metrics::Counters, transcription::Transcription, work_queue::WorkQueue};
 use crate::flag_names;
 
 const GRAMMAR_THREADS: usize = 8;
 /// Few, since a decoded picture may take hundreds of megabytes.
 const PICTURE_THREADS: usize = 2;
+const AUDIO_THREADS: usize = 2;
 
 type Client = oneshot::Sender<Output>;
 
@@ -37,12 +40,13 @@ enum Active {
     Text(Responder, Client),
     Stream(Responder, UnboundedSender<String>),
     Search(SearchResponder, Client),
+    Speech(Box<Transcription>, Client),
 }
 
 impl Active {
     fn is_abandoned(&self) -> bool {
         match self {
-            Self::Text(_, client) | Self::Search(_, client) => client.is_closed(),
+            Self::Text(_, client) | Self::Search(_, client) | Self::Speech(_, client) => client.is_closed(),
             Self::Stream(_, events) => events.is_closed(),
         }
     }
@@ -55,6 +59,7 @@ pub struct ServedModel {
     model: Model,
     active: HashMap<RequestId, Active>,
     pictures: WorkQueue<RequestId, Request>,
+    windows: WorkQueue<RequestId, (AudioFile, Window)>,
     grammars: WorkQueue<(RequestId, Admitted), Grammar>,
     compiler: LocalCompiler,
     vocabulary: Arc<Vec<u8>>,
@@ -67,6 +72,7 @@ impl ServedModel {
             name,
             active: HashMap::new(),
             pictures: WorkQueue::new("images to be decoded", PICTURE_THREADS),
+            windows: WorkQueue::new("audio to be decoded", AUDIO_THREADS),
             grammars: WorkQueue::new("grammars to be compiled", GRAMMAR_THREADS),
             compiler: LocalCompiler::default(),
             vocabulary: model.grammar_vocabulary().into(),
@@ -93,7 +99,7 @@ impl ServedModel {
     }
 
     pub fn is_preparing(&self) -> bool {
-        !(self.pictures.is_idle() && self.grammars.is_idle())
+        !(self.pictures.is_idle() && self.windows.is_idle() && self.grammars.is_idle())
     }
 
     /// Cancels the requests whose clients have disconnected.
@@ -109,6 +115,14 @@ impl ServedModel {
         for (id, request) in self.pictures.poll(|id| self.active.contains_key(id)) {
             self.admit(id, request);
         }
+        for (id, window) in self.windows.poll(|id| self.active.contains_key(id)) {
+            if let Some(Active::Speech(transcription, _)) = self.active.get_mut(&id)
+                && let Err(error) =
+                    window.and_then(|window| transcription.start_window(&mut self.model, id, window))
+            {
+                self.deliver(Event::Done(id, Err(error)));
+            }
+        }
         for ((id, admitted), grammar) in self.grammars.poll(|(id, _)| self.active.contains_key(id)) {
             self.enqueue(id, admitted, grammar.map(|grammar| Some(Box::new(grammar) as _)));
         }
@@ -121,7 +135,7 @@ impl ServedModel {
         Ok(())
     }
 
-    pub fn accept(&mut self, endpoint: Endpoint, body: &Value, client: Client) {
+    pub fn accept(&mut self, endpoint: Endpoint, body: &Value, file: Bytes, client: Client) {
         self.last_id = self.last_id.wrapping_add(1);
         let id = self.last_id;
         match endpoint {
@@ -140,7 +154,24 @@ impl ServedModel {
                 Ok(responder) => drop(self.active.insert(id, Active::Search(responder, client))),
                 Err(error) => self.answer(client, Err(error)),
             },
+            Endpoint::Speech(endpoint) => {
+                match self.windows.ensure_room().and(Transcription::read(endpoint, body)) {
+                    Ok(transcription) => {
+                        self.active.insert(id, Active::Speech(transcription.into(), client));
+                        self.prepare_window(id, || AudioFile::from_bytes(file));
+                    }
+                    Err(error) => self.answer(client, Err(error)),
+                }
+            }
         }
+    }
+
+    fn prepare_window(&mut self, id: RequestId, open: impl FnOnce() -> Result<AudioFile> + Send + 'static) {
+        let mel_bins = self.model.mel_bins();
+        self.windows.push(id, move || {
+            let mut audio = open()?;
+            audio.window(mel_bins?).map(|window| (audio, window))
+        });
     }
 
     fn start_search(
@@ -226,16 +257,30 @@ impl ServedModel {
                 drop((!text.is_empty()).then(|| events.send(text)));
                 None
             }
-            Active::Search(..) => None,
+            Active::Search(..) | Active::Speech(..) => None,
         };
         match (active, event) {
             (Active::Stream(..), Event::Done(_, outcome)) => self.counters.count_end(outcome.is_ok()),
             (Active::Text(responder, client), Event::Done(_, outcome)) => {
                 self.answer(client, outcome.map(|_| whole.into()).map_err(|error| responder.explain(error)));
             }
-            (Active::Search(_, client), Event::Done(_, Err(error))) => self.answer(client, Err(error)),
+            (Active::Search(_, client) | Active::Speech(_, client), Event::Done(_, Err(error))) => {
+                self.answer(client, Err(error))
+            }
             (Active::Search(responder, client), Event::Pooled(_, results)) => {
                 self.answer(client, Ok(responder.finish(&results)));
+            }
+            (Active::Speech(mut transcription, client), Event::Transcribed(_, result)) => {
+                match transcription.advance(*result) {
+                    Some(audio) => {
+                        self.active.insert(id, Active::Speech(transcription, client));
+                        self.prepare_window(id, || Ok(audio));
+                    }
+                    None => {
+                        self.counters.count_end(true);
+                        drop(client.send(transcription.response()));
+                    }
+                }
             }
             (active, _) => drop(self.active.insert(id, active)),
         }

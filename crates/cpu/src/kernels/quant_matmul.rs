@@ -84,8 +84,7 @@ fn add_term<S: Simd, Q: Quant>(
     }
 }
 
-/// The most panels that one [`MatVec`] reads side by side. A core fetches several sequential streams a third
-/// faster than one, and wasm has no other way to prefetch.
+/// The most panels that one [`MatVec`] reads side by side: see [`Interleaving`](crate::Interleaving).
 pub const STREAMS: usize = 4;
 
 /// How far ahead of its reads a [`MatVec`] prefetches.

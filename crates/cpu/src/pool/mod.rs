@@ -239,20 +239,21 @@ impl Pool {
     }
 
     /// Runs some of a forward pass on a batch of `rows`, and learns from its time how many threads to use. `work`
-    /// returns how many multiplications it did.
-    pub fn timed<E>(&self, rows: usize, work: impl FnOnce() -> Result<u64, E>) -> Result<(), E> {
+    /// returns how many multiplications it did. With no clock, there is no timing.
+    pub fn timed<E>(&self, rows: usize, work: impl FnOnce() -> Result<u64, E>) -> Result<Option<Timing>, E> {
         let Owner { shared, clock, thread_count } = &*self.0;
-        let Some(clock) = clock.filter(|_| self.threads() > 1) else { return work().map(drop) };
+        let Some(clock) = clock else { return work().map(|_| None) };
         let take_stalls = || shared.work.0.stalls.swap(0, Relaxed) + shared.done.0.stalls.swap(0, Relaxed);
         take_stalls();
         let began = clock();
         let multiplies = work()?;
+        let timing = Timing { rows, multiplies, ms: clock() - began, stalls: take_stalls() };
         let mut thread_count = thread_count.borrow_mut();
-        thread_count.record(Timing { rows, multiplies, ms: clock() - began, stalls: take_stalls() });
+        thread_count.record(timing);
         if shared.job.0.active_threads.swap(thread_count.get(), SeqCst) < thread_count.get() {
             shared.activated.notify();
         }
-        Ok(())
+        Ok(Some(timing))
     }
 
     /// Calls `body(items, thread)` on ranges that cover `0..count` once, of `grain` items or more

@@ -16,7 +16,7 @@ const MEMORY_MS: f64 = 300.0;
 
 /// Fewer threads are tried if there is a stall this often.
 const MS_PER_STALL: f64 = 8.0;
-/// Trials that fail take at most this share of the time.
+/// In the long run, trials that fail take at most this share of the time.
 const TRIAL_SHARE: f64 = 0.015;
 const MAX_WAIT_MS: f64 = 4000.0;
 
@@ -72,6 +72,8 @@ struct Trial {
 pub struct ThreadCount {
     most: usize,
     chosen: usize,
+    /// The milliseconds of work since all the threads were last chosen.
+    reduced_ms: f64,
     history: History,
     trial: Option<Trial>,
     /// The milliseconds of work before fewer threads may be tried, and before more may.
@@ -85,6 +87,7 @@ impl ThreadCount {
         Self {
             most,
             chosen: most,
+            reduced_ms: 0.0,
             history: History::default(),
             trial: None,
             waits: [TRIAL_MS; 2],
@@ -102,6 +105,7 @@ impl ThreadCount {
         if timing.multiplies == 0 {
             return;
         }
+        self.reduced_ms = if self.chosen < self.most { self.reduced_ms + timing.ms } else { 0.0 };
         let Some(trial) = &mut self.trial else {
             self.history.record(timing);
             self.waits = self.waits.map(|wait| wait - timing.ms);
@@ -165,5 +169,8 @@ impl ThreadCount {
                 self.of_fewer = Some(trial.history);
             }
         }
+        // A core is often taken only briefly, as by a browser that optimises the kernels just after a load. So more
+        // threads are tried with exponential backoff.
+        self.waits[MORE] = self.waits[MORE].min(self.reduced_ms.max(TRIAL_MS));
     }
 }

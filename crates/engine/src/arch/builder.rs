@@ -1,7 +1,7 @@
 //! The spec builder: reads the components that most architectures share (norms, attention and
 //! residual blocks) from a GGUF header.
 
-use alloc::{vec, vec::Vec};
+use alloc::{rc::Rc, vec, vec::Vec};
 
 use super::{Architecture, TensorRole, keys::ArchKeys, tensor_lookup::TensorLookup};
 use crate::{
@@ -10,8 +10,9 @@ use crate::{
     ensure,
     rope::Rope,
     spec::{
-        Attention, AttentionMask, Conv1d, ConvKind, Heads, InputEmbedding, KvCacheShape, KvSource, Layer,
-        Linear, ModelSpec, Norm, OutputHead, ResidualBlock, ScoreParams, SpanAttention, Sublayer,
+        Attention, AttentionMask, AudioEncoderSpec, Conv1d, ConvKind, Heads, InputEmbedding, KvCacheShape,
+        KvSource, Layer, Linear, ModelSpec, Norm, OutputHead, ResidualBlock, ScoreParams, SpanAttention,
+        Sublayer,
     },
     weights::WeightId,
 };
@@ -39,6 +40,7 @@ pub struct SpecBuilder<'a> {
     /// The intermediate size of the experts so far.
     pub expert_size: Option<usize>,
     pub layers: Vec<Layer>,
+    pub audio_encoder: Option<Rc<AudioEncoderSpec>>,
 }
 
 impl<'a> SpecBuilder<'a> {
@@ -48,8 +50,9 @@ impl<'a> SpecBuilder<'a> {
         mut tensors: TensorLookup<'a>,
     ) -> Result<Self> {
         let hidden_size = keys.size("embedding_length", None)?;
-        let vocab_size = tensors.rows(&TensorRole::Embedding.name(0))?;
-        let tokens = tensors.matrix(&TensorRole::Embedding.name(0), hidden_size, vocab_size)?;
+        let embedding = architecture.embedding.name(0);
+        let vocab_size = tensors.rows(&embedding)?;
+        let tokens = tensors.matrix(&embedding, hidden_size, vocab_size)?;
         Ok(Self {
             architecture,
             keys,
@@ -77,6 +80,7 @@ impl<'a> SpecBuilder<'a> {
             long_rope: None,
             expert_size: None,
             layers: Vec::new(),
+            audio_encoder: None,
         })
     }
 
@@ -294,6 +298,7 @@ impl<'a> SpecBuilder<'a> {
             takes_embeddings: false,
             deepstack_layers: self.deepstack_layers,
             span_attention: self.span_attention,
+            audio_encoder: self.audio_encoder,
             cache_type: Default::default(),
             hidden_size: self.hidden_size,
             input: self.input,

@@ -24,6 +24,7 @@ pub mod synthetic;
 mod tensor_lookup;
 mod tensors;
 mod unused_keys;
+mod whisper;
 
 use alloc::vec::Vec;
 use core::cell::RefCell;
@@ -48,12 +49,14 @@ pub struct Architecture {
     /// Whether GGUF permutes the rows of a checkpoint's query and key matrices, so that RoPE pairs are
     /// adjacent.
     pub permutes_qk_rows: bool,
+    /// The table of token embeddings.
+    embedding: TensorRole,
     describe: fn(&mut SpecBuilder) -> Result<()>,
 }
 
 impl Architecture {
     const fn new(name: &'static str, describe: fn(&mut SpecBuilder) -> Result<()>) -> Self {
-        Self { name, permutes_qk_rows: false, describe }
+        Self { name, permutes_qk_rows: false, embedding: TensorRole::Embedding, describe }
     }
 
     const fn with_permuted_qk(self) -> Self {
@@ -99,6 +102,7 @@ const ARCHITECTURES: &[Architecture] = &[
     rwkv::RWKV7,
     bert::BERT,
     bert::NOMIC_BERT,
+    whisper::WHISPER,
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
@@ -116,12 +120,18 @@ pub fn named(name: &str) -> Result<&'static Architecture> {
     }
 }
 
+/// Refuses the files that only go with a model. It takes the header of any shard.
+pub fn ensure_is_model(header: &Header) -> Result<()> {
+    ensure!(!is_adapter(header), UnsupportedModel, "the file is an adapter; load it beside its model");
+    let is_projector = header.metadata.string("general.architecture")? == Some("clip");
+    ensure!(!is_projector, UnsupportedModel, "the file is a projector (mmproj); load it beside its model");
+    Ok(())
+}
+
 /// Builds the spec of the model in a header, or says why it cannot run.
 pub fn describe(header: &Header) -> Result<ModelSpec> {
-    ensure!(!is_adapter(header), UnsupportedModel, "the file is an adapter; load it beside its model");
-    let name = header.metadata.require("general.architecture", Metadata::string)?;
-    ensure!(name != "clip", UnsupportedModel, "the file is a projector (mmproj); load it beside its model");
-    let architecture = named(name)?;
+    ensure_is_model(header)?;
+    let architecture = named(header.metadata.require("general.architecture", Metadata::string)?)?;
     ensure!(!header.tensors.is_empty(), UnsupportedModel, "the file has a vocabulary but no weights");
     architecture.build(&header.metadata, TensorLookup::new(&header.tensors, false)?)
 }

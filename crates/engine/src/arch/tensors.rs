@@ -120,6 +120,8 @@ roles! {
     SecondDense = "dense_3",
     Pooler = "cls" "pooler.dense" "classifier.dense",
     Classifier = "cls.output" "classifier" "classifier.out_proj",
+    WhisperEmbedding = "decoder.token_embedding",
+    WhisperOutputNorm = "decoder.ln",
 }
 
 impl TensorRole {

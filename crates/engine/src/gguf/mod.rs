@@ -1,8 +1,11 @@
-//! The GGUF container: versions 2 and 3, little-endian, whole or split.
+//! The GGUF container: versions 2 and 3, little-endian, whole or split. whisper.cpp's older files are read into the
+//! same [`Header`].
 
+mod ggml;
 mod metadata;
 mod reader;
 mod split;
+mod whisper;
 mod writer;
 
 use alloc::{string::String, vec::Vec};
@@ -10,6 +13,7 @@ use alloc::{string::String, vec::Vec};
 pub use metadata::{Array, Metadata, Value, ValueType};
 pub use reader::{HeaderReader, MAX_HEADER_BYTES, MAX_TENSORS, read_header};
 pub use split::{merge_shards, shard_names};
+pub use whisper::{WhisperDimensions, WhisperStack};
 pub use writer::{ALIGNMENT, write_header};
 
 use crate::{Result, ensure, error, format::TensorType};

@@ -1,10 +1,10 @@
 //! An incremental parser of GGUF headers. It takes pieces of any size, and checks every count before
-//! allocating for it.
+//! allocating for it. It passes a file of whisper.cpp's to [`ggml`].
 
 use alloc::{string::String, vec::Vec};
 use core::{mem, ops::Range};
 
-use super::{ALIGNMENT, Array, Header, TensorInfo, Value, ValueType};
+use super::{ALIGNMENT, Array, Header, TensorInfo, Value, ValueType, ggml};
 use crate::{Error, Result, bail, ensure, error, format::TensorType};
 
 /// The largest real headers, with 262,000 tokens, take 16 MB.
@@ -22,30 +22,60 @@ pub struct HeaderReader {
     /// Bytes that are fed and not yet parsed, and where they start in the file.
     pending: Vec<u8>,
     parsed: u64,
-    /// Keys and tensors still to come, once the preamble is read.
-    remaining: Option<(u64, u64)>,
+    remaining: Remaining,
     header: Header,
 }
 
+/// The entries that are still to come.
+#[derive(Clone, Copy)]
+enum Remaining {
+    All,
+    Gguf {
+        keys: u64,
+        tensors: u64,
+    },
+    /// Their descriptions lie between their data, all through the file.
+    Ggml {
+        tensors: usize,
+    },
+}
+
 impl HeaderReader {
+    /// The size of a file that is still on a server. Then only consecutive bytes from its start are wanted, so the
+    /// tensors of a file of whisper.cpp's are those that its hyperparameters imply. They tell what a load would need,
+    /// but not where to read.
+    pub const UNKNOWN_SIZE: u64 = u64::MAX;
+
     pub fn new(file_bytes: u64) -> Self {
-        Self { file_bytes, pending: Vec::new(), parsed: 0, remaining: None, header: Header::default() }
+        Self {
+            file_bytes,
+            pending: Vec::new(),
+            parsed: 0,
+            remaining: Remaining::All,
+            header: Header::default(),
+        }
     }
 
     /// An unfinished entry is parsed again from its start, so reads double to keep the total linear.
     pub fn wanted(&self) -> Range<u64> {
         let start = self.parsed + self.pending.len() as u64;
-        start..self.file_bytes.min(start + FIRST_READ.max(self.pending.len() as u64))
+        let bytes = match self.remaining {
+            Remaining::Ggml { .. } => ggml::DESCRIPTION_BYTES,
+            _ => FIRST_READ.max(self.pending.len() as u64),
+        };
+        start..self.file_bytes.min(start.saturating_add(bytes))
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> Result<Option<Header>> {
         self.pending.extend_from_slice(bytes);
         let pending = mem::take(&mut self.pending);
-        let mut cursor = Cursor { rest: &pending, at: self.parsed, file_bytes: self.file_bytes };
-        while self.remaining != Some((0, 0)) {
+        let mut cursor =
+            Cursor { rest: &pending, at: self.parsed, file_bytes: self.file_bytes, limit: MAX_HEADER_BYTES };
+        loop {
             let unparsed = cursor.rest;
             match self.read_entry(&mut cursor) {
-                Ok(()) => self.parsed = cursor.at,
+                Ok(Some(remaining)) => (self.remaining, self.parsed) = (remaining, cursor.at),
+                Ok(None) => return Ok(Some(mem::take(&mut self.header))),
                 Err(Stop::Failed(error)) => return Err(error),
                 Err(Stop::NeedsMore) => {
                     self.pending = unparsed.to_vec();
@@ -53,27 +83,44 @@ impl HeaderReader {
                 }
             }
         }
-        self.place_tensors()?;
-        Ok(Some(mem::take(&mut self.header)))
     }
 
-    fn read_entry(&mut self, cursor: &mut Cursor) -> Parsed<()> {
-        self.remaining = Some(match self.remaining {
-            None => cursor.preamble()?,
-            Some((0, tensors)) => {
-                self.header.tensors.push(cursor.tensor()?);
-                (0, tensors - 1)
+    /// Returns what remains after the entry, or `None` if the header is whole.
+    fn read_entry(&mut self, cursor: &mut Cursor) -> Parsed<Option<Remaining>> {
+        Ok(Some(match self.remaining {
+            Remaining::All if cursor.rest.starts_with(ggml::MAGIC) => {
+                self.header = ggml::read_start(cursor)?;
+                if self.file_bytes == Self::UNKNOWN_SIZE {
+                    return Ok(None);
+                }
+                Remaining::Ggml { tensors: mem::take(&mut self.header.tensors).len() }
             }
-            Some((keys, tensors)) => {
+            Remaining::Ggml { tensors: 0 } if cursor.at == self.file_bytes => return Ok(None),
+            Remaining::Ggml { tensors: 0 } => {
+                return Err(
+                    error!(CorruptModel, "the file goes on after the last of Whisper's tensors").into()
+                );
+            }
+            Remaining::Ggml { tensors } => {
+                cursor.limit = u64::MAX;
+                self.header.tensors.push(ggml::read_tensor(cursor)?);
+                Remaining::Ggml { tensors: tensors - 1 }
+            }
+            Remaining::All => cursor.preamble()?,
+            Remaining::Gguf { keys: 0, tensors: 0 } => return Ok(self.place_tensors().map(|()| None)?),
+            Remaining::Gguf { keys: 0, tensors } => {
+                self.header.tensors.push(cursor.tensor()?);
+                Remaining::Gguf { keys: 0, tensors: tensors - 1 }
+            }
+            Remaining::Gguf { keys, tensors } => {
                 let key = cursor.name()?;
                 let value = cursor.value()?;
                 if self.header.metadata.0.insert(key.clone(), value).is_some() {
                     return Err(error!(CorruptModel, "metadata {key} appears twice").into());
                 }
-                (keys - 1, tensors)
+                Remaining::Gguf { keys: keys - 1, tensors }
             }
-        });
-        Ok(())
+        }))
     }
 
     /// Makes offsets absolute, and checks that every tensor has bytes of its own inside the file.
@@ -112,7 +159,7 @@ pub fn read_header(file: &[u8]) -> Result<Header> {
     }
 }
 
-enum Stop {
+pub(super) enum Stop {
     NeedsMore,
     Failed(Error),
 }
@@ -123,17 +170,19 @@ impl From<Error> for Stop {
     }
 }
 
-type Parsed<T> = core::result::Result<T, Stop>;
+pub(super) type Parsed<T> = core::result::Result<T, Stop>;
 
-struct Cursor<'a> {
+pub(super) struct Cursor<'a> {
     rest: &'a [u8],
-    at: u64,
+    pub at: u64,
     file_bytes: u64,
+    /// Where in the file the header must end.
+    limit: u64,
 }
 
 impl<'a> Cursor<'a> {
     /// Refuses a count before anything is allocated for it.
-    fn check_room(&self, count: u64, bytes_each: usize) -> Result<()> {
+    pub fn check_room(&self, count: u64, bytes_each: usize) -> Result<()> {
         let end = self.at.saturating_add(count.saturating_mul(bytes_each as u64));
         ensure!(
             end <= self.file_bytes,
@@ -143,11 +192,11 @@ impl<'a> Cursor<'a> {
             self.at,
             self.file_bytes
         );
-        ensure!(end <= MAX_HEADER_BYTES, CorruptModel, "the header is larger than the limit of 128 MiB");
+        ensure!(end <= self.limit, CorruptModel, "the header is larger than the limit of 128 MiB");
         Ok(())
     }
 
-    fn take(&mut self, count: u64) -> Parsed<&'a [u8]> {
+    pub fn take(&mut self, count: u64) -> Parsed<&'a [u8]> {
         self.check_room(count, 1)?;
         let (taken, rest) = self.rest.split_at_checked(count as usize).ok_or(Stop::NeedsMore)?;
         self.rest = rest;
@@ -155,12 +204,20 @@ impl<'a> Cursor<'a> {
         Ok(taken)
     }
 
+    /// Moves past bytes that need not have been fed.
+    pub fn skip(&mut self, count: u64) -> Result<()> {
+        self.check_room(count, 1)?;
+        self.rest = &self.rest[count.min(self.rest.len() as u64) as usize..];
+        self.at += count;
+        Ok(())
+    }
+
     fn fixed<const N: usize>(&mut self) -> Parsed<[u8; N]> {
         let bytes = self.take(N as u64)?;
         Ok(core::array::from_fn(|i| bytes[i]))
     }
 
-    fn u32(&mut self) -> Parsed<u32> {
+    pub fn u32(&mut self) -> Parsed<u32> {
         self.fixed().map(u32::from_le_bytes)
     }
 
@@ -183,7 +240,7 @@ impl<'a> Cursor<'a> {
         Ok(String::from_utf8_lossy(self.take(bytes)?).into_owned())
     }
 
-    fn preamble(&mut self) -> Parsed<(u64, u64)> {
+    fn preamble(&mut self) -> Parsed<Remaining> {
         if (self.rest.len() as u64) < self.file_bytes.min(SNIFFED_BYTES) {
             return Err(Stop::NeedsMore);
         }
@@ -198,7 +255,7 @@ impl<'a> Cursor<'a> {
             return Err(error.into());
         }
         self.check_room(tensors * 24 + keys * 13, 1)?;
-        Ok((keys, tensors))
+        Ok(Remaining::Gguf { keys, tensors })
     }
 
     fn value_type(&mut self) -> Parsed<ValueType> {
@@ -256,6 +313,9 @@ fn check_magic(start: &[u8]) -> Result<()> {
         [b'<', ..] => "it is an HTML page; check that the address leads to the file itself",
         [b'{', ..] => "it is JSON, perhaps an error from the server",
         [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it first",
+        [b't', b'j', b'g', b'g', ..] | [b'f', b'm', b'g', b'g', ..] | [b'a', b'l', b'g', b'g', ..] => {
+            "it is in a format that llama.cpp had before GGUF; convert the model again"
+        }
         _ if text.starts_with(b"version https://git-lfs") => "it is a Git LFS pointer; fetch the file itself",
         _ if start.get(8) == Some(&b'{') => "it looks like safetensors; convert it with `minnow convert`",
         _ => "it does not start with \"GGUF\"",

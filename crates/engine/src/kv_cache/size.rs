@@ -42,12 +42,23 @@ pub struct KvCacheNeeds {
     pub needs_whole_sequence: bool,
     /// Unless it is causal, an image's rows must come in one batch.
     pub span_attention: SpanAttention,
+    /// The positions before each sequence's tokens, which hold cross-attention's keys and values.
+    pub encoder_positions: usize,
 }
 
 impl KvCacheNeeds {
-    /// The pool sizes for `sequences` that have `context` positions between them.
+    /// The positions in the pool of pages. Sequences have `context` between them, unless they have an encoder's
+    /// too. Each then has room for all that it can hold, since one that was preempted would be encoded again.
+    fn positions(&self, context: usize, sequences: usize) -> usize {
+        match self.encoder_positions {
+            0 => context,
+            encoded => (encoded + context).next_multiple_of(PAGE_TOKENS).saturating_mul(sequences),
+        }
+    }
+
+    /// The pool sizes for `sequences` with a context length of `context`.
     pub fn size(&self, context: usize, sequences: usize) -> KvCacheSize {
-        let pages = context.div_ceil(PAGE_TOKENS);
+        let pages = self.positions(context, sequences).div_ceil(PAGE_TOKENS);
         // A sequence holds its sliding window and its rows in flight, and each end may lie partway through a
         // page.
         let in_windows = |window: usize| {
@@ -68,6 +79,7 @@ impl Plan {
         KvCacheNeeds {
             window: self.kv_caches.iter().filter_map(|cache| cache.mask.window()).max(),
             span_attention: self.span_attention,
+            encoder_positions: self.kv_caches.first().map_or(0, |cache| cache.mask.bounds().start),
             has_state: !self.states.is_empty(),
             needs_whole_sequence: self.pools_rows
                 || self.kv_caches.iter().any(|cache| !cache.mask.is_causal()),
@@ -86,10 +98,11 @@ impl Plan {
 
     /// The bytes of the KV cache and the recurrent states, when every pool is full.
     pub fn cache_bytes(&self, context: usize, sequences: usize) -> u64 {
-        let size = self.cache_needs().size(context, sequences);
+        let needs = self.cache_needs();
+        let size = needs.size(context, sequences);
         let state_bytes: u64 = self.states.iter().map(|&floats| 4 * floats as u64).sum();
         [
-            (self.cache_bytes_per_token(false), context),
+            (self.cache_bytes_per_token(false), needs.positions(context, sequences)),
             (self.cache_bytes_per_token(true), context.min(size.window_pages * PAGE_TOKENS)),
             (state_bytes, size.states),
         ]

@@ -9,8 +9,8 @@ use crate::{
     lora::LoraDelta,
     rope::Rope,
     spec::{
-        Attention, InputEmbedding, KvSource, Layer, Linear, ModelSpec, Norm, OutputHead, Pooling,
-        ResidualBlock, Sublayer,
+        Attention, CrossAttention, InputEmbedding, KvSource, Layer, Linear, ModelSpec, Norm, OutputHead,
+        Pooling, ResidualBlock, Sublayer,
     },
     weights::WeightId,
 };
@@ -83,8 +83,11 @@ pub fn build(spec: &ModelSpec, layers: Range<usize>) -> Plan {
         builder.first_value = (layers.start > 0).then_some(first_value);
         split_outputs.push(first_value);
     }
+    if spec.encoder_positions() > 0 {
+        builder.cross_kv(&spec.layers[layers.clone()]);
+    }
     match layers.start {
-        0 => builder.input(&spec.input, embedding_parts),
+        0 => builder.input(&spec.input, embedding_parts, spec.encoder_positions()),
         _ => builder
             .plan
             .ops
@@ -121,7 +124,7 @@ impl Builder<'_> {
         })
     }
 
-    fn embed(&mut self, table: WeightId, index: EmbedIndex, role: BufferRole) -> BufferId {
+    pub fn embed(&mut self, table: WeightId, index: EmbedIndex, role: BufferRole) -> BufferId {
         let out = self.buffer(role, self.plan.weights[table].columns);
         self.plan.ops.push(Op::Embed { table, index, out });
         self.plan.ops.extend(self.scale_of(table).map(|by| Op::Scale { buffer: out, by, bias: None }));
@@ -176,13 +179,25 @@ impl Builder<'_> {
         }
     }
 
-    fn input(&mut self, input: &InputEmbedding, embedding_parts: usize) {
+    /// See [`Plan::cross_kv_ops`]. Each layer has a KV cache of its own.
+    fn cross_kv(&mut self, layers: &[Layer]) {
+        self.merge_embeddings(0, 1);
+        for (cache, attention) in layers.iter().filter_map(Layer::cross_attention).enumerate() {
+            let key = self.matmul(self.residual, attention.key, BufferRole::Key);
+            let value = self.matmul(self.residual, attention.value, BufferRole::Value);
+            self.plan.ops.push(Op::KvCacheWrite { cache, key, value });
+        }
+        self.plan.cross_kv_ops = self.plan.ops.len();
+    }
+
+    fn input(&mut self, input: &InputEmbedding, embedding_parts: usize, first_position: usize) {
         let sum = self.embed(input.tokens, EmbedIndex::Token, BufferRole::Residual);
         self.activate(sum, Activation::Scale(input.scale), None);
         self.merge_embeddings(0, embedding_parts);
         let token_type =
             input.separator.map_or(EmbedIndex::Zero, |separator| EmbedIndex::Segment { separator });
-        for (table, index) in [(input.token_types, token_type), (input.positions, EmbedIndex::Position)] {
+        let position = EmbedIndex::Position { first: first_position as u32 };
+        for (table, index) in [(input.token_types, token_type), (input.positions, position)] {
             if let Some(table) = table {
                 let input = self.embed(table, index, BufferRole::SublayerOutput);
                 self.plan.ops.push(Op::Add { input, factor: 1.0, sum });
@@ -224,6 +239,13 @@ impl Builder<'_> {
         // All but an MoE end with a projection back to the width of the residual stream.
         let (hidden, projection): (BufferId, Linear) = match *sublayer {
             Sublayer::Attention(ref attention) => (self.attention(input, attention, layer), attention.output),
+            Sublayer::CrossAttention(CrossAttention { query, positions, scores, output, .. }) => {
+                let query = self.matmul(input, query, BufferRole::Query);
+                let out = self.buffer(BufferRole::MixerOutput, self.plan.buffers[query]);
+                let cache = self.plan.kv_caches.len() - 1;
+                self.plan.ops.push(Op::CrossAttention { cache, query, scores, positions, out });
+                (out, output)
+            }
             Sublayer::ShortConv { input_gate, output_gate, value, conv, output } => {
                 (self.short_conv(input, [input_gate, value, output_gate], conv), output.into())
             }

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 
 use super::{
-    Op, Plan,
+    EmbedIndex, Op, Plan,
     builder::{BufferRole, Builder},
 };
 use crate::{
@@ -16,9 +16,12 @@ use crate::{
 #[derive(Default)]
 pub struct EncoderStage<'a> {
     pub width: usize,
-    /// If there are any, the first input is the position embeddings, and these projections of the second input
-    /// are added to it.
+    /// Position embeddings, `[rows, width]`, that take the place of the first input.
+    pub position_table: Option<WeightId>,
+    /// If there are any, `x` is the position embeddings, and these projections of the next input are added to it.
     pub projections: &'a [Linear],
+    /// What each projection goes through first.
+    pub projection_activation: Option<Activation>,
     /// All their attention has one shape.
     pub layers: &'a [Layer],
     pub norm: Option<Norm>,
@@ -33,12 +36,16 @@ impl EncoderStage<'_> {
         builder.clamps = self.clamps;
         builder.reuses_kv_cache = true;
         let sum = builder.residual;
-        builder.plan.ops.push(Op::Receive { index: 0, out: sum });
+        match self.position_table {
+            Some(table) => _ = builder.embed(table, EmbedIndex::Position { first: 0 }, BufferRole::Residual),
+            None => builder.plan.ops.push(Op::Receive { index: 0, out: sum }),
+        }
         if let Some(first) = self.projections.first() {
             let features = builder.buffer(BufferRole::Received, builder.plan.weights[first.weight].columns);
-            builder.plan.ops.push(Op::Receive { index: 1, out: features });
+            builder.plan.ops.push(Op::Receive { index: self.position_table.is_none().into(), out: features });
             for &projection in self.projections {
                 let input = builder.matmul(features, projection, BufferRole::SublayerOutput);
+                builder.activate(input, self.projection_activation.unwrap_or(Activation::IDENTITY), None);
                 builder.plan.ops.push(Op::Add { input, factor: 1.0, sum });
             }
         }

@@ -46,6 +46,9 @@ pub struct Plan {
     /// Whether pooling needs an output for every row of a sequence, and not only for the last.
     pub pools_rows: bool,
     pub span_attention: SpanAttention,
+    /// With cross-attention, this many of the first operations project an encoder's output and store it in the KV
+    /// cache. A batch then has embeddings in all its rows or in none: see [`ops_for`](Self::ops_for).
+    pub cross_kv_ops: usize,
 }
 
 impl Plan {
@@ -66,6 +69,14 @@ impl Plan {
         self.ops.iter().flat_map(|op| op.weights()).for_each(|id| rows[id] = self.weights[id].rows);
         self.weights.iter_mut().zip(rows).for_each(|(weight, rows)| weight.rows = rows);
         self
+    }
+
+    /// The operations that run on a batch.
+    pub fn ops_for(&self, has_embeddings: bool) -> Range<usize> {
+        match self.cross_kv_ops {
+            1.. if has_embeddings => 0..self.cross_kv_ops,
+            first => first..self.ops.len(),
+        }
     }
 
     /// Liveness: whether the buffer's present contents are read by the `later` operations, or are an output

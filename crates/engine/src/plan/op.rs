@@ -8,16 +8,22 @@ use crate::{
     activation::Activation,
     lora::LoraDelta,
     rope::Rope,
-    spec::{Conv1d, DeltaRule, Moe, Norm, ScoreParams, SelectiveScan, Wkv7},
+    spec::{AttentionMask, Conv1d, DeltaRule, Moe, Norm, ScoreParams, SelectiveScan, Wkv7},
     weights::WeightId,
 };
+
+/// The most weights of any operation.
+const MAX_WEIGHTS: usize = 5;
 
 /// What an embedding lookup is indexed by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum EmbedIndex {
     Token,
-    Position,
+    /// The row's position, counted from `first`.
+    Position {
+        first: u32,
+    },
     Zero,
     /// 0 up to a sequence's first separator, and 1 after it. The sequence must come in one batch.
     Segment {
@@ -63,6 +69,8 @@ pub enum Op {
     /// Scaled dot-product attention over the paged KV cache, with GQA and that cache's mask. `query`, `out`:
     /// `[rows, query_heads × head_size]`.
     Attention { cache: usize, query: BufferId, scores: ScoreParams, out: BufferId },
+    /// Like `Attention`, over the first `positions` of the row's sequence, which hold an encoder's keys and values.
+    CrossAttention { cache: usize, query: BufferId, scores: ScoreParams, positions: usize, out: BufferId },
     /// `buffer = activation(buffer) × multiplier`, element-wise. `buffer`: `[rows, width]`. The multiplier is
     /// a buffer, and the first of `width` columns to take from it.
     Activate { buffer: BufferId, activation: Activation, multiplier: Option<(BufferId, usize)> },
@@ -114,6 +122,7 @@ impl Op {
             | Self::MatMul { input: buffer, .. }
             | Self::Rope { buffer, .. }
             | Self::Attention { query: buffer, .. }
+            | Self::CrossAttention { query: buffer, .. }
             | Self::Activate { buffer, multiplier: None, .. }
             | Self::Scale { buffer, .. }
             | Self::MergeEmbeddings { buffer, .. }
@@ -138,6 +147,7 @@ impl Op {
             | Self::Norm { out, .. }
             | Self::MatMul { out, .. }
             | Self::Attention { out, .. }
+            | Self::CrossAttention { out, .. }
             | Self::GatedDeltaNet { out, .. }
             | Self::Moe { out, .. }
             | Self::Rope { buffer: out, .. }
@@ -175,10 +185,18 @@ impl Op {
             | Self::MergeEmbeddings { .. }
             | Self::KeepOutputRows
             | Self::Attention { .. }
+            | Self::CrossAttention { .. }
             | Self::Activate { .. }
             | Self::Add { .. } => &[],
         };
-        weights.iter().flatten().copied().collect::<Vec<_>>().into_iter()
+        let mut padded = [None; MAX_WEIGHTS];
+        padded[..weights.len()].copy_from_slice(weights);
+        padded.into_iter().flatten()
+    }
+
+    /// The mask of an attention operation, whose KV cache has the mask `own`.
+    pub fn mask(self, own: AttentionMask) -> AttentionMask {
+        if let Self::CrossAttention { positions, .. } = self { AttentionMask::Cross(positions) } else { own }
     }
 
     /// The index of the recurrent state that the operation updates.

@@ -9,7 +9,7 @@ use crate::{
     batch::{BlockTable, Row},
     kv_cache::PAGE_TOKENS,
     plan::BufferId,
-    spec::{Conv1d, ConvKind, DeltaRule, KvCacheShape, Norm, ScoreParams, SelectiveScan, Wkv7},
+    spec::{AttentionMask, Conv1d, ConvKind, DeltaRule, Norm, ScoreParams, SelectiveScan, Wkv7},
 };
 
 /// Copies a sequence's input state to its output state, and returns that to be updated in place.
@@ -25,11 +25,12 @@ impl Reference {
     pub(super) fn attention(
         &self,
         cache: usize,
+        mask: AttentionMask,
         ScoreParams { scale, softcap }: ScoreParams,
         row: &Row,
         queries: &[f32],
     ) -> Vec<f32> {
-        let KvCacheShape { heads, mask } = self.plan.kv_caches[cache];
+        let heads = self.plan.kv_caches[cache].heads;
         let softcap = softcap.map_or(Activation::IDENTITY, Activation::Softcap);
         let visible = self.batch.attended_positions(row, mask).map(|position| {
             let (page, offset) = self.batch.locate(row.sequence, position, mask);

@@ -76,6 +76,7 @@ impl Reference {
                 self.buffers[out] = rows.map(<[f32]>::to_vec).collect();
             }
             Op::MergeEmbeddings { part, parts, buffer } => {
+                self.buffers[buffer].resize(self.batch.rows.len(), vec![0.0; self.plan.buffers[buffer]]);
                 for (values, row) in self.buffers[buffer].iter_mut().zip(&self.batch.rows) {
                     let Some(index) = row.embedding else { continue };
                     let embedding = &self.batch.embeddings[(index as usize * parts + part) * values.len()..];
@@ -139,10 +140,12 @@ impl Reference {
                 }
                 self.batch.rows.retain(|row| row.wants_logits);
             }
-            Op::Attention { cache, query, scores, out } => {
+            Op::Attention { cache, query, scores, out }
+            | Op::CrossAttention { cache, query, scores, out, .. } => {
+                let mask = op.mask(self.plan.kv_caches[cache].mask);
                 let rows = self.batch.rows.iter().zip(&self.buffers[query]);
                 self.buffers[out] =
-                    rows.map(|(row, query)| self.attention(cache, scores, row, query)).collect();
+                    rows.map(|(row, query)| self.attention(cache, mask, scores, row, query)).collect();
             }
             Op::Activate { buffer, activation, multiplier } => {
                 let multiplier =
@@ -275,7 +278,9 @@ impl Backend for Reference {
 
     fn poll(&mut self, _: &Waker) -> Poll<Result<()>> {
         if !self.batch.rows.is_empty() {
-            (0..self.plan.ops.len()).for_each(|index| self.execute(self.plan.ops[index]));
+            self.plan
+                .ops_for(!self.batch.embeddings.is_empty())
+                .for_each(|index| self.execute(self.plan.ops[index]));
         }
         Poll::Ready(Ok(()))
     }

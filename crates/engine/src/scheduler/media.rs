@@ -45,13 +45,15 @@ impl MediaSpan {
 pub struct Media {
     /// In order.
     spans: Vec<MediaSpan>,
+    /// For a window of audio, its spectrogram, from which its one span can be encoded again.
+    pub mel: Option<Rc<[f32]>>,
     /// The index and the embeddings of the one span that is being computed: `[span.len(), parts, hidden_size]`.
     embeddings: Option<(usize, Rc<[f32]>)>,
 }
 
 impl Media {
     /// The first span that has rows from `position` on, and whether its embeddings are here.
-    fn next_span(&self, position: usize) -> Option<(usize, bool)> {
+    pub fn next_span(&self, position: usize) -> Option<(usize, bool)> {
         let index = self.spans.iter().position(|span| span.end() > position)?;
         Some((index, self.embeddings.as_ref().is_some_and(|held| held.0 == index)))
     }

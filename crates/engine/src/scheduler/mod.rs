@@ -9,6 +9,7 @@ mod media;
 mod save_restore;
 mod scoring;
 mod sequence;
+mod whisper;
 
 use alloc::{collections::VecDeque, vec::Vec};
 
@@ -172,6 +173,11 @@ impl Scheduler {
     pub fn schedule(&mut self, prefill_rows: usize) -> (Batch, Vec<ScheduledChunk>) {
         self.reserve_or_preempt();
         self.admit();
+        if self.pools.needs.encoder_positions > 0
+            && let Some(scheduled) = self.schedule_encoder_rows()
+        {
+            return scheduled;
+        }
         let mut batch = Batch::default();
         let mut chunks = Vec::new();
         let mut prefill_rows = prefill_rows.min(MAX_PREFILL_ROWS);

@@ -1,5 +1,7 @@
 //! Attention layers: their projections, heads and masks.
 
+use core::ops::Range;
+
 use super::{Linear, Norm};
 use crate::{rope::Rope, weights::WeightId};
 
@@ -14,6 +16,18 @@ pub struct Attention {
     pub scores: ScoreParams,
     /// Gated attention: the sigmoid of this projection multiplies the heads' outputs.
     pub gate: Option<WeightId>,
+    pub output: Linear,
+}
+
+/// Cross-attention, whose keys and values are projections of an encoder's output. They are stored once, in the first
+/// `positions` of the KV cache of the layer's self-attention, whose heads it has too.
+#[derive(Clone, Copy, Debug)]
+pub struct CrossAttention {
+    pub query: Linear,
+    pub key: Linear,
+    pub value: Linear,
+    pub positions: usize,
+    pub scores: ScoreParams,
     pub output: Linear,
 }
 
@@ -74,6 +88,10 @@ pub enum AttentionMask {
     Bidirectional,
     /// Like `Bidirectional`, but at most this many positions away on either side.
     SymmetricWindow(usize),
+    /// Cross-attention: the first this many positions, which hold an encoder's keys and values.
+    Cross(usize),
+    /// Self-attention beside `Cross`: the causal mask, without the encoder's positions.
+    CausalFrom(usize),
 }
 
 impl AttentionMask {
@@ -83,15 +101,24 @@ impl AttentionMask {
     /// How many positions a row sees before its own, and after it.
     pub fn reach(self) -> [usize; 2] {
         match self {
-            Self::Causal => [Self::UNLIMITED, 0],
+            Self::Causal | Self::Cross(_) | Self::CausalFrom(_) => [Self::UNLIMITED, 0],
             Self::SlidingWindow(size) => [size - 1, 0],
             Self::Bidirectional => [Self::UNLIMITED; 2],
             Self::SymmetricWindow(radius) => [radius; 2],
         }
     }
 
+    /// The part of a sequence that any row can see.
+    pub fn bounds(self) -> Range<usize> {
+        match self {
+            Self::Cross(positions) => 0..positions,
+            Self::CausalFrom(first) => first..Self::UNLIMITED,
+            _ => 0..Self::UNLIMITED,
+        }
+    }
+
     pub fn is_causal(self) -> bool {
-        matches!(self, Self::Causal | Self::SlidingWindow(_))
+        !matches!(self, Self::Bidirectional | Self::SymmetricWindow(_))
     }
 
     /// The size of a causal sliding window, behind which the KV cache can be released.

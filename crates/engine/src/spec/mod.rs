@@ -5,7 +5,7 @@ mod attention;
 mod moe;
 mod recurrent;
 
-use alloc::vec::Vec;
+use alloc::{rc::Rc, vec::Vec};
 
 pub use self::{attention::*, moe::*, recurrent::*};
 use crate::{
@@ -50,6 +50,26 @@ pub struct ModelSpec {
     /// DeepStack (Meng et al., 2024): an image has a further embedding to add after each of this many first layers.
     pub deepstack_layers: usize,
     pub span_attention: SpanAttention,
+    /// In a speech model, what cross-attention reads. Its weights are among `weights`.
+    pub audio_encoder: Option<Rc<AudioEncoderSpec>>,
+}
+
+/// Whisper's encoder: two convolutions over a log-mel spectrogram, each with a GELU, and then a transformer.
+#[derive(Clone, Debug)]
+pub struct AudioEncoderSpec {
+    pub mel_bins: usize,
+    /// The rows of its output. The second convolution has a stride of 2, so its input has twice as many frames.
+    pub positions: usize,
+    /// `[hidden_size, input channels × KERNEL_SIZE]`.
+    pub convolutions: [Linear; 2],
+    /// `[positions, hidden_size]`.
+    pub position_table: WeightId,
+    pub layers: Vec<Layer>,
+    pub output_norm: Norm,
+}
+
+impl AudioEncoderSpec {
+    pub const KERNEL_SIZE: usize = 3;
 }
 
 /// The first layer's input: `norm(scale × tokens[token] + token_types[type] + positions[position])`.
@@ -144,6 +164,7 @@ impl ResidualBlock {
 #[allow(clippy::large_enum_variant, reason = "a model has about a hundred")]
 pub enum Sublayer {
     Attention(Attention),
+    CrossAttention(CrossAttention),
     /// LFM2's gated short convolution: `output(output_gate(x) × conv(input_gate(x) × value(x)))`.
     ShortConv {
         input_gate: WeightId,
@@ -221,6 +242,12 @@ impl Layer {
         sublayers.find_map(|sublayer| if let Sublayer::Attention(it) = sublayer { Some(it) } else { None })
     }
 
+    pub fn cross_attention(&self) -> Option<&CrossAttention> {
+        let mut sublayers = self.blocks.iter().map(|block| &block.sublayer);
+        sublayers
+            .find_map(|sublayer| if let Sublayer::CrossAttention(it) = sublayer { Some(it) } else { None })
+    }
+
     /// The earlier layer whose KV cache this one reads, if it has none of its own.
     pub fn kv_shared_from(&self) -> Option<usize> {
         if let KvSource::Shared { layer } = self.attention()?.kv { Some(layer) } else { None }
@@ -232,6 +259,11 @@ impl ModelSpec {
     /// cache.
     pub fn can_split_at(&self, first: usize) -> bool {
         self.layers[first..].iter().filter_map(Layer::kv_shared_from).all(|owner| owner >= first)
+    }
+
+    /// How many positions of a sequence come before its tokens, and hold cross-attention's keys and values.
+    pub fn encoder_positions(&self) -> usize {
+        self.layers.first().and_then(Layer::cross_attention).map_or(0, |attention| attention.positions)
     }
 
     pub fn pooling(&self) -> Option<Pooling> {

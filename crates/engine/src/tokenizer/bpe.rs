@@ -48,25 +48,29 @@ pub fn decode(escaped: &[u8]) -> Vec<u8> {
 pub struct Bpe {
     pub pre_tokenizer: &'static PreTokenizer,
     byte_tokens: [Option<Token>; 256],
-    merges: Merges,
+    /// `None` for a vocabulary in tiktoken's form, where tokens are raw bytes, any two that spell a third merge
+    /// into it, and its id is the rank of that merge.
+    merges: Option<Merges>,
 }
 
 impl Bpe {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary, is_tiktoken: bool) -> Result<Self> {
         let Some(name) = metadata.string("tokenizer.ggml.pre")? else {
             bail!(UnsupportedModel, "the file does not name its pre-tokenizer; convert the model again");
         };
         let pre_tokenizer = PreTokenizer::named(name)?;
-        let byte_tokens = array::from_fn(|byte| {
-            vocabulary.find_ordinary(BYTE_TO_CHAR[byte].encode_utf8(&mut [0; 4]).as_bytes())
+        let byte_tokens = array::from_fn(|byte| match is_tiktoken {
+            true => vocabulary.find_ordinary(&[byte as u8]),
+            false => vocabulary.find_ordinary(BYTE_TO_CHAR[byte].encode_utf8(&mut [0; 4]).as_bytes()),
         });
-        Ok(Self { pre_tokenizer, byte_tokens, merges: Merges::new(metadata, vocabulary)? })
+        let merges = if is_tiktoken { None } else { Some(Merges::new(metadata, vocabulary)?) };
+        Ok(Self { pre_tokenizer, byte_tokens, merges })
     }
 
     pub fn encode(&self, text: &str, vocabulary: &Vocabulary, merger: &mut Merger, tokens: &mut Vec<Token>) {
         let mut escaped = String::new();
         self.pre_tokenizer.split(text, &mut |word| {
-            if self.pre_tokenizer.ignore_merges {
+            if self.pre_tokenizer.ignore_merges && self.merges.is_some() {
                 escaped.clear();
                 escaped.extend(word.bytes().map(|byte| BYTE_TO_CHAR[byte as usize]));
                 if let Some(token) = vocabulary.find_ordinary(escaped.as_bytes()) {
@@ -79,13 +83,14 @@ impl Bpe {
             };
             // A byte with no token has no encoding: the model's own tokenizer drops it too.
             let emit = |symbol: &Symbol, tokens: &mut Vec<Token>| tokens.extend(symbol.token);
-            merger.encode(
-                word.len(),
-                byte_at,
-                |left, right| self.merges.merge_pair(left, right),
-                emit,
-                tokens,
-            );
+            let merge_pair = |left: &Symbol, right: &Symbol| match &self.merges {
+                Some(merges) => merges.merge_pair(left, right),
+                None => {
+                    let joined = &word.as_bytes()[left.bytes.start..right.bytes.end];
+                    vocabulary.find_ordinary(joined).map(|token| (token, token))
+                }
+            };
+            merger.encode(word.len(), byte_at, merge_pair, emit, tokens);
         });
     }
 }

@@ -19,6 +19,7 @@ mod specials;
 mod unicode;
 mod unigram;
 mod vocabulary;
+mod whisper;
 mod wordpiece;
 
 use alloc::{string::String, vec::Vec};
@@ -30,6 +31,7 @@ pub use guard::TextGuard;
 pub use pretokenize::PreTokenizer;
 pub use specials::TRIM_KEYS;
 pub use vocabulary::TokenKind;
+pub use whisper::WhisperTokens;
 
 use self::{
     bpe::Bpe,
@@ -103,8 +105,8 @@ impl Tokenizer {
         let separator = id("seperator")?;
         let adds_separator = model != "bert" && metadata.bool("tokenizer.ggml.add_sep_token")? != Some(false);
         let (algorithm, adds_bos) = match model {
-            "gpt2" => {
-                let bpe = Bpe::new(metadata, &vocabulary)?;
+            "gpt2" | "tiktoken" => {
+                let bpe = Bpe::new(metadata, &vocabulary, model == "tiktoken")?;
                 let adds_bos = bos_setting.unwrap_or(bpe.pre_tokenizer.adds_bos);
                 (Algorithm::Bpe(bpe), adds_bos)
             }
@@ -143,7 +145,7 @@ impl Tokenizer {
             Array::of_strings(vocabulary.entries().map(|(_, text, kind)| match (&algorithm, kind) {
                 (_, TokenKind::Control | TokenKind::UserDefined | TokenKind::Unknown) => text.to_vec(),
                 (_, TokenKind::Unused) => Vec::new(),
-                (Algorithm::Rwkv(_), _) => text.to_vec(),
+                _ if matches!(model, "rwkv" | "tiktoken") => text.to_vec(),
                 (Algorithm::Bpe(_), TokenKind::Normal | TokenKind::Byte) => bpe::decode(text),
                 (_, TokenKind::Normal | TokenKind::Byte) => sentencepiece::decode(text, kind),
             }));

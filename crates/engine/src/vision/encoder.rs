@@ -1,9 +1,9 @@
-//! Runs an image encoder: its stages in turn, each a plan on a back end of its own.
+//! Runs an image encoder on a tile.
 //!
-//! A plan has one number of rows, so the ViT, with a row for each patch, and the projector, with a row for each
-//! token, are separate stages. DeepStack cuts the ViT wherever another projector reads it.
+//! The ViT, with a row for each patch, and the projector, with a row for each token, are separate
+//! [stages](crate::encoder). DeepStack cuts the ViT wherever another projector reads it.
 
-use alloc::{boxed::Box, collections::BTreeMap, rc::Rc, vec, vec::Vec};
+use alloc::{collections::BTreeMap, rc::Rc, vec, vec::Vec};
 use core::{
     mem,
     task::{Poll, Waker, ready},
@@ -12,102 +12,86 @@ use core::{
 use super::{Projector, ProjectorType, Tile, VisionSpec};
 use crate::{
     Result,
-    backend::{Backend, Capacity},
-    batch::Batch,
+    encoder::{BackendFactory, StageOutput, StagePlan, Stages},
     ensure,
     format::TensorType,
-    kv_cache::{KvCacheSize, PAGE_TOKENS},
-    plan::{EncoderStage, Plan},
+    plan::EncoderStage,
     try_filled,
     weights::{WeightId, ensure_finite},
 };
 
-struct Stage {
-    backend: Box<dyn Backend>,
-    uses_weight: Vec<bool>,
-    /// For a projector, which part of each embedding it makes.
-    part: Option<usize>,
-}
-
-/// The tile that is being encoded.
-struct Job {
-    stage: usize,
-    grid: Vec<[usize; 2]>,
-    /// The ViT's latest output: `[patches, hidden_size]`.
-    hidden: Vec<f32>,
+impl VisionSpec {
+    /// A part of the ViT and then the projector that reads it: for each DeepStack layer, and for the last layer.
+    /// `max_tokens` is the most for any picture.
+    pub fn stage_plans(&self, max_tokens: usize) -> Vec<StagePlan> {
+        let mut weights = self.weights.clone();
+        if let Some(weight) = self.transposed().map(|id| &mut weights[id]) {
+            mem::swap(&mut weight.rows, &mut weight.columns);
+        }
+        let square = self.merge_size * self.merge_size;
+        let tokens = self.max_tile_tokens(max_tokens);
+        let mut plans = Vec::new();
+        let mut add = |stage: EncoderStage, rows| {
+            plans.push(StagePlan {
+                plan: EncoderStage { clamps: &self.clamps, ..stage }.plan(weights.clone()),
+                rows,
+            });
+        };
+        let deepstack = self.deepstack.iter().map(|(layer, projector)| (layer + 1, projector, None));
+        let mut first = 0;
+        for (end, Projector { norm, layers }, output_norm) in
+            deepstack.chain([(self.layers.len(), &self.projector, self.output_norm)])
+        {
+            let vit = EncoderStage {
+                width: self.hidden_size,
+                projections: if first == 0 { &self.patch_projections } else { &[] },
+                layers: &self.layers[first..end],
+                norm: output_norm,
+                ..EncoderStage::default()
+            };
+            add(vit, tokens.saturating_mul(square));
+            let width = self.hidden_size * if self.pools() { 1 } else { square };
+            add(EncoderStage { width, norm: *norm, head: layers, ..EncoderStage::default() }, tokens);
+            first = end;
+        }
+        plans
+    }
 }
 
 pub struct Encoder {
     spec: VisionSpec,
-    stages: Vec<Stage>,
+    stages: Stages,
     /// The weights that the host reads, as they are in the file.
     host_weights: BTreeMap<WeightId, Vec<u8>>,
-    job: Option<Job>,
+    /// Where each patch of the tile is.
+    grid: Vec<[usize; 2]>,
+    /// The ViT's latest output, while a projector reads it: `[patches, hidden_size]`.
+    hidden: Vec<f32>,
     /// `[tokens, parts, output_size]`.
     embeddings: Vec<f32>,
 }
 
 impl Encoder {
     /// It has no weights yet. `max_tokens` is the most for any picture.
-    pub fn new(
-        spec: VisionSpec,
-        max_tokens: usize,
-        make: &dyn Fn(Plan, Capacity) -> Result<Box<dyn Backend>>,
-    ) -> Result<Self> {
-        let mut weights = spec.weights.clone();
-        if let Some(weight) = spec.transposed().map(|id| &mut weights[id]) {
-            mem::swap(&mut weight.rows, &mut weight.columns);
-        }
-        let square = spec.merge_size * spec.merge_size;
-        let mut stages = Vec::new();
-        let mut add = |stage: EncoderStage, part: Option<usize>| -> Result<()> {
-            let plan = EncoderStage { clamps: &spec.clamps, ..stage }.plan(weights.clone());
-            let rows =
-                spec.max_tile_tokens(max_tokens).saturating_mul(if part.is_some() { 1 } else { square });
-            let cache = KvCacheSize { pages: rows.div_ceil(PAGE_TOKENS), ..KvCacheSize::default() };
-            let uses_weight = plan.weights.iter().map(|weight| weight.rows > 0).collect();
-            let backend = make(plan, Capacity { rows, outputs: rows, cache, samples: false })?;
-            stages.push(Stage { backend, uses_weight, part });
-            Ok(())
-        };
-        let deepstack =
-            (1..).zip(&spec.deepstack).map(|(part, (layer, projector))| (layer + 1, projector, part));
-        let mut first = 0;
-        for (end, Projector { norm, layers }, part) in
-            deepstack.chain([(spec.layers.len(), &spec.projector, 0)])
-        {
-            let vit = EncoderStage {
-                width: spec.hidden_size,
-                projections: if first == 0 { &spec.patch_projections } else { &[] },
-                layers: &spec.layers[first..end],
-                norm: spec.output_norm.filter(|_| part == 0),
-                ..EncoderStage::default()
-            };
-            add(vit, None)?;
-            let width = spec.hidden_size * if spec.pools() { 1 } else { square };
-            add(EncoderStage { width, norm: *norm, head: layers, ..EncoderStage::default() }, Some(part))?;
-            first = end;
-        }
+    pub fn new(spec: VisionSpec, max_tokens: usize, make: BackendFactory) -> Result<Self> {
+        let stages = Stages::new(spec.stage_plans(max_tokens), make)?;
         let mut host_weights = BTreeMap::new();
         let (bias, scale) = spec.standardisation.unzip();
         for id in [Some(spec.positions), spec.transposed(), bias, scale].into_iter().flatten() {
             let weight = spec.weights[id];
             host_weights.insert(id, try_filled(0, weight.row_bytes().saturating_mul(weight.rows))?);
         }
-        Ok(Self { spec, stages, host_weights, job: None, embeddings: Vec::new() })
+        Ok(Self { spec, stages, host_weights, grid: Vec::new(), hidden: Vec::new(), embeddings: Vec::new() })
     }
 
     pub fn spec(&self) -> &VisionSpec {
         &self.spec
     }
 
-    /// As [`Backend::load`], for each of the spec's weights.
+    /// As [`Backend::load`](crate::backend::Backend::load), for each of the spec's weights.
     pub fn load(&mut self, id: WeightId, first_row: usize, bytes: &[u8]) -> Result<()> {
         let weight = self.spec.weights[id];
-        let mut load = |first_row, bytes: &[u8]| {
-            let mut users = self.stages.iter_mut().filter(|stage| stage.uses_weight[id]);
-            users.try_for_each(|stage| stage.backend.load(id, first_row, bytes))
-        };
+        let mut load = |first_row, bytes: &[u8]| self.stages.load(id, first_row, bytes);
         let Some(stored) = self.host_weights.get_mut(&id) else {
             // A clamp that was never trained has infinite bounds, which a back end would take for damage.
             let is_bound =
@@ -136,7 +120,6 @@ impl Encoder {
 
     /// Starts on a tile, and abandons any other.
     pub fn start(&mut self, tile: &Tile) -> Result<()> {
-        self.job = None;
         let spec = &self.spec;
         let pixels = spec.patch_size * spec.merge_size;
         let longest = match spec.kind {
@@ -157,25 +140,22 @@ impl Encoder {
         let positions = spec.position_embeddings(tile, &grid, &self.host_weights[&spec.positions]);
         let inputs = vec![positions, spec.patch_pixels(tile, &grid)];
         self.embeddings = try_filled(0.0, spec.span(0, tile).len() * self.embedding_floats())?;
-        self.submit(Job { stage: 0, grid, hidden: Vec::new() }, inputs)
+        self.grid = grid;
+        self.submit_patches(0, inputs)
     }
 
     fn embedding_floats(&self) -> usize {
         (1 + self.spec.deepstack.len()) * self.spec.output_size()
     }
 
-    fn submit(&mut self, job: Job, inputs: Vec<Vec<f32>>) -> Result<()> {
-        let stage = &mut self.stages[job.stage];
-        let rows = job.grid.len() / if stage.part.is_some() { self.spec.merge_size.pow(2) } else { 1 };
-        let mut batch = Batch::single_sequence(&vec![0; rows], 0, rows, KvCacheSize::default());
-        for (row, &[y, x]) in batch.rows.iter_mut().zip(&job.grid) {
+    /// Starts a part of the ViT.
+    fn submit_patches(&mut self, stage: usize, inputs: Vec<Vec<f32>>) -> Result<()> {
+        let mut batch = Stages::batch(self.grid.len(), inputs);
+        for (row, &[y, x]) in batch.rows.iter_mut().zip(&self.grid) {
             let axes = if self.spec.kind == ProjectorType::Gemma4 { [0, x, y] } else { [0, y, x] };
             row.axes = axes.map(|position| position as u32);
         }
-        batch.inputs = inputs;
-        stage.backend.submit(batch)?;
-        self.job = Some(job);
-        Ok(())
+        self.stages.submit(stage, batch)
     }
 
     /// A projector's input: `[tokens, width]`.
@@ -200,36 +180,28 @@ impl Encoder {
     /// Does a short piece of work, and is ready once the tile is encoded. With no tile, it is ready when the back
     /// ends can take more weights.
     pub fn poll(&mut self, waker: &Waker) -> Poll<Result<()>> {
-        let Some(mut job) = self.job.take() else {
-            for stage in &mut self.stages {
-                ready!(stage.backend.poll(waker))?;
-            }
+        let Some(StageOutput { stage, values }) = ready!(self.stages.poll(waker))? else {
             return Poll::Ready(Ok(()));
         };
-        let floats = self.embedding_floats();
-        let Stage { backend, part, .. } = &mut self.stages[job.stage];
-        if backend.poll(waker)?.is_pending() {
-            self.job = Some(job);
-            return Poll::Pending;
-        }
-        match *part {
-            Some(part) => {
-                for (token, embedding) in self.embeddings.chunks_mut(floats).enumerate() {
-                    let row = backend.logits(token);
-                    ensure_finite(row.iter().all(|x| x.is_finite()))
-                        .map_err(|error| error.within("the projector"))?;
-                    embedding[part * row.len()..][..row.len()].copy_from_slice(row);
-                }
+        if stage.is_multiple_of(2) {
+            let tokens = self.grid.len() / self.spec.merge_size.pow(2);
+            self.stages.submit(stage + 1, Stages::batch(tokens, vec![self.merge(&values)]))?;
+            self.hidden = values;
+        } else {
+            ensure_finite(values.iter().all(|x| x.is_finite()))
+                .map_err(|error| error.within("the projector"))?;
+            // The last projector makes the first part of each embedding.
+            let part = (stage / 2 + 1) % (1 + self.spec.deepstack.len());
+            let (floats, size) = (self.embedding_floats(), self.spec.output_size());
+            for (embedding, row) in self.embeddings.chunks_mut(floats).zip(values.chunks(size)) {
+                embedding[part * size..][..size].copy_from_slice(row);
             }
-            None => {
-                job.hidden.clear();
-                (0..job.grid.len()).for_each(|patch| job.hidden.extend_from_slice(backend.logits(patch)));
+            let hidden = mem::take(&mut self.hidden);
+            if part == 0 {
+                return Poll::Ready(Ok(()));
             }
+            self.submit_patches(stage + 1, vec![hidden])?;
         }
-        job.stage += 1;
-        let Some(next) = self.stages.get(job.stage) else { return Poll::Ready(Ok(())) };
-        let input = if next.part.is_some() { self.merge(&job.hidden) } else { job.hidden.clone() };
-        self.submit(job, vec![input])?;
         waker.wake_by_ref();
         Poll::Pending
     }

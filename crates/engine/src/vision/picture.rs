@@ -115,6 +115,7 @@ impl Picture {
         bytes
     }
 
+    #[inline(never)]
     pub fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
         let mut picture = Self { placeholder: take_text(&mut bytes)?, pieces: Vec::new() };
         while !bytes.is_empty() {

@@ -6,7 +6,7 @@ use minnow_engine::{
     kv_cache::PAGE_TOKENS,
     kv_type::KvCacheType,
     plan::BufferId,
-    spec::{KvCacheShape, Norm, ScoreParams},
+    spec::{AttentionMask, KvCacheShape, Norm, ScoreParams},
 };
 use minnow_shaders::{
     FLASH_ATTENTION, KV_CACHE, KV_CACHE_F16, KV_CACHE_QUANT, KV_SPLITS, MERGE_SPLITS, ROPE_KV_WRITE, Shader,
@@ -134,12 +134,12 @@ impl Builder<'_> {
 
     pub(super) fn attention(
         &mut self,
-        cache: usize,
+        (cache, mask): (usize, AttentionMask),
         query: BufferId,
         scores: ScoreParams,
         out: BufferId,
     ) -> Result<()> {
-        let shape @ KvCacheShape { heads, mask } = self.plan.kv_caches[cache];
+        let shape @ KvCacheShape { heads, .. } = self.plan.kv_caches[cache];
         ensure!(
             heads.size <= MAX_HEAD_SIZE,
             BackendUnavailable,
@@ -195,6 +195,8 @@ impl Builder<'_> {
                     .param_f32("softcap", scores.softcap.unwrap_or(0.0))
                     .param_u32("look_back", look_back)
                     .param_u32("look_ahead", look_ahead)
+                    .param_u32("first_visible", mask.bounds().start)
+                    .param_u32("visible_end", mask.bounds().end)
                     .repeat("vec", query_vecs)
                     .include(FLASH_ATTENTION);
                 let width = slice.heads.len() * group_tiles;

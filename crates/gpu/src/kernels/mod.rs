@@ -66,6 +66,8 @@ pub struct Dispatch {
     phase: usize,
     /// It runs only if some row uses this LoRA adapter. `NO_ADAPTER` always runs.
     adapter: AdapterId,
+    /// If set, it runs only on batches that have embeddings, or only on those that have none.
+    for_embeddings: Option<bool>,
     grid: Box<dyn Fn(BatchSize) -> [usize; 3]>,
 }
 
@@ -73,8 +75,9 @@ impl Dispatch {
     /// The number of workgroups, or `None` if the batch does not need this dispatch.
     pub fn grid(&self, batch_sizes: &[BatchSize; 2]) -> Option<[u32; 3]> {
         let batch_size = batch_sizes[self.phase];
-        let is_needed =
-            self.kernel.rows.contains(&batch_size.rows) && batch_size.adapters >> self.adapter & 1 == 1;
+        let is_needed = self.kernel.rows.contains(&batch_size.rows)
+            && batch_size.adapters >> self.adapter & 1 == 1
+            && self.for_embeddings.is_none_or(|wanted| wanted == batch_size.has_embeddings);
         is_needed.then(|| (self.grid)(batch_size).map(|side| side as u32)).filter(|grid| !grid.contains(&0))
     }
 
@@ -116,6 +119,8 @@ struct Builder<'a> {
     drops_rows: bool,
     /// The LoRA adapter of the dispatches being added.
     adapter: AdapterId,
+    /// See [`Dispatch::for_embeddings`].
+    for_embeddings: Option<bool>,
     sampled_tokens: Buffer,
     // All layers reuse these.
     /// The results of attention's KV splits.
@@ -153,6 +158,7 @@ impl Program {
             choices: Vec::new(),
             drops_rows: false,
             adapter: NO_ADAPTER,
+            for_embeddings: None,
             sampled_tokens: allocator.storage("the sampled tokens", capacity.outputs, 4)?,
             partials: allocator.empty("attention's partial results"),
             prepared_input: allocator.empty("a matmul's inputs"),
@@ -230,6 +236,7 @@ impl Builder<'_> {
             Stage::RopeKvWrite(stage) => self.rope_kv_write(&stage),
             Stage::Lora { input, delta, sum } => self.lora(input, delta, sum)?,
             Stage::MergeEmbeddings { part, parts, buffer } => self.merge_embeddings(part, parts, buffer),
+            Stage::ForEmbeddings(wanted) => self.for_embeddings = Some(wanted),
             Stage::GatherRows => self.gather_rows(),
             Stage::Attention { cache, query, scores, out } => self.attention(cache, query, scores, out)?,
             Stage::Elementwise { out, op } => self.elementwise(out, op),
@@ -319,6 +326,13 @@ impl Builder<'_> {
     fn add_boxed(&mut self, mut kernel: Kernel, grid: Box<dyn Fn(BatchSize) -> [usize; 3]>) {
         let params = self.allocator.constant(kernel.shader.take_params());
         kernel.bind("params", params);
-        self.dispatches.push(Dispatch { kernel, phase: self.drops_rows.into(), adapter: self.adapter, grid });
+        let Self { adapter, for_embeddings, .. } = *self;
+        self.dispatches.push(Dispatch {
+            kernel,
+            phase: self.drops_rows.into(),
+            adapter,
+            for_embeddings,
+            grid,
+        });
     }
 }

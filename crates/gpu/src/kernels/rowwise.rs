@@ -40,6 +40,8 @@ pub(super) struct Elementwise {
 impl Builder<'_> {
     pub(super) fn embed(&mut self, table: WeightId, index: EmbedIndex, out: BufferId) {
         let quads = self.stride(out) / 4;
+        let first_position =
+            if let EmbedIndex::Position { first } = index { Some(first as usize) } else { None };
         for slice in &self.memory.weights[table] {
             let mut kernel = self.with_rows(self.kernel("embed"));
             Layout::of(&self.plan.weights[table]).include(&mut kernel.shader, false);
@@ -50,7 +52,8 @@ impl Builder<'_> {
             kernel
                 .shader
                 .param_u32("by_token", (index == EmbedIndex::Token).into())
-                .param_u32("by_position", (index == EmbedIndex::Position).into())
+                .param_u32("by_position", first_position.is_some().into())
+                .param_u32("first_position", first_position.unwrap_or(0))
                 .param_u32("by_segment", matches!(index, EmbedIndex::Segment { .. }).into())
                 .param_u32("first_row", slice.rows.start)
                 .param_u32("rows", slice.rows.len())

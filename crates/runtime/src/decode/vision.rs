@@ -1,5 +1,7 @@
 //! A model's image encoder: how many tokens a picture may take, the tokens that stand for a tile, and the encoding
 //! of tiles, with an LRU cache of their embeddings.
+//!
+//! `#[inline(never)]` puts a function in the engine's second wasm file: see scripts/lib/media-code.js.
 
 use std::{
     collections::VecDeque,
@@ -59,6 +61,7 @@ impl Vision {
         Self { encoder, fingerprint, is_on_gpu, job: None, cache: VecDeque::new(), encoded_tiles: 0 }
     }
 
+    #[inline(never)]
     pub fn preprocessing(&self, image_tokens: Option<usize>, context_length: usize) -> Preprocessing {
         let spec = self.encoder.spec();
         let default = match (self.is_on_gpu, spec.kind) {
@@ -80,6 +83,7 @@ impl Vision {
     }
 
     /// Finds the tiles of `pictures` in a prompt. Those of turns that were dropped are not there.
+    #[inline(never)]
     pub fn locate(&self, prompt: &[Token], pictures: Vec<Picture>, is_cached: bool) -> PromptTiles {
         let mut found = PromptTiles { is_cached, ..PromptTiles::default() };
         for piece in pictures.into_iter().flat_map(|picture| picture.pieces) {
@@ -114,6 +118,7 @@ impl Vision {
 
     /// Gives the scheduler the embeddings that it wants and the cache has, and does a short piece of work on the
     /// first that it has not. A failure names its request.
+    #[inline(never)]
     pub fn step(
         &mut self,
         scheduler: &mut Scheduler,

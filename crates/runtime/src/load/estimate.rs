@@ -4,12 +4,7 @@ use std::rc::Rc;
 
 use minnow_engine::{Error, Result, error, gguf::Header, plan::Plan, spec::ModelSpec};
 
-use super::{
-    loader::describe,
-    memory::{ensure_projector_fits, projector_bytes},
-    placement::Placer,
-    projector,
-};
+use super::{loader::describe, placement::Placer, projector};
 use crate::{Devices, GpuFactory, Host, LoadOptions, Placement};
 
 pub struct Estimate {
@@ -60,8 +55,6 @@ impl Estimate {
 
     /// The memory that a projector would add, and the load's error if it does not fit. It fails as that load would.
     pub fn projector(&self, header: &Header, options: &LoadOptions) -> Result<(u64, Option<Error>)> {
-        let bytes = projector_bytes(&projector::describe(header, &self.spec)?, &self.placement)?;
-        let fit = ensure_projector_fits(bytes, &self.placement, options, self.placement.gpu_layers == 0);
-        Ok((bytes, fit.err()))
+        projector::estimate(header, &self.spec, &self.placement, options)
     }
 }

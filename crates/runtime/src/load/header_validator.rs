@@ -1,4 +1,4 @@
-//! Validates the GGUF header while a file downloads, so that a wrong or unsupported file is rejected before
+//! Validates the header while a file downloads, so that a wrong or unsupported file is rejected before
 //! the rest is fetched.
 
 use minnow_engine::{
@@ -17,7 +17,7 @@ pub struct HeaderValidator {
 impl Default for HeaderValidator {
     fn default() -> Self {
         // A server need not say the size. Loading checks it later.
-        Self { reader: Some(HeaderReader::new(u64::MAX)), buffer: Vec::new(), header: None }
+        Self { reader: Some(HeaderReader::new(HeaderReader::UNKNOWN_SIZE)), buffer: Vec::new(), header: None }
     }
 }
 

@@ -141,6 +141,11 @@ fn is_model(path: &str) -> bool {
         && shard_names(path)[0] == path
 }
 
+/// The model in the name of one of whisper.cpp's files: `base.en-q5_1` in `ggml-base.en-q5_1.bin`.
+fn ggml_model(path: &str) -> Option<&str> {
+    path.strip_prefix("ggml-")?.strip_suffix(".bin")
+}
+
 impl Listing {
     pub fn file(&self, path: &str) -> Option<&HubFile> {
         self.files.iter().find(|file| file.path == path)
@@ -157,18 +162,25 @@ impl Listing {
         })
     }
 
-    /// The shards of the GGUF model that `choice` stands for.
+    /// The shards of the model that `choice` stands for.
     pub fn choose(&self, choice: &Choice) -> Result<Vec<&HubFile>> {
         let repository = &self.repository;
         if matches!(choice, Choice::Quant(quant) if quant == PROJECTOR) {
             let missing = || error!(InvalidArgument, "{repository} has no projector (an {PROJECTOR} file)");
             return Ok(vec![self.projector().ok_or_else(missing)?]);
         }
+        let paths = self.files.iter().map(|file| &file.path);
+        let has_gguf = paths.clone().any(|path| is_model(path));
         let models: Vec<&String> =
-            self.files.iter().map(|file| &file.path).filter(|path| is_model(path)).collect();
-        // "Q4_0" does not match "Q4_0_4_4". Among several matches, the shortest name wins.
+            paths.filter(|path| if has_gguf { is_model(path) } else { ggml_model(path).is_some() }).collect();
+        // "Q4_0" does not match "Q4_0_4_4". Among several matches, the shortest name wins. whisper.cpp keeps models
+        // of every size in one repository, so there a type alone is no choice.
         let of_type = |quant: &str| {
-            models.iter().copied().filter(|name| has_type(name, quant)).min_by_key(|name| name.len())
+            let matches = |name: &&String| match ggml_model(name) {
+                Some(model) => model.eq_ignore_ascii_case(quant),
+                None => has_type(name, quant),
+            };
+            models.iter().copied().filter(matches).min_by_key(|name| name.len())
         };
         let found = match choice {
             Choice::File(file) => self.file(file).map(|file| &file.path),

@@ -16,6 +16,7 @@ use minnow_engine::{
     spec::{ModelSpec, Pooling},
     tokenizer::Tokenizer,
     weights::WeightId,
+    whisper::AudioEncoder,
 };
 
 use super::stored_table::StoredTable;
@@ -24,6 +25,10 @@ use crate::{ChatTemplate, Placement, Reranker, decode::sampling::SamplingOverrid
 /// A loaded model, before anything is scheduled on it.
 pub struct LoadedModel {
     pub backend: Box<dyn Backend>,
+    /// Present for a speech model. `backend` is then its decoder.
+    pub audio_encoder: Option<Box<AudioEncoder>>,
+    /// What a speech model's windows have, and otherwise 0. It outlives the encoder, which a lost device frees.
+    pub mel_bins: usize,
     pub tokenizer: Tokenizer,
     /// An error if the chat template is missing or broken. Such a model still takes plain prompts.
     pub template: Result<ChatTemplate>,

@@ -21,11 +21,16 @@ use minnow_engine::{
     plan::Plan,
     spec::ModelSpec,
     tokenizer::Tokenizer,
+    weights::Weight,
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
 use super::{
-    loaded_model::NullBackend, memory::wanted_context, placement::Placer, weight_reads::WeightReads,
+    loaded_model::NullBackend,
+    memory::wanted_context,
+    placement::{Placed, Placer},
+    weight_reads::WeightReads,
+    whisper,
 };
 use crate::{
     ChatTemplate, Devices, DraftSource, Host, LoadOptions, LoadedModel, Placement, ReadRequest,
@@ -189,16 +194,17 @@ pub(super) fn describe(
 ) -> Result<(Rc<ModelSpec>, Tokenizer)> {
     let mut spec = arch::describe(header)?;
     spec.cache_type = options.cache_type;
-    spec.takes_embeddings = has_projector && spec.pooling().is_none();
+    spec.takes_embeddings = has_projector && spec.pooling().is_none() && spec.audio_encoder.is_none();
+    ensure!(
+        (spec.pooling().is_none() && spec.audio_encoder.is_none())
+            || (options.adapters.is_empty() && options.draft.is_none_or(|draft| draft == DraftSource::Auto)),
+        InvalidArgument,
+        "{} model takes no adapters and no draft",
+        if spec.audio_encoder.is_some() { "a speech" } else { "an embedding" }
+    );
     for ((id, name), (shard, adapter)) in (1..).zip(&options.adapters).zip(adapters) {
         spec.add_lora(&header.tensors, &adapter, id, shard).map_err(|error| adapter_error(name, error))?;
     }
-    ensure!(
-        spec.pooling().is_none()
-            || (options.adapters.is_empty() && options.draft.is_none_or(|draft| draft == DraftSource::Auto)),
-        InvalidArgument,
-        "an embedding model takes no adapters and no draft"
-    );
     spec.set_context_length(wanted_context(spec.context_length, options));
     let tokenizer = Tokenizer::new(&header.metadata)?;
     ensure!(
@@ -237,15 +243,20 @@ fn prepare(
         (options.wants_gpu() && devices.gpu.is_ok()).then(|| arch::miniature(&header, &spec)).transpose()?;
     let sampling = SamplingOverrides::from_metadata(&header.metadata);
     drop(header);
-    let weight_bytes = plan.weight_bytes();
+    // A speech model's plan lacks only its encoder's weights.
+    let mel_bins = spec.audio_encoder.as_ref().map_or(0, |encoder| encoder.mel_bins);
+    let weights = if spec.audio_encoder.is_some() { &spec.weights } else { &plan.weights };
+    let weight_bytes = weights.iter().map(Weight::bytes).sum();
+    let reads = WeightReads::new(weights, spec.sources.clone());
     let cache_needs = plan.cache_needs();
-    let sources = spec.sources.clone();
     let text_spec = spec.takes_embeddings.then(|| Rc::clone(&spec));
     let mut placer = Placer::new(devices, host, options.clone(), spec, check)?;
-    let (placement, backend) = placer.place()?;
+    let Placed { placement, backend, audio_encoder } = placer.place()?;
     let warm_up = warm_up(&placement);
     let loaded = LoadedModel {
         backend,
+        audio_encoder,
+        mel_bins,
         tokenizer,
         template,
         sampling,
@@ -267,7 +278,7 @@ fn prepare(
     Ok(Stage::Weights(Box::new(WeightLoader {
         loaded,
         placer,
-        reads: WeightReads::new(&plan.weights, sources),
+        reads,
         fingerprints,
         warm_up,
         is_warming_up: false,
@@ -297,7 +308,12 @@ fn warm_up(placement: &Placement) -> Vec<Batch> {
 
 impl WeightLoader {
     fn feed(&mut self, bytes: &[u8]) -> Result<()> {
-        let outcome = self.reads.feed(bytes, |id, first_row| self.loaded.backend.load(id, first_row, bytes));
+        let outcome = self.reads.feed(bytes, |id, first_row| {
+            let LoadedModel { backend, audio_encoder, .. } = &mut self.loaded;
+            let in_encoder =
+                audio_encoder.as_mut().and_then(|encoder| whisper::load(encoder, id, first_row, bytes));
+            in_encoder.unwrap_or_else(|| backend.load(id, first_row, bytes))
+        });
         outcome.or_else(|cause| self.restart_with_fallback(cause))
     }
 
@@ -305,6 +321,9 @@ impl WeightLoader {
     fn poll_backend(&mut self, waker: &Waker) -> Poll<Result<()>> {
         loop {
             ready!(self.loaded.backend.poll(waker))?;
+            if let Some(encoder) = &mut self.loaded.audio_encoder {
+                ready!(whisper::poll(encoder, waker))?;
+            }
             if mem::take(&mut self.is_warming_up) {
                 self.loaded.has_overflowed =
                     !self.loaded.backend.logits(0).iter().all(|logit| logit.is_finite());
@@ -312,14 +331,20 @@ impl WeightLoader {
             let has_all_weights = self.reads.wanted().is_none();
             let Some(batch) = self.warm_up.pop_if(|_| has_all_weights) else { return Poll::Ready(Ok(())) };
             self.loaded.backend.submit(batch)?;
+            if let Some(encoder) = self.loaded.audio_encoder.as_mut().filter(|_| self.warm_up.is_empty()) {
+                whisper::start_warm_up(encoder)?;
+            }
             self.is_warming_up = true;
         }
     }
 
     fn restart_with_fallback(&mut self, cause: Error) -> Result<()> {
         self.loaded.backend = Box::new(NullBackend);
+        self.loaded.audio_encoder = None;
         self.placer.fall_back(self.loaded.placement.gpu_layers, cause)?;
-        (self.loaded.placement, self.loaded.backend) = self.placer.place()?;
+        let LoadedModel { placement, backend, audio_encoder, .. } = &mut self.loaded;
+        Placed { placement: *placement, backend: *backend, audio_encoder: *audio_encoder } =
+            self.placer.place()?;
         self.fingerprints.fill(0);
         self.is_warming_up = false;
         self.reads.restart();

@@ -1,17 +1,10 @@
 //! Estimates a model's memory, and finds the context that suits the device, `memoryLimit` and the address space.
 
-use std::cell::Cell;
-
 use minnow_engine::{
-    Result,
-    backend::Capacity,
-    bail, ensure,
-    plan::Plan,
-    spec::ModelSpec,
-    vision::{Encoder, VisionSpec},
+    Result, bail, encoder::StagePlan, ensure, plan::Plan, spec::ModelSpec, vision::VisionSpec,
 };
 
-use super::loaded_model::NullBackend;
+use super::whisper;
 use crate::{LoadOptions, Placement, max_image_tokens};
 
 /// The cap on the context length unless the caller sets one. The KV cache grows to this size as the prefix
@@ -26,6 +19,9 @@ const DEVICE_SHARE: u64 = 16;
 
 /// A small device shortens the default context in steps of `MIN_CONTEXT`, but not below this.
 const MIN_DEVICE_CONTEXT: usize = 1024;
+
+/// By default, a speech model runs only as many windows at once as have their KV caches in this much.
+const WINDOWS_BYTES: u64 = 128 << 20;
 
 /// The least allowance for activation buffers and the vocabulary.
 const MIN_OVERHEAD_BYTES: u64 = 32 << 20;
@@ -46,6 +42,8 @@ pub struct MemoryBudget {
     /// How many sequences run at once.
     pub concurrency: usize,
     vocabulary_bytes: u64,
+    /// What a speech model's encoder takes. It runs where the last layer does.
+    encoder_bytes: u64,
     limit: u64,
 }
 
@@ -70,14 +68,26 @@ impl MemoryBudget {
             InvalidArgument,
             "contextLength is {context_length}, but the model allows at most {trained}"
         );
-        let share = device_bytes.map_or(u64::MAX, |bytes| bytes / DEVICE_SHARE);
-        // Recurrent states take the same room at any context length, so only running fewer sequences saves any.
+        let mut share = device_bytes.map_or(u64::MAX, |bytes| bytes / DEVICE_SHARE);
+        let limit = options.memory_limit.unwrap_or(u64::MAX);
+        let encoder_bytes =
+            spec.audio_encoder.as_ref().map_or(0, |encoder| whisper::encoder_bytes(spec, encoder));
+        let is_speech = spec.audio_encoder.is_some();
+        if is_speech {
+            let fixed = plan.loaded_bytes().saturating_add(encoder_bytes).saturating_add(MIN_OVERHEAD_BYTES);
+            share = share.min(WINDOWS_BYTES).min(limit.saturating_sub(fixed));
+        }
+        // Recurrent states take the same room at any context length, and a window of audio needs all of its context,
+        // so only running fewer sequences saves any.
+        let fixed_context = if is_speech { context_length } else { 0 };
         let mut concurrency = options.concurrency();
-        while options.max_concurrent.is_none() && concurrency > 1 && plan.cache_bytes(0, concurrency) > share
+        while options.max_concurrent.is_none()
+            && concurrency > 1
+            && plan.cache_bytes(fixed_context, concurrency) > share
         {
             concurrency -= 1;
         }
-        if options.context_length.or(options.default_context).is_none() {
+        if options.context_length.or(options.default_context).is_none() && !is_speech {
             let bytes = |context| {
                 plan.cache_bytes(context, concurrency).saturating_add(activation_bytes(plan, context))
             };
@@ -89,10 +99,11 @@ impl MemoryBudget {
         }
         Ok(Self {
             context_length,
-            min_context: options.context_length.unwrap_or(context_length.min(MIN_CONTEXT)),
+            min_context: options.context_length.unwrap_or(context_length.min(MIN_CONTEXT).max(fixed_context)),
             concurrency,
             vocabulary_bytes: TOKEN_BYTES * spec.vocab_size as u64,
-            limit: options.memory_limit.unwrap_or(u64::MAX),
+            encoder_bytes,
+            limit,
         })
     }
 
@@ -101,6 +112,7 @@ impl MemoryBudget {
         let overhead = activation_bytes(plan, context_length).saturating_add(self.vocabulary_bytes);
         plan.cache_bytes(context_length, self.concurrency)
             .saturating_add(plan.loaded_bytes())
+            .saturating_add(if plan.split_outputs.is_empty() { self.encoder_bytes } else { 0 })
             .saturating_add(overhead.max(MIN_OVERHEAD_BYTES))
     }
 
@@ -135,15 +147,15 @@ impl MemoryBudget {
     }
 }
 
+/// What a stage of an encoder takes beside its weights.
+pub(super) fn working_bytes(StagePlan { plan, rows }: &StagePlan) -> u64 {
+    plan.cache_bytes(*rows, 1).saturating_add(activation_bytes(plan, *rows))
+}
+
 /// What a projector's encoder takes for its largest tile. The allowance is for the copies that the host keeps.
-pub fn projector_bytes(spec: &VisionSpec, model: &Placement) -> Result<u64> {
-    let bytes = Cell::new(spec.loaded_bytes() + MIN_OVERHEAD_BYTES);
-    Encoder::new(spec.clone(), max_image_tokens(model.context_length), &|plan, Capacity { rows, .. }| {
-        let stage = plan.cache_bytes(rows, 1).saturating_add(activation_bytes(&plan, rows));
-        bytes.set(bytes.get().saturating_add(stage));
-        Ok(Box::new(NullBackend))
-    })?;
-    Ok(bytes.get())
+pub fn projector_bytes(spec: &VisionSpec, model: &Placement) -> u64 {
+    let stages = spec.stage_plans(max_image_tokens(model.context_length));
+    stages.iter().map(working_bytes).fold(spec.loaded_bytes() + MIN_OVERHEAD_BYTES, u64::saturating_add)
 }
 
 /// `memoryLimit` applies to a projector separately, as to a draft model. The address space is shared with the model.

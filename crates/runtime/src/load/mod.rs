@@ -13,3 +13,4 @@ pub mod stored_table;
 pub mod tuning;
 pub mod urls;
 pub mod weight_reads;
+mod whisper;

@@ -14,12 +14,14 @@ use minnow_engine::{
     plan::Plan,
     spec::ModelSpec,
     weights::WeightId,
+    whisper::AudioEncoder,
 };
 
 use super::{
     hybrid::{Hybrid, Side},
     memory::MemoryBudget,
     stored_table::{StoredTable, without_table},
+    whisper,
 };
 use crate::{BackendChoice, LoadOptions, RowReaderFactory, TableLocation};
 
@@ -74,6 +76,13 @@ impl Placement {
             _ => "hybrid",
         }
     }
+}
+
+/// A model's back ends, with no weights yet.
+pub struct Placed {
+    pub placement: Placement,
+    pub backend: Box<dyn Backend>,
+    pub audio_encoder: Option<Box<AudioEncoder>>,
 }
 
 /// Chooses a placement, and remembers which ones have failed.
@@ -288,12 +297,22 @@ impl Placer {
         Ok(Box::new(StoredTable::new(backend, *id, table, reader)?))
     }
 
-    /// Makes a back end, with no weights yet.
-    pub fn place(&mut self) -> Result<(Placement, Box<dyn Backend>)> {
+    /// A speech model's encoder does most of its work, so it runs on the GPU if any layer does.
+    fn create_encoder(&self, placement: &Placement) -> Result<Option<Box<AudioEncoder>>> {
+        let Some(encoder) = &self.spec.audio_encoder else { return Ok(None) };
+        let gpu = self.devices.gpu.as_ref().ok().filter(|_| placement.gpu_layers > 0);
+        whisper::create_encoder(&self.spec, encoder, &self.devices.cpu, gpu, self.baseline_cause.is_some())
+            .map(Some)
+    }
+
+    pub fn place(&mut self) -> Result<Placed> {
         loop {
             let placement = self.choose()?;
-            match self.create_backend(&placement) {
-                Ok(backend) => return Ok((placement, backend)),
+            match self
+                .create_backend(&placement)
+                .and_then(|backend| Ok((backend, self.create_encoder(&placement)?)))
+            {
+                Ok((backend, audio_encoder)) => return Ok(Placed { placement, backend, audio_encoder }),
                 Err(cause) => self.fall_back(placement.gpu_layers, cause)?,
             }
         }

@@ -35,10 +35,22 @@ pub fn max_image_tokens(context_length: usize) -> usize {
 }
 
 /// Checks a projector against its model.
-pub(super) fn describe(header: &Header, text: &ModelSpec) -> Result<VisionSpec> {
+fn describe(header: &Header, text: &ModelSpec) -> Result<VisionSpec> {
     let spec = vision::describe(header)?;
     spec.ensure_fits(text)?;
     Ok(spec)
+}
+
+/// See [`Estimate::projector`](crate::Estimate::projector).
+#[inline(never)]
+pub(super) fn estimate(
+    header: &Header,
+    text: &ModelSpec,
+    placement: &Placement,
+    options: &LoadOptions,
+) -> Result<(u64, Option<Error>)> {
+    let bytes = projector_bytes(&describe(header, text)?, placement);
+    Ok((bytes, ensure_projector_fits(bytes, placement, options, placement.gpu_layers == 0).err()))
 }
 
 enum Stage {
@@ -73,7 +85,7 @@ impl ProjectorLoader {
     fn start(&mut self, spec: VisionSpec) -> Result<()> {
         let gpu = self.devices.gpu.as_ref().ok();
         ensure_projector_fits(
-            projector_bytes(&spec, &self.placement)?,
+            projector_bytes(&spec, &self.placement),
             &self.placement,
             &self.options,
             gpu.is_none(),

@@ -12,19 +12,26 @@ pub enum ModelKind {
     Chat,
     Embedding,
     Rerank,
+    /// It transcribes audio.
+    Speech,
 }
 
 impl ModelKind {
     pub fn of(loaded: &LoadedModel) -> Self {
-        Self::new(loaded.pooling.is_some(), loaded.reranker.is_some())
+        Self::new(
+            loaded.pooling.is_some(),
+            loaded.reranker.is_some(),
+            loaded.cache_needs.encoder_positions > 0,
+        )
     }
 
     pub fn of_spec(spec: &ModelSpec) -> Self {
-        Self::new(spec.pooling().is_some(), spec.class_count().is_some())
+        Self::new(spec.pooling().is_some(), spec.class_count().is_some(), spec.audio_encoder.is_some())
     }
 
-    fn new(pools: bool, classifies: bool) -> Self {
+    fn new(pools: bool, classifies: bool, takes_audio: bool) -> Self {
         match (pools, classifies) {
+            _ if takes_audio => Self::Speech,
             (_, true) => Self::Rerank,
             (true, false) => Self::Embedding,
             (false, false) => Self::Chat,
@@ -41,6 +48,7 @@ impl ModelKind {
             Self::Chat => ("generates text", "generate"),
             Self::Embedding => ("makes embeddings", "embed"),
             Self::Rerank => ("reranks documents", "rerank"),
+            Self::Speech => ("transcribes speech", "transcribe"),
         };
         let needs = match wanted {
             Self::Chat => {
@@ -48,6 +56,7 @@ impl ModelKind {
             }
             Self::Embedding => "embed needs an embedding model, such as all-MiniLM-L6-v2",
             Self::Rerank => "rerank needs a reranker, such as ms-marco-MiniLM-L6-v2",
+            Self::Speech => "transcribe needs a speech model, such as whisper-base",
         };
         error!(UnsupportedModel, "this model {does}; {needs}")
     }
@@ -57,6 +66,7 @@ impl ModelKind {
             Self::Chat => "chat",
             Self::Embedding => "embedding",
             Self::Rerank => "rerank",
+            Self::Speech => "speech",
         }
     }
 }

@@ -10,6 +10,9 @@ pub fn default_max_body(takes_images: bool) -> usize {
     if takes_images { 32_000_000 } else { 4_000_000 }
 }
 
+/// The same for a request that has an audio file: about 100 minutes of MP3.
+pub const MAX_AUDIO_BODY: usize = 100_000_000;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TextEndpoint {
     ChatCompletions,
@@ -23,20 +26,30 @@ pub enum SearchEndpoint {
     Rerank,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SpeechEndpoint {
+    Transcriptions,
+    Translations,
+}
+
 /// A route that runs a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Endpoint {
     Text(TextEndpoint),
     Search(SearchEndpoint),
+    /// Its body is a multipart form, and not JSON.
+    Speech(SpeechEndpoint),
 }
 
 /// Each with its path, and its name in the npm package.
-const ENDPOINTS: [(Endpoint, &str, &str); 5] = [
+const ENDPOINTS: [(Endpoint, &str, &str); 7] = [
     (Endpoint::Text(TextEndpoint::ChatCompletions), "/v1/chat/completions", "chat"),
     (Endpoint::Text(TextEndpoint::Completions), "/v1/completions", "text"),
     (Endpoint::Text(TextEndpoint::Responses), "/v1/responses", "responses"),
     (Endpoint::Search(SearchEndpoint::Embeddings), "/v1/embeddings", "embeddings"),
     (Endpoint::Search(SearchEndpoint::Rerank), "/v1/rerank", "rerank"),
+    (Endpoint::Speech(SpeechEndpoint::Transcriptions), "/v1/audio/transcriptions", "transcriptions"),
+    (Endpoint::Speech(SpeechEndpoint::Translations), "/v1/audio/translations", "translations"),
 ];
 
 impl Endpoint {
@@ -53,6 +66,7 @@ impl Endpoint {
             Self::Text(_) => ModelKind::Chat,
             Self::Search(SearchEndpoint::Embeddings) => ModelKind::Embedding,
             Self::Search(SearchEndpoint::Rerank) => ModelKind::Rerank,
+            Self::Speech(_) => ModelKind::Speech,
         }
     }
 }

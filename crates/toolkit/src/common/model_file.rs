@@ -12,6 +12,7 @@ use minnow_engine::{
 };
 use minnow_native::{
     files::{AtomicFile, hex},
+    inspect::refuse_speech_model,
     open::ModelFiles,
     system::MappedFile,
 };
@@ -77,6 +78,7 @@ impl SourceModel {
         let header = files.header()?;
         let maps = files.map()?;
         let spec = arch::describe(&header).map_err(|error| error.within(files.name()))?;
+        refuse_speech_model(&files, &spec)?;
         Ok(Self { header, spec, files, maps })
     }
 

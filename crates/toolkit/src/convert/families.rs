@@ -178,7 +178,7 @@ impl Family {
                 FAMILIES.iter().flat_map(|family| family.model_types).copied().collect::<Vec<_>>().join(", ");
             error!(
                 UnsupportedModel,
-                "the model type \"{model_type}\" is not supported; Minnow converts: {known}"
+                "the model type \"{model_type}\" is not supported; Minnow converts: {known}, whisper"
             )
         })
     }

@@ -15,6 +15,7 @@ mod rope;
 pub mod safetensors;
 mod tensors;
 mod tokenizer;
+mod whisper;
 
 use std::path::Path;
 
@@ -92,7 +93,11 @@ pub fn convert_with_base(
         InvalidArgument,
         "only an adapter has a base, and {source} has no adapter_config.json"
     );
-    let mut config = Config::read(&checkpoint.required_json("config.json", progress)?)?;
+    let json = checkpoint.required_json("config.json", progress)?;
+    if json["model_type"] == "whisper" {
+        return whisper::convert(&checkpoint, &json, kind, output, progress);
+    }
+    let mut config = Config::read(&json)?;
     let scheme = match &config.json["quantization_config"] {
         Value::Null => QuantScheme::read(&checkpoint.json("quantize_config.json", progress)?)?,
         settings => QuantScheme::read(settings)?,
@@ -100,7 +105,7 @@ pub fn convert_with_base(
     let head = Head::read(&checkpoint, &mut config, progress)?;
     let mut metadata = config.metadata.clone();
     describe_file(&checkpoint, kind, &mut metadata)?;
-    tokenizer::describe(&checkpoint, &config, &mut metadata, progress)?;
+    tokenizer::describe(&checkpoint, &config.json, config.dimensions.vocab_size, &mut metadata, progress)?;
     generation::describe(&checkpoint.json("generation_config.json", progress)?, &mut metadata);
     Tokenizer::new(&metadata)?;
     let label_tokens = head.label_tokens(&metadata)?;

@@ -5,18 +5,18 @@ use std::path::Path;
 use minnow_engine::{
     Result, ensure, error,
     format::TensorType,
-    gguf::{ALIGNMENT, Array, Header, Metadata, TensorInfo, write_header},
+    gguf::{Array, Header, Metadata, TensorInfo},
     vision,
 };
 use minnow_native::{Progress, files::AtomicFile};
 use serde_json::Value;
 
 use super::{
-    checkpoint::{self, Checkpoint, Row},
+    checkpoint::{self, Checkpoint},
     config::{number, size},
     describe_file,
     families::SMOLVLM,
-    quantized::RowEncoder,
+    tensors::write_in_order,
 };
 
 /// Each size in `vision_config`, with its key in GGUF and transformers' default.
@@ -77,7 +77,7 @@ impl ProjectorConversion {
     }
 
     pub fn write(self, progress: Progress) -> Result<Header> {
-        let Self { checkpoint, metadata, kind, mut output } = self;
+        let Self { checkpoint, metadata, kind, output } = self;
         let files = checkpoint.weight_files(progress)?;
         let mut sources = checkpoint::tensors(&files, None)?;
         sources.retain(|(name, _)| {
@@ -94,19 +94,7 @@ impl ProjectorConversion {
             header.tensors.push(TensorInfo::new(name, tensor.shape.clone(), kind)?);
         }
         vision::describe(&header)?;
-        output.write(&write_header(&mut header))?;
-        for (done, ((_, tensor), info)) in (1..).zip(sources.iter().zip(&header.tensors)) {
-            let mut encoder = RowEncoder::new(info.kind, false);
-            let mut row = Row::new(info.shape[0] as usize);
-            for index in 0..info.shape[1..].iter().product::<u64>() as usize {
-                (tensor.read_row)(index, &mut row);
-                encoder.encode(&row).map_err(|error| error.within(&info.name))?;
-                output.write(&encoder.bytes)?;
-            }
-            output.write(&vec![0; (info.bytes.next_multiple_of(ALIGNMENT) - info.bytes) as usize])?;
-            progress("Converting the projector", done, sources.len() as u64);
-        }
-        output.finish().map(|()| header)
+        write_in_order(header, &sources, output, "Converting the projector", progress)
     }
 }
 

@@ -8,9 +8,9 @@ use minnow_engine::{
     arch::TensorRole,
     bail, ensure,
     format::TensorType,
-    gguf::{ALIGNMENT, TensorInfo},
+    gguf::{ALIGNMENT, Header, TensorInfo, write_header},
 };
-use minnow_native::files::AtomicFile;
+use minnow_native::{Progress, files::AtomicFile};
 
 use super::{
     checkpoint::{Row, Tensor},
@@ -153,6 +153,32 @@ pub fn add_label_rows(tensors: &mut BTreeMap<TensorKey, Vec<Tensor>>, tokens: &[
         tensors.insert(classifier, vec![head[0].select(tokens.into())?]);
     }
     Ok(())
+}
+
+/// Writes a file whose tensors are the checkpoint's `sources`, in their order and with nothing rearranged.
+pub fn write_in_order(
+    mut header: Header,
+    sources: &[(String, Tensor)],
+    mut output: AtomicFile,
+    label: &str,
+    progress: Progress,
+) -> Result<Header> {
+    output.write(&write_header(&mut header))?;
+    let mut written = 0;
+    let total = header.tensors.iter().map(|tensor| tensor.bytes).sum();
+    for ((_, tensor), info) in sources.iter().zip(&header.tensors) {
+        let mut encoder = RowEncoder::new(info.kind, false);
+        let mut row = Row::new(info.shape[0] as usize);
+        for index in 0..info.shape[1..].iter().product::<u64>() as usize {
+            (tensor.read_row)(index, &mut row);
+            encoder.encode(&row).map_err(|error| error.within(&info.name))?;
+            output.write(&encoder.bytes)?;
+        }
+        output.write(&vec![0; (info.bytes.next_multiple_of(ALIGNMENT) - info.bytes) as usize])?;
+        written += info.bytes;
+        progress(label, written, total);
+    }
+    output.finish().map(|()| header)
 }
 
 /// A permutation of indices. From `first` on, each run of `across × down` items, each `item_size` long, is read by

@@ -3,11 +3,12 @@
 
 use std::path::PathBuf;
 
-use minnow_engine::{Result, ensure};
+use minnow_engine::{Result, arch, ensure};
 use minnow_native::{
     Progress,
     bench::decode_speed,
     files::{AtomicFile, read_text},
+    inspect::refuse_speech_model,
     open::ModelFiles,
     system::lock_memory,
 };
@@ -85,6 +86,10 @@ impl Evaluation {
         let others = find(&self.others)?;
         let adapters = find(self.adapter.as_slice())?;
         let baselines = find(self.baseline.as_slice())?;
+        for files in [&models, &others, &baselines].into_iter().flatten() {
+            let spec = arch::describe(&files.header()?).map_err(|error| error.within(files.name()))?;
+            refuse_speech_model(files, &spec)?;
+        }
         let inputs =
             [&models, &others, &adapters, &baselines].into_iter().flatten().flat_map(|files| &files.paths);
         let report = self

@@ -22,7 +22,7 @@ use minnow_engine::{
 };
 use serde_json::{Value, json};
 
-use super::{Tiny, all, converted, records, thousandths, vision::pairs};
+use super::{Tiny, all, converted, records, thousandths, vision::pairs, whisper};
 use crate::support::assert_refused;
 
 /// The allowed error in a log-probability. Nearly all of it comes from the f16 KV cache.
@@ -104,6 +104,7 @@ fn the_reference_and_the_cpu_agree_with_transformers_and_llama_cpp() {
     architectures.extend(
         pairs().iter().map(|pair| arch::describe(&read_header(&pair.model).unwrap()).unwrap().architecture),
     );
+    architectures.insert(arch::describe(&read_header(whisper::file()).unwrap()).unwrap().architecture);
     assert_eq!(architectures, arch::names().collect());
 }
 
@@ -233,7 +234,7 @@ const ABLATIONS: &[Ablation] = &[
     }),
     ("position embeddings", |op| {
         edited(op, |op| {
-            if let Op::Embed { index: index @ EmbedIndex::Position, .. } = op {
+            if let Op::Embed { index: index @ EmbedIndex::Position { .. }, .. } = op {
                 *index = EmbedIndex::Zero
             }
         })

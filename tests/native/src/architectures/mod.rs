@@ -7,6 +7,7 @@ mod gguf_files;
 pub mod requests;
 mod texts;
 pub mod vision;
+pub mod whisper;
 
 use std::{fs, sync::OnceLock};
 

@@ -81,7 +81,7 @@ fn encode(encoder: &mut Encoder, tile: &Tile) -> Rc<[f32]> {
 }
 
 /// The largest difference, or infinity if one is not a number.
-fn worst(found: &[f32], expected: &Value) -> f32 {
+pub fn worst(found: &[f32], expected: &Value) -> f32 {
     assert_eq!(found.len(), thousandths(expected).count());
     let errors = found.iter().zip(thousandths(expected)).map(|(found, expected)| (found - expected).abs());
     errors.fold(0.0, |worst, error| if error.is_nan() { f32::INFINITY } else { worst.max(error) })

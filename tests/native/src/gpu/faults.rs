@@ -102,6 +102,7 @@ fn a_reply_continues_after_the_device_is_lost() {
                 Event::Done(_, result) => reply = Some(result.unwrap()),
                 Event::Pooled(..)
                 | Event::Scored(..)
+                | Event::Transcribed(..)
                 | Event::Reasoning(..)
                 | Event::ToolCall { .. }
                 | Event::KvTransferDone(..) => {

@@ -9,6 +9,7 @@ mod search;
 mod serving;
 mod translation;
 mod tuner;
+mod whisper;
 
 use minnow_engine::Result;
 use minnow_gpu::{Device, Features};

@@ -83,7 +83,7 @@ impl Model {
     }
 
     /// Submits a batch if none is in flight, and then chains more decode steps to it while the back end can
-    /// sample them. It is pending while every sequence waits for the image encoder.
+    /// sample them. It is pending while every sequence waits for an encoder.
     pub(super) fn launch(&mut self) -> Poll<Result<()>> {
         if self.in_flight.is_empty() {
             let drafts = ready!(self.propose_drafts());
@@ -92,9 +92,13 @@ impl Model {
                 None => self.batch_sizer.prefill_rows(self.scheduler.is_decoding()),
             };
             let (batch, chunks) = self.scheduler.schedule(rows);
-            if let Some(vision) = self.vision.as_ref().filter(|_| chunks.is_empty()) {
+            let is_encoding = match (&self.vision, &self.loaded.audio_encoder) {
+                (Some(vision), _) => Some(vision.is_encoding()),
+                (None, audio) => audio.as_ref().map(|encoder| encoder.is_encoding()),
+            };
+            if let Some(is_encoding) = is_encoding.filter(|_| chunks.is_empty()) {
                 // An encoder at work wakes the caller itself.
-                if !vision.is_encoding() {
+                if !is_encoding {
                     self.waker.wake_by_ref();
                 }
                 return Poll::Pending;
@@ -180,6 +184,8 @@ impl Model {
                 events.extend(self.record_pooled(chunk, first));
             } else if let Some(index) = self.scorings.iter().position(|scoring| scoring.id == chunk.id) {
                 events.extend(self.record_scores(index, chunk, first));
+            } else if let Some(index) = self.windows.iter().position(|window| window.id == chunk.id) {
+                events.extend(self.advance_window(index, first));
             } else if let Some(tokens) = self.sample(finished, chunk.id, first, &mut events) {
                 self.scheduler.append(chunk.id, &tokens);
                 if let Some(speculator) = self.speculator.as_mut().filter(|_| only_decodes) {

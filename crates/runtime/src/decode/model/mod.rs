@@ -6,6 +6,7 @@ mod batches;
 mod pooling;
 mod replay;
 mod scoring;
+mod speech;
 
 use std::{
     collections::VecDeque,
@@ -22,7 +23,7 @@ use minnow_engine::{
 use serde_json::{Value, json};
 
 pub use self::admission::Admitted;
-use self::{batches::InFlightBatch, pooling::ActivePooling, scoring::ActiveScoring};
+use self::{batches::InFlightBatch, pooling::ActivePooling, scoring::ActiveScoring, speech::ActiveWindow};
 use super::{
     active_request::ActiveRequest,
     batch_sizer::{BatchSizer, CPU_PREFILL_ROWS},
@@ -32,7 +33,7 @@ use super::{
 };
 use crate::{
     DraftSource, GrammarCompiler, LoadOptions, LoadedModel, Reply, Request, TokenizeOptions,
-    kv_store::KvTransfer, load::loaded_model::NullBackend,
+    kv_store::KvTransfer, load::loaded_model::NullBackend, speech::WindowResult,
 };
 
 pub type RequestId = SequenceId;
@@ -61,6 +62,8 @@ pub enum Event {
     Pooled(RequestId, Vec<Vec<f32>>),
     /// The result of `score` or `classify`, as the npm package gives it. A failure ends with [`Event::Done`].
     Scored(RequestId, Value),
+    /// The result of [`Model::start_window`]. A failure ends with [`Event::Done`].
+    Transcribed(RequestId, Box<WindowResult>),
     /// The GPU is gone. Requests wait until the host calls [`Model::resume`] or [`Model::abandon`].
     DeviceLost(Error),
 }
@@ -74,7 +77,8 @@ impl Event {
             | Self::KvTransferDone(id, _)
             | Self::Done(id, _)
             | Self::Pooled(id, _)
-            | Self::Scored(id, _) => Some(*id),
+            | Self::Scored(id, _)
+            | Self::Transcribed(id, _) => Some(*id),
             Self::DeviceLost(_) => None,
         }
     }
@@ -93,6 +97,7 @@ pub struct Model {
     requests: Vec<ActiveRequest>,
     poolings: Vec<ActivePooling>,
     scorings: Vec<ActiveScoring>,
+    windows: Vec<ActiveWindow>,
     /// The batches that the back end is running, oldest first. All but the first are chained: their input
     /// tokens are the previous batch's samples, which stay on the GPU.
     in_flight: VecDeque<InFlightBatch>,
@@ -123,6 +128,7 @@ impl Model {
             requests: Vec::new(),
             poolings: Vec::new(),
             scorings: Vec::new(),
+            windows: Vec::new(),
             in_flight: VecDeque::new(),
             started_at: 0.0,
             batch_sizer: BatchSizer::new(
@@ -195,6 +201,7 @@ impl Model {
         self.requests.retain(|request| request.id != id);
         self.poolings.retain(|pooling| pooling.id != id);
         self.scorings.retain(|scoring| scoring.id != id);
+        self.windows.retain(|window| window.id != id);
         self.in_flight.iter_mut().for_each(|batch| batch.chunks.retain(|(chunk, _)| chunk.id != id));
         if self.in_flight.iter().all(|batch| batch.chunks.is_empty()) {
             self.in_flight.clear();
@@ -207,6 +214,7 @@ impl Model {
         generating
             .chain(self.poolings.iter().map(|pooling| pooling.id))
             .chain(self.scorings.iter().map(|scoring| scoring.id))
+            .chain(self.windows.iter().map(|window| window.id))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -235,11 +243,12 @@ impl Model {
             && let Some(vision) = &mut self.vision
             && let Err((id, error)) = vision.step(&mut self.scheduler, &self.requests, &self.waker)
         {
-            self.waker.wake_by_ref();
-            return match error.code {
-                ErrorCode::DeviceLost => self.lose_device(error),
-                _ => self.fail(vec![id], &error),
-            };
+            return self.fail_encoding(id, error);
+        }
+        if !self.windows.is_empty()
+            && let Some(events) = self.step_windows()
+        {
+            return events;
         }
         let outcome = match self.launch() {
             Poll::Ready(Ok(())) => self.loaded.backend.poll(&self.waker),
@@ -260,11 +269,20 @@ impl Model {
         }
     }
 
+    fn fail_encoding(&mut self, id: RequestId, error: Error) -> Vec<Event> {
+        self.waker.wake_by_ref();
+        match error.code {
+            ErrorCode::DeviceLost => self.lose_device(error),
+            _ => self.fail(vec![id], &error),
+        }
+    }
+
     fn lose_device(&mut self, error: Error) -> Vec<Event> {
         self.in_flight.clear();
         self.scheduler.reset_cache();
         // Frees the old back end's memory for its replacement.
         self.loaded.backend = Box::new(NullBackend);
+        self.loaded.audio_encoder = None;
         self.is_device_lost = true;
         if error.message == NO_MEMORY_TO_GROW {
             self.too_many_gpu_layers = Some(self.loaded.placement.gpu_layers);

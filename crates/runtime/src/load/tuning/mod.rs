@@ -59,6 +59,8 @@ pub struct Autotune {
     gpu: Option<GpuTuning>,
     /// Present if the back ends are to be compared.
     probe: Option<CpuProbe>,
+    /// The rows that the request prefills: for a speech model, those of a window of audio.
+    prompt_tokens: f64,
     /// The tokens that the request decodes: none for an embedding model.
     reply_tokens: f64,
     /// How many decode steps share one wait for the GPU.
@@ -77,9 +79,13 @@ impl Autotune {
         // Naming the GPU, or its layers, is a choice that no measurement overrides.
         let compares = options.backend == BackendChoice::Auto && options.gpu_layers.is_none();
         // The host reads back each draft token, and each token whose row it must fetch, before the next is computed.
-        let can_chain = !options.is_draft && !plan.ops.iter().any(|op| matches!(op, Op::Receive { .. }));
+        // It also samples a speech model's tokens itself.
+        let can_chain = !options.is_draft
+            && plan.cross_kv_ops == 0
+            && !plan.ops.iter().any(|op| matches!(op, Op::Receive { .. }));
         Ok(Self {
             probe: compares.then(|| CpuProbe::new(&plan, cpu)),
+            prompt_tokens: PROMPT_TOKENS.max(plan.cache_needs().encoder_positions as f64),
             reply_tokens: if plan.cache_needs().needs_whole_sequence { 0.0 } else { REPLY_TOKENS },
             chain_length: if can_chain { MAX_CHAINED_BATCHES as f64 } else { 1.0 },
             tuner: start(TuningJob {
@@ -133,7 +139,8 @@ impl Autotune {
         let Some((cpu_prefill_ms, gpu_prefill_ms)) = cpu.prefill_ms.zip(gpu.prefill_ms) else {
             return cpu.decode_ms < gpu.decode_ms;
         };
-        let request_ms = |prefill_ms, decode_ms| PROMPT_TOKENS * prefill_ms + self.reply_tokens * decode_ms;
+        let request_ms =
+            |prefill_ms, decode_ms| self.prompt_tokens * prefill_ms + self.reply_tokens * decode_ms;
         request_ms(cpu_prefill_ms, cpu.decode_ms) < request_ms(gpu_prefill_ms, gpu.decode_ms)
     }
 

@@ -14,7 +14,7 @@ use minnow_engine::{
 use minnow_native::Progress;
 use serde_json::Value;
 
-use super::{checkpoint::Checkpoint, config::Config};
+use super::checkpoint::Checkpoint;
 
 /// A token's text and kind.
 type Entry = (String, TokenKind);
@@ -30,18 +30,19 @@ fn steps<'a>(value: &'a Value, key: &str) -> &'a [Value] {
 
 pub fn describe(
     checkpoint: &Checkpoint,
-    config: &Config,
+    config: &Value,
+    vocab_size: u32,
     metadata: &mut Metadata,
     progress: Progress,
 ) -> Result<()> {
     let tokenizer = checkpoint.required_json("tokenizer.json", progress)?;
     let settings = checkpoint.json("tokenizer_config.json", progress)?;
     let generation = checkpoint.json("generation_config.json", progress)?;
-    let mut entries = entries(&tokenizer, config.dimensions.vocab_size as usize)?;
+    let mut entries = entries(&tokenizer, vocab_size as usize)?;
     let sources = special_tokens::Sources {
         tokenizer: &tokenizer,
         settings: &settings,
-        config: &config.json,
+        config,
         generation: &generation,
     };
     sources.describe(&entries, metadata);
@@ -50,9 +51,9 @@ pub fn describe(
     let model = &tokenizer["model"];
     // Older files do not give the model's type.
     if model["max_input_chars_per_word"].is_number() {
-        wordpiece::describe(&tokenizer, &config.json, &mut entries, metadata)?;
+        wordpiece::describe(&tokenizer, config, &mut entries, metadata)?;
     } else if model["vocab"].is_array() {
-        unigram::describe(&tokenizer, &config.json, &mut entries, metadata)?;
+        unigram::describe(&tokenizer, config, &mut entries, metadata)?;
     } else if !model["merges"].is_array() {
         bail!(
             UnsupportedModel,
