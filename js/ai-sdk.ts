@@ -7,12 +7,14 @@ import type {
   LanguageModelV3GenerateResult,
   LanguageModelV3StreamPart,
   RerankingModelV3,
+  TranscriptionModelV3,
 } from "@ai-sdk/provider";
 import { toRequest } from "./ai-sdk/request.js";
 import { LazyModel } from "./client/lazy-model.js";
 import { forward } from "./client/stream.js";
 import type { GenerateOptions, LoadOptions, Message, Model, ModelSource, Reply } from "./client/types.js";
 import { withoutQuery } from "./rpc/errors.js";
+import { fromDataUrl } from "./rpc/images.js";
 import { withAnySignal } from "./rpc/signals.js";
 
 export interface Unloadable {
@@ -25,6 +27,7 @@ export interface MinnowProvider {
   (model: ModelSource | Model, options?: LoadOptions): LanguageModelV3 & Unloadable;
   embeddingModel(model: ModelSource | Model, options?: LoadOptions): EmbeddingModelV3 & Unloadable;
   rerankingModel(model: ModelSource | Model, options?: LoadOptions): RerankingModelV3 & Unloadable;
+  transcriptionModel(model: ModelSource | Model, options?: LoadOptions): TranscriptionModelV3 & Unloadable;
 }
 
 function identity(source: ModelSource | Model, lazy: LazyModel) {
@@ -170,4 +173,34 @@ function rerankingModel(
   };
 }
 
-export const minnow: MinnowProvider = Object.assign(languageModel, { embeddingModel, rerankingModel });
+function transcriptionModel(
+  source: ModelSource | Model,
+  loadOptions?: LoadOptions,
+): TranscriptionModelV3 & Unloadable {
+  const lazy = new LazyModel(source, loadOptions);
+  const named = identity(source, lazy);
+  return {
+    ...named,
+    async doGenerate({ audio, abortSignal: signal, providerOptions }) {
+      const timestamp = new Date();
+      const model = await lazy.get({ signal });
+      const file = typeof audio === "string" ? fromDataUrl(`data:;base64,${audio}`) : audio;
+      const options = { ...providerOptions?.minnow, ...(signal && { signal }) };
+      const { text, language, duration, segments } = await model.transcribe(file, options);
+      return {
+        text,
+        segments: segments.map(({ start, end, text }) => ({ text, startSecond: start, endSecond: end })),
+        language: language ?? undefined,
+        durationInSeconds: duration,
+        warnings: [],
+        response: { timestamp, modelId: named.modelId },
+      };
+    },
+  };
+}
+
+export const minnow: MinnowProvider = Object.assign(languageModel, {
+  embeddingModel,
+  rerankingModel,
+  transcriptionModel,
+});

@@ -135,7 +135,7 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
     // The server may be asked much later, and must see the same images.
     const input = Array.isArray(asked) ? mapImages(asked, snapshot) : asked;
     const [ownSignal, rest] = splitOptions(given);
-    ensureListeners(rest.onReasoning, rest.onToolCall);
+    ensureListeners(rest);
     return withAnySignal([ownSignal, stream?.signal, disposal.signal], async (signal) => {
       signal.throwIfAborted();
       const options = { ...rest, signal };

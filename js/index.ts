@@ -2,7 +2,13 @@
 
 export { load } from "./client/load.js";
 export type { ModelResponse, ResponseEvent, ResponseItem } from "./client/openai-response-types.js";
-export type { ChatCompletion, ChatCompletionChunk, Completion, Embeddings } from "./client/openai-types.js";
+export type {
+  ChatCompletion,
+  ChatCompletionChunk,
+  Completion,
+  Embeddings,
+  VerboseTranscription,
+} from "./client/openai-types.js";
 export { inspect, store } from "./client/store.js";
 export type * from "./client/types.js";
 export { type ErrorCode, MinnowError } from "./rpc/errors.js";

@@ -168,5 +168,6 @@ export async function load(source: Source, options?: LoadOptions): Promise<Model
     info,
     stats: () => rpc.call("stats", null),
   }));
+  rpc.assetsUrl = loading.assetsUrl;
   return createModel(rpc, info);
 }

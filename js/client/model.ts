@@ -3,13 +3,14 @@
 import { invalidArgument, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
 import { ASYNC_DISPOSE } from "./dispose.js";
+import { onDemand } from "./on-demand.js";
 import { openAiMethods } from "./openai.js";
 import { askAboutPrompt, generate } from "./requests.js";
 import { classify, score } from "./scores.js";
 import { embed, rerank } from "./search.js";
 import { openSession } from "./session.js";
 import { createStream } from "./stream.js";
-import type { Model, ModelInfo } from "./types.js";
+import type { LiveText, Model, ModelInfo } from "./types.js";
 
 const rpcClients = new WeakMap<Model, RpcClient>();
 
@@ -24,6 +25,8 @@ export function createModel(rpc: RpcClient, firstInfo: ModelInfo): Model {
   rpc.onInfo = (next) => {
     info = Object.freeze(next);
   };
+  // Otherwise `listen` would miss what is said while its code is fetched. It reports any failure itself.
+  if (info.inputs.includes("audio")) onDemand.speech().catch(() => undefined);
   let disposed: Promise<void> | undefined;
   const dispose = () => {
     disposed ??= rpc.dispose();
@@ -40,6 +43,11 @@ export function createModel(rpc: RpcClient, firstInfo: ModelInfo): Model {
     session: (options) => openSession({ rpc, contextLength: info.contextLength }, options),
     embed: (texts, options) => embed(rpc, texts, options),
     rerank: (query, documents, options) => rerank(rpc, query, documents, options),
+    transcribe: async (audio, options) => (await onDemand.speech()).transcribe(rpc, audio, options),
+    listen: (audio, options) =>
+      createStream<void, LiveText>(async (stream) =>
+        (await onDemand.speech()).listen(rpc, audio, options, stream),
+      ),
     async tokenize(text, options) {
       if (typeof text !== "string") throw invalidArgument("the text must be a string");
       return rpc.call("tokenize", { text, options: toJson(options) });

@@ -13,7 +13,7 @@ export interface ModelIdentity {
   memoryLimit?: number | undefined;
 }
 
-export type Operation = "chat" | "text_completion" | "embeddings" | "rerank";
+export type Operation = "chat" | "text_completion" | "embeddings" | "rerank" | "transcription";
 
 export type ReplyMetrics = Pick<Reply, "usage" | "timings" | "finishReason" | "speculation">;
 

@@ -5,6 +5,7 @@ import type { RpcClient } from "../rpc/client.js";
 import { MinnowError } from "../rpc/errors.js";
 import type { HttpResponse, TextEndpoint } from "../rpc/protocol.js";
 import { withAnySignal } from "../rpc/signals.js";
+import { onDemand } from "./on-demand.js";
 import { sendRequest } from "./requests.js";
 import { requestSearch } from "./search.js";
 
@@ -81,6 +82,11 @@ export async function fetchFromModel(
     };
     const route = await rpc.call("route", target, { signal });
     if (typeof route !== "string") return respondJson(route);
+    if (route === "transcriptions" || route === "translations") {
+      const form = new Response(bytes, { headers: request.headers });
+      const { body, contentType } = await (await onDemand.speech()).answerForm(rpc, route, form, signal);
+      return respond(body, contentType);
+    }
     const body = new TextDecoder().decode(bytes);
     if (route !== "embeddings" && route !== "rerank") return await generate(rpc, route, body, signal);
     return respondJson({ status: 200, body: JSON.stringify(await requestSearch(rpc, route, body, signal)) });

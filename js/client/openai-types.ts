@@ -2,6 +2,7 @@
 // the fields that decide the response's type.
 
 import type { ModelResponse, ResponseEvent } from "./openai-response-types.js";
+import type { AudioInput } from "./types/speech.js";
 
 interface Streamable {
   model?: string;
@@ -26,6 +27,48 @@ export interface EmbeddingsRequest {
   encoding_format?: "float" | "base64";
   dimensions?: number;
   truncate?: boolean;
+}
+
+export interface TranscriptionRequest {
+  file: AudioInput;
+  model?: string;
+  language?: string;
+  prompt?: string;
+  temperature?: number;
+  response_format?: "json" | "verbose_json" | "text" | "srt" | "vtt";
+  timestamp_granularities?: readonly "segment"[];
+}
+
+/** The response of `audio.transcriptions.create` in the format `verbose_json`. Times are in seconds. */
+export interface VerboseTranscription {
+  task: "transcribe" | "translate";
+  text: string;
+  language: string;
+  duration: number;
+  segments: {
+    id: number;
+    start: number;
+    end: number;
+    text: string;
+    tokens: number[];
+    temperature: number;
+    avg_logprob: number;
+    compression_ratio: number;
+    no_speech_prob: number;
+  }[];
+}
+
+type Transcription<Body> = Body extends { response_format: "text" | "srt" | "vtt" }
+  ? string
+  : Body extends { response_format: "verbose_json" }
+    ? VerboseTranscription
+    : { text: string };
+
+export interface Transcriptions {
+  create<const Body extends TranscriptionRequest>(
+    body: Body,
+    options?: RequestOptions,
+  ): Promise<Transcription<Body>>;
 }
 
 interface Envelope<Kind extends string, Choice> {
@@ -149,6 +192,8 @@ export interface OpenAiMethods {
    * `new OpenAI({ fetch: model.fetch })`. Only the URL's path matters.
    */
   readonly fetch: (input: string | URL | Request, init?: RequestInit) => Promise<Response>;
+  /** For speech models. A translation is into English. */
+  readonly audio: { readonly transcriptions: Transcriptions; readonly translations: Transcriptions };
   readonly embeddings: {
     create<Body extends EmbeddingsRequest>(
       body: Body,

@@ -3,8 +3,9 @@
 
 import { splitOptions, toJson } from "../rpc/arguments.js";
 import type { RpcClient } from "../rpc/client.js";
-import type { TextEndpoint } from "../rpc/protocol.js";
+import type { SpeechEndpoint, TextEndpoint } from "../rpc/protocol.js";
 import { withAnySignal } from "../rpc/signals.js";
+import { onDemand } from "./on-demand.js";
 import { fetchFromModel } from "./openai-fetch.js";
 import type { OpenAiMethods, RequestOptions } from "./openai-types.js";
 import { sendRequest } from "./requests.js";
@@ -71,7 +72,12 @@ export function openAiMethods(rpc: RpcClient): OpenAiMethods {
   const completions = (endpoint: TextEndpoint) => ({
     create: (body: object, options?: RequestOptions) => complete(rpc, endpoint, body, options) as never,
   });
+  const speech = (endpoint: SpeechEndpoint) => ({
+    create: async (body: object, options?: RequestOptions) =>
+      (await onDemand.speech()).create(rpc, endpoint, body, options) as never,
+  });
   return {
+    audio: { transcriptions: speech("transcriptions"), translations: speech("translations") },
     chat: { completions: completions("chat") },
     completions: completions("text"),
     responses: completions("responses"),

@@ -16,9 +16,10 @@ export interface Stream<Piece = string> {
   signal: AbortSignal;
 }
 
-export function ensureListeners(onReasoning: unknown, onToolCall: unknown): void {
-  if ([onReasoning, onToolCall].some((listener) => listener != null && typeof listener !== "function"))
-    throw invalidArgument("onReasoning and onToolCall must be functions");
+export function ensureListeners(options: GenerateOptions): void {
+  for (const name of ["onReasoning", "onToolCall", "onProgress"] as const)
+    if (options[name] != null && typeof options[name] !== "function")
+      throw invalidArgument(`${name} must be a function`);
 }
 
 /** Makes a call that has an input. It is made at once unless there are images to read, so calls keep their order. */
@@ -38,7 +39,8 @@ export async function withInput<T>(
 
 /** The options of a call that builds a prompt and streams nothing. It may be given those of `generate`. */
 export function promptOptionsJson(options: GenerateOptions | undefined): string {
-  const [, { onReasoning: _onReasoning, onToolCall: _onToolCall, ...rest }] = splitOptions(options);
+  const [, { onReasoning: _onReasoning, onToolCall: _onToolCall, onProgress: _onProgress, ...rest }] =
+    splitOptions(options);
   return toJson(resolveSchemas(rest)[0]);
 }
 
@@ -52,7 +54,11 @@ export async function askAboutPrompt<M extends "countTokens" | "renderPrompt">(
   const options = promptOptionsJson(given);
   // Only images can make it slow.
   return withInput(input, (sent) =>
-    rpc.call(method, { ...sent, options }, { signal: sent.images && given?.signal }),
+    rpc.call(
+      method,
+      { ...sent, options },
+      { signal: sent.images && given?.signal, onProgress: given?.onProgress },
+    ),
   );
 }
 
@@ -62,15 +68,15 @@ export async function generate(
   options: GenerateOptions | undefined,
   stream?: Stream,
 ): Promise<Reply> {
-  const [ownSignal, { onReasoning, onToolCall, ...rest }] = splitOptions(options);
-  ensureListeners(onReasoning, onToolCall);
+  const [ownSignal, given] = splitOptions(options);
+  ensureListeners(given);
+  const { onReasoning, onToolCall, onProgress, ...rest } = given;
+  const listeners = { onText: stream?.onText, onReasoning, onToolCall, onProgress };
   const streams = Boolean(stream || onReasoning || onToolCall);
   const [resolved, check] = resolveSchemas(rest);
   const argument = { options: toJson(resolved), streams };
   const reply = await withAnySignal([ownSignal, stream?.signal], (signal) =>
-    withInput(input, (sent) =>
-      sendRequest(rpc, { ...sent, ...argument }, { signal, onText: stream?.onText, onReasoning, onToolCall }),
-    ),
+    withInput(input, (sent) => sendRequest(rpc, { ...sent, ...argument }, { signal, ...listeners })),
   );
   return check(reply);
 }

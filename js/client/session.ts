@@ -238,7 +238,7 @@ export function openSession(
   async function queueTurn(input: SessionInput, options?: TurnOptions, stream?: Stream): Promise<Reply> {
     const [ownSignal, given] = splitOptions(options);
     const [turn, rest] = toTurn(input, given);
-    ensureListeners(rest.onReasoning, rest.onToolCall);
+    ensureListeners(rest);
     turn.keepPartial ??= keepPartial;
     if (disposal.signal.aborted) throw disposal.signal.reason;
     return withAnySignal([ownSignal, stream?.signal, disposal.signal], (signal) =>

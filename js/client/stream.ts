@@ -3,9 +3,14 @@
 import type { Stream } from "./requests.js";
 import type { Reply, ReplyStream } from "./types.js";
 
+export interface StreamWriter<Piece> extends Stream<Piece> {
+  /** Whether the reader has taken every piece so far. */
+  isDrained(): boolean;
+}
+
 /** `run` must start a request that passes its text to `onText`, and that stops when `signal` aborts. */
-export function createStream<R extends Reply, Piece = string>(
-  run: (stream: Stream<Piece>) => Promise<R>,
+export function createStream<R, Piece = string>(
+  run: (stream: StreamWriter<Piece>) => Promise<R>,
 ): ReplyStream<R, Piece> {
   const abort = new AbortController();
   let isCancelled = false;
@@ -21,7 +26,11 @@ export function createStream<R extends Reply, Piece = string>(
       await reply.catch(() => undefined);
     },
   });
-  const reply = run({ onText: (text) => queue.enqueue(text), signal: abort.signal });
+  const reply = run({
+    onText: (text) => queue.enqueue(text),
+    signal: abort.signal,
+    isDrained: () => queue.desiredSize === 1,
+  });
   // This also marks `reply` as handled, for callers who read only the stream.
   reply.then(
     () => isCancelled || queue.close(),

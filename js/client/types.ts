@@ -6,5 +6,6 @@ export type * from "./types/load.js";
 export type * from "./types/model.js";
 export type * from "./types/schema.js";
 export type * from "./types/session.js";
+export type * from "./types/speech.js";
 export type * from "./types/store.js";
 export type * from "./types/tuning.js";

@@ -9,11 +9,13 @@ import { RpcClient } from "../rpc/client.js";
 import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { WithImages } from "../rpc/images.js";
 import type { RpcCancel, RpcRequest, RpcResponse } from "../rpc/protocol.js";
+import * as speech from "../speech/index.js";
 import * as historyImages from "../storage/history-images.js";
 import { ensureHost } from "./offscreen.js";
 
 onDemand.imageFiles = async () => imageFiles;
 onDemand.historyImages = async () => historyImages;
+onDemand.speech = async () => speech;
 
 export const PORT_NAME = "minnow-llm/1";
 
@@ -23,8 +25,12 @@ export const PORT_NAME = "minnow-llm/1";
  */
 const KEEP_ALIVE_MS = 20_000;
 
-/** A port carries only JSON, so images cross it as data URLs. */
+/** A port carries only JSON, so images and samples cross it as data URLs. */
 async function asJson(message: RpcRequest | RpcCancel): Promise<object> {
+  if (message.type === "transcribe") {
+    const samples = await imageFiles.toDataUrl(new Blob([message.argument.samples as BlobPart]));
+    return { ...message, argument: { ...message.argument, samples } };
+  }
   const argument = ("argument" in message && message.argument) as WithImages | null;
   if (!argument?.images?.length) return message;
   const images = [];

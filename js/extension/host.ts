@@ -5,6 +5,7 @@ import { rpcClientOf } from "../client/model.js";
 import { sendRequest } from "../client/requests.js";
 import type { LoadOptions, ModelSource } from "../client/types.js";
 import { MinnowError } from "../rpc/errors.js";
+import { fromDataUrl } from "../rpc/images.js";
 import type { RpcCancel, RpcMethods, RpcRequest, RpcResponse } from "../rpc/protocol.js";
 import { RpcServer, type ServedCall } from "../rpc/server.js";
 import { PORT_NAME } from "./client.js";
@@ -13,6 +14,7 @@ import { PORT_NAME } from "./client.js";
 const PUBLIC_METHODS: (keyof RpcMethods)[] = [
   ...(["attach", "generate", "pool", "search", "route", "errorResponse"] as const),
   ...(["tokenize", "detokenize", "countTokens", "renderPrompt", "score", "stats"] as const),
+  ...(["transcribe", "speechOptions", "speechResponse"] as const),
 ];
 const EXTENSION_PAGE_METHODS: (keyof RpcMethods)[] = [
   ...PUBLIC_METHODS,
@@ -49,6 +51,10 @@ function serve(port: chrome.runtime.Port, lazy: LazyModel): void {
     const rpc = rpcClientOf(model);
     if (!rpc) throw new MinnowError("invalid-argument", "the host's loader must give a model from `load`");
     try {
+      if (type === "transcribe") {
+        const samples = new Float32Array(await fromDataUrl(`${argument.samples}`).arrayBuffer());
+        return await rpc.call(type, { ...argument, samples }, listeners);
+      }
       return await (type === "generate"
         ? sendRequest(rpc, argument, listeners)
         : rpc.call(type, argument, listeners));

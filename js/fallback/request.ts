@@ -52,6 +52,7 @@ const FIELDS: { [Name in keyof AllOptions]: ((value: AllOptions[Name]) => Body) 
   imageTokens: NO_FIELDS,
   onReasoning: NO_FIELDS,
   onToolCall: NO_FIELDS,
+  onProgress: NO_FIELDS,
   signal: NO_FIELDS,
   adapter: undefined,
   grammar: undefined,

@@ -40,6 +40,8 @@ export abstract class RpcClient {
   /** Called when the model has been reloaded, as after a lost GPU device. */
   onInfo: ((info: ModelInfo) => void) | undefined;
   observer: ModelObserver | undefined;
+  /** Where the workers that prepare audio come from. */
+  assetsUrl: string | undefined;
   /** Set if saved sessions are unavailable in this context, to the reason. */
   noPersistenceReason: string | undefined;
   /** Set once the client is closed. Every later call rejects with it. */

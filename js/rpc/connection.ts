@@ -16,7 +16,6 @@ function cannotStart(detail: string): MinnowError {
 export class Connection extends RpcClient {
   /** Called once a crash has closed the connection. */
   onCrash: ((error: MinnowError) => void) | undefined;
-  readonly #assetsUrl: string | undefined;
   readonly #engine: Thread;
   readonly #helpers = new Set<Thread>();
   #hasAnswered = false;
@@ -25,7 +24,7 @@ export class Connection extends RpcClient {
 
   constructor(assetsUrl: string | undefined) {
     super();
-    this.#assetsUrl = assetsUrl;
+    this.assetsUrl = assetsUrl;
     try {
       this.#engine = spawn<FromWorker>(assetsUrl, {
         onMessage: (message) => this.#receive(message),
@@ -100,7 +99,7 @@ export class Connection extends RpcClient {
         if (!hasStarted && this.#helpers.delete(helper)) helper.terminate();
         resolve();
       };
-      const helper = spawn<FromWorker>(this.#assetsUrl, {
+      const helper = spawn<FromWorker>(this.assetsUrl, {
         // A helper's crash is fatal, since the engine would wait for ever for that helper's work.
         onMessage: (message) => (hasStarted ? this.#receive(message) : settle(message.type === "helping")),
         onError: (detail) => (hasStarted ? this.#crash(detail) : settle(false)),

@@ -7,6 +7,7 @@ import type {
   ModelInfo,
   Progress,
   Reply,
+  Segment,
   Stats,
   ToolCallPiece,
 } from "../client/types.js";
@@ -85,6 +86,44 @@ export type TextEndpoint = "chat" | "text" | "responses";
 
 export type SearchEndpoint = "embeddings" | "rerank";
 
+export type SpeechEndpoint = "transcriptions" | "translations";
+
+export interface SpeechResponse {
+  contentType: string;
+  body: string;
+}
+
+/** Up to 30 seconds of audio to transcribe. */
+export interface AudioWindow {
+  /** Mono, at 16 kHz. */
+  samples: Float32Array;
+  isLast: boolean;
+  options: string;
+  /** The last window's `state` as JSON, or "null". */
+  state: string;
+}
+
+export interface WindowResult {
+  /** It is not trimmed, so that windows' texts can be joined. */
+  text: string;
+  language: string | null;
+  /** Their times count from the start of the recording. Each also has the scores of OpenAI's `verbose_json`. */
+  segments: Segment[];
+  /** How many samples are done with. The next window starts after them. */
+  advance: number;
+  state: unknown;
+}
+
+/** A call to an export of crates/wasm-audio. */
+export interface AudioCall {
+  name: "window" | "resample" | "cut" | "current_utterance" | "open_file" | "decode";
+  args: number[];
+  /** They must fill their buffer. */
+  samples?: Float32Array;
+  /** With the worker's first call, it picks the build that decodes. */
+  file?: Blob | Uint8Array;
+}
+
 export interface HttpResponse {
   status: number;
   /** JSON. */
@@ -123,8 +162,17 @@ export interface RpcMethods {
   pool: [{ query?: string; texts: string[]; options: string; firstIndex?: number }, number[][]];
   /** Answers the body of an HTTP request to a search model. */
   search: [{ endpoint: SearchEndpoint; body: string }, object];
+  transcribe: [AudioWindow, WindowResult];
+  /** Turns the text fields of a form in OpenAI's shape into a window's options. Both are JSON. */
+  speechOptions: [{ endpoint: SpeechEndpoint; fields: string }, string];
+  speechResponse: [{ endpoint: SpeechEndpoint; fields: string; transcript: string }, SpeechResponse];
+  /** For a worker that has no model: see js/speech/audio-worker.ts. */
+  audio: [AudioCall, Uint8Array<ArrayBuffer>];
   /** For `Model.fetch`: the endpoint that a request is for, or its response if it needs no model. */
-  route: [{ method: string; path: string; bodyBytes: number }, TextEndpoint | SearchEndpoint | HttpResponse];
+  route: [
+    { method: string; path: string; bodyBytes: number },
+    TextEndpoint | SearchEndpoint | SpeechEndpoint | HttpResponse,
+  ];
   errorResponse: [{ code: ErrorCode; message: string }, HttpResponse];
   tokenize: [{ text: string; options: string }, number[]];
   detokenize: [string, string];

@@ -1,10 +1,11 @@
 // The worker's main loop: steps the engine while it has work, and posts its output to the page. It runs in
 // time slices, and yields to the event loop between them so that new requests and cancellations get in.
 
-import type { ModelInfo, Reply } from "../client/types.js";
-import type { FromWorker, PromptArgument, RpcMethods } from "../rpc/protocol.js";
+import type { ModelInfo, Progress, Reply } from "../client/types.js";
+import type { AudioWindow, FromWorker, PromptArgument, RpcMethods } from "../rpc/protocol.js";
 import { system } from "../storage/system.js";
 import type { Engine } from "../wasm/plain.js";
+import { callAudio } from "./audio.js";
 import { Checkpoints } from "./checkpoints.js";
 import { toMinnowError } from "./errors.js";
 import { Grammars } from "./grammars.js";
@@ -38,7 +39,7 @@ export class Driver {
   /** By request id: how many messages `trimOversizedInput` dropped before the engine saw the request. */
   readonly #dropped = new Map<number, number>();
   readonly #pictures: Pictures;
-  /** The calls that wait for their pictures or for the grammar compiler. */
+  /** The calls that wait for their pictures or audio, or for the grammar compiler. */
   readonly #waiting = new Set<number>();
   /** Set while the grammar compiler's module is being fetched. */
   #grammars: Promise<void> | undefined;
@@ -93,8 +94,9 @@ export class Driver {
     request: PromptArgument,
     use: (stage: () => void) => T,
   ): Promise<Awaited<T> | undefined> {
+    const report = (progress: Progress) => this.#post({ type: "progress", id, progress });
     const pictures = request.images?.length
-      ? await this.#wait(id, (isWanted) => this.#pictures.prepare(request, isWanted))
+      ? await this.#wait(id, (isWanted) => this.#pictures.prepare(request, isWanted, report))
       : [];
     if (!pictures) return undefined;
     return await use(() => {
@@ -159,6 +161,15 @@ export class Driver {
       this.engine.startScoring(id, input, texts, options, areLabels);
       this.#wake();
     });
+  }
+
+  async transcribe(id: number, { samples, isLast, options, state }: AudioWindow): Promise<void> {
+    const args = [Number(isLast), this.engine.melBins()];
+    ensureWithinLimit(this.engine, options);
+    const window = await this.#wait(id, () => callAudio({ name: "window", args, samples }));
+    if (!window) return;
+    this.engine.startWindow(id, window, options, state);
+    this.#wake();
   }
 
   #wake(): void {

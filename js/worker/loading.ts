@@ -13,7 +13,7 @@ import { Replacements } from "./delivery/replacements.js";
 import { detach, type ProgressCallback, type Shard, totalSize } from "./delivery/shard.js";
 import { toMinnowError } from "./errors.js";
 import { type GpuOrReason, GpuWaker, openGpu, releaseDevice } from "./gpu.js";
-import { type Bindings, startModule } from "./module.js";
+import { type Bindings, FILE_START_BYTES, loadCodeFor, loadMediaCode, startModule } from "./module.js";
 import { noProjector, projectorSource } from "./projector.js";
 import { tablesIn } from "./table-rows.js";
 import { GpuContext, GpuSetup } from "./tuning.js";
@@ -34,13 +34,13 @@ export interface Loaded {
   waker: GpuWaker;
   info(): ModelInfo;
   /** Fetches and loads the projector, unless that is done. Rejects if the model has none. */
-  ensureProjector(): Promise<void>;
+  ensureProjector(report: Host["report"]): Promise<void>;
   /** Reloads the weights after a lost GPU device. With `noGpuReason`, it requests no new device. */
   rebuild(noGpuReason?: string): Promise<void>;
 }
 
 /** Throttles progress events. A phase's first and last are always sent. */
-function reporter(host: Host, phase: Progress["phase"]): ProgressCallback {
+function reporter(host: Pick<Host, "report">, phase: Progress["phase"]): ProgressCallback {
   let last = { at: Number.NEGATIVE_INFINITY, loaded: -1, total: -1 };
   let timer: ReturnType<typeof setTimeout> | undefined;
   const report: ProgressCallback = (loaded, total) => {
@@ -83,6 +83,14 @@ async function feed(
   }
 }
 
+async function loadCodeForFiles(files: Shard[]): Promise<void> {
+  for (const file of files) {
+    const start = new Uint8Array(FILE_START_BYTES);
+    await file.read(start, 0);
+    await loadCodeFor(start);
+  }
+}
+
 async function takeAdapter([shard, ...others]: Shard[]): Promise<Shard> {
   if (!shard || others.length > 0) throw new MinnowError("invalid-argument", "an adapter must be one file");
   return detach(shard);
@@ -118,10 +126,10 @@ function describe(
   request: LoadRequest,
   { threads, fewerThreadsReason, storedVersionReasons, tuning, hasProjector }: LoadDetails,
 ): ModelInfo {
-  const { fallbackReason, ...placement } = JSON.parse(engine.info()) as Omit<
+  const { fallbackReason, takesAudio, ...placement } = JSON.parse(engine.info()) as Omit<
     ModelInfo,
     "inputs" | "threads" | "simd"
-  >;
+  > & { takesAudio: boolean };
   const { files } = request.model;
   const release = files.kind === "pinned" ? files.release : undefined;
   const reasons = [
@@ -132,7 +140,7 @@ function describe(
   ].filter(Boolean);
   return {
     ...placement,
-    inputs: hasProjector ? ["text", "image"] : ["text"],
+    inputs: takesAudio ? ["audio"] : hasProjector ? ["text", "image"] : ["text"],
     threads,
     simd: request.simd,
     ...(release && { version: release.version }),
@@ -202,9 +210,10 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     const use = async (shards: Shard[], { replaced, keep, ...found }: Provenance) => {
       if (replaced && !isDraft && !options.hasTemplate)
         await ensureTemplateStillWorks(shards, replaced, bindings);
+      const files = isDraft ? shards : [...shards, ...adapters];
+      await loadCodeForFiles(files);
       const gpu = await setup.finish(shards);
       if (!isDraft) [tuning, projector] = [setup.report, projectorSource(request, found, bindings)];
-      const files = isDraft ? shards : [...shards, ...adapters];
       const sizes = Float64Array.from(files, (file) => file.size);
       const devices = await devicesWith(gpu);
       const tables = tablesIn(keep, waker);
@@ -224,7 +233,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
       return await withShards(
         source,
         settings.sha256,
-        { ...context, onHeader: (header) => setup.begin(header) },
+        { ...context, onHeader: (header) => setup.begin(header.ofModel()) },
         use,
       );
     } finally {
@@ -238,6 +247,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     source: SourceConfig,
     context: DownloadContext,
   ): Promise<void> {
+    await loadMediaCode();
     await withShards(source, [], context, async (shards) => {
       if (shards.length > 1) throw new MinnowError("invalid-argument", "a projector must be one file");
       const isOnGpu = (JSON.parse(engine.info()) as ModelInfo).gpuLayers > 0;
@@ -245,7 +255,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
       try {
         const devices = await devicesWith(gpu);
         const loader = new bindings.ProjectorLoader(totalSize(shards), engine, options, devices);
-        await feed(loader, shards, { memory, waker }, reporter(host, "load"));
+        await feed(loader, shards, { memory, waker }, context.reporter("load"));
         loader.finish(engine);
       } finally {
         releaseDevice(gpu);
@@ -298,18 +308,30 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     return loadAll(new Replacements(false));
   });
   let projectorLoad = request.projector ? Promise.resolve() : undefined;
-  function ensureProjector(): Promise<void> {
+  /** The calls that wait for the projector all get its progress. */
+  const waiting = new Set<Host["report"]>();
+  const toWaiting = {
+    report: (progress: Progress) => {
+      for (const report of waiting) report(progress);
+    },
+  };
+  function ensureProjector(report: Host["report"]): Promise<void> {
+    waiting.add(report);
     const loadNow = async () => {
       if (!projector) throw noProjector();
       const replacements = new Replacements(true);
-      await loadProjector(engine, projector, { ...context, replacements });
+      await loadProjector(engine, projector, {
+        bindings,
+        reporter: (phase) => reporter(toWaiting, phase),
+        replacements,
+      });
       await replacements.promote();
     };
     projectorLoad ??= loadNow().catch((error: unknown) => {
       projectorLoad = undefined;
       throw error;
     });
-    return projectorLoad;
+    return projectorLoad.finally(() => waiting.delete(report));
   }
   const threads = await gpuContext.threads();
   const unsharedReason =

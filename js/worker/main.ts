@@ -3,6 +3,7 @@
 
 import { MinnowError, messageOf } from "../rpc/errors.js";
 import type { FromWorker, RpcRequest, ToWorker } from "../rpc/protocol.js";
+import { callAudio } from "./audio.js";
 import { quotaError } from "./delivery/partial-shard.js";
 import { fetchText } from "./delivery/transfer.js";
 import { Driver } from "./driver.js";
@@ -41,6 +42,7 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
   if (call.type === "inspect") return inspectModel(call.argument);
   if (call.type === "prefetch") return prefetchModel(call.argument, host);
   if (call.type === "fetchText") return fetchText(call.argument.url, call.argument.headers);
+  if (call.type === "audio") return callAudio(call.argument);
   if (call.type === "writeRecord") {
     const { folder, names, text } = call.argument;
     await writeRecord(folder, names, text).catch((cause: unknown) => Promise.reject(quotaError(cause)));
@@ -62,6 +64,16 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
       return driver.pool(call.id, call.argument);
     case "search":
       return driver.search(call.id, call.argument);
+    case "transcribe":
+      return driver.transcribe(call.id, call.argument);
+    case "speechOptions":
+      engine.melBins();
+      return engine.speechOptions(call.argument.endpoint, call.argument.fields);
+    case "speechResponse": {
+      const { endpoint, fields, transcript } = call.argument;
+      engine.melBins();
+      return JSON.parse(engine.speechResponse(endpoint, fields, transcript));
+    }
     case "route":
       return JSON.parse(engine.route(call.argument.method, call.argument.path, call.argument.bodyBytes));
     case "errorResponse":

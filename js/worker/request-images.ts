@@ -3,7 +3,7 @@
 import { MinnowError } from "../rpc/errors.js";
 import { fromDataUrl, type SentImage } from "../rpc/images.js";
 import type { PromptArgument } from "../rpc/protocol.js";
-import type { Loaded } from "./loading.js";
+import type { Host, Loaded } from "./loading.js";
 import { preparePicture } from "./pictures.js";
 
 /** A conversation sends its images again with each turn, so this many bytes of the latest pictures are kept. */
@@ -52,10 +52,14 @@ export class Pictures {
   }
 
   /** It stops early once `isWanted` is false, and does not touch the engine after that. */
-  async prepare({ images = [], options }: PromptArgument, isWanted: () => boolean): Promise<Uint8Array[]> {
+  async prepare(
+    { images = [], options }: PromptArgument,
+    isWanted: () => boolean,
+    report: Host["report"],
+  ): Promise<Uint8Array[]> {
     // A bad URL is refused before any projector is fetched.
     const files = images.map(({ image }) => (typeof image === "string" ? fromDataUrl(image) : image));
-    await this.#loaded.ensureProjector();
+    await this.#loaded.ensureProjector(report);
     if (!isWanted()) return [];
     this.#onProjector?.();
     this.#onProjector = undefined;

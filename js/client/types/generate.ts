@@ -1,6 +1,7 @@
 // The input, options and reply of a generation request.
 
 import type { ContentPart } from "./content.js";
+import type { Progress } from "./load.js";
 import type { ConstraintOptions, ToolCall, ToolCallPiece } from "./schema.js";
 
 export interface Message {
@@ -78,6 +79,8 @@ export interface GenerateOptions extends ConstraintOptions {
   onReasoning?: (text: string) => void;
   /** Gets tool calls as they are generated. */
   onToolCall?: (piece: ToolCallPiece) => void;
+  /** Gets the progress of a projector that is fetched for this request's pictures. */
+  onProgress?: (progress: Progress) => void;
   /** Passed to the chat template as `enable_thinking` and as `thinking`. */
   thinking?: boolean;
   /**
@@ -121,5 +124,5 @@ export interface Reply {
  * A stream of text that never splits a character. `reply` resolves to the whole reply. Leaving a `for await`
  * loop cancels the request.
  */
-export type ReplyStream<R extends Reply = Reply, Piece = string> = ReadableStream<Piece> &
+export type ReplyStream<R = Reply, Piece = string> = ReadableStream<Piece> &
   AsyncIterable<Piece> & { readonly reply: Promise<R> };

@@ -89,7 +89,7 @@ export interface ModelInfo {
   /** Differs between files with other weights or adapters. It is no defence against tampering. */
   fingerprint: string;
   contextLength: number;
-  /** What a message may hold. `"image"` is listed even if the projector is still to be fetched. */
+  /** What the model takes. `"image"` is listed even if the projector is still to be fetched. */
   inputs: ("text" | "image" | "audio")[];
   backend: "cpu" | "webgpu" | "hybrid";
   gpuLayers: number;

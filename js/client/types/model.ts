@@ -6,6 +6,14 @@ import type { OpenAiMethods } from "../openai-types.js";
 import type { GenerateOptions, Input, Reply, ReplyStream } from "./generate.js";
 import type { ModelInfo } from "./load.js";
 import type { OpeningSession, SessionOptions } from "./session.js";
+import type {
+  AudioInput,
+  ListenOptions,
+  LiveAudio,
+  LiveTranscript,
+  TranscribeOptions,
+  Transcript,
+} from "./speech.js";
 
 export interface TokenizeOptions {
   /** Whether text such as `<|im_end|>` is read as a control token. */
@@ -95,6 +103,10 @@ export interface Model extends AsyncDisposable, OpenAiMethods {
   embed(texts: string | readonly string[], options?: EmbedOptions): Promise<Float32Array[]>;
   /** For rerankers: scores each document's relevance to the query, and returns the best first. */
   rerank(query: string, documents: readonly string[], options?: RerankOptions): Promise<RankedDocument[]>;
+  /** For speech models: writes down audio of any length. Samples must not change until it has settled. */
+  transcribe(audio: AudioInput, options?: TranscribeOptions): Promise<Transcript>;
+  /** For speech models: writes down live audio, such as a microphone's, until its track ends. */
+  listen(audio: LiveAudio, options?: ListenOptions): LiveTranscript;
   tokenize(text: string, options?: TokenizeOptions): Promise<number[]>;
   detokenize(tokens: ArrayLike<number>): Promise<string>;
   /** The prompt tokens that `generate` would use for this input. */

@@ -1,6 +1,7 @@
 // Opens a model's shards from the store or the network: the cache policy of model delivery. It verifies and
 // repairs stored files, downloads missing ones, and discards those that prove bad.
 
+import type { Progress } from "../../client/types.js";
 import { MinnowError, messageOf } from "../../rpc/errors.js";
 import type { SourceConfig } from "../../rpc/protocol.js";
 import type { Entry } from "../../storage/layout.js";
@@ -20,7 +21,7 @@ import { differs } from "./staleness.js";
 
 export interface DownloadContext {
   bindings: Bindings;
-  reporter(phase: "download" | "verify"): ProgressCallback;
+  reporter(phase: Progress["phase"]): ProgressCallback;
   /** Without it, a newer version is only stored, for a later load to try. */
   replacements?: Replacements;
   /** Takes each shard's header as soon as it has been downloaded. */

@@ -4,7 +4,7 @@
 import { MinnowError } from "../../rpc/errors.js";
 import { BLOCK_BYTES } from "../../storage/layout.js";
 import type { Headers } from "../../wasm/plain.js";
-import type { Bindings } from "../module.js";
+import { type Bindings, loadCodeFor } from "../module.js";
 import type { PartialShard } from "./partial-shard.js";
 import type { ProgressCallback } from "./shard.js";
 import { probe, type RemoteFile } from "./sources.js";
@@ -93,6 +93,7 @@ class Downloader {
             `${displayUrl(remote.url)} is longer than the ${remote.size} bytes that it should be`,
           );
         if (isInHeader) {
+          if (end === 0) await loadCodeFor(block);
           isInHeader = headerValidator.feed(block);
           if (!isInHeader) this.#job.onHeader?.(headerValidator.headers());
         }

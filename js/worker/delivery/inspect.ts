@@ -1,4 +1,4 @@
-// `inspect`: estimates a model's download size and memory use from its GGUF headers alone.
+// `inspect`: estimates a model's download size and memory use from its headers alone.
 
 import type { Inspection } from "../../client/types.js";
 import { MinnowError } from "../../rpc/errors.js";
@@ -7,7 +7,7 @@ import { BLOCK_BYTES, type Entry, measure, readEntry, readNext, shardFile } from
 import type { Options } from "../../wasm/plain.js";
 import { hasCode, toMinnowError } from "../errors.js";
 import { findAdapter } from "../gpu.js";
-import type { Bindings } from "../module.js";
+import { type Bindings, loadMediaCode } from "../module.js";
 import { inPlace } from "../platform.js";
 import { projectorSource } from "../projector.js";
 import { readHeaders } from "./integrity.js";
@@ -37,7 +37,7 @@ function remoteShard({ url, headers }: RemoteFile): Shard {
     }
     return filled;
   };
-  return { size: Number.MAX_SAFE_INTEGER, read: (into, offset) => withRetries(() => read(into, offset)) };
+  return { size: Number.POSITIVE_INFINITY, read: (into, offset) => withRetries(() => read(into, offset)) };
 }
 
 /**
@@ -112,9 +112,9 @@ export async function inspect(
   const source = projectorSource(request, model, bindings);
   const vision =
     source &&
-    (await survey(source, [], bindings).catch((error: unknown) =>
-      isNeeded || !toMinnowError(error) ? Promise.reject(error) : undefined,
-    ));
+    (await loadMediaCode()
+      .then(() => survey(source, [], bindings))
+      .catch((error: unknown) => (isNeeded || !toMinnowError(error) ? Promise.reject(error) : undefined)));
   const adapter = options.wantsGpu ? await findAdapter(options.needsGpu) : "";
   const hasGpu = typeof adapter !== "string" || options.needsGpu;
   const {

@@ -4,7 +4,7 @@
 import { MinnowError } from "../../rpc/errors.js";
 import { BLOCK_BYTES } from "../../storage/layout.js";
 import type { Headers } from "../../wasm/plain.js";
-import type { Bindings } from "../module.js";
+import { type Bindings, loadCodeFor } from "../module.js";
 import { type ProgressCallback, type Shard, totalSize } from "./shard.js";
 
 /**
@@ -19,6 +19,7 @@ export async function readHeaders(shards: Shard[], bindings: Bindings): Promise<
       const [offset = 0, length = 0] = headers.wanted();
       const bytes = new Uint8Array(length);
       await shard.read(bytes, offset);
+      if (offset === 0) await loadCodeFor(bytes);
       isWhole = headers.feed(bytes);
     }
   }
