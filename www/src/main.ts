@@ -2,10 +2,12 @@
 
 import { setUpBenchmark } from "./benchmark-view.js";
 import { isPicture } from "./chat/pictures.js";
+import { isRecording, SpeechControls } from "./chat/speech.js";
 import { ChatView } from "./chat/view.js";
 import { Library } from "./documents/library.js";
 import { DocumentsView } from "./documents/view.js";
 import { CurrentModel } from "./models/current.js";
+import { DEFAULT_SPEECH_MODEL, SpeechModel } from "./models/speech.js";
 import { ModelsView } from "./models/view.js";
 import { workOffline } from "./offline.js";
 import { element } from "./page.js";
@@ -15,7 +17,12 @@ const current = new CurrentModel();
 const library = new Library();
 const chat = new ChatView(current, library);
 const documents = new DocumentsView(library);
-const models = new ModelsView(current, () => location.assign(chat.hash));
+const speechModel = new SpeechModel();
+const models = new ModelsView(current, speechModel, () => location.assign(chat.hash));
+const speech = new SpeechControls(speechModel, () => {
+  location.hash = "models";
+  void models.offer(DEFAULT_SPEECH_MODEL);
+});
 const drawer = element("history", HTMLElement);
 const links = [...document.querySelectorAll<HTMLAnchorElement>("nav a")];
 /** The conversation that each of the two views showed last, which its link returns to. */
@@ -35,13 +42,18 @@ function showView(): void {
   chat.list.markCurrent();
   lastShown[chat.kind] = chat.hash;
   if (isConversation) void chat.show(view, id && /^\w+$/.test(id) ? id : undefined);
+  // A microphone must not stay open where its button cannot be seen.
+  else speech.closeMicrophone();
   if (view === "models") void models.showStored();
 }
 
 function acceptDrop(files: File[]): void {
-  if (location.hash === "#models" || files.some(({ name }) => /\.gguf$/i.test(name))) {
+  if (location.hash === "#models" || files.some(({ name }) => /\.gguf$|^ggml-.*\.bin$/i.test(name))) {
     location.hash = "models";
     void models.offer(files);
+  } else if (files.every(isRecording)) {
+    location.hash = chat.hash;
+    speech.transcribe(files);
   } else if (chat.kind === "chat" && files.every(isPicture)) {
     location.hash = chat.hash;
     chat.attach(files);

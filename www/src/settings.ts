@@ -1,6 +1,6 @@
 // The Settings view. Each field is named after its option, and an empty one means the package's default.
 
-import type { GenerateOptions, JsonSchema, LoadOptions } from "minnow-llm";
+import type { GenerateOptions, JsonSchema, LoadOptions, TranscribeOptions } from "minnow-llm";
 import { element, onSubmit, recall, remember, STORAGE_PREFIX } from "./page.js";
 
 const KEY = "settings";
@@ -29,6 +29,10 @@ export function replyOptions(): GenerateOptions {
     ...numbers("temperature", "maxTokens"),
     ...(text("thinking") && { thinking: text("thinking") === "true" }),
   };
+}
+
+export function speechOptions(): Pick<TranscribeOptions, "language"> {
+  return text("language") ? { language: text("language") } : {};
 }
 
 export function systemPrompt(): string {

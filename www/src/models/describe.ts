@@ -29,7 +29,9 @@ function unescaped(address: string): string {
 export function nameOf(choice: Choice): string {
   const { source } = sourceOf(choice);
   const name = typeof source === "string" ? unescaped(withoutQuery(source)) : (source[0]?.name ?? "");
-  return (name.split("/").pop() || name).replace(/(-\d{5}-of-\d{5})?\.gguf$|-GGUF/i, "").replace(":", " ");
+  return (name.split("/").pop() || name)
+    .replace(/(-\d{5}-of-\d{5})?\.(gguf|bin)$|-GGUF/i, "")
+    .replace(":", " ");
 }
 
 /** Makes a relative URL absolute, as the store lists it. */

@@ -16,6 +16,7 @@ import {
 import { loadOptions } from "../settings.js";
 import type { CurrentModel } from "./current.js";
 import { type Choice, isStored, mayBe, nameOf, sourceOf, toAddress } from "./describe.js";
+import { DEFAULT_SPEECH_MODEL, type SpeechModel, speechSources } from "./speech.js";
 
 /** Where `npm start` serves its model. */
 const LOCAL_MODEL = toAddress("models/SmolLM2-360M-Instruct-Q8_0.gguf");
@@ -28,6 +29,7 @@ const PRESETS = [
   ["Gemma 3 1B", "For a laptop", "hf:ggml-org/gemma-3-1b-it-GGUF:Q4_K_M"],
   ["Llama 3.2 1B", "For a laptop; calls tools", "hf:bartowski/Llama-3.2-1B-Instruct-GGUF:Q4_K_M"],
   ["SmolLM2 1.7B", "The largest here", "hf:HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M"],
+  ["Whisper base", "For dictation and recordings", DEFAULT_SPEECH_MODEL],
 ] as const;
 
 function costs({ architecture, downloadBytes, memoryBytes, backend }: Inspection): string {
@@ -56,11 +58,13 @@ export class ModelsView {
   readonly #address = element("source", HTMLInputElement);
   readonly #removals = new BroadcastChannel(`${STORAGE_PREFIX}removals`);
   readonly #current: CurrentModel;
+  readonly #speech: SpeechModel;
   readonly #showChat: () => void;
   #checking: AbortController | undefined;
 
-  constructor(current: CurrentModel, showChat: () => void) {
+  constructor(current: CurrentModel, speech: SpeechModel, showChat: () => void) {
     this.#current = current;
+    this.#speech = speech;
     this.#showChat = showChat;
     const picker = element("file", HTMLInputElement);
     element("presets", HTMLElement).append(
@@ -116,11 +120,13 @@ export class ModelsView {
     await this.offer(choice);
   }
 
-  #choose(choice: Choice): void {
+  /** A speech model joins the chat model, and any other replaces it. */
+  #choose(choice: Choice, isForSpeech: boolean): void {
     forgetLink();
     this.#checking?.abort();
     this.#verdict.replaceChildren();
-    this.#current.open(choice);
+    if (isForSpeech) this.#speech.choose(choice);
+    else this.#current.open(choice);
     this.#showChat();
   }
 
@@ -141,8 +147,9 @@ export class ModelsView {
       const found = await inspect(source, { ...loadOptions(), ...projector, signal });
       if (!found.fits)
         return this.#say(`${name} does not fit`, styled("p", "error", explainText(found.reason ?? "")));
-      const verb = found.downloadBytes > 0 ? "Download and chat" : "Load and chat";
-      const start = button(verb, "primary", () => this.#choose(choice));
+      const isForSpeech = found.architecture === "whisper";
+      const verb = `${found.downloadBytes > 0 ? "Download" : "Load"} ${isForSpeech ? "for speech" : "and chat"}`;
+      const start = button(verb, "primary", () => this.#choose(choice, isForSpeech));
       // Anyone can make a link, so it says where the file comes from.
       const host = typeof choice === "string" && URL.canParse(choice) ? new URL(choice).host : "";
       this.#say(`${name} fits`, styled("p", "note", costs(found), host && ` · from ${host}`), start);
@@ -157,6 +164,7 @@ export class ModelsView {
    * of settings, or taking over from another tab, would fetch them again.
    */
   #release(stored: StoredModel): void {
+    if (mayBe(stored, this.#speech.choice)) this.#speech.close();
     if (!mayBe(stored, this.#current.choice)) return;
     forgetLink();
     this.#current.close();
@@ -178,12 +186,13 @@ export class ModelsView {
     const { choice, state } = this.#current;
     const name = source ? nameOf(source) : "An unfinished download";
     const isInUse = source === choice && state !== "failed";
+    const isForSpeech = source === DEFAULT_SPEECH_MODEL || speechSources().includes(source ?? "");
     const labelled = (verb: string, act: () => unknown) =>
       Object.assign(button(verb, "small", act), { ariaLabel: `${verb} ${name}` });
     const size = isComplete ? megabytes(bytes) : `Unfinished, with ${megabytes(bytes)} so far`;
     const start = isInUse
       ? styled("span", "badge", state === "loading" ? "Loading" : "In use")
-      : source && labelled(isComplete ? "Load" : "Resume", () => this.#choose(source));
+      : source && labelled(isComplete ? "Load" : "Resume", () => this.#choose(source, isForSpeech));
     return styled(
       "li",
       "row",
