@@ -1,4 +1,4 @@
-// `npm run bench -- [FILE.gguf …] [--only NAME,…] [--types TYPE,…] [--against COMMIT_OR_TARBALL] [--rounds N] [--threads N] [--prompt N] [--tokens N]`
+// `npm run bench -- [FILE.gguf …] [--only NAME,…] [--types TYPE,…] [--against COMMIT_OR_TARBALL [--turns N]] [--rounds N] [--threads N] [--prompt N] [--tokens N]`
 
 import { cpus } from "node:os";
 import { resolve } from "node:path";
@@ -7,6 +7,7 @@ import { packageOf } from "./bench/against.js";
 import { browserRuntimes } from "./bench/browsers.js";
 import { BASELINE, compare, EARLIER } from "./bench/compare.js";
 import { llamaCpp, minnowNative } from "./bench/native.js";
+import { compareInTurns } from "./bench/turns.js";
 import { BASE_TYPE, compareTypes, filesOfTypes } from "./bench/types.js";
 import { buildCommand, buildPackage, prepare } from "./lib/build.js";
 import { convertSmolLM2, quantisedSmolLM2 } from "./lib/models.js";
@@ -23,20 +24,27 @@ const { values, positionals } = parseArgs({
     against: { type: "string" },
     rounds: { type: "string", default: "3" },
     threads: { type: "string", default: "2" },
-    prompt: { type: "string", default: "512" },
-    tokens: { type: "string", default: "64" },
+    turns: { type: "string" },
+    prompt: { type: "string" },
+    tokens: { type: "string" },
   },
 });
 
-/** @param {"rounds" | "threads" | "prompt" | "tokens"} name */
-function count(name) {
-  return /^[1-9]\d*$/.test(values[name])
-    ? Number(values[name])
-    : fail(`--${name} must be a whole number, 1 or more`);
+/** @param {"rounds" | "turns" | "threads" | "prompt" | "tokens"} name */
+function count(name, byDefault = "") {
+  const value = values[name] ?? byDefault;
+  return /^[1-9]\d*$/.test(value) ? Number(value) : fail(`--${name} must be a whole number, 1 or more`);
 }
 
 const rounds = count("rounds");
-const sizes = { threads: count("threads"), prompt: count("prompt"), tokens: count("tokens") };
+const turns = values.turns !== undefined && count("turns");
+const sizes = {
+  threads: count("threads"),
+  prompt: count("prompt", turns ? "32" : "512"),
+  tokens: count("tokens", turns ? "12" : "64"),
+};
+if (turns && (!values.against || values.only || values.types))
+  fail("--turns needs --against, and takes neither --only nor --types");
 const names = values.only?.split(",") ?? (values.types ? ["chromium"] : USUAL);
 if (!names.every((name) => NAMES.includes(name))) fail(`--only takes some of ${NAMES.join()}`);
 if (values.types && positionals.length > 1) fail("--types takes one file");
@@ -59,6 +67,12 @@ const usualFiles = () => [
   quantisedSmolLM2(command(), "1.7B"),
 ];
 const files = typed ? [...typed.values()] : named.length > 0 ? named : usualFiles();
+
+if (turns && earlierPackage) {
+  for (const file of files)
+    console.log(await compareInTurns({ file, ...sizes }, earlierPackage, { rounds, turns }));
+  process.exit();
+}
 
 const inBrowsers = await browserRuntimes(files);
 const earlier = earlierPackage ? await browserRuntimes(files, earlierPackage) : undefined;

@@ -1,19 +1,23 @@
-// The two native runtimes.
+// The native runtimes: the `minnow` command, llama.cpp and whisper.cpp.
 
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { attempt, cacheFolder, fail, root, run, say } from "../lib/shell.js";
 
 const LLAMA_CPP_PYTHON = "0.3.38";
+const PYWHISPERCPP = "1.5.1";
 
 /** @import { Runtime } from "./compare.js" */
 
 /**
  * @param {string} command
  * @param {(string | number)[]} args
+ * @param {NodeJS.ProcessEnv} [env]
  */
-function runForJson(command, args) {
-  return JSON.parse(attempt(command, args.map(String)) ?? fail(`\`${command} ${args.join(" ")}\` failed`));
+export function runForJson(command, args, env = {}) {
+  return JSON.parse(
+    attempt(command, args.map(String), { env }) ?? fail(`\`${command} ${args.join(" ")}\` failed`),
+  );
 }
 
 /**
@@ -62,4 +66,29 @@ export function llamaCpp() {
   pythonWithLlamaCpp();
   return async ({ file, threads, prompt, tokens }) =>
     runWithLlamaCpp("llama_cpp_speed.py", [file, threads, prompt, tokens]);
+}
+
+/**
+ * Transcribes clips with whisper.cpp, which pip compiles for this processor. conda-forge's build has only SSE3.
+ * @param {string} model
+ * @param {number} threads
+ * @param {boolean} flashAttention
+ * @param {{ language: string, path: string }[]} clips
+ * @returns {{ system: string, results: { text: string, ms: number }[] }}
+ */
+export function runWhisperCpp(model, threads, flashAttention, clips) {
+  const folder = join(cacheFolder, `pywhispercpp-${PYWHISPERCPP}`);
+  const python = join(folder, "bin", "python");
+  if (!existsSync(python)) run("python3", ["-m", "venv", folder]);
+  // The extension looks for its libraries in the folder that it was built in.
+  const packages = attempt(python, ["-c", "import sysconfig; print(sysconfig.get_path('platlib'))"]);
+  const env = { LD_LIBRARY_PATH: packages, DYLD_LIBRARY_PATH: packages };
+  if (attempt(python, ["-c", "import _pywhispercpp"], { env }) === undefined) {
+    say("compiling whisper.cpp, which takes several minutes");
+    const source = ["--no-binary", "pywhispercpp", `pywhispercpp==${PYWHISPERCPP}`];
+    run(python, ["-m", "pip", "install", "--quiet", ...source]);
+  }
+  const script = join(root, "scripts", "bench", "whisper_cpp.py");
+  const files = clips.flatMap(({ language, path }) => [language, path]);
+  return runForJson(python, [script, model, threads, `${flashAttention}`, ...files], env);
 }
