@@ -186,6 +186,7 @@ async function recordCommand() {
 rmSync(target, { recursive: true, force: true });
 await recordPackage();
 await recordCommand();
+await import("./record-pictures.js");
 for (const name of filesIn(target)) {
   const seed = SEEDS.find((seed) => tinyGguf({ seed }).equals(readFileSync(join(target, name))));
   if (seed === undefined) continue;

@@ -2,7 +2,7 @@
 // command.
 
 import assert from "node:assert/strict";
-import { readFileSync, writeFileSync } from "node:fs";
+import { cpSync, readFileSync, writeFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { join } from "node:path";
 import { test } from "node:test";
@@ -12,10 +12,11 @@ import { minnowJson, start } from "../command/support.js";
 import { tinyFile, tinyGguf } from "../gguf.js";
 import { startHub } from "../hub.js";
 import { listen } from "../programs.js";
-import { testFiles } from "../support.js";
-import { filesIn, GREEDY, SITE, SOURCES, TRAINING, TRAINING_TEXT, unpack } from "./fixtures.js";
+import { scratchFolder, testFiles } from "../support.js";
+import { filesIn, GREEDY, here, PICTURE, SITE, SOURCES, TRAINING, TRAINING_TEXT, unpack, visionFiles } from "./fixtures.js";
 
 const RELEASES = ["ed1bdc4"];
+const RELEASES_WITH_PICTURES = ["2cabf64"];
 
 /** The greedy tokens of the tiny model with this seed, which identify it. */
 async function tokensOf(seed) {
@@ -112,6 +113,32 @@ for (const release of [...RELEASES, "6ce4ece"]) {
       { role: "user", content: "Encore" },
     ]);
     assert.deepEqual([messages[4].toolCalls[0].name, usage.cachedTokens > 200], ["clock", true]);
+  });
+}
+
+for (const release of RELEASES_WITH_PICTURES) {
+  test(`${release}'s sessions keep their pictures, and resume with their KV caches`, async () => {
+    const folder = scratchFolder();
+    cpSync(join(here, release, "pictures"), folder, { recursive: true });
+    const files = visionFiles();
+    process.env.MINNOW_CACHE = folder;
+    const messages = await sessions.read("photos");
+    const [{ image }, { text }] = messages[0].content;
+    assert.deepEqual(
+      [messages.length, text, image.type, Buffer.from(await image.arrayBuffer())],
+      [2, "What is this?", "image/png", PICTURE],
+    );
+    const model = await load(files.model, { projector: files.projector, threads: 1 });
+    const resumed = await model.session({ persist: "photos" }).generate("More", GREEDY).finally(model.dispose);
+
+    const chat = join(folder, "chat.json");
+    const read = () => JSON.parse(readFileSync(chat, "utf8")).messages;
+    const before = read();
+    const flags = ["--projector", files.projector, "--session", chat, "--max-tokens", 2];
+    const byCommand = await minnowJson("run", files.model, "More", ...flags);
+    assert.deepEqual(read().slice(0, -2), before);
+    // The history's 27 tokens fill one page, which has the picture's.
+    assert.deepEqual([resumed.usage.cachedTokens, byCommand.usage.cachedTokens], [16, 16]);
   });
 }
 
