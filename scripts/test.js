@@ -5,17 +5,12 @@
 
 import { findChromium } from "./lib/browser.js";
 import { prepare } from "./lib/build.js";
-import { jsTestFiles } from "./lib/js-tests.js";
+import { jsTestFiles, testInNode } from "./lib/js-tests.js";
 import { hasRustTest } from "./lib/rust-tests.js";
 import { fail, together } from "./lib/shell.js";
 import { useSoftwareGpu } from "./lib/software-gpu.js";
 
-/** These mostly take one core, or wait for time limits, so they run beside the rest, and for about as long. */
-const LIGHT =
-  /(gpu|arm|frozen|resuming|downloads|files|stored|metadata|schemas|consistency|tiny|tuning|accuracy|structured-output|prompts)\.test\.js$/;
-
 const setup = new URL("lib/test-setup.js", import.meta.url);
-const jsTests = new URL("lib/js-tests.js", import.meta.url);
 
 const [filter = "", ...extra] = process.argv.slice(2);
 if (extra.length > 0) fail("npm test takes one filter");
@@ -27,7 +22,4 @@ useSoftwareGpu();
 if (files.length === 0 && !hasRustTest(rustFilter)) fail(`no test has "${filter}" in its path or name`);
 await together([setup, "testNatively", rustFilter, files], [setup, "preparePackage", files]);
 if (files.length > 0) await findChromium();
-await together(
-  [jsTests, "testInNode", files.filter((file) => LIGHT.test(file))],
-  [jsTests, "testInNode", files.filter((file) => !LIGHT.test(file))],
-);
+testInNode(files);

@@ -18,11 +18,15 @@ export function needs(isThere, what) {
   return { skip: !isThere && `it needs ${what}` };
 }
 
+/** Whether to run the cases that take minutes. */
+export const isLarge = process.env.MINNOW_TEST_LARGE === "1";
+
 export const needsData = needs(existsSync(dataFolder), "the public test data in MINNOW_TEST_DATA");
 export const needsLlama = needs(existsSync(testFiles.llama), "llama.cpp, which micromamba installs");
 
 export const modelName = (type) => `SmolLM2-135M-Instruct-${type}.gguf`;
 export const modelPath = (type) => join(testFiles.models, modelName(type));
+export const whisperPath = (type) => join(testFiles.models, `whisper-tiny-${type}.gguf`);
 
 export function recorded(name) {
   return JSON.parse(readFileSync(join(root, "tests", "recorded", name), "utf8"));

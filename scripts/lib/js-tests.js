@@ -15,5 +15,5 @@ export function jsTestFiles() {
 export function testInNode(files) {
   // With no file named, Node would look for its own.
   if (files.length === 0) return;
-  run(process.execPath, ["--test", "--test-concurrency=1", "--test-reporter=spec", ...files]);
+  run(process.execPath, ["--test", "--test-concurrency=2", "--test-reporter=spec", ...files]);
 }

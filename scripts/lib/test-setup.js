@@ -75,6 +75,8 @@ function makeModels() {
     const path = (prefix = "") => join(testFiles.models, `${prefix}SmolVLM-256M-Instruct-${type}.gguf`);
     const output = ["--type", type, "--output", path(), "--projector", path("mmproj-")];
     run(testFiles.command, ["convert", "hf:HuggingFaceTB/SmolVLM-256M-Instruct", ...output]);
+    const speech = ["--type", type, "--output", join(testFiles.models, `whisper-tiny-${type}.gguf`)];
+    run(testFiles.command, ["convert", "hf:openai/whisper-tiny", ...speech]);
   }
   // Without llama.cpp, the tests of its two files are skipped, and the next run tries again.
   if (!quantiseWithLlamaCpp(f16, "Q4_K_M")) return;

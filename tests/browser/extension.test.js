@@ -7,6 +7,7 @@ import { test } from "node:test";
 import { launchChromium } from "../../scripts/lib/browser.js";
 import { serve } from "../../scripts/lib/server.js";
 import { root } from "../../scripts/lib/shell.js";
+import { assertHeard, needsSpeech, QUESTION, samplesOf } from "../clips.js";
 import { tinyGguf } from "../gguf.js";
 import { needsData, scratchFolder } from "../support.js";
 import { look, TEXT_MODEL, tinyProjector } from "../vision-pair.js";
@@ -236,3 +237,31 @@ test("a service worker sends images through its port, and saves them", async (t)
   });
   assert.deepEqual(saved, [5, 3]);
 });
+
+test(
+  "a service worker sends samples through its port, and a page resamples its own",
+  needsSpeech,
+  async (t) => {
+    const { browser, worker, panelUrl } = await openExtension(t, "/models/whisper-tiny-Q8_0.gguf", {
+      threads: 2,
+    });
+    const [text, refusal] = await worker.evaluate(
+      async (values) => {
+        const [model, samples] = [await connectModel(), Float32Array.from(values)];
+        const { text } = await model.transcribe(samples, { language: "en" });
+        return [text, await model.transcribe({ samples, sampleRate: 8000 }).catch(({ code }) => code)];
+      },
+      [...samplesOf([QUESTION])],
+    );
+    assertHeard(text, QUESTION);
+    assert.equal(refusal, "backend-unavailable");
+    const page = await browser.newPage();
+    await page.goto(panelUrl.replace("panel.html", "manifest.json"));
+    const duration = await page.evaluate(async () => {
+      const model = await (await import("/minnow/extension.js")).connectModel();
+      const file = { samples: new Float32Array(96_000), sampleRate: 48_000 };
+      return (await model.audio.transcriptions.create({ file, response_format: "verbose_json" })).duration;
+    });
+    assert.equal(duration, 2);
+  },
+);

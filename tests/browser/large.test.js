@@ -8,12 +8,13 @@ import { test } from "node:test";
 import { rendererBytes, waitUntilQuiet } from "../../scripts/bench/chromium.js";
 import { minnowJson } from "../command/support.js";
 import { E4B, gemma4Gguf } from "../gemma4.js";
+import { isLarge } from "../support.js";
 import { convertTiny } from "../tiny.js";
 import { openPage } from "./support.js";
 
 const WIDTH = 512;
 const needsMemory = {
-  skip: !process.env.MINNOW_TEST_LARGE && "it needs minutes and 12 GB of memory: set MINNOW_TEST_LARGE=1",
+  skip: !isLarge && "it needs minutes and 12 GB of memory: set MINNOW_TEST_LARGE=1",
 };
 
 const matrices = (shapes) => shapes.map((shape) => [`model.layers.#.${shape} 0 0.08`, "0"]);

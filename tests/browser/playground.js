@@ -56,7 +56,7 @@ export function userOf(page) {
       await go("Settings");
       for (const [label, value] of Object.entries(fields))
         await page
-          .getByRole(/prompt|Schema/.test(label) ? "textbox" : "spinbutton", { name: label })
+          .getByRole(/prompt|Schema|language/.test(label) ? "textbox" : "spinbutton", { name: label })
           .fill(value);
       await go(back);
     },

@@ -8,7 +8,7 @@ import { test } from "node:test";
 import { gzipSync } from "node:zlib";
 import { launchChromium } from "../../scripts/lib/browser.js";
 import { serve } from "../../scripts/lib/server.js";
-import { needsLlama, scratchFolder, testFiles } from "../support.js";
+import { isLarge, needsLlama, scratchFolder, testFiles } from "../support.js";
 import { host, MIB, model, revised, sha256, storedDigests } from "./host.js";
 import { openPage } from "./support.js";
 
@@ -199,7 +199,9 @@ test("if the downloading tab closes, a waiting tab resumes the download", async 
   assert.deepEqual([await waiting, starts], ["it worked", [0, 19 * MIB]]);
 });
 
-test("50 kills at random points repeat few bytes, and every file ends intact", async (t) => {
+const KILLED_FILES = isLarge ? 10 : 3;
+
+test(`${5 * KILLED_FILES} kills at random points repeat few bytes, and every file ends intact`, async (t) => {
   let seed = 7;
   let stop;
   let worst = 0;
@@ -232,7 +234,7 @@ test("50 kills at random points repeat few bytes, and every file ends intact", a
     return page;
   }
 
-  for (let file = 0; file < 10; file++) {
+  for (let file = 0; file < KILLED_FILES; file++) {
     const points = Array.from({ length: 5 }, () => Math.ceil(random() * (model.length - 1))).sort(
       (a, b) => a - b,
     );
@@ -242,7 +244,7 @@ test("50 kills at random points repeat few bytes, and every file ends intact", a
       stop = { stopAt };
       // As on a fast network, some of what was sent is still on its way.
       const page = await begin(url, stopAt - IN_FLIGHT);
-      if (file % 4 === 0 && index === 3) {
+      if (file % 2 === 0 && index === 3) {
         const { processInfo } = await (await browser.browser().newBrowserCDPSession()).send(
           "SystemInfo.getProcessInfo",
         );

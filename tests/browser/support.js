@@ -14,17 +14,23 @@ export const GPU_FLAGS = [
   "--disable-dawn-features=use_vulkan_zero_initialize_workgroup_memory_extension",
 ];
 
+const FAKE_MEDIA_FLAGS = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"];
+
 const browsers = new Map();
 after(() => Promise.all([...browsers.values()].map(async (browser) => (await browser).close())));
 
 /**
  * With `withGpu`, Chromium uses a software adapter if the machine has no other. Without it, `auto` always
- * picks the CPU.
+ * picks the CPU. `microphone` is the path of a WAV file, which it plays once as its microphone.
  */
-function browser(withGpu = false) {
-  const flags = withGpu ? GPU_FLAGS : ["--disable-features=WebGPUService"];
-  if (!browsers.has(withGpu)) browsers.set(withGpu, launchChromium(scratchFolder(), flags));
-  return browsers.get(withGpu);
+function browser(withGpu, microphone) {
+  const flags = [
+    ...(withGpu ? GPU_FLAGS : ["--disable-features=WebGPUService"]),
+    ...(microphone ? [...FAKE_MEDIA_FLAGS, `--use-file-for-fake-audio-capture=${microphone}%noloop`] : []),
+  ];
+  const key = flags.join(" ");
+  if (!browsers.has(key)) browsers.set(key, launchChromium(scratchFolder(), flags));
+  return browsers.get(key);
 }
 
 export const modelUrl = (type) => `/models/${modelName(type)}`;
@@ -66,7 +72,7 @@ const workerSource = readFileSync(new URL("../../dist/worker/main.js", import.me
  */
 export async function openPage(
   t,
-  { isolated = true, intercept, path = "/empty", setUp, inWorker, withGpu } = {},
+  { isolated = true, intercept, path = "/empty", setUp, inWorker, withGpu, microphone } = {},
 ) {
   const requests = [];
   const server = await serve({
@@ -83,7 +89,7 @@ export async function openPage(
       return true;
     },
   });
-  const page = await (await browser(withGpu)).newPage();
+  const page = await (await browser(withGpu, microphone)).newPage();
   const errors = [];
   page.on("pageerror", (error) => errors.push(error));
   t.after(async () => {

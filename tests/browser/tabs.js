@@ -24,6 +24,7 @@ function addControls(firstCounts) {
   globalThis.calls = [];
   globalThis.cutAfter = (given) => {
     counts = [...given];
+    globalThis.checkpointedTokens = 0;
     globalThis.cut = new Promise((resolve) => {
       onCut = resolve;
     });
@@ -39,6 +40,7 @@ function addControls(firstCounts) {
     if (!left.has(message.id)) return post(message, transfer);
     if (left.get(message.id) === 0) return;
     post(message);
+    if (message.type === "checkpoint") checkpointedTokens += message.tokens.length;
     left.set(message.id, left.get(message.id) - 1);
     if (counts.length === 0 && [...left.values()].every((count) => count === 0)) onCut();
   };

@@ -226,11 +226,14 @@ test("a saved session's turn survives each way of losing the owner", LIMIT, asyn
       globalThis.running = record(model.session({ persist: "chat" }), { ...LETTERS, maxTokens: 20 }, name);
     };
     await cutShort(owner, client, [15], start, name);
-    await client.waitForFunction(() => shown.length === 7, null, { polling: 20 });
+    // A checkpoint has several tokens if a draft was accepted.
+    const tokens = await (await workerOf(owner)).evaluate(() => checkpointedTokens);
+    assert.ok(tokens >= 7 && tokens < 15, `${tokens}`);
+    await client.waitForFunction((tokens) => shown.length === tokens, tokens, { polling: 20 });
     const shown = await client.evaluate(() => shown);
     const revive = await end(owner);
     const { text } = checked(await client.evaluate(() => running));
-    assert.match(text, new RegExp(`^${shown}[a-z]{13}$`), name);
+    assert.match(text, new RegExp(`^${shown}[a-z]{${20 - tokens}}$`), name);
     expected.push(name, text);
     if (revive) {
       await revive();

@@ -43,38 +43,27 @@ async function assertLlamaAgrees(model, adapter) {
   return perplexity;
 }
 
-const pruned = path("pruned.gguf");
+const prune = (model, output, ratio, ...flags) =>
+  minnowJson("prune", model, "-o", output, "--ratio", ratio, ...flags, ...calibration);
+
+// Four of the model's 30 layers, which is far quicker to calibrate.
+const small = path("small.gguf");
+let pruning;
+const makeSmall = () => (pruning ??= prune(modelPath("F16"), small, 0.85, "--kinds", "layers"));
 
 test("llama.cpp runs a pruned model", needsLlama, async () => {
-  const kinds = ["--kinds", "channels,heads,layers", "--multiple", 64];
-  const result = await minnowJson(
-    "prune",
-    modelPath("F16"),
-    "-o",
-    pruned,
-    "--ratio",
-    0.9,
-    ...kinds,
-    ...calibration,
-  );
-  assert.ok(result.ratio >= 0.9 && result.removed.layers.length > 0, JSON.stringify(result));
+  const shallow = await makeSmall();
+  assert.ok(shallow.ratio >= 0.85 && shallow.removed.layers.length > 0, JSON.stringify(shallow));
+  const pruned = path("pruned.gguf");
+  const narrow = await prune(small, pruned, 0.6, "--kinds", "channels,heads,layers", "--multiple", 64);
+  const { channels, headGroups } = narrow.removed;
+  assert.ok(narrow.ratio >= 0.6 && channels > 0 && headGroups > 0, JSON.stringify(narrow));
   await assertLlamaAgrees(pruned);
 });
 
 test("llama.cpp runs each type, and the two share importance matrices", needsLlama, async () => {
-  const small = path("small.gguf");
+  await makeSmall();
   const out = path("out.gguf");
-  await minnowJson(
-    "prune",
-    modelPath("F16"),
-    "-o",
-    small,
-    "--ratio",
-    0.85,
-    "--kinds",
-    "layers",
-    ...calibration,
-  );
   await minnowJson("quantize", small, "-o", out, "--save-imatrix", path("ours.gguf"), ...calibration);
   await assertLlamaAgrees(out);
   const theirs = await llama("llama-quantize", "--imatrix", path("ours.gguf"), small, out, "Q4_0");

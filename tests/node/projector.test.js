@@ -69,6 +69,28 @@ test("an hf: name fetches its projector with the first picture, and the store ke
   assert.deepEqual(await store.list(), []);
 });
 
+test("each request that waits for the projector is told of its progress", async (t) => {
+  const model = await using(t, "hf:o/vision", { cache: false, threads: 1 });
+  const image = { data: new Uint8ClampedArray(4), width: 1, height: 1 };
+  const message = { role: "user", content: [{ type: "image", image }] };
+  const finishedPhases = async (ask) => {
+    const finished = new Set();
+    const onProgress = ({ phase, loaded }) => loaded === PROJECTOR.length && finished.add(phase);
+    await ask({ maxTokens: 1, onProgress });
+    return [...finished];
+  };
+  const asks = [
+    (options) => model.generate([message], options),
+    (options) => model.session().generate(message, options),
+    (options) => model.countTokens([message], options),
+  ];
+  for (const phases of await Promise.all(asks.map(finishedPhases)))
+    assert.deepEqual(phases, ["download", "load"]);
+  assert.deepEqual(await finishedPhases(asks[0]), []);
+  await assert.rejects(model.generate("Hi", { onProgress: 1 }), { code: "invalid-argument" });
+  fetchedFiles();
+});
+
 test("true fetches it at load or in a prefetch, and false never", async (t) => {
   await using(t, "hf:o/vision", { projector: true, cache: false, threads: 1 });
   assert.deepEqual(fetchedFiles(), ["M.gguf", "mmproj-Q8_0.gguf"]);
@@ -86,6 +108,18 @@ test("a projector that cannot run does not stop a text chat", async (t) => {
   const model = await using(t, "hf:o/unknown", { threads: 1 });
   await assert.rejects(look(model), { code: "unsupported-model", message: /unheard-of/ });
   await model.generate("Hi", { maxTokens: 1 });
+});
+
+test("a projector that is given as the model is refused before the rest of it has come", async (t) => {
+  const endless = await serve({
+    intercept(_, response) {
+      response.write(Buffer.concat([PROJECTOR], 3 << 20));
+      return true;
+    },
+  });
+  t.after(endless.close);
+  const error = { code: "unsupported-model", message: /is a projector/ };
+  await assert.rejects(load(`${endless.origin}/mmproj.gguf`, { threads: 1 }), error);
 });
 
 test("inspect and load refuse the same projectors", async () => {

@@ -12,6 +12,7 @@ import { root } from "../../scripts/lib/shell.js";
 import { folders, openPage } from "../browser/support.js";
 import { startServer } from "../programs.js";
 import { modelPath, scratchFolder } from "../support.js";
+import { look, TEXT_MODEL, tinyProjector } from "../vision-pair.js";
 import { testReactExample } from "./react-example.js";
 
 const apps = scratchFolder();
@@ -63,19 +64,30 @@ test("Node runs it from the tarball", () => {
   assert.match(run(apps, process.execPath, "--input-type=module", "--eval", script), /Paris/);
 });
 
-/** Returns the paths that the page fetched. */
+/** Runs in the page, with the app's own `load`. */
+async function lookAtPicture(files) {
+  const [model, projector] = files.map((base64) => new Blob([Uint8Array.fromBase64(base64)]));
+  const assetsUrl = new URLSearchParams(location.search).get("assets") ?? undefined;
+  return look(await load(model, { projector, assetsUrl, threads: 1 }));
+}
+
+/** Chats, and then asks about a picture. Returns the paths that the page fetched for the chat. */
 async function assertChats(t, url, threads) {
-  const { page } = await openPage(t);
+  const { page } = await openPage(t, { setUp: `globalThis.look = ${look}` });
   const responses = [];
   page.on("response", (response) => responses.push([new URL(response.url()).pathname, response.status()]));
   await page.goto(url);
   const result = await page.locator("body[data-result]").getAttribute("data-result", { timeout: 120_000 });
   assert.match(result, new RegExp(`^${threads} threads: .*Paris`));
+  const paths = responses.map(([path]) => path);
+  assert.doesNotMatch(paths.join(), /-media\b|image\b.*wasm/);
+  const files = [TEXT_MODEL, tinyProjector()].map((file) => file.toString("base64"));
+  assert.equal((await page.evaluate(lookAtPicture, files)).length, 3);
   assert.deepEqual(
     responses.filter(([path, status]) => status >= 400 && path !== "/favicon.ico"),
     [],
   );
-  return responses.map(([path]) => path);
+  return paths;
 }
 
 /** Whether a build has the wasm modules in its scripts. Each begins with gzip's header, in base64. */

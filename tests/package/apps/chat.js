@@ -16,6 +16,7 @@ async function chat() {
 }
 
 export function show() {
+  globalThis.load = load;
   chat()
     .catch(String)
     .then((text) => {
