@@ -64,7 +64,7 @@ pub struct Cpu {
     attention: Attention,
     states: RecurrentStates,
     moe: Option<MoeDispatch>,
-    lora: Option<Lora>,
+    lora: Lora,
     /// What `copy_out` has read, until `copies` takes it.
     copies: Vec<Vec<u8>>,
     rope_caches: Vec<RopeCache>,
@@ -87,7 +87,7 @@ impl Cpu {
             attention: Attention::new(isa, pool.threads())?,
             states: RecurrentStates::new(isa, &plan.states),
             moe: None,
-            lora: None,
+            lora: Lora::new(isa),
             copies: Vec::new(),
             rope_caches: Vec::new(),
             batch: Batch::default(),
@@ -194,11 +194,8 @@ impl Cpu {
             }
             Op::MatMul { input, .. } => return self.run_matmuls(input, end),
             Op::Lora { input, delta, sum } => {
-                let lora = match &mut self.lora {
-                    Some(existing) => existing,
-                    empty => empty.insert(Lora::new(isa)?),
-                };
-                work = lora.run(pool, weights, batch, delta, [&buffers[input], &buffers[sum]])?;
+                let operands = [&buffers[input], &buffers[sum]];
+                work = self.lora.run(pool, &mut self.matmul, weights, batch, delta, operands)?;
             }
             Op::Rope { buffer, head_size, rope } => {
                 let table = rope_table(&mut self.rope_caches, rope, weights, batch);
@@ -325,9 +322,8 @@ impl Cpu {
                         self.plan.weights[experts.down].columns,
                     )?),
                 };
-                moe.matmul.interleaves = self.matmul.interleaves;
                 let operands = [input, router_logits, out].map(|buffer| &buffers[buffer]);
-                work = moe.run(pool, experts, weights, rows, operands)?;
+                work = moe.run(pool, &mut self.matmul, experts, weights, rows, operands)?;
             }
         }
         self.next_op += 1;

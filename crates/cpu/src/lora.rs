@@ -11,7 +11,6 @@ use crate::{
 
 pub struct Lora {
     isa: Isa,
-    matmul: MatMul,
     /// The outputs of A, and of B: a buffer for each width seen so far.
     scratch: [Vec<Rows>; 2],
 }
@@ -26,14 +25,15 @@ fn buffer_of_width(buffers: &mut Vec<Rows>, width: usize, rows: usize) -> Result
 }
 
 impl Lora {
-    pub fn new(isa: Isa) -> Result<Self> {
-        Ok(Self { isa, matmul: MatMul::new(isa)?, scratch: Default::default() })
+    pub fn new(isa: Isa) -> Self {
+        Self { isa, scratch: Default::default() }
     }
 
     /// Returns how many multiplications it took: none, unless a row uses the adapter.
     pub fn run(
         &mut self,
         pool: &mut Pool,
+        matmul: &mut MatMul,
         weights: &Weights,
         batch: &Batch,
         LoraDelta { adapter, lora_a, lora_b, scale, .. }: LoraDelta,
@@ -50,7 +50,7 @@ impl Lora {
         {
             let out = buffer_of_width(scratch, matrix.weight.rows, rows)?;
             // SAFETY: the output is this matrix's own scratch buffer, and no other work is under way.
-            unsafe { self.matmul.run(pool, input, rows, &[(matrix, out)])? };
+            unsafe { matmul.run(pool, input, rows, &[(matrix, out)])? };
             input = out;
             work += rows as u64 * matrix.weight.rows as u64 * matrix.weight.columns as u64;
         }

@@ -18,7 +18,6 @@ use crate::{
 
 pub struct MoeDispatch {
     isa: Isa,
-    pub matmul: MatMul,
     /// The rows routed to one expert: first its inputs, and then its outputs.
     gathered: Rows,
     gate: Rows,
@@ -27,25 +26,20 @@ pub struct MoeDispatch {
 
 impl MoeDispatch {
     pub fn new(isa: Isa, width: usize, hidden: usize) -> Result<Self> {
-        Ok(Self {
-            isa,
-            matmul: MatMul::new(isa)?,
-            gathered: Rows::new(width)?,
-            gate: Rows::new(hidden)?,
-            up: Rows::new(hidden)?,
-        })
+        Ok(Self { isa, gathered: Rows::new(width)?, gate: Rows::new(hidden)?, up: Rows::new(hidden)? })
     }
 
     /// `buffers` are the input, the router logits and the output. Returns how many multiplications it took.
     pub fn run(
         &mut self,
         pool: &mut Pool,
+        matmul: &mut MatMul,
         experts: Moe,
         weights: &Weights,
         rows: usize,
         buffers: [&Rows; 3],
     ) -> Result<u64> {
-        let Self { isa, matmul, gathered, gate, up } = self;
+        let Self { isa, gathered, gate, up } = self;
         let [input, router_logits, out] = buffers;
         assert!(!std::ptr::eq(input, out) && !std::ptr::eq(router_logits, out), "the buffers must differ");
         let matrices = [experts.gate, experts.up, experts.down].map(|id| weights.matrix(id));
