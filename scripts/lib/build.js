@@ -40,11 +40,32 @@ function copyModule(name) {
   copyFileSync(join(folder, "module.d.ts"), join(typesFolder, `${glue}.d.ts`));
 }
 
-/** Gives the compiled package its identity (see js/rpc/build.ts), and then its embedded copy of the worker. */
-export async function finishPackage() {
+/**
+ * Without a bundler, a browser fetches a worker's modules level by level, and again for each thread. The glue stays
+ * apart, since `npm start` may build it later.
+ * @param {string} dist
+ */
+async function bundleWorker(dist) {
+  // The scripts start before npm's packages are installed.
+  const { buildSync } = await import("esbuild");
+  const main = join(dist, "worker", "main.js");
+  buildSync({
+    absWorkingDir: dist,
+    entryPoints: [main],
+    outfile: main,
+    allowOverwrite: true,
+    bundle: true,
+    format: "esm",
+    external: ["../wasm/*"],
+  });
+}
+
+/** Gives the compiled package its identity (see js/rpc/build.ts), bundles its worker, and embeds a copy of that. */
+async function finishPackage() {
   const dist = join(root, "dist");
   const digest = filesDigest(dist, filesIn(dist, /\.(js|wasm)$/));
   writeFileSync(join(dist, "rpc", "build.js"), `export const BUILD = "${digest.slice(0, 16)}";\n`);
+  await bundleWorker(dist);
   await embedWorker(dist);
 }
 

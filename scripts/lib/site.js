@@ -7,13 +7,20 @@ import { root, runPackage } from "./shell.js";
 
 const site = join(root, "www");
 
+/** What no page fetches, and the service worker would download even so. */
+const UNUSED = [
+  // Only a bundle uses these.
+  /[\\/]embedded[\\/](wasm|worker)-[^\\/]*$/,
+  // Only Node uses this.
+  /[\\/]image-decoder\.wasm$/,
+  // They are all in worker/main.js.
+  /[\\/]dist[\\/]worker[\\/](?!main\.js$)[^\\/]*$/,
+];
+
 /** @param {string} target */
 function copyPackage(target) {
   rmSync(target, { recursive: true, force: true });
-  // Only a bundle uses the embedded files, and the service worker would download them all. Only Node uses the
-  // image decoder.
-  const filter = (/** @type {string} */ path) =>
-    !/[\\/](embedded[\\/](wasm|worker)-[^\\/]*|image-decoder\.wasm)$/.test(path);
+  const filter = (/** @type {string} */ path) => !UNUSED.some((pattern) => pattern.test(path));
   cpSync(join(root, "dist"), target, { recursive: true, filter });
 }
 

@@ -83,7 +83,7 @@ export async function openPage(
       if (inWorker && request.url === "/dist/worker/main.js")
         return !!response
           .writeHead(200, { "Content-Type": "text/javascript" })
-          .end(`${inWorker};\n${workerSource}`);
+          .end(`{${inWorker}\n}\n${workerSource}`);
       if (request.url !== "/empty") return intercept?.(request, response) ?? false;
       response.writeHead(200, { "Content-Type": "text/html" }).end("<!doctype html><title>Test</title>");
       return true;

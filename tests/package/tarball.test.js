@@ -39,7 +39,7 @@ cpSync(join(root, "tests", "package", "apps"), apps, { recursive: true });
 // Some versions of npm run `prepare` even so, and that would rebuild dist/ under the other tests.
 const stage = scratchFolder();
 const manifest = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));
-for (const name of [...manifest.files, "README.md"])
+for (const name of [...manifest.files.filter((name) => !name.startsWith("!")), "README.md"])
   cpSync(join(root, name), join(stage, name), { recursive: true });
 writeFileSync(join(stage, "package.json"), JSON.stringify({ ...manifest, scripts: {} }));
 const tarball = join(apps, run(stage, "npm", "pack", "--pack-destination", apps).trim());
@@ -49,6 +49,7 @@ test("publint and are-the-types-wrong find nothing, and no script evaluates text
   run(root, "npx", "publint", "--strict", tarball);
   run(root, "npx", "attw", "--profile", "esm-only", "--no-definitely-typed", tarball);
   const dist = join(apps, "node_modules", "minnow-llm", "dist");
+  assert.deepEqual(readdirSync(join(dist, "worker")), ["main.js"]);
   for (const name of readdirSync(dist, { recursive: true }).filter((name) => name.endsWith(".js")))
     assert.doesNotMatch(
       readFileSync(join(dist, name), "utf8"),
