@@ -116,7 +116,7 @@ export interface WindowResult {
 
 /** A call to an export of crates/wasm-audio. */
 export interface AudioCall {
-  name: "window" | "resample" | "cut" | "current_utterance" | "open_file" | "decode";
+  name: "window" | "resample" | "cut" | "current_utterance" | "open_file" | "decode" | "ensure_whole";
   args: number[];
   /** They must fill their buffer. */
   samples?: Float32Array;

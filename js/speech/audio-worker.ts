@@ -73,6 +73,11 @@ export class AudioWorker {
     return this.#call({ name: "decode", args: [] });
   }
 
+  /** For a file that has ended: rejects if it was cut short or damaged. */
+  async ensureWhole(): Promise<void> {
+    await this.#call({ name: "ensure_whole", args: [] });
+  }
+
   resample(samples: Float32Array, sampleRate: number, isLast: boolean): Promise<Float32Array> {
     return this.#call({ name: "resample", args: [sampleRate, Number(isLast)], samples });
   }

@@ -10,18 +10,14 @@ export interface Recording {
   /** What the file states, which may be wrong. */
   seconds: number | undefined;
   pieces: AsyncIterator<Float32Array>;
+  /** Once the pieces have ended: rejects if some of the file was missing. */
+  ensureWhole?(): Promise<void>;
 }
 
 const PIECE_SECONDS = 10;
 const [MIN_RATE, MAX_RATE] = [1000, 768_000];
 
-/**
- * The browser's `decodeAudioData` holds a whole file as samples. Up to this size that is cheaper than fetching
- * our own decoder, which holds only a piece.
- */
-const SHORT_FILE_BYTES = 1 << 20;
-
-/** For formats that only the browser decodes, such as Opus. At 64 kbit/s it is 600 MB of samples a channel. */
+/** The browser holds all of a file's samples. For this size at 64 kbit/s, they are 600 MB a channel. */
 const MAX_BROWSER_FILE_BYTES = 25_000_000;
 
 /** Not `instanceof`, since the value may come from another frame. */
@@ -68,10 +64,12 @@ function fromSamples({ samples, sampleRate, ...rest }: AudioSamples, worker: Aud
 
 async function decodeInWorker(file: Blob, worker: AudioWorker): Promise<Recording> {
   const seconds = await worker.openFile(file);
+  // If this fails, the browser may still decode the file.
+  const first = await worker.decode();
   async function* pieces() {
-    for (let piece = await worker.decode(); piece.length > 0; piece = await worker.decode()) yield piece;
+    for (let piece = first; piece.length > 0; piece = await worker.decode()) yield piece;
   }
-  return { seconds, pieces: pieces() };
+  return { seconds, pieces: pieces(), ensureWhole: () => worker.ensureWhole() };
 }
 
 async function decodeInBrowser(file: Blob, worker: AudioWorker): Promise<Recording> {
@@ -81,24 +79,23 @@ async function decodeInBrowser(file: Blob, worker: AudioWorker): Promise<Recordi
   return fromAudioBuffer(await context.decodeAudioData(await file.arrayBuffer()), worker);
 }
 
-/** Each decoder reads some files that the other does not, so both are tried. */
+/** Our own decoder comes first, since it holds only a piece, and can tell when a file is not whole. */
 async function fromFile(file: Blob, worker: AudioWorker): Promise<Recording> {
   if (file.size === 0) throw invalidArgument("cannot decode the audio: the file is empty");
-  const decoders = [decodeInWorker, ...(typeof OfflineAudioContext === "undefined" ? [] : [decodeInBrowser])];
-  if (file.size <= SHORT_FILE_BYTES) decoders.reverse();
-  let failure = invalidArgument("cannot decode the audio");
-  let otherCause = "";
-  for (const decode of decoders) {
-    try {
-      return await decode(file, worker);
-    } catch (cause) {
-      worker.close();
-      worker.signal.throwIfAborted();
-      if (cause instanceof MinnowError) failure = cause;
-      else otherCause = `; and the browser did not decode it (${messageOf(cause)})`;
-    }
+  try {
+    return await decodeInWorker(file, worker);
+  } catch (failure) {
+    worker.close();
+    worker.signal.throwIfAborted();
+    if (!(failure instanceof MinnowError) || typeof OfflineAudioContext === "undefined") throw failure;
+    const recording = await decodeInBrowser(file, worker).catch((cause: unknown) => {
+      const message = `${failure.message}; and the browser did not decode it (${messageOf(cause)})`;
+      throw new MinnowError(failure.code, message);
+    });
+    // The browser decodes what there is of such a file, and says nothing of the rest.
+    const isCutShort = failure.message.startsWith("the audio file is cut short");
+    return isCutShort ? { ...recording, ensureWhole: () => Promise.reject(failure) } : recording;
   }
-  throw new MinnowError(failure.code, failure.message + otherCause);
 }
 
 export async function openRecording(audio: unknown, worker: AudioWorker): Promise<Recording> {

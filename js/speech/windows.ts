@@ -35,7 +35,7 @@ export async function ensureAccepted(rpc: RpcClient, options: string, signal: Ab
 
 export async function transcribeWindows(
   rpc: RpcClient,
-  { pieces, seconds = 0 }: Recording,
+  { pieces, seconds = 0, ensureWhole }: Recording,
   options: string,
   signal: AbortSignal,
   { onSegment, onProgress }: Pick<TranscribeOptions, "onSegment" | "onProgress"> = {},
@@ -74,5 +74,6 @@ export async function transcribeWindows(
     }
     notify(onProgress, { loaded: transcript.duration, total });
   } while (held.length > 0);
+  await ensureWhole?.();
   return { ...transcript, text: transcript.text.trim() };
 }

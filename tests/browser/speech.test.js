@@ -8,7 +8,7 @@ import { buildSync } from "esbuild";
 import { rendererBytes } from "../../scripts/bench/chromium.js";
 import { root } from "../../scripts/lib/shell.js";
 import { assertHeard, needsSpeech, QUESTION, REQUEST, samplesOf, wavOf } from "../clips.js";
-import { isLarge, scratchFolder, whisperPath } from "../support.js";
+import { isLarge, recorded, scratchFolder, whisperPath } from "../support.js";
 import { assertAccessible, openPlayground } from "./playground.js";
 import { modelUrl, openPage } from "./support.js";
 
@@ -45,44 +45,43 @@ async function openWhisper(t, { files = {}, loadOptions, ...options } = {}) {
   return opened;
 }
 
-test(
-  "a shared model transcribes a stereo AudioBuffer, and the browser decodes a short file",
-  needsSpeech,
-  async (t) => {
-    const files = {
-      "/question.wav": wavOf(samplesOf([QUESTION], 48_000), 48_000, 2),
-      "/silence.wav": wavOf(samplesOf([2], 8000), 8000),
-      "/empty.wav": wavOf([]),
-      "/text.wav": "This is no audio file.",
+test("a shared model transcribes a stereo AudioBuffer, and files of each kind", needsSpeech, async (t) => {
+  const files = {
+    "/question.wav": wavOf(samplesOf([QUESTION], 48_000), 48_000, 2),
+    "/silence.wav": wavOf(samplesOf([2], 8000), 8000),
+    "/empty.wav": wavOf([]),
+    "/cut.webm": Buffer.from(recorded("audio.json").long_files["long.webm"], "base64").subarray(0, 1500),
+    "/text.wav": "This is no audio file.",
+  };
+  const { page, requests } = await openWhisper(t, { files, loadOptions: { shared: true } });
+  const { text, language, segments, streamed } = await page.evaluate(async () => {
+    const file = await (await fetch("/question.wav")).arrayBuffer();
+    const buffer = await new OfflineAudioContext(2, 1, 48_000).decodeAudioData(file);
+    const streamed = [];
+    return {
+      ...(await model.transcribe(buffer, { onSegment: (segment) => streamed.push(segment) })),
+      streamed,
     };
-    const { page, requests } = await openWhisper(t, { files, loadOptions: { shared: true } });
-    const { text, language, segments, streamed } = await page.evaluate(async () => {
-      const file = await (await fetch("/question.wav")).arrayBuffer();
-      const buffer = await new OfflineAudioContext(2, 1, 48_000).decodeAudioData(file);
-      const streamed = [];
-      return {
-        ...(await model.transcribe(buffer, { onSegment: (segment) => streamed.push(segment) })),
-        streamed,
-      };
-    });
-    assertHeard(text, QUESTION);
-    assert.deepEqual([language, streamed], ["en", segments]);
-    assert.deepEqual(Object.keys(segments[0]), ["start", "end", "text"]);
+  });
+  assertHeard(text, QUESTION);
+  assert.deepEqual([language, streamed], ["en", segments]);
+  assert.deepEqual(Object.keys(segments[0]), ["start", "end", "text"]);
 
-    const outcomeOf = (url) =>
-      page.evaluate(async (url) => {
-        const work = model.transcribe(await (await fetch(url)).blob());
-        return work.then(
-          ({ duration }) => duration,
-          () => failure(work),
-        );
-      }, url);
-    assert.equal(await outcomeOf("/silence.wav"), 2);
-    assert.ok(!requests.some((request) => request.includes("audio-decoder")));
-    assert.equal(await outcomeOf("/empty.wav"), 0);
-    assert.match(await outcomeOf("/text.wav"), /^invalid-argument: cannot decode the audio/);
-  },
-);
+  assert.ok(!requests.some((request) => request.includes("audio-decoder")));
+
+  const outcomeOf = (url) =>
+    page.evaluate(async (url) => {
+      const work = model.transcribe(await (await fetch(url)).blob());
+      return work.then(
+        ({ duration }) => duration,
+        () => failure(work),
+      );
+    }, url);
+  assert.equal(await outcomeOf("/silence.wav"), 2);
+  assert.match(await outcomeOf("/cut.webm"), /^invalid-argument: the audio file is cut short \([^;]*$/);
+  assert.equal(await outcomeOf("/empty.wav"), 0);
+  assert.match(await outcomeOf("/text.wav"), /^invalid-argument: cannot decode the audio/);
+});
 
 test("a 10-minute recording is transcribed with flat memory", needsSpeech, async (t) => {
   // Silence is decoded, resampled and sent as speech is, but it does not run the model.
@@ -149,7 +148,7 @@ test(
       setUp: () => delete globalThis.MediaStreamTrackProcessor,
     });
     const workersBefore = page.workers().length;
-    const { pieces, trackState, contextState, recorded } = await page.evaluate(async () => {
+    const { pieces, trackState, contextState, fromRecording } = await page.evaluate(async () => {
       let context;
       globalThis.AudioContext = class extends AudioContext {
         constructor() {
@@ -167,15 +166,17 @@ test(
       }
       recorder.stop();
       const { data } = await new Promise((resolve) => recorder.addEventListener("dataavailable", resolve));
+      // It would hold the whole recording.
+      OfflineAudioContext.prototype.decodeAudioData = () => reportError(new Error("the browser decodes it"));
       const { text } = await model.transcribe(data, { language: "en" });
       return {
         pieces,
         trackState: stream.getTracks()[0].readyState,
         contextState: context.state,
-        recorded: text,
+        fromRecording: text,
       };
     });
-    for (const text of [pieces.at(-1).text, recorded]) assertHeard(text, REQUEST);
+    for (const text of [pieces.at(-1).text, fromRecording]) assertHeard(text, REQUEST);
     assert.ok(
       pieces.some(({ isFinal, text }) => !isFinal && text !== ""),
       JSON.stringify(pieces),

@@ -60,11 +60,11 @@ describe("speech", needs(canSpeak(), "espeak-ng"), () => {
     assert.equal(await vtt(joined(library)), "WEBVTT\n\n");
   });
 
-  test("a file that is cut short gives its text and a warning, and other faults name their cause", async () => {
+  test("a file that is cut short gives its text and then fails, and other faults name their cause", async () => {
     const cut = saved("cut.wav", joined(library, library, 3).subarray(0, -2 * BYTES_PER_SECOND));
-    const { stdout, stderr } = await minnow("transcribe", model, cut);
-    assert.equal(stdout, "The library is open on Friday.\n");
-    assert.match(stderr, /cut short/);
+    const { status, stdout, stderr } = await minnow("transcribe", model, cut);
+    assert.deepEqual([status, stdout], [1, "The library is open on Friday.\n"]);
+    assert.match(stderr, /cut short.*\[invalid-argument\]/);
     await assertFails(["transcribe", model, join(folder, "absent.wav")], /cannot read .*absent\.wav/);
     await assertFails(
       ["transcribe", model, saved("text.wav", "Hello")],
@@ -94,6 +94,7 @@ describe("speech", needs(canSpeak(), "espeak-ng"), () => {
 
     for (const [bytes, fields, message] of [
       ["Hello", {}, /cannot decode the audio/],
+      [joined(library, 2).subarray(0, -BYTES_PER_SECOND), {}, /cut short/],
       [library, { file: undefined }, /file is missing/],
       [library, { language: "yue" }, /does not know the language/],
       [library, { temperature: 2 }, /temperature must be/],

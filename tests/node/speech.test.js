@@ -71,6 +71,14 @@ test("each form of audio has its length, and no text if it is silent, very short
   }
 });
 
+test("a file that is cut short gives its segments, and then an error", needsSpeech, async () => {
+  const file = wavOf(samplesOf([REQUEST, 3])).subarray(0, -2 * 2 * 16_000);
+  const heard = [];
+  const work = model.transcribe(file, { language: "en", onSegment: ({ text }) => heard.push(text) });
+  await assert.rejects(work, { code: "invalid-argument", message: /cut short.*only \d\.\d of its/ });
+  assertHeard(heard.join(" "), REQUEST);
+});
+
 test("bad audio and bad options are typed errors", async () => {
   const samples = new Float32Array(100);
   const cases = [

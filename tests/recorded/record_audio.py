@@ -26,7 +26,12 @@ FILES = {
     "tone.ogg": (22050, "libvorbis"),
     "tone.m4a": (48000, "aac"),
     "tone.opus": (48000, "libopus"),
+    "opus.webm": (48000, "libopus"),
+    "opus.mp4": (48000, "libopus"),
 }
+
+# These last long enough to lose a word when they are cut short.
+LONG_FILES = {"long.mp3": (8000, "libmp3lame"), "long.webm": (8000, "libopus")}
 
 
 def signal(samples: int) -> np.ndarray:
@@ -44,12 +49,12 @@ def spectrogram(bins: int, samples: int, frames: list[int]) -> dict[str, object]
     return {"bins": bins, "samples": samples, "frames": kept}
 
 
-def encode(name: str, rate: int, codec: str) -> str:
-    """A quarter of a second of 500 Hz, with an amplitude of 0.8 on the right, and silence on the left."""
-    source = f"aevalsrc=0|0.8*sin(2*PI*500*t):s={rate}:d=0.25"
+def encode(name: str, rate: int, codec: str, seconds: float, *flags: str) -> str:
+    """A tone of 500 Hz, with an amplitude of 0.8 on the right, and silence on the left."""
+    source = f"aevalsrc=0|0.8*sin(2*PI*500*t):s={rate}:d={seconds}"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / name
-        options = ["-c:a", codec, "-metadata_header_padding", "0", "-bitexact"]
+        options = ["-c:a", codec, "-metadata_header_padding", "0", "-bitexact", *flags]
         subprocess.run(["ffmpeg", "-v", "error", "-f", "lavfi", "-i", source, *options, path], check=True)
         return base64.b64encode(path.read_bytes()).decode()
 
@@ -58,7 +63,10 @@ def main() -> None:
     results = {
         "source": f"transformers {version('transformers')}, FFmpeg",
         "spectrograms": [spectrogram(*case) for case in SPECTROGRAMS],
-        "files": {name: encode(name, *settings) for name, settings in FILES.items()},
+        "files": {name: encode(name, *settings, 0.25) for name, settings in FILES.items()},
+        "long_files": {
+            name: encode(name, *settings, 2, "-b:a", "8k") for name, settings in LONG_FILES.items()
+        },
     }
     Path(__file__).with_name("audio.json").write_text(json.dumps(results, indent=2) + "\n")
 

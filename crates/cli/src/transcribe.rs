@@ -66,11 +66,8 @@ pub fn run(args: Transcribe, json: bool) -> Result<()> {
         total.into_iter().for_each(|total| bars.update("Transcribing", state.offset.min(total), total));
     }
     drop(bars);
-    if audio.decoder().is_damaged() {
-        eprintln!(
-            "minnow: the audio file is damaged or cut short; {:.1} seconds of it could be read",
-            transcript.duration
-        );
+    if format == TranscriptFormat::Json {
+        print(&format!("{}\n", transcript.to_json()))?;
     }
-    if format == TranscriptFormat::Json { print(&format!("{}\n", transcript.to_json())) } else { Ok(()) }
+    audio.decoder().ensure_whole()
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use minnow_audio::Decoder;
-use minnow_engine::speech::SAMPLE_RATE;
+use minnow_engine::{Result, error, speech::SAMPLE_RATE};
 use minnow_wasm_buffer::with_buffer;
 
 use crate::to_bytes;
@@ -67,15 +67,23 @@ pub extern "C" fn open_file(bytes: f64) -> bool {
 /// Gives the file's next samples, as 16 kHz mono, or none at its end.
 #[unsafe(no_mangle)]
 pub extern "C" fn decode() -> bool {
-    with_buffer(|_| {
+    with_decoder(|decoder| {
         let mut samples = Vec::new();
-        let Some(mut decoder) = DECODER.take() else { return Ok(Vec::new()) };
-        while decoder.read(&mut samples)? {
-            if samples.len() >= PIECE_SAMPLES {
-                DECODER.set(Some(decoder));
-                break;
-            }
-        }
+        while samples.len() < PIECE_SAMPLES && decoder.read(&mut samples)? {}
         Ok(to_bytes(&samples))
+    })
+}
+
+/// Fails if the file that has been decoded was cut short or damaged.
+#[unsafe(no_mangle)]
+pub extern "C" fn ensure_whole() -> bool {
+    with_decoder(|decoder| decoder.ensure_whole().map(|()| Vec::new()))
+}
+
+fn with_decoder(work: impl FnOnce(&mut Decoder) -> Result<Vec<u8>>) -> bool {
+    with_buffer(|_| {
+        DECODER.with_borrow_mut(|decoder| {
+            work(decoder.as_mut().ok_or_else(|| error!(Internal, "no file is open"))?)
+        })
     })
 }

@@ -272,11 +272,12 @@ impl ServedModel {
             }
             (Active::Speech(mut transcription, client), Event::Transcribed(_, result)) => {
                 match transcription.advance(*result) {
-                    Some(audio) => {
+                    Err(error) => self.answer(client, Err(error)),
+                    Ok(Some(audio)) => {
                         self.active.insert(id, Active::Speech(transcription, client));
                         self.prepare_window(id, || Ok(audio));
                     }
-                    None => {
+                    Ok(None) => {
                         self.counters.count_end(true);
                         drop(client.send(transcription.response()));
                     }

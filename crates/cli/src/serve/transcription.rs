@@ -43,10 +43,15 @@ impl Transcription {
     }
 
     /// Takes a window's result. Returns the file, if it has another window.
-    pub fn advance(&mut self, result: WindowResult) -> Option<AudioFile> {
+    pub fn advance(&mut self, result: WindowResult) -> Result<Option<AudioFile>> {
         self.transcript.add(&result);
         self.state = result.state;
-        self.audio.take_if(|audio| audio.advance(result.advance))
+        let Some(mut audio) = self.audio.take() else { return Ok(None) };
+        if audio.advance(result.advance) {
+            Ok(Some(audio))
+        } else {
+            audio.decoder().ensure_whole().map(|()| None)
+        }
     }
 
     pub fn response(&self) -> Output {

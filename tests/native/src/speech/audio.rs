@@ -146,29 +146,35 @@ fn live_speech_is_cut_at_pauses_however_it_arrives() {
     assert_eq!(utterances(&even, 128), [(0.0, 1.5)]);
 }
 
-fn decode(file: &[u8]) -> Result<(Vec<f32>, bool)> {
+fn decode(file: &[u8]) -> Result<Vec<f32>> {
     let (mut decoder, mut samples) =
         (Decoder::new(Cursor::new(file.to_vec()), file.len() as u64)?, Vec::new());
     while decoder.read(&mut samples)? {}
-    Ok((samples, decoder.is_damaged()))
+    decoder.ensure_whole().map(|()| samples)
 }
 
-fn files() -> Vec<(String, Vec<u8>)> {
-    let files = recorded("audio.json")["files"].as_object().unwrap().clone().into_iter();
+fn files(kind: &str) -> Vec<(String, Vec<u8>)> {
+    let files = recorded("audio.json")[kind].as_object().unwrap().clone().into_iter();
     files.map(|(name, text)| (name, BASE64_STANDARD.decode(text.as_str().unwrap()).unwrap())).collect()
+}
+
+fn file(name: &str) -> Vec<u8> {
+    ["files", "long_files"].into_iter().flat_map(files).find(|file| file.0 == name).unwrap().1
+}
+
+/// Where `u8.wav` states the size of its samples, which are its last 4,000 bytes.
+fn data_size(wav: &mut [u8]) -> &mut [u8] {
+    let end = wav.len() - 4000;
+    &mut wav[end - 4..end]
 }
 
 #[test]
 fn each_format_decodes_to_the_mean_of_its_channels() {
-    for (name, file) in files() {
-        if name.ends_with("opus") {
-            assert_refused(decode(&file), InvalidArgument, "it is Opus");
-            continue;
-        }
-        let (samples, is_damaged) = decode(&file).unwrap();
-        assert!(!is_damaged, "{name}");
-        // MP3 and AAC keep their encoder's padding.
-        assert_close(samples.len() as f64, 4000.0, if name.contains(".m") { 500.0 } else { 1.0 }, &name);
+    for (name, file) in files("files") {
+        let samples = decode(&file).unwrap();
+        // Only these formats say where the encoder's padding starts.
+        let is_exact = ["wav", "flac", "ogg", "opus"].iter().any(|format| name.ends_with(format));
+        assert_close(samples.len() as f64, 4000.0, if is_exact { 1.0 } else { 500.0 }, &name);
         let middle = &samples[1000..2600];
         assert_close(rms(middle.iter().copied()) * 2f64.sqrt(), 0.4, 0.025, &name);
         let crossings = middle.windows(2).filter(|pair| (pair[0] < 0.0) != (pair[1] < 0.0)).count();
@@ -178,13 +184,55 @@ fn each_format_decodes_to_the_mean_of_its_channels() {
 
 #[test]
 fn no_audio_is_lost_to_a_wrong_length_or_to_channels_that_cancel() {
-    let file = |extension| files().into_iter().find(|(name, _)| name.ends_with(extension)).unwrap().1;
-    assert!(decode(&file("mp3").repeat(3)).unwrap().0.len() >= 3 * 4000);
+    assert!(decode(&file("tone.mp3").repeat(3)).unwrap().len() >= 3 * 4000);
 
-    let mut wav = file("wav");
+    // A recorder that was stopped, before or after it first wrote the sizes; and sizes made up for a pipe.
+    for stated in [0, 1000, 0x7fff_f000, u32::MAX] {
+        let mut wav = file("u8.wav");
+        data_size(&mut wav).copy_from_slice(&stated.to_le_bytes());
+        let riff_size = stated.saturating_add(wav.len() as u32 - 4008);
+        wav[4..8].copy_from_slice(&riff_size.to_le_bytes());
+        assert_eq!(decode(&wav).unwrap(), decode(&file("u8.wav")).unwrap(), "{stated}");
+    }
+    for tag in [b"LIST", b"ID3\x04"] {
+        assert_eq!(decode(&[&file("u8.wav")[..], tag, &[0; 100]].concat()).unwrap().len(), 4000);
+    }
+
+    let mut wav = file("u8.wav");
     let start = wav.len() - 2 * 2000;
     wav[start..].chunks_mut(2).for_each(|frame| frame[0] = frame[1].wrapping_neg());
-    assert_close(rms(decode(&wav).unwrap().0.into_iter()) * 2f64.sqrt(), 0.8, 0.025, "opposite signs");
+    assert_close(rms(decode(&wav).unwrap().into_iter()) * 2f64.sqrt(), 0.8, 0.025, "opposite signs");
+}
+
+#[test]
+fn a_file_that_may_have_lost_a_word_is_refused() {
+    let mut wav = file("u8.wav");
+    data_size(&mut wav).copy_from_slice(&32_000u32.to_le_bytes());
+    wav[4..8].copy_from_slice(&33_000u32.to_le_bytes());
+    assert_refused(decode(&wav), InvalidArgument, "of its 2.0 seconds could be read");
+    for (name, file) in files("long_files") {
+        assert!(decode(&file).unwrap().len() >= count(2.0), "{name}");
+        assert_refused(decode(&file[..file.len() / 2]), InvalidArgument, "the audio file is cut short");
+    }
+
+    let with_hole = |bytes| {
+        let mut mp3 = file("long.mp3");
+        mp3[600..][..bytes].fill(0);
+        decode(&mp3)
+    };
+    assert!((count(1.5)..count(2.0)).contains(&with_hole(150).unwrap().len()));
+    assert_refused(with_hole(1000), InvalidArgument, "cut short or damaged");
+}
+
+#[test]
+fn opus_drops_the_encoders_delay_in_each_container() {
+    let in_ogg = decode(&file("tone.opus")).unwrap();
+    for name in ["opus.webm", "opus.mp4"] {
+        assert_eq!(decode(&file(name)).unwrap()[..3900], in_ogg[..3900], "{name}");
+    }
+    // It has the phase of the lossless file's tone, which a delay of 6.5 ms would turn by a quarter.
+    let lossless = decode(&file("tone.flac")).unwrap();
+    assert!(rms((1000..2600).map(|at| in_ogg[at] - lossless[at])) < 0.1);
 }
 
 #[test]
@@ -192,11 +240,7 @@ fn a_damaged_file_gives_what_it_has_or_a_typed_error() {
     assert_refused(decode(b""), InvalidArgument, "is empty");
     assert_refused(decode("Not audio. ".repeat(100).as_bytes()), InvalidArgument, "must be a WAV");
     let mut random = Random::new(1);
-    for (name, file) in files() {
-        if name.ends_with("wav") {
-            let (samples, is_damaged) = decode(&file[..file.len() * 3 / 4]).unwrap();
-            assert!(is_damaged && (2000..3000).contains(&samples.len()));
-        }
+    for (_, file) in files("files") {
         for round in 0..40 {
             let mut damaged = file.clone();
             match round % 2 {
