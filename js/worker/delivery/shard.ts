@@ -84,7 +84,8 @@ const READ_TRIES = 3;
 
 /** It reads through a `File`, since a sync handle would lock every other tab out of the model. */
 export function keepStored({ find, release }: HeldFile, start: number): KeptRange {
-  let found: Promise<Shard> | undefined;
+  // With no first value, webpack's minifier takes this for a constant.
+  let found: Promise<Shard> | null = null;
   const read = async (into: Uint8Array, offset: number) => {
     for (let tries = 1; ; tries++) {
       found ??= find().then(blobShard, (cause) => Promise.reject(unreadable(cause)));
@@ -92,7 +93,7 @@ export function keepStored({ find, release }: HeldFile, start: number): KeptRang
       try {
         return await (await tried).read(into, start + offset);
       } catch (error) {
-        if (found === tried) found = undefined;
+        if (found === tried) found = null;
         if (tries === READ_TRIES) throw error;
       }
     }
