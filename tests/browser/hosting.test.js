@@ -142,7 +142,7 @@ test("a worker that cannot start names the cause", async (t) => {
   const cases = [
     [/answered 404 for .*\/worker\/main\.js; .*assetsUrl/, [/worker\/main/, missing]],
     [/main\.js as text\/html/, [/worker\/main/, html]],
-    [/a module that .*main\.js imports did not load/, [/worker\/driver/, missing]],
+    [/a module that .*main\.js imports did not load/, [/wasm\/plain\.js/, missing]],
     [
       /lacks the page's Cross-Origin-Embedder-Policy/,
       [/worker\/main/, (response) => response.removeHeader("Cross-Origin-Embedder-Policy")],
