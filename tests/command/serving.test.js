@@ -103,17 +103,9 @@ test("--adapter runs what convert made of peft's files", async () => {
 
 test("a q8_0 KV cache costs under 0.5% of perplexity", needsData, async () => {
   const text = join(dataFolder, "text", "wiki.test.raw");
-  const scores = await minnowJson(
-    "eval",
-    modelPath("Q8_0"),
-    "--text",
-    text,
-    "--chunks",
-    4,
-    "--kv-cache",
-    "q8_0",
-    "--baseline",
-    modelPath("Q8_0"),
-  );
+  // With quantised weights, any change rounds the activations differently, which alone moves this figure by 0.3%.
+  const model = modelPath("F16");
+  const options = ["--text", text, "--chunks", 4, "--kv-cache", "q8_0", "--baseline", model];
+  const scores = await minnowJson("eval", model, ...options);
   assert.ok(scores.kld > 0 && scores.perplexity / scores.baselinePerplexity < 1.005, JSON.stringify(scores));
 });

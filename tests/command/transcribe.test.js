@@ -36,6 +36,8 @@ describe("speech", needs(canSpeak(), "espeak-ng"), () => {
   const library = speak("The library is open on Friday.");
   const train = speak("The train to the airport was late again this morning.");
   const german = speak("Guten Morgen, ich habe heute keine Zeit.", "de");
+  // Of most of espeak-ng's German, whisper-tiny's translation is a guess that rounding changes.
+  const translatable = speak("Ich weiß nicht, was ich machen soll.", "de");
 
   test("speech that long silences part keeps its times", async () => {
     const file = joined(library, 40, library, 65, train, 3);
@@ -82,14 +84,14 @@ describe("speech", needs(canSpeak(), "espeak-ng"), () => {
       transcribe(library, { language: "en", temperature: 0, prompt: "Opening hours." }),
       transcribe(german, { response_format: "verbose_json", timestamp_granularities: ["segment"] }),
       transcribe(joined(library, 31, train), { response_format: "srt" }),
-      client.audio.translations.create(form(german, { response_format: "text" })),
+      client.audio.translations.create(form(translatable, { response_format: "text" })),
     ]);
     assert.deepEqual(plain, { text: "The library is open on Friday." });
     assert.match(verbose.text, /Guten Morgen/);
     assert.equal(verbose.language, "german");
     assert.ok(verbose.segments.at(-1).end <= verbose.duration && verbose.segments[0].avg_logprob < 0);
     assert.match(srt, /^1\n00:00:30,\d{3} --> 00:00:3[34],\d{3}\nThe train [^\n]+\n\n$/);
-    assert.match(translation, /I have no time/);
+    assert.match(translation, /^I don't know what/);
     assert.equal(await transcribe(joined(library, 1), { response_format: "vtt" }), "WEBVTT\n\n");
 
     for (const [bytes, fields, message] of [

@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { inspect, load, store } from "minnow-llm";
 import { serve } from "../../scripts/lib/server.js";
 import { closing } from "../support.js";
@@ -18,7 +19,19 @@ const REPOSITORIES = {
   text: { "M.gguf": TEXT_MODEL },
   unknown: { "M.gguf": TEXT_MODEL, "mmproj.gguf": tinyProjector({ type: "unheard-of" }) },
 };
-const hub = { fetched: [], isDown: false };
+const hub = { fetched: [], isDown: false, isSlow: () => false };
+
+/** Takes up to ten seconds, while the hub is slow. */
+async function send(response, bytes) {
+  const step = Math.ceil(bytes.length / 200);
+  let sent = 0;
+  for (; hub.isSlow() && sent < bytes.length; sent += step) {
+    response.write(bytes.subarray(sent, sent + step));
+    await sleep(50);
+  }
+  response.end(bytes.subarray(sent));
+}
+
 const server = closing(
   await serve({
     intercept({ url }, response) {
@@ -26,9 +39,8 @@ const server = closing(
       const files = REPOSITORIES[repository];
       hub.fetched.push(file ?? "listing");
       const siblings = Object.keys(files).map((rfilename) => ({ rfilename }));
-      return !!response
-        .writeHead(hub.isDown ? 404 : 200)
-        .end(file ? files[file] : JSON.stringify({ sha: "abc", siblings }));
+      response.writeHead(hub.isDown ? 404 : 200);
+      return !!(file ? send(response, files[file]) : response.end(JSON.stringify({ sha: "abc", siblings })));
     },
   }),
 );
@@ -73,9 +85,13 @@ test("each request that waits for the projector is told of its progress", async 
   const model = await using(t, "hf:o/vision", { cache: false, threads: 1 });
   const image = { data: new Uint8ClampedArray(4), width: 1, height: 1 };
   const message = { role: "user", content: [{ type: "image", image }] };
+  const told = new Set();
   const finishedPhases = async (ask) => {
     const finished = new Set();
-    const onProgress = ({ phase, loaded }) => loaded === PROJECTOR.length && finished.add(phase);
+    const onProgress = ({ phase, loaded }) => {
+      told.add(ask);
+      if (loaded === PROJECTOR.length) finished.add(phase);
+    };
     await ask({ maxTokens: 1, onProgress });
     return [...finished];
   };
@@ -84,6 +100,9 @@ test("each request that waits for the projector is told of its progress", async 
     (options) => model.session().generate(message, options),
     (options) => model.countTokens([message], options),
   ];
+  // Or the download could end before the last request has begun to wait.
+  hub.isSlow = () => told.size < asks.length;
+  t.after(() => Object.assign(hub, { isSlow: () => false }));
   for (const phases of await Promise.all(asks.map(finishedPhases)))
     assert.deepEqual(phases, ["download", "load"]);
   assert.deepEqual(await finishedPhases(asks[0]), []);
