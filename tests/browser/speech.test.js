@@ -147,7 +147,7 @@ test(
       // As in Firefox and Safari. The other tests use the path that Chromium takes.
       setUp: () => delete globalThis.MediaStreamTrackProcessor,
     });
-    const workersBefore = page.workers().length;
+    const modelWorkers = page.workers();
     const { pieces, trackState, contextState, fromRecording } = await page.evaluate(async () => {
       let context;
       globalThis.AudioContext = class extends AudioContext {
@@ -181,7 +181,9 @@ test(
       pieces.some(({ isFinal, text }) => !isFinal && text !== ""),
       JSON.stringify(pieces),
     );
-    assert.deepEqual([trackState, contextState, page.workers().length], ["live", "closed", workersBefore]);
+    assert.deepEqual([trackState, contextState], ["live", "closed"]);
+    const audioWorkers = page.workers().filter((worker) => !modelWorkers.includes(worker));
+    await Promise.all(audioWorkers.map((worker) => worker.waitForEvent("close", { timeout: 30_000 })));
   },
 );
 
