@@ -139,13 +139,18 @@ impl<F> FloatMatMul<'_, F> {
 /// A matmul of `ROWS` rows, which converts the panels to f32 as it reads them.
 struct Direct<'a, F, const ROWS: usize>(FloatMatMul<'a, F>);
 
+/// The width of a [`Direct`] tile. Few rows leave registers for more vectors.
+const fn direct_vectors<S: Simd>(rows: usize) -> usize {
+    if rows <= 2 { MAX_TILE_VECTORS } else { S::FLOAT_TILE.vectors }
+}
+
 impl<F: Float, const ROWS: usize> Kernel for Direct<'_, F, ROWS> {
     type Output = ();
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         let FloatMatMul { panels, input, input_stride, .. } = self.0;
-        let vectors = if ROWS <= 2 { MAX_TILE_VECTORS } else { S::FLOAT_TILE.vectors };
+        let vectors = const { direct_vectors::<S>(ROWS) };
         for column in (0..panels.count * PANEL).step_by(vectors * S::LANES) {
             let mut sums: Sums<S> = [[simd.splat(0); _]; _];
             // SAFETY: steps stay inside their piece and their rows, and stores inside the output.
@@ -154,13 +159,13 @@ impl<F: Float, const ROWS: usize> Kernel for Direct<'_, F, ROWS> {
                     let starts = panels.tile::<S, F>(column, vectors, piece);
                     let input = input.add(piece * panels.depth);
                     for step in 0..panels.depth {
-                        for vector in 0..vectors {
+                        unroll!(4, vector in direct_vectors::<S>(ROWS) => {
                             let values = load_step::<S, F>(simd, &starts, step, vector);
                             for row in 0..ROWS {
                                 let factor = simd.splat_f32(*input.add(row * input_stride + step));
                                 sums[row][vector] = simd.mul_add(values, factor, sums[row][vector]);
                             }
-                        }
+                        });
                     }
                 }
                 for row in 0..ROWS {
@@ -197,13 +202,13 @@ impl<F: Float> Kernel for Converted<'_, F> {
                 while done < panels.depth {
                     let steps = (panels.depth - done).min(capacity - filled);
                     for step in 0..steps {
-                        for vector in 0..vectors {
+                        unroll!(4, vector in S::FLOAT_TILE.vectors => {
                             // SAFETY: the step is inside its piece, and the scratch is not yet full.
                             unsafe {
                                 let values = load_step::<S, F>(simd, &starts, done + step, vector);
                                 converted.add((filled + step) * vectors + vector).write(values);
                             }
-                        }
+                        });
                     }
                     done += steps;
                     filled += steps;
