@@ -99,6 +99,7 @@ export class ChatStore extends Store<ChatState> {
   #isInTurn = false;
   #outcome: Partial<Pick<ChatState, "error" | "unsent" | "reply">> = {};
   #failed: TurnRequest | undefined;
+  #updateTimer: ReturnType<typeof setTimeout> | undefined;
   readonly #queue = new TurnQueue();
 
   constructor(options: ChatOptions) {
@@ -116,12 +117,22 @@ export class ChatStore extends Store<ChatState> {
   }
 
   #update(): void {
+    clearTimeout(this.#updateTimer);
+    this.#updateTimer = undefined;
     const { error, unsent, reply } = this.#outcome;
     const [first] = this.#queued;
     const atRest = error ? "error" : this.#history ? "ready" : "loading";
     const status = first ? (isEmpty(first.partial) ? "submitted" : "streaming") : atRest;
     const messages = this.#queued.reduce(withQueuedTurn, turnsOf(this.#history));
     this.publish({ messages, status, error, unsent, reply });
+  }
+
+  /**
+   * Updates after the tasks that are already queued. React renders at each update, so with one for each
+   * token, a page that renders more slowly than the model writes would fall ever further behind.
+   */
+  #updateSoon(): void {
+    this.#updateTimer ??= setTimeout(() => this.#update());
   }
 
   #fail(thrown: unknown): void {
@@ -228,10 +239,12 @@ export class ChatStore extends Store<ChatState> {
     const all = { keepPartial: true, ...defaults, ...prepared, ...options };
     queued.turn = { ...toTurn([], all)[0], added: queued.turn.added };
     const grow = (part: "text" | "reasoning", piece: string) => {
+      const isFirst = isEmpty(queued.partial);
       queued.partial[part] = (queued.partial[part] ?? "") + piece;
       // Another tab's turn may have come first.
       this.#history = session.messages;
-      this.#update();
+      if (isFirst) this.#update();
+      else this.#updateSoon();
     };
     const systemCount = splitMessages(session.messages).system.length;
     const stream = session.stream(queued.turn.added, {

@@ -52,6 +52,36 @@ async function addReactHelpers([html, props]) {
     workers.ended++;
     terminate.call(this);
   };
+  let withhold;
+  globalThis.Worker = class extends Worker {
+    constructor(...parameters) {
+      super(...parameters);
+      this.addEventListener("message", (event) => withhold?.(this, event));
+    }
+  };
+  /**
+   * The tiny model can finish any reply before a test reacts, so this lets only the next reply's first text
+   * through. It resolves when the model has finished, to a function that queues the rest all at once.
+   */
+  globalThis.holdNextReply = () =>
+    new Promise((resolve) => {
+      let id;
+      const held = [];
+      withhold = (worker, event) => {
+        const { data } = event;
+        if (id === undefined || data.id !== id) {
+          if (data.type === "text") id ??= data.id;
+          return;
+        }
+        event.stopImmediatePropagation();
+        held.push(() => worker.dispatchEvent(new MessageEvent("message", { data })));
+        if (data.type !== "result") return;
+        resolve(() => {
+          withhold = undefined;
+          for (const deliver of held) setTimeout(deliver);
+        });
+      };
+    });
   globalThis.renders = [];
   const onRender = (now) => renders.push(Object.assign(globalThis, { now }).now);
   const tree = (props) =>
@@ -183,13 +213,14 @@ test(
     assert.ok(shown.some(([status]) => status === "streaming"));
 
     const stopped = await act(async (chat) => {
-      const turn = chat.send("three", { maxTokens: 3000 });
+      holdNextReply();
+      const turn = chat.send("three");
       await until(() => now.chat.status === "streaming");
       chat.stop();
       await turn;
     });
     const partial = stopped.texts[5];
-    assert.ok(partial.length > 0 && partial.length < 3000 && stopped.status === "ready");
+    assert.ok(partial.length === 1 && stopped.status === "ready");
     const continued = (await act((chat) => chat.continueReply())).texts;
     assert.deepEqual([continued.length, continued[5].slice(0, -4)], [6, partial]);
 
@@ -216,15 +247,30 @@ test(
 
     // Leaving a chat stops its reply, and saves it.
     const left = await act(async (chat) => {
-      const turn = chat.send("leaving", { maxTokens: 3000 });
+      holdNextReply();
+      const turn = chat.send("leaving");
       await until(() => now.chat.status === "streaming");
       await render({ source: "/tiny.gguf", chat: { persist: "next" } });
       await turn;
     });
     assert.deepEqual(left.texts, []);
-    await other.evaluate(() => until(() => texts()[2] === "leaving" && texts()[3]?.length < 3000));
+    await other.evaluate(() => until(() => texts()[2] === "leaving"));
+    assert.equal(await other.evaluate(() => texts()[3].length), 1);
   },
 );
+
+test("text that queued up while the page was busy is shown in one render", BOUNDED, async (t) => {
+  const { page } = await hydrate(t, { source: "/tiny.gguf", chat: { maxTokens: 200 } });
+  const lengths = await page.evaluate(async () => {
+    const finished = holdNextReply();
+    const turn = now.chat.send("Hi");
+    (await finished)();
+    await turn;
+    await until(() => now.chat.status === "ready");
+    return renders.flatMap(({ chat }) => chat.messages[1]?.content.length ?? []);
+  });
+  assert.deepEqual([...new Set(lengths)], [1, 200]);
+});
 
 test("a chat takes a picture, which an edit of the text keeps", BOUNDED, async (t) => {
   const { page } = await hydrate(t, { source: "/vision.gguf", projector: "/mmproj.gguf" });
