@@ -34,7 +34,8 @@ export class ResumableCall {
 
   /** Returns the responses that the app can have now. */
   receive(response: CallResponse): CallResponse[] {
-    if (!this.#checkpoint) return [response];
+    // Progress is no part of the reply. It comes before any checkpoint, and each owner reports its own.
+    if (!this.#checkpoint || response.type === "progress") return [response];
     if (response.type === "result" || response.type === "error") return [...this.#held, response];
     if (response.type === "checkpoint") {
       this.#checkpoint.tokens.push(...response.tokens);

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { TEMPLATE, tinyGguf } from "../gguf.js";
 import { eventually } from "../programs.js";
+import { useLocalHub } from "./hub.js";
 import { openPage } from "./support.js";
 
 /** With `thinking`, its reply starts inside a reasoning block. */
@@ -37,7 +38,7 @@ function addControls(firstCounts) {
       post({ type: "crashed", message: "a test", isOutOfMemory: false });
   });
   self.postMessage = (message, transfer) => {
-    if (!left.has(message.id)) return post(message, transfer);
+    if (!left.has(message.id) || message.type === "progress") return post(message, transfer);
     if (left.get(message.id) === 0) return;
     post(message);
     if (message.type === "checkpoint") checkpointedTokens += message.tokens.length;
@@ -85,7 +86,7 @@ export async function openOrigin(t, routes = {}) {
   const all = { "/tiny.gguf": (response) => response.end(MODEL), ...routes };
   const intercept = (request, response) => !!all[request.url]?.(response, request);
   let firstCounts = [];
-  const inWorker = { toString: () => `(${addControls})([${firstCounts}])` };
+  const inWorker = { toString: () => `(${useLocalHub})(); (${addControls})([${firstCounts}])` };
   const { page, open, requests } = await openPage(t, { intercept, inWorker });
   const errors = [];
   const tabs = [];

@@ -5,6 +5,7 @@ import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import { tinyGguf } from "../gguf.js";
 import { eventually } from "../programs.js";
+import { hubRoutes, VISION_NAME } from "./hub.js";
 import { modelUrl } from "./support.js";
 import { cutOf, cutShort, MODEL, openOrigin, untilWorkers, workerOf } from "./tabs.js";
 
@@ -116,6 +117,22 @@ function checked({ seen, reply }) {
   const counts = [usage.promptTokens, usage.completionTokens];
   return { text, reasoning, calls, tokens, json, logprobs, finishReason, counts };
 }
+
+test("a reply whose picture fetched the projector is whole after a takeover", LIMIT, async (t) => {
+  const { newTab } = await openOrigin(t, hubRoutes());
+  const [owner, client] = [await newTab(), await newTab()];
+  for (const tab of [owner, client]) await tab.evaluate((name) => join({}, name), VISION_NAME);
+  await cutShort(owner, client, [20], () => {
+    globalThis.phases = new Set();
+    const content = [{ type: "image", image: new ImageData(4, 4) }];
+    const onProgress = ({ phase }) => phases.add(phase);
+    globalThis.running = record(model, { ...LETTERS, onProgress }, [{ role: "user", content }]);
+  });
+  // The next owner finds the projector in the store, and so reports less progress.
+  await owner.evaluate(() => model.dispose());
+  assert.equal(checked(await client.evaluate(() => running)).text.length, 80);
+  assert.ok(await client.evaluate(() => phases.has("download")));
+});
 
 test("replies of every kind carry on through two takeovers, wherever they are cut", LIMIT, async (t) => {
   const { newTab, cutNextWorker } = await openOrigin(t);
