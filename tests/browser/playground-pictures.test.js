@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { join } from "node:path";
 import { test } from "node:test";
 import { testFiles } from "../support.js";
+import { hubRoutes, useLocalHub, VISION_NAME } from "./hub.js";
 import { assertAccessible, openPlayground } from "./playground.js";
 
 /** Pastes or drops a square of one colour. */
@@ -54,4 +55,22 @@ test("a pasted or dropped picture is asked about, kept through an edit, and save
 
   await page.reload();
   await page.waitForFunction(() => document.querySelector("#messages img")?.naturalWidth === 64);
+});
+
+test("the first picture shows the progress of the projector's download", async (t) => {
+  let isShown;
+  const routes = hubRoutes(() => isShown);
+  const { page, set, send, idle, see } = await openPlayground(t, {
+    model: VISION_NAME,
+    inWorker: `(${useLocalHub})()`,
+    intercept: ({ url }, response) => !!routes[url]?.(response),
+  });
+  await set({ "Token limit": "2" });
+  await give(page, "paste", "red");
+  await page.getByRole("button", { name: "Remove picture 1" }).waitFor();
+  isShown = see("#speed", /^Loading the image encoder: .* of .*B$/);
+  await send("What is this?");
+  await isShown;
+  await idle();
+  assert.match(await page.locator("#speed").textContent(), /^First token/);
 });

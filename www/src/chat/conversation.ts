@@ -3,6 +3,7 @@
 import { type Message, type Model, type Reply, type Session, sessions, type TurnOptions } from "minnow-llm";
 import type { Library, Sources } from "../documents/library.js";
 import { explain, hasCode } from "../errors.js";
+import { megabytes } from "../page.js";
 import { replyOptions, schema, systemPrompt } from "../settings.js";
 import { textOf, toContent } from "./pictures.js";
 import { type Listing, sessionName, toTitle } from "./saved.js";
@@ -21,6 +22,8 @@ export interface Notes {
   /** On an answer: the model has no chat template, so it continued the question's text. */
   isCompletion?: boolean;
 }
+
+const READING = "Reading the prompt…";
 
 /** Given a tool's result and no prefill, a small model imitates the call instead of answering. */
 const AFTER_TOOL: Message = { role: "assistant", content: "The answer is", prefix: true };
@@ -173,7 +176,7 @@ export class Conversation extends EventTarget {
     const done = run();
     this.#turn = { controller, done };
     this.error = "";
-    this.speed = "Reading the prompt…";
+    this.speed = READING;
     this.#show(waiting);
     return done;
   }
@@ -207,7 +210,16 @@ export class Conversation extends EventTarget {
   ): Promise<Reply> {
     const history = [...kept, ...added];
     const draft = this.#draft(history, options.continue || added.at(-1)?.prefix ? history.pop() : undefined);
-    const stream = session.stream(added, { ...options, onReasoning: (piece) => draft("reasoning", piece) });
+    const stream = session.stream(added, {
+      ...options,
+      onReasoning: (piece) => draft("reasoning", piece),
+      // A model from the hub fetches its projector with the first picture.
+      onProgress: ({ loaded, total }) => {
+        const amount = `${megabytes(loaded)} of ${megabytes(total)}`;
+        this.speed = loaded < total ? `Loading the image encoder: ${amount}` : READING;
+        this.#show();
+      },
+    });
     for await (const piece of stream) draft("content", piece);
     return stream.reply;
   }
