@@ -74,6 +74,12 @@ test("bench reports every measurement, for a file or a shape", async () => {
   }
 });
 
+test("bench says what it is doing from its start", async () => {
+  const { stderr } = await minnow("bench", "--shape", "smollm2-135m", "--prompt", 1, "--tokens", 1);
+  const steps = new Set(stderr.match(/^.*(?=: \d+%$)/gm));
+  assert.deepEqual([...steps], ["Writing random weights", "Starting cold, then warm", "Timing"]);
+});
+
 test("failures name their cause", async () => {
   await assertFails(["run", "missing.gguf", "hi"], /cannot read missing\.gguf/);
   await assertFails(["run", fileOf("<!doctype html>"), "hi"], /HTML.*not-gguf/);

@@ -171,7 +171,8 @@ fn find_or_synthesize(
     args: &args::ModelOrShape,
     progress: Progress,
 ) -> Result<(ModelFiles, Option<AtomicFile>)> {
-    let mut synthetic = args.shape.as_ref().map(|shape| synthetic_model(shape, args.kind)).transpose()?;
+    let mut synthetic =
+        args.shape.as_ref().map(|shape| synthetic_model(shape, args.kind, progress)).transpose()?;
     let name = match &mut synthetic {
         Some(file) => file.flushed_path()?.to_string_lossy().into_owned(),
         None => args.model.clone().unwrap_or_default(),

@@ -40,10 +40,16 @@ pub struct Benchmark {
 }
 
 /// Writes a GGUF with random weights and a known model's dimensions. Dropping the result deletes the file.
-pub fn synthetic_model(shape: &str, kind: TensorType) -> Result<AtomicFile> {
+pub fn synthetic_model(shape: &str, kind: TensorType, progress: Progress) -> Result<AtomicFile> {
     let header = synthetic_header(shape, kind)?;
+    let total = header.tensors.iter().map(|tensor| tensor.bytes).sum();
+    let mut written = 0;
     let mut output = AtomicFile::create(&env::temp_dir().join("minnow-shape.gguf"))?;
-    synthetic::write(header, 0, |bytes| output.write(bytes))?;
+    synthetic::write(header, 0, |bytes| {
+        written += bytes.len() as u64;
+        progress("Writing random weights", written.min(total), total);
+        output.write(bytes)
+    })?;
     Ok(output)
 }
 
@@ -139,7 +145,9 @@ impl Benchmark {
             Ok((model, now_ms() - began))
         };
         let is_cold = files.paths.iter().all(|path| system::evict_from_page_cache(path));
+        progress("Starting cold, then warm", 0, 2);
         let cold_start_ms = Some(start()?.1).filter(|_| is_cold);
+        progress("Starting cold, then warm", 1, 2);
         let (mut model, warm_start_ms) = start()?;
         if self.lock_memory {
             system::lock_memory()?;
