@@ -8,6 +8,7 @@ import { ensureKnownOptions, invalidArgument, splitOptions } from "../rpc/argume
 import type { RpcClient } from "../rpc/client.js";
 import { MinnowError } from "../rpc/errors.js";
 import { dropOldest, joinMessages } from "../rpc/history.js";
+import { imageParts, mapImages } from "../rpc/images.js";
 import { TurnQueue, withAnySignal } from "../rpc/signals.js";
 import { EMPTY_HISTORY, type History } from "../storage/history-file.js";
 import { requestPersistence } from "../storage/opfs.js";
@@ -168,7 +169,7 @@ export function openSession(
   }
 
   /** A reply is too costly to lose, so it stays in the history even if it cannot be saved. */
-  async function record(next: History): Promise<void> {
+  async function record(next: History, updateKvCache = saveKvCache): Promise<void> {
     history.set(next);
     await history.save(next).catch((error: unknown) => {
       if (!(error instanceof MinnowError)) throw error;
@@ -176,7 +177,7 @@ export function openSession(
       throw new MinnowError(error.code, message);
     });
     // The turn is saved by now, even if the model is disposed before its KV cache is.
-    await saveKvCache().catch((error: unknown) => {
+    await updateKvCache().catch((error: unknown) => {
       if (!(error instanceof MinnowError && error.code === "disposed")) throw error;
     });
   }
@@ -215,10 +216,14 @@ export function openSession(
       // A reply that had not begun to regenerate leaves the old one in place.
       if (isEmpty(partial) && turn.added.length === 0) throw error;
       const kept = isEmpty(partial) ? asked : withReply(partial);
+      const inPrompt = dropOldest(kept, skipped);
+      // Counting an image, or saving its KV cache, would make the abort wait for the projector's download.
+      const skipsImages = imageParts(inPrompt).length > 0 && (await rpc.call("isProjectorPending", null));
+      const toCount = skipsImages ? mapImages(inPrompt, () => ({ type: "text", text: "" })) : inPrompt;
       // The runtime may not have seen the question yet, so counting checks it too.
-      const tokenCount = await countTokens(rpc, dropOldest(kept, skipped), kept.tools, request.imageTokens);
+      const tokenCount = await countTokens(rpc, toCount, kept.tools, request.imageTokens);
       if (!isEmpty(partial)) templateOptions = nextTemplateOptions;
-      await record({ ...kept, tokenCount });
+      await record({ ...kept, tokenCount }, skipsImages ? () => history.removeKvCache() : saveKvCache);
       throw error;
     }
 

@@ -14,7 +14,7 @@ import { PORT_NAME } from "./client.js";
 const PUBLIC_METHODS: (keyof RpcMethods)[] = [
   ...(["attach", "generate", "pool", "search", "route", "errorResponse"] as const),
   ...(["tokenize", "detokenize", "countTokens", "renderPrompt", "score", "stats"] as const),
-  ...(["transcribe", "speechOptions", "speechResponse"] as const),
+  ...(["isProjectorPending", "transcribe", "speechOptions", "speechResponse"] as const),
 ];
 const EXTENSION_PAGE_METHODS: (keyof RpcMethods)[] = [
   ...PUBLIC_METHODS,

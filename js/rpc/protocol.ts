@@ -178,6 +178,8 @@ export interface RpcMethods {
   detokenize: [string, string];
   countTokens: [PromptArgument, number];
   renderPrompt: [PromptArgument, string];
+  /** Whether a call with an image would first have to fetch or load the projector. */
+  isProjectorPending: [null, boolean];
   /** Serves `classify` if the texts `areLabels`, and otherwise `score`. */
   score: [PromptArgument & { texts: string; areLabels: boolean }, Classification[] | ContinuationScore[]];
   writeHistory: [HistoryWrite, null];

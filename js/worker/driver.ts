@@ -73,6 +73,10 @@ export class Driver {
     return this.#loaded.info();
   }
 
+  isProjectorPending(): boolean {
+    return this.#loaded.isProjectorPending();
+  }
+
   /** Resolves to `undefined` if the call is cancelled while it waits, or the model disposed. */
   async #wait<T>(id: number, work: (isWanted: () => boolean) => Promise<T>): Promise<T | undefined> {
     const isWanted = () => this.#waiting.has(id) && !this.#isDisposed;

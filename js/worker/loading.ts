@@ -35,6 +35,8 @@ export interface Loaded {
   info(): ModelInfo;
   /** Fetches and loads the projector, unless that is done. Rejects if the model has none. */
   ensureProjector(report: Host["report"]): Promise<void>;
+  /** Whether the model has a projector that has not loaded yet. */
+  isProjectorPending(): boolean;
   /** Reloads the weights after a lost GPU device. With `noGpuReason`, it requests no new device. */
   rebuild(noGpuReason?: string): Promise<void>;
 }
@@ -308,6 +310,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
     return loadAll(new Replacements(false));
   });
   let projectorLoad = request.projector ? Promise.resolve() : undefined;
+  let isProjectorPending = projector !== undefined && !request.projector;
   /** The calls that wait for the projector all get its progress. */
   const waiting = new Set<Host["report"]>();
   const toWaiting = {
@@ -326,6 +329,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
         replacements,
       });
       await replacements.promote();
+      isProjectorPending = false;
     };
     projectorLoad ??= loadNow().catch((error: unknown) => {
       projectorLoad = undefined;
@@ -355,6 +359,7 @@ export async function loadModel(request: LoadRequest, host: Host): Promise<Loade
         hasProjector: projector !== undefined,
       }),
     ensureProjector,
+    isProjectorPending: () => isProjectorPending,
     async rebuild(noGpuReason) {
       gpuContext.losses++;
       options.prepareReload(engine);

@@ -91,6 +91,8 @@ async function handleCall(call: RpcRequest): Promise<unknown> {
         stage();
         return engine[call.type](call.argument.input, call.argument.options);
       });
+    case "isProjectorPending":
+      return driver.isProjectorPending();
     case "score":
       return driver.score(call.id, call.argument);
     case "restoreCache":

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { inspect, load, store } from "minnow-llm";
+import { inspect, load, sessions, store } from "minnow-llm";
 import { serve } from "../../scripts/lib/server.js";
 import { closing } from "../support.js";
 import { look, TEXT_MODEL, tinyProjector } from "../vision-pair.js";
@@ -79,6 +79,36 @@ test("an hf: name fetches its projector with the first picture, and the store ke
   assert.deepEqual([source, bytes, others], ["hf:o/vision", TEXT_MODEL.length + PROJECTOR.length, []]);
   await store.remove(id);
   assert.deepEqual(await store.list(), []);
+});
+
+test("a turn that is stopped is kept without waiting for the projector", async (t) => {
+  const model = await using(t, "hf:o/vision", { cache: false, threads: 1 });
+  const session = model.session({ persist: "stopped", keepPartial: true });
+  const image = { data: new Uint8ClampedArray(4), width: 1, height: 1 };
+  const message = { role: "user", content: [{ type: "image", image }] };
+  const stop = async (abortsOn) => {
+    const controller = new AbortController();
+    const onProgress = () => controller.abort();
+    const turn = session.generate(message, { signal: controller.signal, onProgress, replaceFrom: 0 });
+    if (abortsOn === "start") controller.abort();
+    await assert.rejects(turn, { name: "AbortError" });
+    assert.equal((await sessions.read("stopped"))[0].content[0].image.type, "image/png");
+    return session.tokenCount;
+  };
+  hub.isSlow = () => true;
+  t.after(() => Object.assign(hub, { isSlow: () => false }));
+  const withoutImage = await stop("progress");
+  // Progress is reported only while the projector is still on its way.
+  let isPending = false;
+  const whole = await model.countTokens([message], {
+    onProgress() {
+      isPending = true;
+      hub.isSlow = () => false;
+    },
+  });
+  assert.ok(isPending && withoutImage < whole);
+  assert.equal(await stop("start"), whole);
+  fetchedFiles();
 });
 
 test("each request that waits for the projector is told of its progress", async (t) => {
