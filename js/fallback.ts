@@ -103,14 +103,12 @@ export async function loadWithFallback(source: ModelSource, options: FallbackOpt
     try {
       if (performance.now() < slowUntil) return "too-slow";
       if (typeof when.promptTooLong === "number") {
-        const { tools, thinking, schema, showSchema, imageTokens } = options;
-        const count = await model.countTokens(input, {
-          tools,
-          thinking,
-          schema,
-          showSchema,
-          imageTokens,
-        } as GenerateOptions);
+        const { tools, thinking, schema, showSchema, imageTokens, onProgress } = options;
+        const counting = { tools, thinking, schema, showSchema, imageTokens, onProgress };
+        // Counting an image may have to fetch the projector.
+        const count = await withAnySignal([options.signal, deadline.signal], (signal) =>
+          model.countTokens(input, { ...counting, signal } as GenerateOptions),
+        );
         if (count > when.promptTooLong) return "prompt-too-long";
       }
       const reply = await withAnySignal([options.signal, deadline.signal], async (signal) => {

@@ -232,8 +232,8 @@ export class PromptSession extends EventTarget {
     const added = withoutPrefix(toMessages(this.#model, prompt));
     await this.#enqueue([splitOptions(options)[0]], async (signal) => {
       const messages = [...this.#messages, ...(await withBlobs(added))];
-      const alone = await this.#count(added);
-      const together = await this.#count(messages);
+      const alone = await this.#count(added, { signal });
+      const together = await this.#count(messages, { signal });
       if (alone > this.contextWindow)
         throw new DOMException(
           `the input has ${alone} tokens, and the context ${this.contextWindow}`,

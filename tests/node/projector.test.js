@@ -4,6 +4,8 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { inspect, load, sessions, store } from "minnow-llm";
+import { loadWithFallback } from "minnow-llm/fallback";
+import { createLanguageModel } from "minnow-llm/prompt-api";
 import { serve } from "../../scripts/lib/server.js";
 import { closing } from "../support.js";
 import { look, TEXT_MODEL, tinyProjector } from "../vision-pair.js";
@@ -19,6 +21,8 @@ const REPOSITORIES = {
   text: { "M.gguf": TEXT_MODEL },
   unknown: { "M.gguf": TEXT_MODEL, "mmproj.gguf": tinyProjector({ type: "unheard-of" }) },
 };
+const image = { data: new Uint8ClampedArray(4), width: 1, height: 1 };
+const message = { role: "user", content: [{ type: "image", image }] };
 const hub = { fetched: [], isDown: false, isSlow: () => false };
 
 /** Takes up to ten seconds, while the hub is slow. */
@@ -52,6 +56,19 @@ const fromBlobs = (projector, options) => [
   { projector: new Blob([projector]), threads: 1, ...options },
 ];
 
+/** Counts the message's tokens, and checks that the projector was still on its way. The hub then speeds up. */
+async function countWhileFetching(model) {
+  let wasFetching = false;
+  const count = await model.countTokens([message], {
+    onProgress() {
+      wasFetching = true;
+      hub.isSlow = () => false;
+    },
+  });
+  assert.ok(wasFetching, "an earlier call waited for the projector");
+  return count;
+}
+
 test("an hf: name fetches its projector with the first picture, and the store keeps it with the model", async (t) => {
   const before = await inspect("hf:o/vision");
   const alone = await inspect("hf:o/vision", { projector: false });
@@ -84,8 +101,6 @@ test("an hf: name fetches its projector with the first picture, and the store ke
 test("a turn that is stopped is kept without waiting for the projector", async (t) => {
   const model = await using(t, "hf:o/vision", { cache: false, threads: 1 });
   const session = model.session({ persist: "stopped", keepPartial: true });
-  const image = { data: new Uint8ClampedArray(4), width: 1, height: 1 };
-  const message = { role: "user", content: [{ type: "image", image }] };
   const stop = async (abortsOn) => {
     const controller = new AbortController();
     const onProgress = () => controller.abort();
@@ -98,23 +113,36 @@ test("a turn that is stopped is kept without waiting for the projector", async (
   hub.isSlow = () => true;
   t.after(() => Object.assign(hub, { isSlow: () => false }));
   const withoutImage = await stop("progress");
-  // Progress is reported only while the projector is still on its way.
-  let isPending = false;
-  const whole = await model.countTokens([message], {
-    onProgress() {
-      isPending = true;
-      hub.isSlow = () => false;
-    },
-  });
-  assert.ok(isPending && withoutImage < whole);
+  const whole = await countWhileFetching(model);
+  assert.ok(withoutImage < whole);
   assert.equal(await stop("start"), whole);
+  fetchedFiles();
+});
+
+test("the fallback and the Prompt API can be aborted while they count a picture's tokens", async (t) => {
+  const routed = await loadWithFallback("hf:o/vision", {
+    cache: false,
+    threads: 1,
+    server: { url: `${server.origin}/unused`, model: "any" },
+    when: { promptTooLong: 1000 },
+  });
+  t.after(routed.dispose);
+  const prompted = await createLanguageModel(routed.device).create();
+  hub.isSlow = () => true;
+  t.after(() => Object.assign(hub, { isSlow: () => false }));
+  const controller = new AbortController();
+  const { signal } = controller;
+  const calls = [
+    prompted.append([{ role: "user", content: [{ type: "image", value: image }] }], { signal }),
+    routed.generate([message], { signal, onProgress: ({ loaded }) => loaded > 0 && controller.abort() }),
+  ];
+  await Promise.all(calls.map((call) => assert.rejects(call, { name: "AbortError" })));
+  assert.ok((await countWhileFetching(routed.device)) > 0);
   fetchedFiles();
 });
 
 test("each request that waits for the projector is told of its progress", async (t) => {
   const model = await using(t, "hf:o/vision", { cache: false, threads: 1 });
-  const image = { data: new Uint8ClampedArray(4), width: 1, height: 1 };
-  const message = { role: "user", content: [{ type: "image", image }] };
   const told = new Set();
   const finishedPhases = async (ask) => {
     const finished = new Set();
