@@ -85,6 +85,10 @@ export function megabytes(bytes: number): string {
   return `${figure(bytes / 1e6, bytes < 9.95e6 ? 1 : 0)} MB`;
 }
 
+export function megabytesOf(loaded: number, total: number): string {
+  return `${megabytes(loaded)} of ${megabytes(total)}`;
+}
+
 type StorageName = "localStorage" | "sessionStorage";
 
 /** A browser may refuse storage, and then nothing is kept. */

@@ -3,7 +3,7 @@
 import { type Message, type Model, type Reply, type Session, sessions, type TurnOptions } from "minnow-llm";
 import type { Library, Sources } from "../documents/library.js";
 import { explain, hasCode } from "../errors.js";
-import { megabytes } from "../page.js";
+import { megabytesOf } from "../page.js";
 import { replyOptions, schema, systemPrompt } from "../settings.js";
 import { textOf, toContent } from "./pictures.js";
 import { type Listing, sessionName, toTitle } from "./saved.js";
@@ -215,8 +215,7 @@ export class Conversation extends EventTarget {
       onReasoning: (piece) => draft("reasoning", piece),
       // A model from the hub fetches its projector with the first picture.
       onProgress: ({ loaded, total }) => {
-        const amount = `${megabytes(loaded)} of ${megabytes(total)}`;
-        this.speed = loaded < total ? `Loading the image encoder: ${amount}` : READING;
+        this.speed = loaded < total ? `Loading the image encoder: ${megabytesOf(loaded, total)}` : READING;
         this.#show();
       },
     });

@@ -3,7 +3,7 @@
 import type { Model, Progress } from "minnow-llm";
 import { explain } from "../errors.js";
 import type { SpeechModel } from "../models/speech.js";
-import { element, figure, megabytes } from "../page.js";
+import { element, figure, megabytesOf } from "../page.js";
 import { speechOptions } from "../settings.js";
 
 type Task = (model: Model, signal: AbortSignal) => Promise<void>;
@@ -109,7 +109,7 @@ export class SpeechControls {
     this.#postponed = undefined;
     this.#warn("");
     const onProgress = ({ loaded, total }: Progress) =>
-      this.#show("Loading the speech model…", `${megabytes(loaded)} of ${megabytes(total)}`);
+      this.#show("Loading the speech model…", megabytesOf(loaded, total));
     try {
       const model = await this.#speech.get(signal, onProgress);
       signal.throwIfAborted();

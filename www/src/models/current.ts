@@ -2,7 +2,7 @@
 
 import { load, type Model, type Progress } from "minnow-llm";
 import { explain } from "../errors.js";
-import { create, element, figure, megabytes, remember, styled } from "../page.js";
+import { create, element, figure, megabytesOf, remember, styled } from "../page.js";
 import { loadOptions } from "../settings.js";
 import { type Choice, isStored, nameOf, processorOf, sourceOf } from "./describe.js";
 
@@ -56,7 +56,7 @@ export class CurrentModel extends EventTarget {
     const name = nameOf(choice);
     const onProgress = ({ phase, loaded, total }: Progress) => {
       Object.assign(this.#bar, { max: total, value: loaded });
-      this.#show("loading", name, `${PHASES[phase]}: ${megabytes(loaded)} of ${megabytes(total)}`);
+      this.#show("loading", name, `${PHASES[phase]}: ${megabytesOf(loaded, total)}`);
     };
     this.#bar.removeAttribute("value");
     this.#show("loading", name, "Starting…");
